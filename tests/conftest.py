@@ -1,0 +1,31 @@
+"""Settings that must be in place before JAX or Ray is imported. Child processes inherit them."""
+
+import os
+import tempfile
+
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Otherwise libtpu asks a cloud's metadata host about this machine.
+
+# One compile cache and one home for the whole run. Workers of pytest-xdist inherit the folder.
+if "MESHWRIGHT_TEST_SCRATCH" not in os.environ:
+    _scratch = tempfile.TemporaryDirectory(prefix="meshwright-tests-")
+    os.environ["MESHWRIGHT_TEST_SCRATCH"] = _scratch.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(os.environ["MESHWRIGHT_TEST_SCRATCH"], "compiled")
+os.environ["MESHWRIGHT_HOME"] = os.path.join(os.environ["MESHWRIGHT_TEST_SCRATCH"], "home")
+os.environ.pop("MESHWRIGHT_ADDRESS", None)
+os.environ.pop("MESHWRIGHT_TOKEN", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report

@@ -1,0 +1,34 @@
+"""What workers report."""
+
+from meshwright.events.encoding import decode, encode
+from meshwright.events.kinds import (
+    Event,
+    Exited,
+    Failed,
+    FailureCode,
+    Finished,
+    Notice,
+    Output,
+    Prepared,
+    Report,
+    Saved,
+    Started,
+    Step,
+)
+
+__all__ = [
+    "Event",
+    "Exited",
+    "Failed",
+    "FailureCode",
+    "Finished",
+    "Notice",
+    "Output",
+    "Prepared",
+    "Report",
+    "Saved",
+    "Started",
+    "Step",
+    "decode",
+    "encode",
+]

@@ -1,0 +1,93 @@
+"""The events. The lead is JAX's process 0, which on TPUs need not be rank 0."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class FailureCode(StrEnum):
+    BAD_INPUT = "bad_input"
+    WRONG_DEVICES = "wrong_devices"
+    NOT_FINITE = "not_finite"
+    OUT_OF_MEMORY = "out_of_memory"
+    CHECKPOINT = "checkpoint_error"
+    WORKER_ERROR = "worker_error"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The inputs are good, and this is the job with every choice made. From `prepare`, and from the lead."""
+
+    spec: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The state is on the devices as of `step`, which is 0 for a new run. From the lead."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A logged step, counted from 1. From the lead."""
+
+    step: int
+    loss: float
+    learning_rate: float
+    gradient_norm: float
+    tokens_per_second: float
+    mfu: float | None = None
+    eval_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint is committed, and only those at the steps in `kept` remain. From the lead."""
+
+    step: int
+    path: str
+    bytes: int
+    kept: list[int]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A sentence that the user should see."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The state at `step` is saved. `stopped` means that steps remain. From every rank."""
+
+    step: int
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Failed:
+    """One line on why this worker gives up. `code` is a `FailureCode`, or a newer worker's own."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """A line that the worker printed."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The process has ended, so this is its last event. A negative status is a signal."""
+
+    status: int
+
+
+Event = Prepared | Started | Step | Saved | Notice | Finished | Failed | Output | Exited
+Report = Callable[[Event], None]

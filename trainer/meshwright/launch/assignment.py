@@ -1,0 +1,51 @@
+"""What a worker is told to do. It reads one assignment, as a line of JSON, from its standard input."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from meshwright.spec import InputError
+
+PROTOCOL = 1
+"""Rises when an older worker would misread an assignment."""
+
+EVENTS_DESCRIPTOR = "MESHWRIGHT_EVENTS_FD"
+"""The variable that tells a worker which pipe takes its events."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """A worker's place in a `jax.distributed` group. Rank 0 listens on `coordinator`, a host and port."""
+
+    rank: int
+    size: int
+    coordinator: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    action: Literal["prepare", "train"]
+    """`prepare` checks the files, tokenizes and resolves the spec, with no JAX. `train` does all of it."""
+    spec: dict[str, Any]
+    """It must have `checkpoint.directory` and `data.cache`, and for `prepare` also resolved resources."""
+    group: Group | None = None
+    """None joins the group that Slurm, MPI or a TPU VM provides, if there is one."""
+    from_step: int | None = None
+    """Go on from this checkpoint instead of the newest, and set later ones aside."""
+    compile_cache: str | None = None
+    """The folder for compiled programs. JAX's own JAX_COMPILATION_CACHE_DIR wins over it."""
+
+    def encode(self) -> str:
+        return json.dumps({"protocol": PROTOCOL, **dataclasses.asdict(self)})
+
+    @classmethod
+    def decode(cls, line: str) -> "Assignment":
+        values = json.loads(line)
+        if (protocol := values.pop("protocol")) != PROTOCOL:
+            raise InputError(
+                f"The service speaks worker protocol {protocol}, and this host speaks {PROTOCOL}. "
+                "Install the same version of Meshwright on both."
+            )
+        group = values.pop("group")
+        return cls(group=group and Group(**group), **values)

@@ -1,0 +1,118 @@
+"""Checks between keys. Each error offers a value that works."""
+
+import math
+
+from meshwright.spec.errors import InputError, one_of
+from meshwright.spec.job import PYTHON_DOCS, RANDOM_DATA, JobSpec, MeshSpec
+from meshwright.spec.model import ModelSpec
+
+_BYTE_VALUES = 256
+
+
+def check_job(spec: JobSpec) -> None:
+    """All that can be checked before the number of devices is known."""
+    _check_model(spec.model)
+    _check_data(spec)
+    optimizer = spec.optimizer
+    if optimizer.final_learning_rate > optimizer.learning_rate and optimizer.schedule == "cosine":
+        raise InputError(
+            f"optimizer.final_learning_rate: {optimizer.final_learning_rate:g} is above "
+            f"optimizer.learning_rate. Use {optimizer.learning_rate:g} or less."
+        )
+    if optimizer.decay_steps is not None and optimizer.decay_steps <= optimizer.warmup_steps:
+        raise InputError(
+            f"optimizer.decay_steps: {optimizer.decay_steps} is the step at which the decay ends, so it must "
+            f"come after optimizer.warmup_steps. Use {optimizer.warmup_steps + 1} or more."
+        )
+    for key, path in (("checkpoint.directory", spec.checkpoint.directory), ("data.cache", spec.data.cache)):
+        _check_not_a_url(key, path or "")
+    if (mesh := spec.parallelism.mesh) is not None:
+        if list(mesh.sizes.values()).count(-1) > 1:
+            raise InputError("parallelism.mesh: only one axis may be -1. Give the others a size.")
+        check_mesh(spec, MeshSpec(**{axis: abs(size) for axis, size in mesh.sizes.items()}))
+
+
+def check_mesh(spec: JobSpec, mesh: MeshSpec) -> None:
+    """Whether the model and the batch can be split over a mesh.
+
+    The vocabulary and the KV heads are not checked: where `tensor` does not divide them, they are replicated.
+    """
+    model = spec.model
+    for axis, keys in (("tensor", ("heads", "mlp_width")), ("fsdp", ("width",))):
+        size = mesh.sizes[axis]
+        for key in keys:
+            if getattr(model, key) % size:
+                working = divisors(math.gcd(*(getattr(model, key) for key in keys)))
+                raise InputError(
+                    f"parallelism.mesh.{axis}: {size} does not divide model.{key} ({getattr(model, key)}). "
+                    f"Use {one_of(_nearest(working, size))}."
+                )
+    batch, shards = spec.training.batch_size, mesh.batch_shards
+    if batch % shards:
+        below = batch // shards * shards
+        raise InputError(
+            f"training.batch_size: {batch} rows cannot be split over {shards} devices (the mesh's data "
+            f"times its fsdp). Use {one_of(size for size in (below, below + shards) if size)}."
+        )
+
+
+def divisors(number: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})
+
+
+def _nearest(values: list[int], wanted: int) -> list[int]:
+    return sorted(sorted(values, key=lambda value: abs(math.log(value / wanted)))[:6])
+
+
+def _check_model(model: ModelSpec) -> None:
+    if "head_width" not in model.model_fields_set and model.width % model.heads:
+        raise InputError(
+            f"model.heads: {model.heads} does not divide model.width ({model.width}). "
+            f"Use {one_of(_nearest(divisors(model.width), model.heads))}, or set model.head_width."
+        )
+    if model.heads % model.kv_heads:
+        raise InputError(
+            f"model.kv_heads: {model.kv_heads} does not divide model.heads ({model.heads}). "
+            f"Use {one_of(_nearest(divisors(model.heads), model.kv_heads))}."
+        )
+    if model.head_width % 2:
+        raise InputError(
+            f"model.head_width: rotary positions need an even size, not {model.head_width}. "
+            f"Use {model.head_width + 1}."
+        )
+    if (scaling := model.rope_scaling) and scaling.high_frequency_factor <= scaling.low_frequency_factor:
+        raise InputError(
+            "model.rope_scaling.high_frequency_factor: it must be above low_frequency_factor. "
+            f"Use {4 * scaling.low_frequency_factor:g}."
+        )
+
+
+def _check_data(spec: JobSpec) -> None:
+    data = spec.data
+    for key, sources in (("data.train", data.train), ("data.eval", data.eval or ())):
+        for source in sources:
+            _check_not_a_url(key, source)
+            if source.startswith("builtin:") and source not in (PYTHON_DOCS, RANDOM_DATA):
+                raise InputError(f"{key}: {source!r} is not known. Use {PYTHON_DOCS} or {RANDOM_DATA}.")
+            if source == RANDOM_DATA and len(sources) > 1:
+                raise InputError(f"{key}: {RANDOM_DATA} has no end, so it must be the only source.")
+            if source != RANDOM_DATA and spec.model.vocab_size < _BYTE_VALUES:
+                raise InputError(
+                    f"model.vocab_size: {spec.model.vocab_size} is too small for the bytes tokenizer. "
+                    f"Use {_BYTE_VALUES} or more."
+                )
+    if data.eval and data.eval_fraction:
+        raise InputError("data.eval_fraction: data.eval is given too. Keep one of the two.")
+    if data.eval_fraction and data.train == (RANDOM_DATA,):
+        raise InputError(f"data.eval_fraction: {RANDOM_DATA} has no end. Use data.eval: {RANDOM_DATA}.")
+    if spec.training.eval_every_steps and not (data.eval or data.eval_fraction):
+        raise InputError(
+            "training.eval_every_steps: there is nothing to evaluate on. Set data.eval or data.eval_fraction."
+        )
+
+
+def _check_not_a_url(key: str, path: str) -> None:
+    scheme, separator, _ = path.partition("://")
+    if separator and "/" not in scheme:
+        raise InputError(f"{key}: {scheme}:// is not supported. Use a path that every host can see.")

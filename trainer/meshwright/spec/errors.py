@@ -1,0 +1,13 @@
+"""The error for a user's mistake."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line that says what is wrong, where, and what would work."""
+
+
+def one_of(values: Iterable[object]) -> str:
+    """`one_of([1, 2, 4])` is "1, 2 or 4"."""
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,209 @@
+"""The job file's schema. Each key's docstring is its entry in the reference and in the JSON Schema."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from meshwright.hardware import CHIPS, Chip
+from meshwright.spec.errors import one_of
+from meshwright.spec.fields import (
+    Count,
+    Fraction,
+    Integer,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+    Sources,
+    Text,
+)
+from meshwright.spec.model import ModelSpec
+
+RANDOM_DATA = "builtin:random"
+PYTHON_DOCS = "builtin:python-docs"
+
+
+class DataSpec(Section):
+    """What the model learns from."""
+
+    train: Sources
+    """A text file, folder or glob, or a list of them; or `builtin:python-docs` or `builtin:random`."""
+    eval: Sources | None = None
+    """Held-out data, in the same forms as `train`."""
+    eval_fraction: Fraction = 0.0
+    """Hold out this share, from the end of `train`, instead of giving `eval`."""
+    tokenizer: Literal["bytes"] = "bytes"
+    """`bytes` makes one token of each byte of UTF-8."""
+    sequence_length: Size = 256
+    """Tokens in a row."""
+    cache: Text | None = None
+    """The folder for tokenized data. Default: `cache/data` under the service's storage."""
+
+
+class TrainingSpec(Section):
+    """How long to train, and how a step is computed."""
+
+    steps: Count
+    """Optimizer steps in the whole run."""
+    batch_size: Size = 8
+    """Rows in a step, over all devices."""
+    microbatch_size: Size | None = None
+    """The most rows that a device works on at once. Default: all of its rows."""
+    precision: Literal["auto", "bf16", "f32"] = "auto"
+    """The type computed in. Weights stay f32. `auto` is `bf16` unless the CPU lacks it."""
+    remat: Literal["auto", "none", "full"] = "auto"
+    """`full` recomputes each block in the backward pass. `auto` does so when memory looks tight."""
+    eval_every_steps: Count | None = None
+    """How often to evaluate. The last step is always evaluated, if there is held-out data."""
+    log_every_steps: Count = 10
+    """How often to report metrics. The first step, the last and evaluated ones are always reported."""
+    seed: Natural = 0
+    """Decides the starting weights and the order of the data."""
+
+
+class OptimizerSpec(Section):
+    """The update rule and its learning-rate schedule."""
+
+    name: Literal["adamw"] = "adamw"
+    """Adam with decoupled weight decay."""
+    learning_rate: Positive = 3e-4
+    """The peak rate."""
+    final_learning_rate: NonNegative = Field(default_factory=lambda section: section["learning_rate"] / 10)
+    """Where `cosine` ends. Default: a tenth of the peak."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """The shape after warm-up."""
+    warmup_steps: Natural = 0
+    """The rate rises in a line, and reaches its peak at this step."""
+    decay_steps: Count | None = None
+    """The step at which `cosine` reaches its final rate. Default: `training.steps`."""
+    beta1: Fraction = 0.9
+    """The decay of the gradient's running mean."""
+    beta2: Fraction = 0.95
+    """The decay of the squared gradient's running mean."""
+    weight_decay: NonNegative = 0.1
+    """Applies to matrices and embeddings, and not to norms."""
+    clip_norm: NonNegative = 1.0
+    """The largest global norm of the gradient. 0 turns clipping off."""
+
+
+class MeshSpec(Section):
+    """The size of each mesh axis. One may be -1, which takes the devices that are left."""
+
+    data: Integer = 1
+    """Splits the batch. Each replica holds the whole state."""
+    fsdp: Integer = 1
+    """Splits the batch and the state."""
+    tensor: Integer = 1
+    """Splits attention heads, the MLP and the vocabulary."""
+
+    @field_validator("*")
+    @classmethod
+    def _is_a_size(cls, size: int) -> int:
+        if size < 1 and size != -1:
+            raise ValueError(f"{size} is not a size. Use 1 or more, or -1 for the devices that are left")
+        return size
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.model_dump()
+
+    @property
+    def batch_shards(self) -> int:
+        return self.data * self.fsdp
+
+
+class ParallelismSpec(Section):
+    """How the work is spread over devices."""
+
+    mesh: MeshSpec | None = None
+    """Default: `fsdp` within a slice, and `data` across slices."""
+
+
+class ResourcesSpec(Section):
+    """The hardware to run on."""
+
+    accelerator: Annotated[str, Field(json_schema_extra={"enum": list(CHIPS)})] | None = None
+    """`gpu` is any NVIDIA GPU. Default: what is there."""
+    hosts: Size | None = None
+    """Worker processes, over all slices. Default: 1, or what `topology` implies."""
+    devices_per_host: Size | None = None
+    """Default: what the mesh or `topology` implies; else a host's chips, or 1 on `cpu`."""
+    topology: Annotated[str, Field(pattern=r"^[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}$")] | None = None
+    """The shape of a TPU slice, such as `4x4`."""
+    slices: Size = 1
+    """How many TPU slices."""
+
+    @field_validator("accelerator")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        if name is not None and name.lower() not in CHIPS:
+            raise ValueError(f"{name!r} is not known. Use {one_of(CHIPS)}")
+        return name and name.lower()
+
+    @property
+    def chip(self) -> Chip:
+        """Of a resolved spec."""
+        assert self.accelerator is not None
+        return CHIPS[self.accelerator]
+
+    @property
+    def devices(self) -> int:
+        """Of a resolved spec."""
+        assert self.hosts is not None
+        assert self.devices_per_host is not None
+        return self.hosts * self.devices_per_host
+
+
+class CheckpointSpec(Section):
+    """When and where the state is saved. It is also saved at the last step and on a stop."""
+
+    directory: Text | None = None
+    """A folder that every host sees. Default: one for the job under the service's storage."""
+    every_steps: Count | None = None
+    """Save at each multiple of this."""
+    every_minutes: NonNegative = 10.0
+    """Save when this long has passed since the last save. 0 turns it off."""
+    keep: Count = 3
+    """How many of the newest checkpoints stay."""
+
+
+class JobSpec(Section):
+    """A Meshwright job."""
+
+    version: Literal[1] = 1
+    """The version of this format."""
+    name: Annotated[Text, Field(max_length=200)] = "job"
+    """A label."""
+    model: ModelSpec
+    data: DataSpec
+    training: TrainingSpec
+    optimizer: OptimizerSpec = OptimizerSpec()
+    parallelism: ParallelismSpec = ParallelismSpec()
+    resources: ResourcesSpec = ResourcesSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
+
+    def document(self) -> dict[str, Any]:
+        """Every key with its value, defaults included, as JSON types."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def given(self) -> dict[str, Any]:
+        """Only the keys that were given, so that defaults still follow the keys they derive from."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def replace(self, section: str, **values: Any) -> "JobSpec":
+        """A copy with some keys of one section changed. The values are not checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    @property
+    def mesh(self) -> MeshSpec:
+        """Of a resolved spec."""
+        assert self.parallelism.mesh is not None
+        return self.parallelism.mesh
+
+    @property
+    def microbatches(self) -> int:
+        """Of a resolved spec: the fewest equal parts of a batch that respect `microbatch_size`."""
+        rows = self.training.batch_size // self.mesh.batch_shards
+        most = min(self.training.microbatch_size or rows, rows)
+        return rows // next(size for size in range(most, 0, -1) if rows % size == 0)

@@ -1,0 +1,94 @@
+"""From a document to a checked spec, with one clear line for the first mistake."""
+
+import difflib
+import os
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from meshwright.spec.arithmetic import check_job
+from meshwright.spec.documents import Document, anchor_paths, apply_overrides, read_document
+from meshwright.spec.errors import InputError, one_of
+from meshwright.spec.job import JobSpec
+from meshwright.spec.resolution import resolve_resources
+
+_PROBLEMS = {
+    "model_type": "expected a section of keys",
+    "int_parsing": "expected a whole number",
+    "int_type": "expected a whole number",
+    "int_from_float": "expected a whole number",
+    "float_parsing": "expected a number",
+    "float_type": "expected a number",
+    "string_type": "expected text",
+    "string_too_short": "expected some text",
+    "too_short": "expected at least one entry",
+}
+
+
+def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> JobSpec:
+    """Reads and checks a job file. Paths in `overrides` are relative to the working directory."""
+    return parse_job(anchor_paths(apply_overrides(read_document(path), overrides or {}), Path.cwd()))
+
+
+def parse_job(document: Document) -> JobSpec:
+    """Checks the schema, and all the arithmetic that does not depend on what a cluster has."""
+    try:
+        spec = JobSpec.model_validate(document)
+    except ValidationError as failure:
+        errors = [error for error in failure.errors() if error["type"] != "default_factory_not_called"]
+        # A misspelt key also makes the right one missing, and the spelling is what helps.
+        raise InputError(
+            _describe(min(errors, key=lambda error: error["type"] != "extra_forbidden"))
+        ) from None
+    check_job(spec)
+    resources = spec.resources
+    if resources.accelerator == "cpu" or (resources.accelerator and resources.topology):
+        resolve_resources(spec)
+    return spec
+
+
+def _describe(error: ErrorDetails) -> str:
+    parts = [part for part in error["loc"] if isinstance(part, str)]
+    key = ".".join(part if part.isprintable() else repr(part) for part in parts)[:200] or "the job"
+    given = repr(error["input"])[:80]
+    match error["type"]:
+        case "extra_forbidden":
+            return f"{key}: unknown key. {_suggest(parts)}"
+        case "missing":
+            examples = {"model": "model: {family: llama}", "data": "data.train", "training": "training.steps"}
+            return f"{key}: this key is required." + (f" Give {examples[key]}." if key in examples else "")
+        case "value_error":
+            return f"{key}: {error['ctx']['error']}."
+        case "literal_error":
+            return f"{key}: {given} is not known. Use {error['ctx']['expected'].replace(chr(39), '')}."
+        case "string_pattern_mismatch" if parts[-1] == "topology":
+            return f"{key}: expected a shape such as 4x4 or 2x2x4, got {given}."
+        case "string_pattern_mismatch":
+            return f"{key}: control characters are not allowed, got {given}."
+        case kind:
+            problem = _PROBLEMS.get(kind, error["msg"].replace("Input should", "must"))
+            return f"{key}: {problem}, got {given}."
+
+
+def _suggest(parts: list[str]) -> str:
+    *section, name = parts
+    keys = list(_keys(JobSpec))
+    siblings = [key[-1] for key in keys if list(key[:-1]) == section]
+    if elsewhere := [key for key in keys if list(key[-len(name.split(".")) :]) == name.split(".")]:
+        *parents, last = elsewhere[0]
+        return f"Did you mean {last}, {'under ' + '.'.join(parents) if parents else 'at the top level'}?"
+    if close := difflib.get_close_matches(name.lower()[:100], siblings, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Use {one_of(siblings)}."
+
+
+def _keys(section: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+    for name, field in section.model_fields.items():
+        yield (name,)
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from ((name, *key) for key in _keys(kind))
