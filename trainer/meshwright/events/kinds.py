@@ -12,6 +12,7 @@ class FailureCode(StrEnum):
     NOT_FINITE = "not_finite"
     OUT_OF_MEMORY = "out_of_memory"
     CHECKPOINT = "checkpoint_error"
+    INTERRUPTED = "interrupted"
     WORKER_ERROR = "worker_error"
 
 

@@ -17,8 +17,14 @@ def local_platform() -> Platform:
     for device in Path("/sys/bus/pci/devices").glob("*"):
         if _read(device / "vendor") == _GOOGLE_PCI_VENDOR and _read(device / "device") in _TPU_PCI_DEVICES:
             return "tpu"
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return "gpu" if not hidden and any(Path("/dev").glob("nvidia[0-9]*")) else "cpu"
+    return "gpu" if visible_gpus() else "cpu"
+
+
+def visible_gpus() -> int:
+    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not present:
+        return present
+    return 0 if listed in ("", "-1") else len(listed.split(","))
 
 
 def cpu_has_bf16() -> bool:

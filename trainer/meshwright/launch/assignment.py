@@ -35,6 +35,8 @@ class Assignment:
     """Go on from this checkpoint instead of the newest, and set later ones aside."""
     compile_cache: str | None = None
     """The folder for compiled programs. JAX's own JAX_COMPILATION_CACHE_DIR wins over it."""
+    is_prepared: bool = True
+    """Whether a `prepare` action has already told the user where the job goes on from."""
 
     def encode(self) -> str:
         return json.dumps({"protocol": PROTOCOL, **dataclasses.asdict(self)})

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,8 @@ from meshwright.events import Exited, Output, Report, decode
 from meshwright.launch.assignment import EVENTS_DESCRIPTOR, Assignment
 
 _LONGEST_OUTPUT_LINE = 16 * 1024
+# Printed for each device and each group of CPU devices, with no way to turn it off.
+_GLOO_GREETING = re.compile(rb"\[Gloo\] Rank|connected peer ranks")
 
 
 class WorkerProcess:
@@ -87,7 +90,8 @@ class WorkerProcess:
         assert self._child.stdout is not None
         with self._child.stdout as output:
             while line := output.readline(_LONGEST_OUTPUT_LINE):
-                self._report(Output(line.decode(errors="replace").rstrip("\r\n")))
+                if not _GLOO_GREETING.search(line):
+                    self._report(Output(line.decode(errors="replace").rstrip("\r\n")))
 
 
 def describe_exit(status: int) -> str:

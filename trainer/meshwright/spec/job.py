@@ -57,7 +57,7 @@ class TrainingSpec(Section):
     eval_every_steps: Count | None = None
     """How often to evaluate. The last step is always evaluated, if there is held-out data."""
     log_every_steps: Count = 10
-    """How often to report metrics. The first step, the last and evaluated ones are always reported."""
+    """How often to report metrics. The last step and evaluated ones are always reported."""
     seed: Natural = 0
     """Decides the starting weights and the order of the data."""
 

@@ -16,9 +16,9 @@ def find_files(key: str, source: str) -> list[Path]:
         matches = [source] if os.path.exists(source) else sorted(glob.glob(source, recursive=True))
         files = list(dict.fromkeys(file for match in matches for file in _files_under(Path(match))))
         if not matches:
+            problem = "does not exist" if glob.escape(source) == source else "matches no file"
             raise InputError(
-                f"{key}: {source} {'does not exist' if glob.escape(source) == source else 'matches no file'}. "
-                "Data is not uploaded, so use a path that the workers can see."
+                f"{key}: {source} {problem}. Data is not uploaded, so use a path that the workers can see."
             )
         for file in files:
             if not file.is_file():

@@ -1,0 +1,28 @@
+"""Checksums that are computed on the devices and do not depend on an array's layout."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.jit
+def checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """A uint32 for each array. Every host must call this."""
+    return {name: _checksum(array) for name, array in arrays.items()}
+
+
+def _checksum(array: jax.Array) -> jax.Array:
+    """The wrapping sum of a hash of each word and its global index.
+
+    The hash is one-to-one, so a change to any one word always shows.
+    """
+    words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.dtype.itemsize, 4)}").astype(jnp.uint32)
+    salt = jnp.uint32(0)
+    for axis in range(words.ndim):
+        stride = math.prod(words.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
+        salt += jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis) * jnp.uint32(stride)
+    hashed = words ^ salt
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        hashed = (hashed ^ (hashed >> 16)) * jnp.uint32(multiplier)
+    return jnp.sum(hashed ^ (hashed >> 16), dtype=jnp.uint32)

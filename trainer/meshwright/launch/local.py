@@ -1,0 +1,81 @@
+"""Runs a job's workers on this machine, with no service and no Ray."""
+
+import functools
+import queue
+from collections.abc import Iterator
+
+from meshwright.events import Event, Exited, Failed, FailureCode, Finished, Started
+from meshwright.hardware import CHIPS, local_platform
+from meshwright.launch.ambient import ambient_group
+from meshwright.launch.assignment import Assignment, Group
+from meshwright.launch.process import WorkerProcess, describe_exit, free_port
+from meshwright.spec import JobSpec, resolve_resources
+
+_LOOPBACK = "127.0.0.1"
+
+
+class LocalRun:
+    """One worker for each CPU host. On accelerators, or under Slurm or MPI, one for this process."""
+
+    def __init__(self, spec: JobSpec, compile_cache: str) -> None:
+        accelerator = spec.resources.accelerator
+        groups: list[Group | None] = [None]
+        if (
+            CHIPS[accelerator].platform if accelerator else local_platform()
+        ) == "cpu" and not ambient_group():
+            spec = resolve_resources(spec)
+            size, coordinator = spec.resources.hosts or 1, f"{_LOOPBACK}:{free_port(_LOOPBACK)}"
+            groups = [Group(rank, size, coordinator) for rank in range(size)]
+        self._assignments = [
+            Assignment("train", spec.document(), group, compile_cache=compile_cache, is_prepared=False)
+            for group in groups
+        ]
+        # SimpleQueue, because a signal handler may put into it. None asks for a stop.
+        self._inbox: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
+
+    def interrupt(self) -> None:
+        """The first call saves and stops. A second, or one before there is anything to save, kills."""
+        self._inbox.put(None)
+
+    def events(self) -> Iterator[Event]:
+        """Starts the workers, and yields their events. The last is one `Finished` or the first `Failed`."""
+        workers: list[WorkerProcess] = []
+        try:
+            for rank, assignment in enumerate(self._assignments):
+                workers.append(WorkerProcess(assignment, functools.partial(self._receive, rank)))
+            yield from self._follow(workers)
+        finally:
+            for worker in workers:
+                worker.kill()
+
+    def _receive(self, rank: int, event: Event) -> None:
+        self._inbox.put((rank, event))
+
+    def _follow(self, workers: list[WorkerProcess]) -> Iterator[Event]:
+        # In another launcher's group the lead is elsewhere, so `Started` may never come here.
+        can_save, is_stopping = self._assignments[0].group is None, False
+        finished: dict[int, Finished] = {}
+        running = len(workers)
+        while running:
+            if (item := self._inbox.get()) is None:
+                if is_stopping or not can_save:
+                    yield Failed(FailureCode.INTERRUPTED, "Interrupted without a new checkpoint.")
+                    return
+                is_stopping = True
+                workers[0].request_stop()
+                continue
+            match item:
+                case rank, Finished() as event:
+                    finished[rank] = event
+                case rank, Exited() if rank in finished:
+                    running -= 1
+                case rank, Exited(status):
+                    yield Failed(FailureCode.WORKER_ERROR, f"Worker {rank} {describe_exit(status)}.")
+                    return
+                case _, Failed() as event:
+                    yield event
+                    return
+                case _, event:
+                    can_save = can_save or isinstance(event, Started)
+                    yield event
+        yield finished[0]

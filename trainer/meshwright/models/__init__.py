@@ -1,0 +1,7 @@
+"""Architectures. Each is written once, as if for one device."""
+
+from meshwright.models.llama import Llama
+
+FAMILIES = {"llama": Llama}
+
+__all__ = ["FAMILIES", "Llama"]

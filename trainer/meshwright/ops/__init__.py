@@ -1,0 +1,25 @@
+"""The operations that models are written on. They know the mesh and the chip, so that models need not.
+
+Activations are `[batch, sequence, ...]`, in the type that is computed in. Weights are f32.
+"""
+
+from meshwright.ops.attention import attend
+from meshwright.ops.linear import contract, embed
+from meshwright.ops.loss import cross_entropy
+from meshwright.ops.norm import rms_norm
+from meshwright.ops.rotary import Rotation, rotate, rotation
+from meshwright.ops.stack import apply_stack
+from meshwright.ops.target import Target
+
+__all__ = [
+    "Rotation",
+    "Target",
+    "apply_stack",
+    "attend",
+    "contract",
+    "cross_entropy",
+    "embed",
+    "rms_norm",
+    "rotate",
+    "rotation",
+]

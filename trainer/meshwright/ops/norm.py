@@ -1,0 +1,13 @@
+"""Normalization."""
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.sharding import Weight
+
+
+def rms_norm(x: jax.Array, scale: Weight, epsilon: float) -> jax.Array:
+    """RMSNorm over the last dimension, computed in f32."""
+    wide = x.astype(jnp.float32)
+    wide = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
+    return (wide * scale[...]).astype(x.dtype)

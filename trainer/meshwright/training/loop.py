@@ -1,0 +1,59 @@
+"""The training loop: a generator of finished steps, which logging, evaluation and saving consume."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import jax
+
+from meshwright.data import Batch
+from meshwright.training.program import Program
+from meshwright.training.requests import Requests
+from meshwright.training.state import TrainState
+from meshwright.training.step import Outcome
+
+STEPS_IN_FLIGHT = 2
+"""A step's outcome is read when this many later ones are queued, so the devices never wait for a host."""
+
+
+@dataclass(frozen=True)
+class FinishedStep:
+    step: int
+    outcome: Outcome
+    """As NumPy values."""
+    seconds: float
+    """Since the step before it finished, less any pause."""
+    state: TrainState | None = None
+    """Given at a pause, when no later step is queued. It is valid until the next step is asked for."""
+    requests: Requests = Requests()  # noqa: RUF009 (a tuple)
+    """At a pause, what the hosts have asked for since the last one."""
+
+
+def run_steps(
+    program: Program,
+    state: TrainState,
+    batches: Iterable[Batch],
+    pauses_at: Callable[[int], bool],
+    own_requests: Callable[[], Requests],
+) -> Iterator[FinishedStep]:
+    """Takes a step for each batch. It pauses where `pauses_at` says, which must include the last step,
+    and soon after any host makes a request. Every host pauses at the same steps."""
+    compiled = program.trace_step().lower().compile()
+    placed = functools.cache(lambda requests: requests.place(program.requests_sharding))
+    in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
+    agreed, clock = Requests(), time.perf_counter()
+    for step, batch in enumerate(batches, int(state.step.addressable_data(0)) + 1):
+        state, outcome = compiled(state, batch, placed(own_requests()))
+        in_flight.append((step, outcome))
+        while len(in_flight) > (0 if any(agreed) or pauses_at(step) else STEPS_IN_FLIGHT):
+            oldest, outcome = in_flight.popleft()
+            outcome = jax.device_get(outcome)
+            agreed = agreed.merge(Requests(*outcome.requests))
+            seconds, clock = time.perf_counter() - clock, time.perf_counter()
+            if in_flight:
+                yield FinishedStep(oldest, outcome, seconds)
+            else:
+                yield FinishedStep(oldest, outcome, seconds, state, agreed)
+                agreed, clock = Requests(), time.perf_counter()

@@ -1,0 +1,45 @@
+"""The worker's end of the pipes to its parent."""
+
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+from meshwright.events import Event, encode
+from meshwright.launch import Assignment
+from meshwright.launch.assignment import EVENTS_DESCRIPTOR
+
+
+class Channel:
+    def __init__(self) -> None:
+        descriptor = int(os.environ.pop(EVENTS_DESCRIPTOR))
+        os.set_inheritable(descriptor, False)
+        self._events = os.fdopen(descriptor, "w", encoding="utf-8", buffering=1)
+        self._lock = threading.Lock()
+        self._stop = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._request_stop)
+
+    def receive(self) -> Assignment:
+        """Waits for the assignment, and from then on listens for a stop and for the parent's death."""
+        if not (line := sys.stdin.readline()):
+            os._exit(1)
+        threading.Thread(target=self._listen, daemon=True).start()
+        return Assignment.decode(line)
+
+    def report(self, event: Event) -> None:
+        with self._lock:
+            self._events.write(encode(event) + "\n")
+
+    def wants_to_stop(self) -> bool:
+        return self._stop
+
+    def _request_stop(self, *_: Any) -> None:
+        self._stop = True
+
+    def _listen(self) -> None:
+        for line in sys.stdin:
+            if line.strip() == "stop":
+                self._request_stop()
+        os._exit(1)  # The parent is gone, and nobody else would free the devices.
