@@ -1,0 +1,52 @@
+"""Writes the typed gRPC stubs and the job's JSON Schema. With --check, fails if they are stale."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from meshwright.spec import JobSpec
+
+ROOT = Path(__file__).absolute().parent
+PACKAGE = Path("meshwright_protos/v1")
+
+
+def generate() -> dict[Path, str]:
+    """The text of each generated file, by its path from this folder."""
+    sources = sorted(str(path.relative_to(ROOT)) for path in (ROOT / PACKAGE).glob("*.proto"))
+    plugins = sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", "")
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [f"--{kind}_out={folder}" for kind in ("python", "grpc_python")]
+        outputs += [f"--{kind}_out=quiet:{folder}" for kind in ("mypy", "mypy_grpc")]
+        subprocess.run(
+            [sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, *sources],
+            cwd=ROOT,
+            env={**os.environ, "PATH": plugins},
+            check=True,
+        )
+        files = {PACKAGE / path.name: path.read_text() for path in (Path(folder) / PACKAGE).iterdir()}
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **JobSpec.model_json_schema()}
+    return {**files, PACKAGE / "job.schema.json": json.dumps(schema, indent=2) + "\n"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if a file is stale")
+    check = parser.parse_args().check
+    stale = {
+        path: text
+        for path, text in generate().items()
+        if not (ROOT / path).exists() or (ROOT / path).read_text() != text
+    }
+    if check and stale:
+        sys.exit(f"Stale: {', '.join(sorted(path.name for path in stale))}. Run python protos/generate.py.")
+    for path, text in stale.items():
+        (ROOT / path).write_text(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""A job's progress: a bar on a terminal, plain lines elsewhere, or JSON."""
+
+import dataclasses
+import sys
+from typing import Self
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from meshwright.events import Step
+from meshwright_service.cli.terminal import plain, say, say_json, tell
+
+
+class JobDisplay:
+    """With `json_output`, standard output gets one object a step, and all else goes to standard error."""
+
+    def __init__(self, json_output: bool, total_steps: int) -> None:
+        self._json_output = json_output
+        self._total_steps = total_steps
+        self._bar: Progress | None = None
+        self._task: TaskID | None = None
+
+    def __enter__(self) -> Self:
+        console = Console()
+        if not self._json_output and sys.stdout.isatty() and console.is_interactive:
+            self._bar = Progress(
+                MofNCompleteColumn(),
+                BarColumn(),
+                TextColumn("{task.description}", markup=False),
+                TimeRemainingColumn(),
+                console=console,
+                refresh_per_second=4,
+                speed_estimate_period=600,
+            )
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def step(self, event: Step) -> None:
+        if self._json_output:
+            say_json(step_json(event))
+        elif self._bar is None:
+            say(self._line(event))
+        else:
+            # The first step and the evaluated ones stay on the screen, above the bar.
+            if self._task is None or event.eval_loss is not None:
+                self.note(self._line(event))
+            if self._task is None:
+                self._task = self._bar.add_task("", total=self._total_steps, completed=event.step)
+            summary = f"loss {event.loss:.4f}  {event.tokens_per_second:,.0f} tokens/s"
+            self._bar.update(self._task, completed=event.step, description=summary)
+
+    def saved(self, step: int, path: str, bytes: int) -> None:
+        self.note(f"Saved step {step} ({decimal(bytes)}) in {path}")
+
+    def note(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.console.out(plain(text), highlight=False)
+        elif self._json_output:
+            tell(text)
+        else:
+            say(text)
+
+    def _line(self, event: Step) -> str:
+        total = str(self._total_steps)
+        parts = [
+            f"step {event.step:>{len(total)}}/{total}",
+            f"loss {event.loss:.4f}",
+            f"lr {event.learning_rate:.2e}",
+            f"grad norm {event.gradient_norm:.3f}",
+            f"{event.tokens_per_second:,.0f} tokens/s",
+        ]
+        if event.mfu is not None:
+            parts.append(f"MFU {event.mfu:.1%}")
+        if event.eval_loss is not None:
+            parts.append(f"eval loss {event.eval_loss:.4f}")
+        return "  ".join(parts)
+
+
+def step_json(event: Step) -> dict[str, float]:
+    """`mfu` and `eval_loss` are there only where they were measured."""
+    return {key: value for key, value in dataclasses.asdict(event).items() if value is not None}
