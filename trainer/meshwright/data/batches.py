@@ -14,18 +14,27 @@ from meshwright.data.rows import Batch, Rows
 _PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
 
 
-def shuffled(rows: Rows, seed: int) -> grain.MapDataset:
-    """The rows without end, in a new order each epoch."""
+def shuffled(count: int, seed: int) -> Callable[[int], int]:
+    """Which of `count` rows comes at each position. Every epoch has each row once, in a new order."""
+    # Grain's shuffle loses a row when the last index is a power of two, so such a count gets a spare row.
+    span = count + 1 if (count - 1).bit_count() == 1 else count
     # Grain adds the epoch to the seed, which would give seed 1 the order of seed 0's second epoch.
-    return grain.MapDataset.source(rows).shuffle(seed=zlib.crc32(f"order {seed}".encode())).repeat()
+    order = grain.MapDataset.range(span).shuffle(seed=zlib.crc32(f"order {seed}".encode())).repeat()
+
+    def row_at(position: int) -> int:
+        epoch, place = divmod(position, count)
+        row = order[epoch * span + place]
+        return row if row < count else order[epoch * span + count]
+
+    return row_at
 
 
 def training_batches(
     rows: Rows, seed: int, position: int, count: int, size: int, sharding: NamedSharding
 ) -> Generator[Batch, None, None]:
     """`count` batches of `size` rows, going on from the `position`-th row of the shuffled order."""
-    order = shuffled(rows, seed)
-    return _batches(lambda index: order[position + index], count, size, sharding)
+    row_at = shuffled(len(rows), seed)
+    return _batches(lambda index: rows[row_at(position + index)], count, size, sharding)
 
 
 def held_out_batches(rows: Rows, size: int, sharding: NamedSharding) -> Generator[Batch, None, None]:

@@ -2,9 +2,9 @@
 
 import functools
 import queue
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
-from meshwright.events import Event, Exited, Failed, FailureCode, Finished, Started
+from meshwright.events import Event, Exited, Failed, FailureCode, Finished, Notice, Started
 from meshwright.hardware import CHIPS, local_platform
 from meshwright.launch.ambient import ambient_group
 from meshwright.launch.assignment import Assignment, Group
@@ -37,7 +37,7 @@ class LocalRun:
         """The first call saves and stops. A second, or one before there is anything to save, kills."""
         self._inbox.put(None)
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Generator[Event, None, None]:
         """Starts the workers, and yields their events. The last is one `Finished` or the first `Failed`."""
         workers: list[WorkerProcess] = []
         try:
@@ -63,6 +63,7 @@ class LocalRun:
                     return
                 is_stopping = True
                 workers[0].request_stop()
+                yield Notice("Saving a checkpoint. Interrupt again to leave without one.")
                 continue
             match item:
                 case rank, Finished() as event:

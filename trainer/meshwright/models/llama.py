@@ -9,17 +9,17 @@ from flax import nnx
 
 from meshwright import ops
 from meshwright.data import Batch
-from meshwright.models.initializers import named_key, normal, ones
+from meshwright.models.initializers import Initializer
 from meshwright.spec.model import ModelSpec
 
 
 class Attention(nnx.Module):
-    def __init__(self, spec: ModelSpec, key: jax.Array) -> None:
+    def __init__(self, spec: ModelSpec, init: Initializer) -> None:
         width, head = spec.width, spec.head_width
-        self.query = normal(key, "query", embed=width, heads=spec.heads, head=head)
-        self.key = normal(key, "key", embed=width, kv_heads=spec.kv_heads, head=head)
-        self.value = normal(key, "value", embed=width, kv_heads=spec.kv_heads, head=head)
-        self.output = normal(key, "output", _residual_scale(spec), heads=spec.heads, head=head, embed=width)
+        self.query = init.normal("query", embed=width, heads=spec.heads, head=head)
+        self.key = init.normal("key", embed=width, kv_heads=spec.kv_heads, head=head)
+        self.value = init.normal("value", embed=width, kv_heads=spec.kv_heads, head=head)
+        self.output = init.normal("output", _residual_scale(spec), heads=spec.heads, head=head, embed=width)
 
     def __call__(self, x: jax.Array, rotation: ops.Rotation, segment_ids: jax.Array) -> jax.Array:
         query = ops.rotate(ops.contract(x, self.query), rotation)
@@ -29,22 +29,22 @@ class Attention(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, spec: ModelSpec, key: jax.Array) -> None:
-        self.gate = normal(key, "gate", embed=spec.width, mlp=spec.mlp_width)
-        self.up = normal(key, "up", embed=spec.width, mlp=spec.mlp_width)
-        self.down = normal(key, "down", _residual_scale(spec), mlp=spec.mlp_width, embed=spec.width)
+    def __init__(self, spec: ModelSpec, init: Initializer) -> None:
+        self.gate = init.normal("gate", embed=spec.width, mlp=spec.mlp_width)
+        self.up = init.normal("up", embed=spec.width, mlp=spec.mlp_width)
+        self.down = init.normal("down", _residual_scale(spec), mlp=spec.mlp_width, embed=spec.width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return ops.contract(jax.nn.silu(ops.contract(x, self.gate)) * ops.contract(x, self.up), self.down)
 
 
 class Block(nnx.Module):
-    def __init__(self, spec: ModelSpec, key: jax.Array) -> None:
+    def __init__(self, spec: ModelSpec, init: Initializer) -> None:
         self.epsilon = spec.norm_epsilon
-        self.attention_norm = ones(spec.width)
-        self.attention = Attention(spec, named_key(key, "attention"))
-        self.mlp_norm = ones(spec.width)
-        self.mlp = Mlp(spec, named_key(key, "mlp"))
+        self.attention_norm = init.ones(spec.width)
+        self.attention = Attention(spec, init.part("attention"))
+        self.mlp_norm = init.ones(spec.width)
+        self.mlp = Mlp(spec, init.part("mlp"))
 
     def __call__(self, x: jax.Array, rotation: ops.Rotation, segment_ids: jax.Array) -> jax.Array:
         x += self.attention(ops.rms_norm(x, self.attention_norm, self.epsilon), rotation, segment_ids)
@@ -52,15 +52,13 @@ class Block(nnx.Module):
 
 
 class Llama(nnx.Module):
-    def __init__(self, spec: ModelSpec, key: jax.Array) -> None:
+    def __init__(self, spec: ModelSpec, init: Initializer) -> None:
         self.spec = spec
-        self.embedding = normal(key, "embedding", vocab=spec.vocab_size, embed=spec.width)
-        self.layers = jax.vmap(lambda key: Block(spec, key))(
-            jax.random.split(named_key(key, "layers"), spec.layers)
-        )
-        self.final_norm = ones(spec.width)
+        self.embedding = init.normal("embedding", vocab=spec.vocab_size, embed=spec.width)
+        self.layers = Block(spec, init.part("layers", stacked=spec.layers))
+        self.final_norm = init.ones(spec.width)
         if not spec.tie_embeddings:
-            self.unembedding = normal(key, "unembedding", vocab=spec.vocab_size, embed=spec.width)
+            self.unembedding = init.normal("unembedding", vocab=spec.vocab_size, embed=spec.width)
 
     def __call__(self, batch: Batch) -> jax.Array:
         """The last hidden states, `[batch, sequence, embed]`."""

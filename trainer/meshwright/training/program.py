@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.data import Batch
-from meshwright.models import FAMILIES
+from meshwright.models import FAMILIES, Initializer
 from meshwright.ops import Target
 from meshwright.sharding import Layout, shardings_for
 from meshwright.spec import JobSpec
@@ -75,5 +75,5 @@ class Program:
             return jitted.trace(self.abstract_state.parameters, self._abstract_batch)
 
     def _init(self, seed: jax.Array) -> TrainState:
-        model = FAMILIES[self.spec.model.family](self.spec.model, jax.random.key(seed, impl="threefry2x32"))
+        model = FAMILIES[self.spec.model.family](self.spec.model, Initializer(seed))
         return TrainState(jnp.zeros((), jnp.int32), model, make_optimizer(self.spec).init(model))

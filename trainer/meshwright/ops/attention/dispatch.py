@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from meshwright.ops.attention import cudnn, splash, xla
 from meshwright.ops.target import Target, active_target
@@ -26,8 +27,9 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.
     copies = math.lcm(key.shape[2], layout.shards("heads")) // key.shape[2]
     if copies > 1:
         key, value = jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
-    heads = layout.spec(("batch", None, "heads", None), query.shape)
-    rows = layout.spec(("batch", None), segment_ids.shape)
+    # Gradients are summed over every mesh axis that the specs leave out, so they name those of size 1 too.
+    batch = layout.mesh_axes("batch") + tuple(name for name, size in layout.mesh.shape.items() if size == 1)
+    rows, heads = PartitionSpec(batch), PartitionSpec(batch, None, layout.mesh_axes("heads") or None)
     return jax.shard_map(
         kernel, mesh=layout.mesh, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
     )(query, key, value, segment_ids)

@@ -1,0 +1,60 @@
+"""`meshwright train`: the trainer alone, with no service and no Ray."""
+
+import contextlib
+import shlex
+import signal
+import uuid
+from pathlib import Path
+from typing import Any
+
+from meshwright.events import Failed, FailureCode, Finished, Notice, Output, Prepared, Saved, Step
+from meshwright.launch.local import LocalRun
+from meshwright.spec import InputError, JobSpec, load_job
+from meshwright.storage import StorageRoot, check_sources, home
+from meshwright_service.cli.display import JobDisplay
+from meshwright_service.cli.terminal import tell
+
+
+def train(job: Path, overrides: dict[str, Any], json_output: bool) -> int:
+    spec = load_job(job, overrides)
+    check_sources(spec)
+    storage = StorageRoot(home())
+    run = LocalRun(storage.with_default_paths(spec, f"train-{uuid.uuid4().hex[:8]}"), storage.compile_cache)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda *_: run.interrupt())
+    with JobDisplay(json_output, spec.training.steps) as display, contextlib.closing(run.events()) as events:
+        directory = None
+        for event in events:
+            match event:
+                case Prepared(document):
+                    resolved = JobSpec.model_validate(document)
+                    directory = resolved.checkpoint.directory
+                    display.note(_describe(resolved))
+                case Step():
+                    display.step(event)
+                case Saved():
+                    display.saved(event.step, event.path, event.bytes)
+                case Notice(text):
+                    display.note(text)
+                case Output(text):
+                    tell(text)
+                case Finished(step, stopped=True) if directory:  # Only the lead hears where that is.
+                    setting = shlex.quote(f"checkpoint.directory={directory}")
+                    extra = "" if spec.checkpoint.directory else f" with --set {setting}"
+                    display.note(f"Stopped at step {step}. To go on, run the same command{extra}")
+    if isinstance(event, Failed):
+        if event.code == FailureCode.BAD_INPUT:
+            raise InputError(event.message)
+        tell(event.message)
+        return 1
+    return 0
+
+
+def _describe(spec: JobSpec) -> str:
+    resources = spec.resources
+    mesh = ", ".join(f"{axis} {size}" for axis, size in spec.mesh.sizes.items())
+    return (
+        f"Training {spec.model.parameter_count:,} parameters in {spec.training.precision} on "
+        f"{resources.hosts} x {resources.devices_per_host} {resources.accelerator} devices ({mesh})."
+    )

@@ -1,0 +1,66 @@
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from meshwright.checkpoint import Saver, restore_arrays
+from meshwright.storage import CheckpointDirectory, CheckpointError
+from meshwright.training.state import to_named
+from tests.trainer.jobs import program_for, tiny_job
+
+
+@pytest.fixture(scope="module")
+def program():
+    return program_for(tiny_job(fsdp=4))
+
+
+def save(program, claim, step=1):
+    arrays = to_named(program.init())
+    expected = jax.tree.map(np.array, arrays)
+    saver = Saver(claim, program.spec, "text", lambda event: None)
+    saver.save(step, 8 * step, arrays)
+    jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)(arrays)
+    saver.wait()
+    return claim.checkpoint(step), expected
+
+
+def test_plain_orbax_reads_what_was_there_before_the_next_step_overwrote_it(program, tmp_path):
+    checkpoint, expected = save(program, CheckpointDirectory(tmp_path).claim())
+
+    as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in checkpoint.manifest().arrays}
+    restored = ocp.PyTreeCheckpointer().restore(checkpoint.path / "arrays", restore_args=as_numpy)
+
+    np.testing.assert_equal(restored, expected)
+    assert restored["parameters.layers.attention.key"].shape == (2, 32, 2, 8)
+    assert restored["optimizer.second_moment.layers.mlp.up"].shape == (2, 32, 48)
+
+
+def test_a_flipped_bit_in_the_data_never_gives_wrong_values(program, tmp_path):
+    checkpoint, expected = save(program, CheckpointDirectory(tmp_path).claim())
+    largest = checkpoint.path / max(checkpoint.manifest().files.items(), key=lambda item: item[1])[0]
+    whole, refusals = largest.read_bytes(), []
+
+    for offset in range(len(whole) // 5, len(whole), len(whole) // 5):
+        largest.write_bytes(whole[:offset] + bytes([whole[offset] ^ 4]) + whole[offset + 1 :])
+        try:
+            restored = restore_arrays(checkpoint, to_named(program.abstract_state))
+        except CheckpointError as error:
+            refusals.append(str(error))
+        else:
+            np.testing.assert_equal(jax.device_get(restored), expected)
+
+    assert any("does not match its checksum" in refusal for refusal in refusals)
+    largest.write_bytes(whole[:-1])
+    with pytest.raises(CheckpointError, match="missing or has the wrong size"):
+        restore_arrays(checkpoint, to_named(program.abstract_state))
+
+
+def test_an_attempt_that_was_replaced_commits_nothing(program, tmp_path):
+    directory = CheckpointDirectory(tmp_path)
+    old = directory.claim()
+    directory.claim()
+
+    with pytest.raises(CheckpointError, match="A newer attempt has claimed"):
+        save(program, old)
+
+    assert directory.checkpoints() == []

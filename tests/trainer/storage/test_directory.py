@@ -1,0 +1,111 @@
+import concurrent.futures
+import shutil
+
+import pytest
+
+from meshwright.spec import InputError
+from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest
+from meshwright.storage import manifest as manifests
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return CheckpointDirectory(tmp_path / "run")
+
+
+def manifest_at(claim, step):
+    claim.checkpoint(step).arrays.mkdir(parents=True)
+    (claim.checkpoint(step).arrays / "data").write_text("values")
+    return Manifest(step, {}, 8 * step, "text", {}, {"arrays/data": 6})
+
+
+def run(directory, start, *steps):
+    claim = directory.claim()
+    claim.start_from(start)
+    for step in steps:
+        claim.commit(manifest_at(claim, step))
+    return claim
+
+
+def listed(directory):
+    return [(int(found.path.parent.name[-6:]), found.step) for found in directory.checkpoints()]
+
+
+def test_newest_follows_the_highest_claim_and_not_the_highest_step(directory):
+    run(directory, 0, 10, 20, 30)
+    run(directory, 10)
+    assert listed(directory) == [(1, 10)]
+
+    run(directory, 10, 15)
+    assert listed(directory) == [(1, 10), (3, 15)]
+
+
+def test_an_attempt_that_died_before_it_started_sets_nothing_aside(directory):
+    run(directory, 0, 10)
+    directory.claim()
+    assert directory.starting_point().step == 10
+
+
+def test_claims_made_at_once_are_all_different(directory):
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(lambda _: directory.claim().number, range(32))) == list(range(1, 33))
+
+
+def test_a_host_that_was_cut_off_neither_commits_nor_deletes(directory):
+    old = run(directory, 0, 10, 20)
+    run(directory, 20)
+
+    with pytest.raises(CheckpointError, match="newer attempt"):
+        old.commit(manifest_at(old, 30))
+    with pytest.raises(CheckpointError, match="newer attempt"):
+        old.prune(keep=1)
+    assert listed(directory) == [(1, 10), (1, 20)]
+
+
+def test_pruning_spares_other_peoples_files_and_set_aside_checkpoints(directory):
+    first = run(directory, 0, 10, 20, 90)
+    notes = first.checkpoint(10).arrays / "notes.txt"
+    notes.write_text("mine")
+
+    run(directory, 20, 30, 40).prune(keep=2)
+
+    assert listed(directory) == [(2, 30), (2, 40)]
+    assert [path for path in first.checkpoint(10).path.rglob("*") if path.is_file()] == [notes]
+    assert not first.checkpoint(20).path.exists()
+    assert first.checkpoint(90).manifest().step == 90
+    directory.delete()
+    assert [path for path in directory.path.rglob("*") if path.is_file()] == [notes]
+
+
+def test_a_crash_in_the_first_save_starts_again_but_lost_work_does_not(directory):
+    manifest_at(run(directory, 0), 10)
+    assert directory.starting_point() is None
+
+    second = run(directory, 0, 10)
+    run(directory, 10)
+    shutil.rmtree(second.path)
+    with pytest.raises(CheckpointError, match="held checkpoints, but none is whole"):
+        directory.starting_point()
+
+
+def test_a_step_with_no_checkpoint_is_refused_with_those_that_have_one(directory):
+    run(directory, 0, 10, 20)
+    with pytest.raises(InputError, match=r"no checkpoint at step 15\. Use 10 or 20"):
+        directory.starting_point(15)
+
+
+def test_an_altered_manifest_is_refused(directory):
+    path = run(directory, 0, 10).checkpoint(10).path / "manifest.json"
+    path.write_text(path.read_text().replace('"data_position": 80', '"data_position": 81'))
+
+    with pytest.raises(CheckpointError, match="is damaged"):
+        directory.starting_point().manifest()
+
+
+def test_a_newer_format_is_refused_as_newer(directory, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifests, "FORMAT", 2)
+        checkpoint = run(directory, 0, 10).checkpoint(10)
+
+    with pytest.raises(CheckpointError, match="format 2, from a newer Meshwright"):
+        checkpoint.manifest()

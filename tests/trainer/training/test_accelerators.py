@@ -1,0 +1,117 @@
+"""The TPU and GPU paths, compiled or lowered for chips that need not be here."""
+
+import importlib.util
+import re
+import types
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+from meshwright.sharding import make_mesh
+from meshwright.spec import parse_job, resolve, resolve_resources
+from meshwright.training.program import Program
+from meshwright.worker.devices import match_devices
+from meshwright.worker.failures import WorkerFailure
+from tests.trainer.jobs import program_for, tiny_document, tiny_job
+from tests.trainer.training.hlo import collectives
+
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
+one_libtpu_at_a_time = pytest.mark.xdist_group("libtpu")
+
+
+def v6e(slices=1):
+    return topologies.get_topology_desc(platform="tpu", topology_name="v6e:4x4", num_slices=slices).devices
+
+
+@needs_libtpu
+@one_libtpu_at_a_time
+def test_the_step_compiles_for_a_v6e_slice_with_splash_attention():
+    document = tiny_document(
+        {
+            "model": {
+                "layers": 2,
+                "width": 512,
+                "heads": 4,
+                "kv_heads": 2,
+                "mlp_width": 1024,
+                "vocab_size": 1024,
+            },
+            "data.sequence_length": 500,
+            "training": {"steps": 1, "batch_size": 8, "remat": "full"},
+            "parallelism.mesh": {"data": 2, "fsdp": 4, "tensor": 2},
+            "resources": {"accelerator": "v6e", "topology": "4x4"},
+        }
+    )
+    spec = resolve(resolve_resources(parse_job(document)))
+    compiled = Program(spec, make_mesh(**spec.mesh.sizes, devices=v6e())).trace_step().lower().compile()
+
+    text = compiled.as_text()
+    assert set(re.findall(r"splash_mha_(fwd|dq|dkv)\w*[.\d]* = .* custom-call", text)) == {"fwd", "dq", "dkv"}
+    assert " while(" in text
+    assert (512, 512) in collectives(compiled)["all-gather"]
+    assert not re.search(r"= f32\[[\d,]*512,512\]\S* all-gather", text)
+    assert compiled.memory_analysis().alias_size_in_bytes > 0
+
+
+@needs_libtpu
+@one_libtpu_at_a_time
+def test_only_data_crosses_slices_and_tensor_joins_neighbours():
+    grid = make_mesh(data=2, fsdp=8, tensor=2, devices=v6e(slices=2)).devices
+
+    assert [{device.slice_index for device in replica.flat} for replica in grid] == [{0}, {1}]
+    for first, second in grid.reshape(-1, 2):
+        assert np.abs(np.subtract(first.coords, second.coords)).sum() == 1
+
+
+@needs_libtpu
+@one_libtpu_at_a_time
+def test_a_tpu_job_takes_its_open_resources_from_the_slice_and_refuses_another_chip():
+    resources = match_devices(
+        parse_job(tiny_document({"resources": {}, "training.batch_size": 16})), v6e()
+    ).resources
+    assert (resources.accelerator, resources.topology, resources.devices) == ("v6e", "4x4", 16)
+
+    with pytest.raises(WorkerFailure, match="asks for v5e, but the chips are TPU v6 lite"):
+        match_devices(parse_job(tiny_document({"resources": {"accelerator": "v5e"}})), v6e())
+
+
+def test_a_gpu_job_fails_if_the_devices_are_not_those_asked_for():
+    gpus = [types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", process_index=0)] * 4
+
+    assert (
+        match_devices(parse_job(tiny_document({"resources.accelerator": "gpu"})), gpus).resources.chip.name
+        == "h100"
+    )
+    with pytest.raises(
+        WorkerFailure, match=r"resources\.devices_per_host: the job asks for 8, but there are 4"
+    ):
+        match_devices(parse_job(tiny_document({"resources": {"devices_per_host": 8}})), gpus)
+
+
+def lowered_for_cuda(monkeypatch, precision):
+    # Tracing asks the installed cuDNN for its version, which is all that it needs of a GPU.
+    cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
+    overrides = {"resources.accelerator": "h100", "training.precision": precision, "data.sequence_length": 64}
+    program = program_for(tiny_job(overrides, data=2, fsdp=2, tensor=2))
+    return program.trace_step().lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_bf16_step_lowers_for_cuda_with_masked_cudnn_attention(monkeypatch):
+    text = lowered_for_cuda(monkeypatch, "bf16")
+
+    assert set(re.findall(r"__cudnn\$(\w+)", text)) == {
+        "fmhaScaleBiasSoftmax",
+        "fmhaScaleBiasSoftmaxBackward",
+    }
+    assert "stablehlo.while" in text
+
+
+def test_the_f32_step_lowers_for_cuda_without_cudnn_or_tf32(monkeypatch):
+    text = lowered_for_cuda(monkeypatch, "f32")
+
+    assert "__cudnn" not in text
+    assert text.count("stablehlo.dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
+    assert jax.config.jax_default_matmul_precision is None

@@ -1,0 +1,39 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from meshwright.sharding import Weight
+from meshwright.training.optimizer import learning_rate, make_optimizer
+from tests.trainer.jobs import tiny_job
+
+
+def rates(steps, **optimizer):
+    spec = tiny_job({"optimizer": {"learning_rate": 1.0, **optimizer}, "training.steps": 110})
+    return list(np.asarray(learning_rate(spec, jnp.array(steps))))
+
+
+def test_the_rate_rises_in_a_line_and_falls_on_a_cosine_to_the_last_step():
+    expected = [0.1, 0.5, 1.0, 0.1 + 0.45 * (1 + 0.5**0.5), 0.55, 0.1]
+    assert rates([1, 5, 10, 35, 60, 110], warmup_steps=10) == pytest.approx(expected, 1e-5)
+
+
+def test_the_rate_stays_at_its_final_value_after_decay_steps():
+    assert rates([1, 50, 110], decay_steps=50, final_learning_rate=0.25) == pytest.approx([1, 0.25, 0.25])
+
+
+def test_a_constant_rate_still_warms_up():
+    assert rates([1, 4, 110], schedule="constant", warmup_steps=4) == pytest.approx([0.25, 1, 1])
+
+
+def test_weight_decay_shrinks_matrices_and_leaves_stacked_norms_alone():
+    optimizer = make_optimizer(tiny_job({"optimizer": {"learning_rate": 0.5, "weight_decay": 0.2}}))
+    ones = jnp.ones((2, 2))
+    parameters = {"matrix": Weight(ones, axes=("embed", "mlp")), "norms": Weight(ones, axes=("norm",))}
+
+    updates, _ = optimizer.update(
+        jax.tree.map(jnp.zeros_like, parameters), optimizer.init(parameters), parameters
+    )
+
+    np.testing.assert_allclose(updates["matrix"][...], -0.1, 1e-6)
+    np.testing.assert_array_equal(updates["norms"][...], 0)
