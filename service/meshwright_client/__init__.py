@@ -1,1 +1,42 @@
-"""The Python client."""
+"""The Python client of a Meshwright service.
+
+>>> job = Client().submit("job.yaml")
+>>> job.wait().state
+'succeeded'
+
+A mistake in a job raises `meshwright.spec.InputError`, and any other failure `ServiceError`.
+"""
+
+from meshwright.events import Notice, Started, Step
+from meshwright_client.client import Client
+from meshwright_client.connection import ServiceError
+from meshwright_client.job import Job
+from meshwright_client.values import (
+    Checkpoint,
+    Cluster,
+    JobEvent,
+    JobStatus,
+    LogLine,
+    Node,
+    Resumed,
+    StateChange,
+    Worker,
+)
+
+__all__ = [
+    "Checkpoint",
+    "Client",
+    "Cluster",
+    "Job",
+    "JobEvent",
+    "JobStatus",
+    "LogLine",
+    "Node",
+    "Notice",
+    "Resumed",
+    "ServiceError",
+    "Started",
+    "StateChange",
+    "Step",
+    "Worker",
+]

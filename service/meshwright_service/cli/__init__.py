@@ -1,1 +1,38 @@
-"""The `meshwright` command."""
+"""The `meshwright` command. Each command imports what it needs, so that the quick ones stay quick."""
+
+import os
+import sys
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Each failure gets one line, and that is ours.
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    from meshwright_service.cli.commands import app
+    from meshwright_service.cli.terminal import tell
+
+    try:
+        app()
+    except Exception as error:
+        if (status := _exit_status(error)) is None:
+            raise
+        tell(f"error: {error}")
+        sys.exit(status)
+
+
+def _exit_status(error: Exception) -> int | None:
+    """None for a bug, which deserves its traceback."""
+    from meshwright.spec import InputError
+    from meshwright.storage import CheckpointError
+    from meshwright_client import ServiceError
+
+    if isinstance(error, InputError):
+        return 2
+    if isinstance(error, ServiceError | CheckpointError | OSError):
+        return 1
+    from meshwright_service.cluster import ClusterError
+    from meshwright_service.server import ServeError
+    from meshwright_service.store import StoreError
+
+    return 1 if isinstance(error, ClusterError | ServeError | StoreError) else None

@@ -1,6 +1,5 @@
 """A job's progress: a bar on a terminal, plain lines elsewhere, or JSON."""
 
-import dataclasses
 import sys
 from typing import Self
 
@@ -9,7 +8,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from meshwright.events import Step
-from meshwright_service.cli.terminal import plain, say, say_json, tell
+from meshwright_service.cli.terminal import plain, say, say_json, step_json, tell
 
 
 class JobDisplay:
@@ -79,8 +78,3 @@ class JobDisplay:
         if event.eval_loss is not None:
             parts.append(f"eval loss {event.eval_loss:.4f}")
         return "  ".join(parts)
-
-
-def step_json(event: Step) -> dict[str, float]:
-    """`mfu` and `eval_loss` are there only where they were measured."""
-    return {key: value for key, value in dataclasses.asdict(event).items() if value is not None}

@@ -1,11 +1,14 @@
 """Writing to the terminal. Names, paths and log lines come from users, and must stay text."""
 
+import dataclasses
 import json
 import math
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from meshwright.events import Step
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -42,3 +45,8 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for line in lines:
         cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
         print("  ".join(cells).rstrip())
+
+
+def step_json(event: Step) -> dict[str, float]:
+    """`mfu` and `eval_loss` are there only where they were measured."""
+    return {key: value for key, value in dataclasses.asdict(event).items() if value is not None}

@@ -1,0 +1,67 @@
+"""The way in."""
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from meshwright_client import messages
+from meshwright_client.connection import Connection
+from meshwright_client.job import Job
+from meshwright_client.values import Cluster, JobStatus
+from meshwright_protos.v1 import jobs_pb2 as pb
+
+if TYPE_CHECKING:
+    from meshwright.spec import JobSpec
+
+
+class Client:
+    """By default it uses MESHWRIGHT_ADDRESS and MESHWRIGHT_TOKEN, or else this machine's service."""
+
+    def __init__(self, address: str | None = None, token: str | None = None) -> None:
+        self._connection = Connection(address, token)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def submit(
+        self,
+        job: "str | os.PathLike[str] | Mapping[str, Any] | JobSpec",
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        request_id: str | None = None,
+    ) -> Job:
+        """Submits a job file, a dictionary or a JobSpec.
+
+        `overrides` is like `{"training.steps": 100}`. Paths in a file are relative to it, and all others to
+        the working directory. Submitting again with the same `request_id` returns the first job.
+        """
+        from meshwright_client import documents
+
+        spec_json = documents.to_json(documents.job_document(job, overrides or {}))
+        request = pb.SubmitJobRequest(spec_json=spec_json, request_id=request_id or uuid.uuid4().hex)
+        return self.job(self._connection.call(self._connection.stub.SubmitJob, request).id)
+
+    def job(self, id: str) -> Job:
+        """A handle on a job. Making one asks the service nothing."""
+        return Job(self._connection, id)
+
+    def jobs(self) -> Iterator[JobStatus]:
+        """Every job, newest first."""
+        request = pb.ListJobsRequest()
+        while True:
+            page = self._connection.call(self._connection.stub.ListJobs, request)
+            yield from map(messages.status_of, page.jobs)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def cluster(self) -> Cluster:
+        cluster = self._connection.call(self._connection.stub.GetCluster, pb.GetClusterRequest())
+        return Cluster(tuple(map(messages.node_of, cluster.nodes)), cluster.can_grow)

@@ -1,0 +1,86 @@
+"""A handle on one job."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from meshwright.events import Step
+from meshwright_client import messages
+from meshwright_client.connection import Connection
+from meshwright_client.values import Checkpoint, JobEvent, JobStatus, LogLine, Resumed
+from meshwright_protos.v1 import jobs_pb2 as pb
+
+_POLL_SECONDS = 0.2
+
+
+class Job:
+    """Get one from `Client.submit` or `Client.job`."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._call, self._stream, self._stub = connection.call, connection.stream, connection.stub
+        self.id = id.encode(errors="backslashreplace").decode()
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def status(self) -> JobStatus:
+        return messages.status_of(self._call(self._stub.GetJob, pb.GetJobRequest(id=self.id)))
+
+    def spec(self) -> dict[str, Any]:
+        """The job with every choice that has been made so far."""
+        return json.loads(self._call(self._stub.GetJob, pb.GetJobRequest(id=self.id)).spec_json)
+
+    def watch(self) -> Iterator[JobEvent]:
+        """All that has happened to the job, and then what happens, until it has ended."""
+        for message in self._stream(self._stub.WatchJob, pb.WatchJobRequest(id=self.id)):
+            if (event := messages.event_of(message)) is not None:
+                yield event
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Returns once the job has ended, however it did. Raises TimeoutError after `timeout` seconds."""
+        began = time.monotonic()
+        while not (status := self.status()).ended:
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise TimeoutError(f"Job {self.id} is still {status.state} after {timeout:g} seconds.")
+            time.sleep(_POLL_SECONDS)
+        return status
+
+    def stop(self, *, now: bool = False) -> JobStatus:
+        """Asks the job to save a checkpoint and stop, or with `now` just to stop. `wait` for it to do so."""
+        return messages.status_of(self._call(self._stub.StopJob, pb.StopJobRequest(id=self.id, now=now)))
+
+    def resume(self, overrides: Mapping[str, Any] | None = None, *, step: int | None = None) -> Resumed:
+        """Goes on from the newest checkpoint, or from the one at `step`, which sets later ones aside."""
+        request = pb.ResumeJobRequest(id=self.id, step=step)
+        if overrides:
+            from meshwright_client import documents
+
+            request.overrides_json = documents.to_json(documents.anchor_overrides(overrides))
+        response = self._call(self._stub.ResumeJob, request, repeatable=False)
+        return Resumed(messages.status_of(response.job), tuple(response.notes))
+
+    def delete(self, *, checkpoints: bool = False) -> None:
+        """Forgets an ended job. Its checkpoints stay unless `checkpoints`."""
+        request = pb.DeleteJobRequest(id=self.id, checkpoints=checkpoints)
+        self._call(self._stub.DeleteJob, request, repeatable=False, timeout=None)
+
+    def metrics(self) -> list[Step]:
+        """One row for each logged step so far, in order."""
+        request, steps = pb.GetMetricsRequest(id=self.id), list[Step]()
+        while True:
+            page = self._call(self._stub.GetMetrics, request)
+            steps += map(messages.step_of, page.steps)
+            if not page.next_page_token:
+                return steps
+            request.page_token = page.next_page_token
+
+    def logs(self, *, follow: bool = False, rank: int | None = None) -> Iterator[LogLine]:
+        """What the workers printed. With `follow`, also what they print until the job has ended."""
+        request = pb.StreamLogsRequest(id=self.id, follow=follow, rank=rank)
+        return map(messages.line_of, self._stream(self._stub.StreamLogs, request))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that the job can go on from, oldest first."""
+        response = self._call(self._stub.ListCheckpoints, pb.ListCheckpointsRequest(id=self.id))
+        return list(map(messages.checkpoint_of, response.checkpoints))

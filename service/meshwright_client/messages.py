@@ -1,0 +1,82 @@
+"""From protocol buffers to the client's values."""
+
+from datetime import UTC
+
+from meshwright.events import Notice, Started, Step
+from meshwright_client.values import Checkpoint, JobEvent, JobStatus, LogLine, Node, StateChange, Worker
+from meshwright_protos.v1 import jobs_pb2 as pb
+
+_STATES = {number: name.removeprefix("JOB_STATE_").lower() for name, number in pb.JobState.items() if number}
+
+
+def status_of(job: pb.Job) -> JobStatus:
+    return JobStatus(
+        id=job.id,
+        name=job.name,
+        state=_STATES.get(job.state, "unknown"),
+        ended=job.ended,
+        step=job.step,
+        total_steps=job.total_steps,
+        loss=job.loss if job.HasField("loss") else None,
+        eval_loss=job.eval_loss if job.HasField("eval_loss") else None,
+        attempt=job.attempt,
+        mesh={axis.name: axis.size for axis in job.mesh} or None,
+        reason=job.reason or None,
+        reason_code=job.reason_code or None,
+        workers=tuple(Worker(worker.rank, worker.host, worker.pid) for worker in job.workers),
+        checkpoint_directory=job.checkpoint_directory,
+        created_at=job.create_time.ToDatetime(UTC),
+    )
+
+
+def event_of(event: pb.JobEvent) -> JobEvent | None:
+    """None for a kind that is newer than this client."""
+    match event.WhichOneof("kind"):
+        case "state_change":
+            change = event.state_change
+            state = _STATES.get(change.state, "unknown")
+            return StateChange(state, change.reason or None, change.reason_code or None)
+        case "started":
+            return Started(event.started.step)
+        case "step":
+            return step_of(event.step)
+        case "checkpoint":
+            return checkpoint_of(event.checkpoint)
+        case "notice":
+            return Notice(event.notice)
+    return None
+
+
+def step_of(step: pb.Step) -> Step:
+    return Step(
+        step=step.step,
+        loss=step.loss,
+        learning_rate=step.learning_rate,
+        gradient_norm=step.gradient_norm,
+        tokens_per_second=step.tokens_per_second,
+        mfu=step.mfu if step.HasField("mfu") else None,
+        eval_loss=step.eval_loss if step.HasField("eval_loss") else None,
+    )
+
+
+def checkpoint_of(checkpoint: pb.Checkpoint) -> Checkpoint:
+    return Checkpoint(checkpoint.step, checkpoint.path, checkpoint.bytes)
+
+
+def line_of(line: pb.LogLine) -> LogLine:
+    return LogLine(line.time.ToDatetime(UTC), line.attempt, line.rank, line.text)
+
+
+def node_of(node: pb.Node) -> Node:
+    return Node(
+        id=node.id,
+        host=node.host,
+        accelerator=node.accelerator,
+        chips=node.chips,
+        free_chips=node.free_chips,
+        cpu_hosts=node.cpu_hosts,
+        free_cpu_hosts=node.free_cpu_hosts,
+        slice=node.slice or None,
+        topology=node.topology or None,
+        job_ids=tuple(node.job_ids),
+    )

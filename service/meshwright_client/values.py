@@ -1,0 +1,86 @@
+"""What the client returns. Fields may be added, so do not unpack these by position."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from meshwright.events import Notice, Started, Step
+
+
+@dataclass(frozen=True)
+class Worker:
+    rank: int
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    id: str
+    name: str
+    state: str
+    """Such as "running". One that is newer than this client reads "unknown", and `ended` still holds."""
+    ended: bool
+    step: int
+    total_steps: int
+    loss: float | None
+    eval_loss: float | None
+    attempt: int
+    mesh: dict[str, int] | None
+    reason: str | None
+    """Why the job waits, restarted or failed."""
+    reason_code: str | None
+    workers: tuple[Worker, ...]
+    checkpoint_directory: str
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Resumed:
+    status: JobStatus
+    notes: tuple[str, ...]
+    """What to know about the changes, such as that they reshape the learning-rate schedule."""
+
+
+@dataclass(frozen=True)
+class StateChange:
+    state: str
+    reason: str | None
+    reason_code: str | None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: str
+    bytes: int
+
+
+JobEvent = StateChange | Started | Step | Checkpoint | Notice
+
+
+@dataclass(frozen=True)
+class LogLine:
+    time: datetime
+    attempt: int
+    rank: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    accelerator: str
+    chips: int
+    free_chips: int
+    cpu_hosts: int
+    free_cpu_hosts: int
+    slice: str | None
+    topology: str | None
+    job_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: tuple[Node, ...]
+    can_grow: bool

@@ -1,0 +1,99 @@
+"""From the service's values to protocol buffers."""
+
+import dataclasses
+import json
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from meshwright.events import Notice, Output, Saved, Started, Step
+from meshwright_protos.v1 import jobs_pb2 as pb
+from meshwright_service.jobs import NodeUse
+from meshwright_service.store import Entry, Job, State, StateChange, StoredCheckpoint
+
+
+def job_message(job: Job, with_spec: bool = True) -> pb.Job:
+    return pb.Job(
+        id=job.id,
+        name=job.name,
+        state=_state(job.state),
+        ended=job.state.ended,
+        reason=job.reason,
+        reason_code=job.reason_code,
+        step=job.step,
+        total_steps=job.total_steps,
+        loss=job.loss,
+        eval_loss=job.eval_loss,
+        attempt=job.attempt,
+        mesh=[pb.MeshAxis(name=name, size=size) for name, size in job.mesh.items()],
+        workers=[
+            pb.Worker(rank=index, host=rank.host, pid=rank.pid)
+            for index, rank in enumerate(job.ranks)
+            if rank.pid is not None and not rank.exited
+        ],
+        checkpoint_directory=job.spec["checkpoint"]["directory"],
+        spec_json=json.dumps(job.spec) if with_spec else "",
+        create_time=_timestamp(job.created_at),
+    )
+
+
+def event_message(entry: Entry) -> pb.JobEvent:
+    message = pb.JobEvent(cursor=entry.cursor, time=_timestamp(entry.time), attempt=entry.attempt)
+    match event := entry.event:
+        case StateChange():
+            change = pb.StateChange(
+                state=_state(event.state), reason=event.reason, reason_code=event.reason_code
+            )
+            message.state_change.CopyFrom(change)
+        case Started():
+            message.started.CopyFrom(pb.Started(step=event.step))
+        case Step():
+            message.step.CopyFrom(step_message(event))
+        case Saved():
+            message.checkpoint.CopyFrom(checkpoint_message(event))
+        case Notice():
+            message.notice = event.text
+    return message
+
+
+def log_message(entry: Entry) -> pb.LogLine:
+    assert isinstance(entry.event, Output)
+    return pb.LogLine(
+        cursor=entry.cursor,
+        time=_timestamp(entry.time),
+        attempt=entry.attempt,
+        rank=entry.rank,
+        text=entry.event.text,
+    )
+
+
+def step_message(step: Step) -> pb.Step:
+    values = dataclasses.asdict(step)
+    return pb.Step(**{name: values[name] for name in pb.Step.DESCRIPTOR.fields_by_name})
+
+
+def checkpoint_message(checkpoint: StoredCheckpoint | Saved) -> pb.Checkpoint:
+    return pb.Checkpoint(step=checkpoint.step, path=checkpoint.path, bytes=checkpoint.bytes)
+
+
+def node_message(use: NodeUse) -> pb.Node:
+    node = use.node
+    return pb.Node(
+        id=node.id,
+        host=node.host,
+        accelerator=node.accelerator,
+        chips=node.chips,
+        free_chips=node.free_chips,
+        cpu_hosts=node.cpus,
+        free_cpu_hosts=node.free_cpus,
+        slice=node.slice,
+        topology=node.topology,
+        job_ids=use.job_ids,
+    )
+
+
+def _state(state: State) -> pb.JobState.ValueType:
+    return pb.JobState.Value(f"JOB_STATE_{state.name}")
+
+
+def _timestamp(seconds: float) -> Timestamp:
+    return Timestamp(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))

@@ -1,0 +1,30 @@
+"""The gRPC server: `Jobs`, health and reflection."""
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from meshwright_protos.v1 import jobs_pb2, jobs_pb2_grpc
+from meshwright_service.api.guard import Guard
+from meshwright_service.api.servicer import JobsServicer
+from meshwright_service.jobs import Jobs
+
+_OPTIONS = [
+    # By default two gRPC servers share a port in silence, and each gets some of the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", 2**20),
+    # Clients ping, so that one that watches a quiet job notices a dead network.
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+]
+
+
+async def make_server(jobs: Jobs, token: str) -> grpc.aio.Server:
+    """It has no port yet, and is not started."""
+    server = grpc.aio.server(interceptors=[Guard(token)], options=_OPTIONS)
+    name = jobs_pb2.DESCRIPTOR.services_by_name["Jobs"].full_name
+    jobs_pb2_grpc.add_JobsServicer_to_server(JobsServicer(jobs), server)
+    checks = health.aio.HealthServicer()
+    await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    return server

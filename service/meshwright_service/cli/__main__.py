@@ -1,0 +1,3 @@
+from meshwright_service.cli import main
+
+main()

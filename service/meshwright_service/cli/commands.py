@@ -1,0 +1,192 @@
+"""The commands and their flags. What each does is in the module that it imports."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    name="meshwright",
+    help="Train JAX models on TPU and GPU clusters.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+JobFile = Annotated[Path, Argument(metavar="JOB.yaml", help="The job file, in YAML or JSON.", readable=False)]
+JobId = Annotated[str, Argument(metavar="ID", help="The job's id.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON, one object a line.")]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a key, such as training.steps=100. null clears it."),
+]
+
+
+@app.command()
+def run(job: JobFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Run a job on this machine, through a service of its own."""
+    from meshwright_service.cli.run import run
+
+    raise typer.Exit(run(job, _parse(overrides), json))
+
+
+@app.command()
+def train(job: JobFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Run the trainer alone: here, or under Slurm, MPI or a TPU VM."""
+    from meshwright_service.cli.train import train
+
+    raise typer.Exit(train(job, _parse(overrides), json))
+
+
+@app.command()
+def serve(
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="For gRPC. 0 takes a free one.")] = 7450,
+    dashboard_port: Annotated[int, Option(min=0, max=65535, help="For the dashboard.")] = 7451,
+    ray_address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="A Ray cluster's head, or auto. Default: embed one.")
+    ] = None,
+    cpu_hosts: Annotated[
+        int | None,
+        Option(metavar="N", help="How many cpu hosts the embedded Ray offers. Default: one a core."),
+    ] = None,
+    storage: Annotated[
+        str | None,
+        Option(metavar="PATH", help="The root for checkpoints and caches. Default: the home folder."),
+    ] = None,
+) -> None:
+    """Start the service and its dashboard."""
+    from meshwright_service.cli.serve import serve
+
+    serve(host, port, dashboard_port, ray_address, cpu_hosts, storage)
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    overrides: Overrides = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Watch the job until it ends.")] = False,
+    json: Json = False,
+) -> None:
+    """Send a job to the service, and print its id."""
+    from meshwright_service.cli import control
+
+    raise typer.Exit(control.submit(job, _parse(overrides), follow, json))
+
+
+@app.command("list")
+def list_jobs(json: Json = False) -> None:
+    """List the jobs, newest first."""
+    from meshwright_service.cli import views
+
+    views.list_jobs(json)
+
+
+@app.command()
+def status(id: JobId, json: Json = False) -> None:
+    """Show a job's state, and why it is in it."""
+    from meshwright_service.cli import views
+
+    views.status(id, json)
+
+
+@app.command()
+def watch(id: JobId, json: Json = False) -> None:
+    """Show a job's progress until it ends."""
+    from meshwright_service.cli import control
+
+    raise typer.Exit(control.watch(id, json))
+
+
+@app.command()
+def logs(
+    id: JobId,
+    follow: Annotated[bool, Option("--follow", "-f", help="Wait for more until the job ends.")] = False,
+    rank: Annotated[int | None, Option(min=0, max=2**24, metavar="N", help="Only this rank's.")] = None,
+    json: Json = False,
+) -> None:
+    """Show what a job's workers printed."""
+    from meshwright_service.cli import views
+
+    views.logs(id, follow, rank, json)
+
+
+@app.command()
+def metrics(id: JobId, json: Json = False) -> None:
+    """Show a job's logged steps."""
+    from meshwright_service.cli import views
+
+    views.metrics(id, json)
+
+
+@app.command()
+def checkpoints(id: JobId, json: Json = False) -> None:
+    """List the checkpoints that a job can go on from."""
+    from meshwright_service.cli import views
+
+    views.checkpoints(id, json)
+
+
+@app.command()
+def cluster(json: Json = False) -> None:
+    """Show the nodes, and the jobs that hold them."""
+    from meshwright_service.cli import views
+
+    views.cluster(json)
+
+
+@app.command()
+def stop(
+    id: JobId,
+    now: Annotated[bool, Option("--now", help="Do not wait for a checkpoint.")] = False,
+    json: Json = False,
+) -> None:
+    """Save a checkpoint, then free the job's hosts."""
+    from meshwright_service.cli import control
+
+    raise typer.Exit(control.stop(id, now, json))
+
+
+@app.command()
+def resume(
+    id: JobId,
+    step: Annotated[
+        int | None,
+        Option(
+            min=0, max=2**31 - 1, metavar="N", help="Go on from this checkpoint. Later ones are set aside."
+        ),
+    ] = None,
+    overrides: Overrides = None,
+    json: Json = False,
+) -> None:
+    """Go on with an ended job from its newest checkpoint."""
+    from meshwright_service.cli import control
+
+    control.resume(id, step, _parse(overrides), json)
+
+
+@app.command()
+def delete(
+    id: JobId,
+    checkpoints: Annotated[bool, Option("--checkpoints", help="Also remove its checkpoints.")] = False,
+    json: Json = False,
+) -> None:
+    """Forget an ended job."""
+    from meshwright_service.cli import control
+
+    control.delete(id, checkpoints, json)
+
+
+def _parse(overrides: list[str] | None) -> dict[str, Any]:
+    if not overrides:
+        return {}
+    from meshwright.spec import parse_override
+
+    parsed: dict[str, Any] = {}
+    for key, value in map(parse_override, overrides):
+        parsed.pop(key, None)  # They apply in order, so a key that is given again moves to the end.
+        parsed[key] = value
+    return parsed

@@ -1,0 +1,71 @@
+"""The commands that start, follow and end jobs on a service. Those that return an int give an exit status."""
+
+from pathlib import Path
+from typing import Any
+
+from meshwright_client import Client, Job
+from meshwright_service.cli.following import follow, report_end
+from meshwright_service.cli.terminal import say, say_json, tell
+from meshwright_service.cli.views import say_status_json
+
+
+def submit(path: Path, overrides: dict[str, Any], following: bool, json_output: bool) -> int:
+    with Client() as client:
+        job = client.submit(path, overrides)
+        if json_output:
+            say_status_json(job.status())
+        else:
+            say(job.id)
+        return _watch(job, json_output) if following else 0
+
+
+def watch(job_id: str, json_output: bool) -> int:
+    with Client() as client:
+        return _watch(client.job(job_id), json_output)
+
+
+def stop(job_id: str, now: bool, json_output: bool) -> int:
+    with Client() as client:
+        job = client.job(job_id)
+        had_ended = job.status().ended
+        job.stop(now=now)
+        status = job.wait()
+    if json_output:
+        say_status_json(status)
+    elif had_ended:
+        say(f"Job {status.id} had already {status.state}.")
+    if had_ended:
+        return 0
+    return min(report_end(status, json_output), 1)
+
+
+def resume(job_id: str, step: int | None, overrides: dict[str, Any], json_output: bool) -> None:
+    with Client() as client:
+        resumed = client.job(job_id).resume(overrides, step=step)
+    for note in resumed.notes:
+        tell(note)
+    if json_output:
+        say_status_json(resumed.status)
+    else:
+        say(f"Job {job_id} is {resumed.status.state}. Follow it with `meshwright watch {job_id}`.")
+
+
+def delete(job_id: str, checkpoints: bool, json_output: bool) -> None:
+    with Client() as client:
+        job = client.job(job_id)
+        directory = job.status().checkpoint_directory
+        job.delete(checkpoints=checkpoints)
+    if json_output:
+        say_json({"id": job_id, "checkpoint_directory": directory, "checkpoints_deleted": checkpoints})
+    elif checkpoints:
+        say(f"Deleted job {job_id} and its checkpoints.")
+    else:
+        say(f"Deleted job {job_id}. Its checkpoints stay in {directory}")
+
+
+def _watch(job: Job, json_output: bool) -> int:
+    try:
+        return report_end(follow(job, json_output), json_output)
+    except KeyboardInterrupt:
+        tell(f"Job {job.id} goes on. `meshwright stop {job.id}` stops it.")
+        raise

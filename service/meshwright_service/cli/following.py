@@ -1,0 +1,37 @@
+"""Showing a job as it goes, and how it ended."""
+
+from meshwright.events import FailureCode
+from meshwright_client import Checkpoint, Job, JobStatus, Notice, StateChange, Step
+from meshwright_service.cli.display import JobDisplay
+from meshwright_service.cli.terminal import say, tell
+
+
+def follow(job: Job, json_output: bool) -> JobStatus:
+    with JobDisplay(json_output, job.status().total_steps) as display:
+        for event in job.watch():
+            match event:
+                case Step():
+                    display.step(event)
+                case Checkpoint():
+                    display.saved(event.step, event.path, event.bytes)
+                case Notice():
+                    display.note(event.text)
+                case StateChange(state="queued" | "restarting", reason=str(reason)):
+                    display.note(f"{event.state.capitalize()}: {reason}")
+                case StateChange(state="starting"):
+                    display.note("Starting the workers.")
+                case StateChange(state="stopping"):
+                    display.note("Stopping.")
+    return job.status()
+
+
+def report_end(status: JobStatus, json_output: bool) -> int:
+    """Says how a job ended, and returns the exit status for that."""
+    if status.state == "failed":
+        tell(f"error: {status.reason}")
+        return 2 if status.reason_code == FailureCode.BAD_INPUT else 1
+    summary = f"Job {status.id} {status.state} at step {status.step} of {status.total_steps}"
+    losses = {"loss": status.loss, "eval loss": status.eval_loss}
+    summary += "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
+    (tell if json_output else say)(f"{summary}. {status.reason or ''}".strip())
+    return 0

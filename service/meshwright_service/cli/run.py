@@ -1,0 +1,89 @@
+"""`meshwright run`. Its service has a store, token and ports of its own, so it runs beside any other."""
+
+import contextlib
+import secrets
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from meshwright.hardware import local_platform
+from meshwright.spec import InputError, JobSpec, parse_job, resolve_resources
+from meshwright.storage import StorageRoot, check_sources, home
+from meshwright_client import Client, Job, JobStatus, ServiceError
+from meshwright_client.documents import job_document
+from meshwright_service.cli.following import follow, report_end
+from meshwright_service.cli.signals import on_interrupt
+from meshwright_service.cli.terminal import say, tell
+from meshwright_service.cluster import MOST_CPU_HOSTS, connect
+from meshwright_service.server import Home, Ports, Service
+
+_LAST_LOG_LINES = 30
+
+
+def run(path: Path, overrides: dict[str, Any], json_output: bool) -> int:
+    document = job_document(path, overrides)
+    spec = parse_job(document)
+    check_sources(spec)
+    cpu_hosts = _cpu_hosts(spec)
+    token, note = secrets.token_urlsafe(18), tell if json_output else say
+    with (
+        tempfile.TemporaryDirectory(prefix="meshwright-run-") as scratch,
+        Home(Path(scratch)) as folder,
+        Ports("127.0.0.1", 0, 0) as ports,
+        connect(folder.store.id, None, cpu_hosts, accelerators=not cpu_hosts) as cluster,
+        Service(folder.store, cluster, StorageRoot(home()), ports, token),
+        Client(ports.api_address, token) as client,
+    ):
+        job = client.submit(document)
+        with on_interrupt(lambda count: _stop(job, now=count > 1)):
+            note(f"Dashboard: {ports.dashboard_url}jobs/{job.id}?token={token}")
+            try:
+                status = follow(job, json_output)
+            except OSError:
+                # The terminal or the pipe has gone, but the work is still worth saving.
+                job.stop()
+                job.wait()
+                raise
+            if status.reason_code in ("worker_error", "worker_died"):
+                for line in list(job.logs())[-_LAST_LOG_LINES:]:
+                    tell(f"[rank {line.rank}] {line.text}")
+            if job.checkpoints() and status.reason_code != "bad_input":
+                note(_where_to_go_on(status, spec))
+            return report_end(status, json_output)
+
+
+def _cpu_hosts(spec: JobSpec) -> int:
+    """How many the job needs: none if it runs on this machine's chips. Refuses what it can without Ray."""
+    resources, here = spec.resources, local_platform()
+    wanted = here if resources.accelerator is None else resources.chip.platform
+    if wanted not in ("cpu", here):
+        raise InputError(
+            f"resources.accelerator: this machine has no {resources.accelerator}. "
+            "Use cpu, or submit the job to a cluster that has one."
+        )
+    if wanted != "cpu":
+        return 0
+    hosts = resolve_resources(spec).resources.hosts or 1
+    if hosts > MOST_CPU_HOSTS:
+        raise InputError(
+            f"resources.hosts: one machine runs at most {MOST_CPU_HOSTS} cpu hosts, not {hosts}."
+        )
+    return hosts
+
+
+def _stop(job: Job, now: bool) -> None:
+    with contextlib.suppress(ServiceError, OSError, ValueError):
+        job.stop(now=now)
+        if not now:
+            tell("Saving a checkpoint, if training has begun. Interrupt again to leave without one.")
+
+
+def _where_to_go_on(status: JobStatus, spec: JobSpec) -> str:
+    directory = status.checkpoint_directory
+    if status.state == "succeeded":
+        return f"Checkpoints: {directory}"
+    flag = (
+        "" if spec.checkpoint.directory else f" with --set {shlex.quote(f'checkpoint.directory={directory}')}"
+    )
+    return f"To go on from the newest checkpoint, run the job again{flag}"

@@ -1,0 +1,127 @@
+"""The commands that look."""
+
+import dataclasses
+
+from meshwright_client import Client, JobStatus
+from meshwright_service.cli.terminal import say, say_json, say_table, step_json
+
+
+def list_jobs(json_output: bool) -> None:
+    with Client() as client:
+        jobs = list(client.jobs())
+    if json_output:
+        for job in jobs:
+            say_status_json(job)
+        return
+    say_table(
+        ["ID", "NAME", "STATE", "STEP", "LOSS", "REASON"],
+        (
+            [job.id, job.name, job.state, _progress(job), _loss(job.loss), job.reason_code or ""]
+            for job in jobs
+        ),
+    )
+
+
+def status(job_id: str, json_output: bool) -> None:
+    with Client() as client:
+        job = client.job(job_id).status()
+    if json_output:
+        say_status_json(job)
+        return
+    lines = [
+        ("id", job.id),
+        ("name", job.name),
+        ("state", job.state),
+        ("reason", job.reason and f"{job.reason} ({job.reason_code})"),
+        ("step", _progress(job)),
+        ("loss", job.loss is not None and _loss(job.loss)),
+        ("eval loss", job.eval_loss is not None and _loss(job.eval_loss)),
+        ("attempt", job.attempt),
+        ("mesh", job.mesh and " x ".join(f"{axis} {size}" for axis, size in job.mesh.items())),
+        *((f"rank {worker.rank}", f"process {worker.pid} on {worker.host}") for worker in job.workers),
+        ("checkpoints", job.checkpoint_directory),
+        ("submitted", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}"),
+    ]
+    for label, value in lines:
+        if value:
+            say(f"{label:<13}{value}")
+
+
+def logs(job_id: str, follow: bool, rank: int | None, json_output: bool) -> None:
+    with Client() as client:
+        for line in client.job(job_id).logs(follow=follow, rank=rank):
+            if json_output:
+                say_json({**dataclasses.asdict(line), "time": line.time.isoformat()})
+            else:
+                say(f"{line.time.astimezone():%Y-%m-%d %H:%M:%S} [rank {line.rank}] {line.text}")
+
+
+def metrics(job_id: str, json_output: bool) -> None:
+    with Client() as client:
+        steps = client.job(job_id).metrics()
+    if json_output:
+        for step in steps:
+            say_json(step_json(step))
+        return
+    say_table(
+        ["STEP", "LOSS", "EVAL_LOSS", "LEARNING_RATE", "GRADIENT_NORM", "TOKENS/S", "MFU"],
+        (
+            [
+                step.step,
+                _loss(step.loss),
+                _loss(step.eval_loss),
+                f"{step.learning_rate:.2e}",
+                f"{step.gradient_norm:.3f}",
+                f"{step.tokens_per_second:.0f}",
+                "-" if step.mfu is None else f"{step.mfu:.1%}",
+            ]
+            for step in steps
+        ),
+    )
+
+
+def checkpoints(job_id: str, json_output: bool) -> None:
+    from rich.filesize import decimal
+
+    with Client() as client:
+        found = client.job(job_id).checkpoints()
+    if json_output:
+        for checkpoint in found:
+            say_json(dataclasses.asdict(checkpoint))
+    else:
+        say_table(["STEP", "SIZE", "PATH"], ([each.step, decimal(each.bytes), each.path] for each in found))
+
+
+def cluster(json_output: bool) -> None:
+    with Client() as client:
+        nodes = client.cluster().nodes
+    if json_output:
+        for node in nodes:
+            say_json(dataclasses.asdict(node))
+        return
+    say_table(
+        ["HOST", "ACCELERATOR", "FREE_CHIPS", "FREE_CPU_HOSTS", "SLICE", "JOBS"],
+        (
+            [
+                node.host,
+                node.accelerator,
+                f"{node.free_chips}/{node.chips}" if node.chips else "-",
+                f"{node.free_cpu_hosts}/{node.cpu_hosts}",
+                f"{node.slice} ({node.topology})" if node.slice else "-",
+                ",".join(node.job_ids) or "-",
+            ]
+            for node in nodes
+        ),
+    )
+
+
+def say_status_json(job: JobStatus) -> None:
+    say_json({**dataclasses.asdict(job), "created_at": job.created_at.isoformat()})
+
+
+def _progress(job: JobStatus) -> str:
+    return f"{job.step}/{job.total_steps}"
+
+
+def _loss(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"

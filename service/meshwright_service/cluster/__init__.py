@@ -1,0 +1,6 @@
+"""The only code that imports Ray. Importing this package does not: `connect` does."""
+
+from meshwright_service.cluster.connection import MOST_CPU_HOSTS, connect
+from meshwright_service.cluster.interface import Capacity, Cluster, ClusterError, Node, Record, Sighting
+
+__all__ = ["MOST_CPU_HOSTS", "Capacity", "Cluster", "ClusterError", "Node", "Record", "Sighting", "connect"]

@@ -1,0 +1,84 @@
+"""A cluster as the scheduler sees it."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from meshwright.events import Event
+from meshwright.launch import Assignment
+from meshwright_service.store import Gang
+
+
+class ClusterError(Exception):
+    """The cluster cannot be started or reached. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    cpus: int
+    """Each is one host of a `cpu` job."""
+    free_cpus: int
+    accelerator: str = "cpu"
+    chips: int = 0
+    free_chips: int = 0
+    slice: str = ""
+    topology: str = ""
+    place_in_slice: int = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: tuple[Node, ...]
+    can_grow: bool
+
+
+@dataclass(frozen=True)
+class Record:
+    """A worker's event, with the number and time that its agent gave it."""
+
+    rank: int
+    number: int
+    time: float
+    event: Event
+    after_kill: bool = False
+    """The agent had been told to kill the worker, so this is no sign of a fault."""
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """The news of a gang."""
+
+    records: tuple[Record, ...] = ()
+    """Each rank's are in order. They come again until the gang's cursors have passed them."""
+    pids: Mapping[int, int] = field(default_factory=dict)
+    lost: Mapping[int, str] = field(default_factory=dict)
+    """The ranks whose agents died, each with what is known of why."""
+    gone: bool = False
+    """The cluster has no such gang."""
+
+
+class Cluster(Protocol):
+    """No method waits for the cluster: each leaves an order, or returns what is already known."""
+
+    @property
+    def embedded(self) -> bool:
+        """Whether it is this machine alone, and so has the service's files and ends with the service."""
+
+    def capacity(self) -> Capacity: ...
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        """Calls `listener`, from any thread, when there is news."""
+
+    def launch(self, gang: Gang, assignment: Assignment, accelerator: str) -> None:
+        """Reserves a new gang's hosts and starts a worker on each, with its own `Group` if it trains."""
+
+    def follow(self, gang: Gang, assignment: Assignment, accelerator: str) -> Sighting:
+        """Passes on a gang's order and cursors. One that an earlier service launched is found by name."""
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Ends every other gang of this service, and frees its hosts."""
+
+    def check(self) -> None:
+        """Raises ClusterError if the cluster is gone for good."""

@@ -1,0 +1,65 @@
+"""A gang's placement group and agents. They are detached and named, so the next service finds them."""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from meshwright_service.cluster.agent import Agent
+from meshwright_service.cluster.resources import bundle_of, selector_of
+from meshwright_service.store import Gang
+
+AgentHandle = Any
+
+_RemoteAgent: Any = ray.remote(Agent)
+
+
+def reserve(name: str, gang: Gang, accelerator: str) -> list[AgentHandle] | None:
+    """Asks for all hosts at once, and Ray starts the agents when it has them. None if a node has left."""
+    nodes = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
+    if any(rank.node not in nodes for rank in gang.ranks):
+        return None
+    bundles = [bundle_of(rank, accelerator, nodes[rank.node]) for rank in gang.ranks]
+    group = ray.util.placement_group(
+        bundles,
+        name=name,
+        lifetime="detached",
+        bundle_label_selector=[selector_of(rank) for rank in gang.ranks],
+    )
+    return [
+        _RemoteAgent.options(
+            name=f"{name}-{index}",
+            lifetime="detached",
+            # One call waits for events while another gives an order, and a dead service may have left more.
+            max_concurrency=4,
+            num_cpus=bundle.get("CPU", 0),
+            num_gpus=bundle.get("GPU", 0),
+            resources={"TPU": bundle["TPU"]} if "TPU" in bundle else {},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        ).remote()
+        for index, bundle in enumerate(bundles)
+    ]
+
+
+def find(name: str, size: int) -> list[AgentHandle] | None:
+    """None unless all of the agents are there."""
+    try:
+        return [ray.get_actor(f"{name}-{index}") for index in range(size)]
+    except ValueError:
+        return None
+
+
+def release(name: str) -> None:
+    """Ray ends the agents of a group that is removed, and a worker ends with its agent."""
+    with contextlib.suppress(ValueError):
+        ray.util.remove_placement_group(ray.util.get_placement_group(name))
+
+
+def release_strays(prefix: str, wanted: Collection[str]) -> None:
+    """Frees what a service that died had stopped wanting, but not yet released."""
+    for entry in ray.util.placement_group_table().values():
+        name = entry["name"]
+        if entry["state"] != "REMOVED" and name.startswith(prefix) and name not in wanted:
+            release(name)

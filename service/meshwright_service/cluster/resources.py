@@ -1,0 +1,66 @@
+"""Between our nodes and ranks, and Ray's resources and labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshwright.hardware import CHIPS
+from meshwright_service.cluster.interface import Node
+from meshwright_service.store import Rank
+
+_NODE_ID = "ray.io/node-id"
+_ACCELERATOR_TYPE = "ray.io/accelerator-type"
+_SLICE_NAME = "ray.io/tpu-slice-name"
+_TOPOLOGY = "ray.io/tpu-topology"
+_WORKER_ID = "ray.io/tpu-worker-id"
+
+RayNode = Mapping[str, Any]
+"""An entry of `ray.nodes()`."""
+
+
+def node_of(entry: RayNode, available: Mapping[str, float]) -> Node:
+    total, labels = entry["Resources"], entry["Labels"]
+    accelerator = _accelerator(total, labels)
+    chips = CHIPS[accelerator].platform.upper() if accelerator != "cpu" else ""
+    place = labels.get(_WORKER_ID, "")
+    return Node(
+        id=entry["NodeID"],
+        host=entry["NodeManagerAddress"],
+        cpus=int(total.get("CPU", 0)),
+        free_cpus=int(available.get("CPU", 0)),
+        accelerator=accelerator,
+        chips=int(total.get(chips, 0)),
+        free_chips=int(available.get(chips, 0)),
+        slice=labels.get(_SLICE_NAME, entry["NodeID"]) if chips == "TPU" else "",
+        topology=labels.get(_TOPOLOGY, ""),
+        place_in_slice=int(place) if place.isdecimal() else 0,
+    )
+
+
+def bundle_of(rank: Rank, accelerator: str, node: RayNode) -> dict[str, float]:
+    """What a rank reserves on its node."""
+    if rank.cpus:
+        return {"CPU": rank.cpus}
+    if not rank.chips:
+        # Preparing takes nothing that a running job holds. Ray refuses an empty bundle.
+        return {"memory": 2**20}
+    if CHIPS[accelerator].platform == "gpu":
+        return {"GPU": rank.chips}
+    # Ray's own libraries take a slice by this resource of its first host, so holding it keeps them off.
+    heads = [name for name in node["Resources"] if name.startswith("TPU-") and name.endswith("-head")]
+    return {"TPU": rank.chips, **dict.fromkeys(heads, 1)}
+
+
+def selector_of(rank: Rank) -> dict[str, str]:
+    return {_NODE_ID: rank.node}
+
+
+def _accelerator(total: Mapping[str, float], labels: Mapping[str, str]) -> str:
+    """Ray's names are like H100, A100-80G and TPU-V5LITEPOD. A TPU that we do not know is left unused."""
+    kind = labels.get(_ACCELERATOR_TYPE, "").lower()
+    if total.get("TPU"):
+        name = kind.removeprefix("tpu-").replace("v5litepod", "v5e")
+        return name if name in CHIPS and CHIPS[name].platform == "tpu" else "cpu"
+    if total.get("GPU"):
+        name = kind.partition("-")[0]
+        return name if name in CHIPS and CHIPS[name].platform == "gpu" else "gpu"
+    return "cpu"

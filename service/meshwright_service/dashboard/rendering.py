@@ -1,0 +1,35 @@
+"""Templates. Jinja escapes every value, so users' text stays text."""
+
+import time
+from datetime import UTC, datetime
+
+import jinja2
+from fastapi.responses import HTMLResponse
+from rich.filesize import decimal
+
+_UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
+
+
+def _ago(moment: float) -> str:
+    seconds = time.time() - moment
+    return next((f"{seconds // size:.0f} {unit} ago" for unit, size in _UNITS if seconds >= size), "just now")
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    ago=_ago,
+    count=lambda number: f"{number:,}",
+    loss=lambda value: "\N{EN DASH}" if value is None else f"{value:.4f}",
+    size=decimal,
+    utc=lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC",
+)
+
+
+def page(template: str, status_code: int = 200, **values: object) -> HTMLResponse:
+    return HTMLResponse(_TEMPLATES.get_template(template).render(values), status_code)

@@ -1,0 +1,60 @@
+// The loss curve. It asks only for what it has not seen.
+import { get, poll } from "./poll.js";
+
+const chart = document.getElementById("curve");
+const points = [];
+let cursor = 0;
+
+function apply(change) {
+  // A change with no loss is an attempt that went back to that step.
+  const isPoint = "loss" in change;
+  while (points.length && points.at(-1).step > change.step - (isPoint ? 1 : 0)) points.pop();
+  if (isPoint) points.push(change);
+}
+
+function draw() {
+  document.getElementById("no-steps").hidden = points.length > 0;
+  chart.hidden = points.length === 0;
+  if (chart.hidden) return;
+  const color = (name) => getComputedStyle(chart).getPropertyValue(name);
+  const trace = (name, key, among, mode, variable) => ({
+    name,
+    mode,
+    x: among.map((point) => point.step),
+    y: among.map((point) => point[key]),
+    line: { color: color(variable), width: 2 },
+    hovertemplate: "%{y:.4f}",
+  });
+  const axis = { gridcolor: color("--line"), zeroline: false, automargin: true };
+  Plotly.react(
+    chart,
+    [
+      trace("training", "loss", points, points.length > 1 ? "lines" : "markers", "--accent"),
+      trace("evaluation", "eval", points.filter((point) => point.eval !== null), "lines+markers", "--second"),
+    ],
+    {
+      uirevision: "keep the zoom",
+      margin: { l: 10, r: 10, t: 10, b: 10 },
+      paper_bgcolor: "transparent",
+      plot_bgcolor: "transparent",
+      font: { color: color("--quiet"), family: "system-ui, sans-serif" },
+      hovermode: "x unified",
+      hoverlabel: { bgcolor: color("--card") },
+      legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+      xaxis: { ...axis, title: { text: "step" } },
+      yaxis: { ...axis },
+    },
+    { responsive: true, displayModeBar: false },
+  );
+}
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+
+poll(async () => {
+  for (let more = true; more; ) {
+    const news = await (await get(`${chart.dataset.source}?cursor=${cursor}`)).json();
+    ({ cursor, more } = news);
+    news.changes.forEach(apply);
+    if (news.changes.length) draw();
+  }
+});

@@ -1,0 +1,61 @@
+"""A job's checkpoints: from its directory where the service can see that, and else from its workers."""
+
+from pathlib import Path
+
+from meshwright.spec import InputError
+from meshwright.spec.errors import one_of
+from meshwright.storage import CheckpointDirectory, CheckpointError
+from meshwright_service.jobs.errors import Conflict
+from meshwright_service.store import Job, StoredCheckpoint
+
+
+def list_checkpoints(
+    job: Job, reported: list[StoredCheckpoint], shares_files: bool
+) -> list[StoredCheckpoint]:
+    """Oldest first. `reported` is what the workers said that they keep."""
+    if (directory := _visible(job, shares_files)) is None:
+        return reported
+    found = []
+    for checkpoint in directory.checkpoints():
+        try:
+            found.append(StoredCheckpoint(checkpoint.step, str(checkpoint.path), checkpoint.manifest().bytes))
+        except CheckpointError:
+            continue  # Retention has just removed it, or it is damaged. Either way it is of no use.
+    return found
+
+
+def has_starting_point(
+    step: int | None, job: Job, reported: list[StoredCheckpoint], shares_files: bool
+) -> bool:
+    """Whether a resume has work to go on from. Refuses one that would lose saved work, or find no `step`."""
+    if (directory := _visible(job, shares_files)) is not None:
+        found = directory.starting_point(step) is not None
+        if reported and not found:
+            raise Conflict(
+                f"The checkpoints of job {job.id} are no longer in {directory.path}. "
+                "Bring them back, or submit a new job to start from step 0."
+            )
+        return found
+    steps = [checkpoint.step for checkpoint in reported]
+    # Before its first save, a job knows nothing of what others left in its directory.
+    if step is not None and steps and step not in steps:
+        raise InputError(f"step: job {job.id} has no checkpoint at step {step}. Use {one_of(steps)}.")
+    return bool(steps)
+
+
+def delete_checkpoints(job: Job, reported: list[StoredCheckpoint], shares_files: bool) -> None:
+    if (directory := _visible(job, shares_files)) is not None:
+        directory.delete()
+    elif reported:
+        raise Conflict(
+            f"The service cannot see {job.spec['checkpoint']['directory']}. "
+            "Remove it from a host that can, and delete the job without --checkpoints."
+        )
+
+
+def _visible(job: Job, shares_files: bool) -> CheckpointDirectory | None:
+    directory = CheckpointDirectory(Path(job.spec["checkpoint"]["directory"]))
+    try:
+        return directory if shares_files or directory.attempts() else None
+    except PermissionError:
+        return None

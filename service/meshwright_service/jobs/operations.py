@@ -1,0 +1,165 @@
+"""What a user can do with jobs. Operations change the store alone, and the scheduler does the rest."""
+
+import asyncio
+import functools
+import hashlib
+import json
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from meshwright.events import Notice, Step
+from meshwright.spec import InputError, JobSpec, apply_overrides, check_change, parse_job
+from meshwright.storage import CheckpointError, StorageRoot, check_sources
+from meshwright_service.cluster import Cluster, Node
+from meshwright_service.jobs import admission, checkpoints
+from meshwright_service.jobs.errors import Conflict, DuplicateRequest, UnknownJob
+from meshwright_service.jobs.feed import Feed
+from meshwright_service.scheduler import free_nodes, request_stop
+from meshwright_service.store import Entry, Job, State, StateChange, Store, StoredCheckpoint, Update
+
+_Result = TypeVar("_Result")
+_LONGEST_REQUEST_ID = 200
+
+
+@dataclass(frozen=True)
+class NodeUse:
+    node: Node
+    job_ids: list[str]
+
+
+class Jobs:
+    def __init__(self, store: Store, cluster: Cluster, storage: StorageRoot) -> None:
+        self._store, self._cluster, self._storage = store, cluster, storage
+        self._feed = Feed(store)
+        # Held from checking who uses a directory, or that a job has ended, until acting on it.
+        self._claiming = asyncio.Lock()
+
+    async def submit(self, spec_json: str, request_id: str = "") -> Job:
+        if len(request_id) > _LONGEST_REQUEST_ID:
+            raise InputError(f"request_id: it may have at most {_LONGEST_REQUEST_ID} characters.")
+        document = admission.parse_object("spec_json", spec_json)
+        digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+        async with self._claiming:
+            if request_id and (earlier := self._store.request(request_id)):
+                if earlier[1] != digest:
+                    raise DuplicateRequest(f"request_id: it made job {earlier[0]}, which has another spec.")
+                return self.get(earlier[0])
+            job_id = f"j{secrets.token_hex(5)}"
+            spec = self._storage.with_default_paths(admission.fit(document, self._cluster.capacity()), job_id)
+            directory = await self._check_files(spec)
+            now = time.time()
+            update = Update(Job(job_id, document, spec.document(), directory, now, now), now)
+            update.add(StateChange(State.PREPARING))
+            self._store.create(update, request_id or None, digest)
+            return update.job
+
+    def stop(self, job_id: str, now: bool = False) -> Job:
+        update = Update(self.get(job_id), time.time())
+        request_stop(update, now)
+        self._store.save(update)
+        return update.job
+
+    async def resume(self, job_id: str, step: int | None, overrides_json: str) -> tuple[Job, list[str]]:
+        """Also returns notes on what the overrides change."""
+        overrides = admission.parse_object("overrides_json", overrides_json or "{}")
+        if step is not None and not 0 <= step < 2**31:
+            raise InputError(f"step: expected the step of a checkpoint, got {step}.")
+        async with self._claiming:
+            job = self._ended(job_id, "resumed")
+            before, requested = parse_job(job.spec), apply_overrides(job.requested, overrides)
+            admission.parse_object("the changed job", json.dumps(requested))
+            spec = admission.fit(requested, self._cluster.capacity(), before)
+            has_work = await self._on_disk(functools.partial(checkpoints.has_starting_point, step), job)
+            # The default follows --storage, which may have changed since.
+            directory = spec.checkpoint.directory or before.checkpoint.directory
+            if has_work and directory != before.checkpoint.directory:
+                raise InputError(
+                    "checkpoint.directory: a job stays with its checkpoints. "
+                    "To go on from another directory, submit a new job with it."
+                )
+            spec = self._storage.with_default_paths(spec.replace("checkpoint", directory=directory), job.id)
+            notes = check_change(before, spec) if has_work else []
+            update = Update(job, now := time.time())
+            update.set(directory=await self._check_files(spec), requested=requested, spec=spec.document())
+            update.set(from_step=step, queued_at=now)
+            update.move(State.PREPARING)
+            for note in notes:
+                update.add(Notice(note))
+            self._store.save(update)
+            return update.job, notes
+
+    async def delete(self, job_id: str, with_checkpoints: bool) -> None:
+        async with self._claiming:
+            job = self._ended(job_id, "deleted")
+            if with_checkpoints:
+                if others := [other for other in self._store.jobs_in(job.directory) if other.id != job.id]:
+                    raise Conflict(
+                        f"Job {others[0].id} also keeps its checkpoints in {job.directory}. "
+                        "Delete that job first, or this one without --checkpoints."
+                    )
+                await self._on_disk(checkpoints.delete_checkpoints, job)
+            self._store.delete(job.id)
+
+    def get(self, job_id: str) -> Job:
+        if (job := self._store.job(job_id)) is None:
+            raise UnknownJob(job_id)
+        return job
+
+    def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
+        return self._store.page(before, limit)
+
+    def history(self, job_id: str, cursor: int, follow: bool) -> AsyncIterator[Entry]:
+        return self._feed.entries(self._store.history, job_id, cursor, follow)
+
+    def logs(self, job_id: str, cursor: int, follow: bool) -> AsyncIterator[Entry]:
+        return self._feed.entries(self._store.logs, job_id, cursor, follow)
+
+    def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
+        return self._store.metrics(self.get(job_id).id, after_step, limit)
+
+    async def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
+        return await self._on_disk(checkpoints.list_checkpoints, self.get(job_id))
+
+    def cluster(self) -> tuple[list[NodeUse], bool]:
+        """The nodes, and whether more can join."""
+        capacity, live = self._cluster.capacity(), self._store.live_jobs()
+        holders: dict[str, list[str]] = {}
+        for job in live:
+            for node_id in {rank.node for rank in job.ranks}:
+                holders.setdefault(node_id, []).append(job.id)
+        nodes = free_nodes(capacity.nodes, [rank for job in live for rank in job.ranks])
+        return [NodeUse(node, holders.get(node.id, [])) for node in nodes], capacity.can_grow
+
+    def _ended(self, job_id: str, participle: str) -> Job:
+        job = self.get(job_id)
+        if not job.state.ended:
+            raise Conflict(f"Job {job.id} is {job.state}. Only a job that has ended can be {participle}.")
+        return job
+
+    async def _check_files(self, spec: JobSpec) -> str:
+        """Returns the real path of the checkpoint directory, which no live job uses."""
+        assert spec.checkpoint.directory is not None
+        if self._cluster.embedded:
+            await asyncio.to_thread(check_sources, spec)
+        directory = await asyncio.to_thread(os.path.realpath, spec.checkpoint.directory)
+        for other in self._store.jobs_in(directory):
+            if not other.state.ended:
+                raise Conflict(
+                    f"checkpoint.directory: job {other.id} is {other.state} in {directory}. "
+                    "Stop that job, or use another directory."
+                )
+        return directory
+
+    async def _on_disk(
+        self, work: Callable[[Job, list[StoredCheckpoint], bool], _Result], job: Job
+    ) -> _Result:
+        try:
+            return await asyncio.to_thread(work, job, self._store.checkpoints(job.id), self._cluster.embedded)
+        except CheckpointError as error:
+            raise Conflict(str(error)) from None
+        except OSError as error:
+            raise Conflict(f"checkpoint.directory: cannot use {error.filename}: {error.strerror}.") from None

@@ -1,0 +1,26 @@
+"""The scheduler's core: a function from jobs, news and capacity to what should be stored."""
+
+from collections.abc import Mapping, Sequence
+
+from meshwright_service.cluster import Capacity, Sighting
+from meshwright_service.scheduler.life_cycle import advance
+from meshwright_service.scheduler.observation import observe
+from meshwright_service.scheduler.queue import admit
+from meshwright_service.store import Job, Update
+
+
+def decide(
+    jobs: Sequence[Job], sightings: Mapping[str, Sighting], capacity: Capacity, now: float, draining: bool
+) -> list[Update]:
+    """An update for each job that changes. `jobs` are the live ones in line; `sightings` are by gang.
+
+    News of a gang that its job no longer has is never looked at, so an old attempt changes nothing.
+    """
+    updates = [Update(job, now) for job in jobs]
+    for update in updates:
+        if update.job.gang is not None:
+            observe(update, sightings.get(update.job.gang.name, Sighting()))
+            advance(update, draining)
+    if not draining:
+        admit(updates, capacity)
+    return [update for job, update in zip(jobs, updates, strict=True) if update.entries or update.job != job]

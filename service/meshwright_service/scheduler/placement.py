@@ -1,0 +1,138 @@
+"""Which nodes a job gets: all of its hosts or none."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from meshwright.hardware import CHIPS, Platform
+from meshwright.spec import Document
+from meshwright_service.cluster import Node
+from meshwright_service.store import Rank
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A job's resolved `resources`."""
+
+    accelerator: str
+    hosts: int
+    devices_per_host: int
+    topology: str | None = None
+    slices: int = 1
+
+    @classmethod
+    def of(cls, spec: Document) -> "Demand":
+        return cls(**{field.name: spec["resources"].get(field.name) for field in dataclasses.fields(cls)})
+
+    @property
+    def platform(self) -> Platform:
+        return CHIPS[self.accelerator].platform
+
+    def accepts(self, node: Node) -> bool:
+        if self.platform == "cpu":
+            return node.cpus > 0
+        any_gpu = self.accelerator == "gpu" and CHIPS[node.accelerator].platform == "gpu"
+        return any_gpu or node.accelerator == self.accelerator
+
+    def __str__(self) -> str:
+        if self.platform == "tpu":
+            return _count(self.slices, f"{self.accelerator} {self.topology} slice")
+        if self.platform == "gpu":
+            return f"{_count(self.hosts, 'host')} with {self.devices_per_host} x {self.accelerator}"
+        return _count(self.hosts, "cpu host")
+
+
+def place(demand: Demand, nodes: Sequence[Node]) -> tuple[Rank, ...] | None:
+    """The job's ranks in order, on what is free, or None if it does not fit."""
+    nodes = [node for node in nodes if demand.accepts(node)]
+    if demand.platform == "tpu":
+        slices = _free_slices(demand, nodes)[: demand.slices]
+        ranks = tuple(
+            Rank(node.id, node.host, chips=node.chips, slice=index)
+            for index, members in enumerate(slices)
+            for node in members
+        )
+        return ranks if len(slices) == demand.slices else None
+    if demand.platform == "cpu":
+        # Nodes with chips come last, since the jobs that use those need their processors too.
+        nodes.sort(key=lambda node: (node.chips > 0, -node.free_cpus))
+        chosen = _deal(demand.hosts, {node: node.free_cpus for node in nodes})
+        return tuple(Rank(node.id, node.host, cpus=1) for node in chosen) or None
+    # The fullest nodes first, which keeps whole ones for large jobs. Kinds of GPU are never mixed.
+    nodes.sort(key=lambda node: node.free_chips)
+    for kind in dict.fromkeys(node.accelerator for node in nodes):
+        room = {n: n.free_chips // demand.devices_per_host for n in nodes if n.accelerator == kind}
+        if chosen := _deal(demand.hosts, room):
+            return tuple(Rank(node.id, node.host, chips=demand.devices_per_host) for node in chosen)
+    return None
+
+
+def free_nodes(nodes: Iterable[Node], held: Iterable[Rank]) -> list[Node]:
+    """What is free both by the cluster's count, which lags, and by ours, which misses its other users."""
+    cpus, chips = collections.Counter[str](), collections.Counter[str]()
+    for rank in held:
+        cpus[rank.node] += rank.cpus
+        chips[rank.node] += rank.chips
+    return [
+        dataclasses.replace(
+            node,
+            free_cpus=max(min(node.free_cpus, node.cpus - cpus[node.id]), 0),
+            free_chips=max(min(node.free_chips, node.chips - chips[node.id]), 0),
+        )
+        for node in nodes
+    ]
+
+
+def shortage(demand: Demand, nodes: Sequence[Node]) -> str | None:
+    """Why the job would not fit even if nothing else ran, or None if it would."""
+    idle = [dataclasses.replace(node, free_cpus=node.cpus, free_chips=node.chips) for node in nodes]
+    if place(demand, idle):
+        return None
+    suitable = [node for node in nodes if demand.accepts(node)]
+    if not suitable and demand.platform != "cpu":
+        key = "accelerator"
+    elif demand.platform == "tpu":
+        key = (
+            "slices" if _free_slices(demand, [node for node in idle if demand.accepts(node)]) else "topology"
+        )
+    elif demand.platform == "gpu" and all(node.chips < demand.devices_per_host for node in suitable):
+        key = "devices_per_host"
+    else:
+        key = "hosts"
+    return f"resources.{key}: the job needs {demand}, and the cluster has {_inventory(nodes)}."
+
+
+def _deal(hosts: int, room: dict[Node, int]) -> list[Node]:
+    """One host to each node in turn, with those on one node next to each other. Empty if they do not fit."""
+    if sum(room.values()) < hosts:
+        return []
+    dealt = collections.Counter[Node]()
+    while hosts:
+        for node in [node for node in room if dealt[node] < room[node]][:hosts]:
+            dealt[node] += 1
+            hosts -= 1
+    return list(dealt.elements())
+
+
+def _free_slices(demand: Demand, nodes: Sequence[Node]) -> list[list[Node]]:
+    """Slices of the right shape with every host up and idle, each in the order of its workers."""
+    slices = collections.defaultdict(list)
+    for node in sorted(nodes, key=lambda node: (node.slice, node.place_in_slice)):
+        if node.topology == demand.topology and node.free_chips == node.chips == demand.devices_per_host:
+            slices[node.slice].append(node)
+    return [members for members in slices.values() if len(members) == demand.hosts // demand.slices]
+
+
+def _inventory(nodes: Sequence[Node]) -> str:
+    kinds = collections.Counter(
+        f"with {node.chips} x {node.accelerator}" + (f" ({node.topology})" if node.topology else "")
+        for node in nodes
+        if node.chips
+    )
+    parts = [f"{_count(count, 'host')} {kind}" for kind, count in kinds.items()]
+    return ", ".join([*parts, _count(sum(node.cpus for node in nodes), "cpu host")])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,67 @@
+"""The loop around the core: read the store and the cluster, decide, commit, and only then act."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from meshwright.launch import Assignment
+from meshwright_service.cluster import Cluster
+from meshwright_service.scheduler.decision import decide
+from meshwright_service.store import Gang, Job, Store
+
+_LOG = logging.getLogger(__name__)
+_IDLE_SECONDS = 1.0
+_PAUSE_SECONDS = 0.05
+_RETRY_SECONDS = 2.0
+
+
+class Scheduler:
+    """Keeps no state of its own, so the first pass after a restart is like any other."""
+
+    def __init__(
+        self, store: Store, cluster: Cluster, compile_cache: str, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._store, self._cluster, self._compile_cache, self._clock = store, cluster, compile_cache, clock
+        self.draining = False
+        """Set it to have every job save and give up its hosts, to go on under the next service."""
+
+    def reconcile(self) -> None:
+        jobs = self._store.live_jobs()
+        sightings = {job.gang.name: self._cluster.follow(*self._work(job)) for job in jobs if job.gang}
+        gangs = {job.id: job.gang for job in jobs}
+        for update in decide(jobs, sightings, self._cluster.capacity(), self._clock(), self.draining):
+            self._store.save(update)
+            gangs[update.job.id] = update.job.gang
+            if update.job.gang and update.job.gang.name not in sightings:
+                self._cluster.launch(*self._work(update.job))
+        self._cluster.keep_only({gang.name for gang in gangs.values() if gang})
+
+    async def run(self) -> None:
+        """Reconciles on every change and piece of news, until it is cancelled."""
+        loop, due = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # News may come after the loop has closed.
+                loop.call_soon_threadsafe(due.set)
+
+        self._cluster.listen(wake)
+        self._store.listen(lambda job_id: due.set())
+        while True:
+            due.clear()
+            try:
+                self.reconcile()
+            except Exception:
+                # A full disk, say. Nothing was acknowledged, so the next pass sees the same news.
+                _LOG.exception("The scheduler will try again.")
+                await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_PAUSE_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_IDLE_SECONDS):
+                    await due.wait()
+
+    def _work(self, job: Job) -> tuple[Gang, Assignment, str]:
+        assert job.gang is not None
+        assignment = Assignment(job.gang.action, job.spec, None, job.from_step, self._compile_cache)
+        return job.gang, assignment, job.spec["resources"]["accelerator"]

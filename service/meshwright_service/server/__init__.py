@@ -1,0 +1,7 @@
+"""The service as a whole: its home, its ports, and the event loop that its parts share."""
+
+from meshwright_service.server.home import Home, ServeError
+from meshwright_service.server.ports import Ports
+from meshwright_service.server.service import Service
+
+__all__ = ["Home", "Ports", "ServeError", "Service"]

@@ -1,0 +1,68 @@
+"""The folder with a service's store and token, which one service holds at a time."""
+
+import fcntl
+import os
+import secrets
+from pathlib import Path
+from typing import Self
+
+from meshwright.storage.files import write_whole
+from meshwright_client.discovery import ADDRESS_FILE, TOKEN_FILE, check_token
+from meshwright_service.store import Store
+
+
+class ServeError(Exception):
+    """The service cannot start. The message is one line."""
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path / "service.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise ServeError(f"MESHWRIGHT_HOME: cannot write in {path}: {error.strerror}.") from None
+        try:
+            self._take_lock()
+            # SQLite gives its other files this one's permissions.
+            (path / "store.sqlite").touch(mode=0o600)
+            self.store = Store(path / "store.sqlite")
+        except BaseException:
+            os.close(self._lock)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.store.close()
+        (self.path / ADDRESS_FILE).unlink(missing_ok=True)
+        os.close(self._lock)
+
+    def token(self) -> str:
+        """MESHWRIGHT_TOKEN, or else the one in this folder, which is made on first use."""
+        if given := os.environ.get("MESHWRIGHT_TOKEN", "").strip():
+            return check_token(given, "MESHWRIGHT_TOKEN")
+        path = self.path / TOKEN_FILE
+        if not path.exists() or not path.read_bytes().strip():
+            path.unlink(missing_ok=True)
+            path.touch(mode=0o600)
+            path.write_text(secrets.token_urlsafe(32) + "\n")
+        return check_token(path.read_text(errors="replace").strip(), str(path))
+
+    def publish(self, address: str) -> None:
+        """Tells clients on this machine where the service listens."""
+        write_whole(self.path / ADDRESS_FILE, address + "\n")
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.pread(self._lock, 20, 0).decode(errors="replace").strip()
+            raise ServeError(
+                f"Another service (process {holder}) uses {self.path}. "
+                "Stop it, or set MESHWRIGHT_HOME to another folder."
+            ) from None
+        os.ftruncate(self._lock, 0)
+        os.write(self._lock, f"{os.getpid()}\n".encode())

@@ -1,0 +1,97 @@
+"""Runs the scheduler, the API and the dashboard on one event loop, in a thread of its own."""
+
+import asyncio
+import concurrent.futures
+import threading
+from typing import Self
+
+import uvicorn
+
+from meshwright.storage import StorageRoot
+from meshwright_service.api import make_server
+from meshwright_service.cluster import Cluster
+from meshwright_service.dashboard import make_dashboard
+from meshwright_service.jobs import Jobs
+from meshwright_service.scheduler import Scheduler
+from meshwright_service.server.home import ServeError
+from meshwright_service.server.ports import Ports
+from meshwright_service.store import Store
+
+_GRACE_SECONDS = 1
+_TICK_SECONDS = 0.05
+
+
+class Service:
+    """Serves from entering until leaving. Meanwhile no other thread may use the store."""
+
+    def __init__(
+        self, store: Store, cluster: Cluster, storage: StorageRoot, ports: Ports, token: str
+    ) -> None:
+        self._store, self._ports, self._token = store, ports, token
+        self._jobs = Jobs(store, cluster, storage)
+        self._scheduler = Scheduler(store, cluster, storage.compile_cache)
+        self._ready = concurrent.futures.Future[None]()
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="service", daemon=True)
+        self.drained = threading.Event()
+        """Set when, after `drain`, no job has workers."""
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        try:
+            self._ready.result()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._leaving.set()
+        self._thread.join()
+
+    def drain(self) -> None:
+        """Has every job save and give up its hosts. They go on when a service next starts on this store."""
+        self._scheduler.draining = True
+
+    def check(self) -> None:
+        if not self._thread.is_alive():
+            raise ServeError("The service has failed, for the reason above.")
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._serve())
+        except BaseException as error:
+            if self._ready.done():
+                raise
+            self._ready.set_exception(error)
+
+    async def _serve(self) -> None:
+        api = await make_server(self._jobs, self._token)
+        self._ports.api.close()  # gRPC cannot take over a socket.
+        try:
+            api.add_insecure_port(self._ports.api_binding)
+        except RuntimeError:
+            raise ServeError(f"--port: {self._ports.api_binding} is taken. Choose another.") from None
+        await api.start()
+        pages = make_dashboard(self._jobs, self._token)
+        # No access log: a sign-in link has the token in it.
+        config = uvicorn.Config(
+            pages,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        dashboard = uvicorn.Server(config)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(dashboard.serve([self._ports.dashboard]))
+            scheduling = tasks.create_task(self._scheduler.run())
+            self._ready.set_result(None)
+            while not self._leaving.is_set():
+                await asyncio.sleep(_TICK_SECONDS)
+                if self._scheduler.draining and not any(job.gang for job in self._store.live_jobs()):
+                    self.drained.set()
+            scheduling.cancel()
+            dashboard.should_exit = True
+            await api.stop(_GRACE_SECONDS)

@@ -1,0 +1,21 @@
+"""The only truth about jobs: SQLite tables, and the values that they hold."""
+
+from meshwright_service.store.database import StoreError
+from meshwright_service.store.history import Entry, StateChange, Update
+from meshwright_service.store.records import Cause, Gang, Job, Order, Rank, State, StoredCheckpoint
+from meshwright_service.store.tables import Store
+
+__all__ = [
+    "Cause",
+    "Entry",
+    "Gang",
+    "Job",
+    "Order",
+    "Rank",
+    "State",
+    "StateChange",
+    "Store",
+    "StoreError",
+    "StoredCheckpoint",
+    "Update",
+]

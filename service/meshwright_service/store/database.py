@@ -1,0 +1,38 @@
+"""Opening the SQLite file and bringing it to the present format."""
+
+import sqlite3
+from pathlib import Path
+
+from meshwright_service.store.migrations import MIGRATIONS
+
+
+class StoreError(Exception):
+    """The store cannot be opened. The message is one line."""
+
+
+def open_database(path: Path) -> sqlite3.Connection:
+    try:
+        # Opened by the thread that starts the service, and from then on used by the event loop alone.
+        database = sqlite3.connect(path, check_same_thread=False)
+        try:
+            _migrate(database, path)
+        except BaseException:
+            database.close()
+            raise
+    except sqlite3.Error as error:
+        raise StoreError(f"Cannot open the store {path}: {error}.") from None
+    database.row_factory = sqlite3.Row
+    return database
+
+
+def _migrate(database: sqlite3.Connection, path: Path) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"The store {path} has format {version}, and this Meshwright reads up to {len(MIGRATIONS)}. "
+            "Upgrade Meshwright, or use another MESHWRIGHT_HOME."
+        )
+    # FULL, because a job that was acknowledged must survive a power cut.
+    database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;")
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")

@@ -1,0 +1,52 @@
+"""What happens to a job, on its way into the store and out of it."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshwright.events import Notice, Output, Saved, Started, Step
+from meshwright_service.store.records import Job, State
+
+
+@dataclass(frozen=True)
+class StateChange:
+    state: State
+    reason: str = ""
+    reason_code: str = ""
+
+
+Happening = StateChange | Started | Step | Saved | Notice | Output
+
+
+@dataclass(frozen=True)
+class Entry:
+    event: Happening
+    time: float
+    attempt: int
+    rank: int = 0
+    cursor: int = 0
+    """Its place in the job's history or log. The store gives it."""
+
+
+@dataclass
+class Update:
+    """A job's next value and the entries that lead to it, which the store commits together."""
+
+    job: Job
+    now: float
+    entries: list[Entry] = field(default_factory=list)
+
+    def set(self, **fields: Any) -> None:
+        self.job = dataclasses.replace(self.job, **fields)
+
+    def set_gang(self, **fields: Any) -> None:
+        assert self.job.gang is not None
+        self.set(gang=dataclasses.replace(self.job.gang, **fields))
+
+    def add(self, event: Happening, time: float | None = None, rank: int = 0) -> None:
+        self.entries.append(Entry(event, self.now if time is None else time, self.job.attempt, rank))
+
+    def move(self, state: State, reason_code: str = "", reason: str = "") -> None:
+        if (state, reason_code, reason) != (self.job.state, self.job.reason_code, self.job.reason):
+            self.set(state=state, reason_code=reason_code, reason=reason)
+            self.add(StateChange(state, reason, reason_code))

@@ -1,0 +1,81 @@
+"""The store's format. Entry N takes version N to N + 1: append to the list, and never edit a released one."""
+
+MIGRATIONS = [
+    """
+    CREATE TABLE identity (id TEXT NOT NULL);
+    INSERT INTO identity VALUES (lower(hex(randomblob(6))));
+
+    CREATE TABLE jobs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL UNIQUE,
+        request_id TEXT UNIQUE,
+        request_digest TEXT,
+        requested TEXT NOT NULL,
+        spec TEXT NOT NULL,
+        directory TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        queued_at REAL NOT NULL,
+        state TEXT NOT NULL,
+        reason TEXT NOT NULL,
+        reason_code TEXT NOT NULL,
+        attempt INTEGER NOT NULL,
+        gangs INTEGER NOT NULL,
+        gang TEXT,
+        from_step INTEGER,
+        step INTEGER NOT NULL,
+        cursor INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE INDEX jobs_by_state ON jobs (state);
+    CREATE INDEX jobs_by_directory ON jobs (directory);
+
+    -- Events, metrics and logs share one cursor a job.
+    CREATE TABLE events (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        cursor INTEGER NOT NULL,
+        time REAL NOT NULL,
+        attempt INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        body TEXT NOT NULL,
+        PRIMARY KEY (job, cursor)
+    ) WITHOUT ROWID;
+
+    -- SQLite stores NaN as NULL. In the first four measures NULL can mean nothing else; in eval_loss,
+    -- `evaluated` tells. A row is hidden once a later attempt has started from before its step.
+    CREATE TABLE metrics (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        cursor INTEGER NOT NULL,
+        time REAL NOT NULL,
+        attempt INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        loss REAL,
+        learning_rate REAL,
+        gradient_norm REAL,
+        tokens_per_second REAL,
+        mfu REAL,
+        eval_loss REAL,
+        evaluated INTEGER NOT NULL,
+        hidden INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (job, cursor)
+    ) WITHOUT ROWID;
+    CREATE UNIQUE INDEX metrics_by_step ON metrics (job, step) WHERE hidden = 0;
+    CREATE INDEX evaluations_by_step ON metrics (job, step) WHERE hidden = 0 AND evaluated = 1;
+
+    CREATE TABLE logs (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        cursor INTEGER NOT NULL,
+        time REAL NOT NULL,
+        attempt INTEGER NOT NULL,
+        rank INTEGER NOT NULL,
+        text TEXT NOT NULL,
+        PRIMARY KEY (job, cursor)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE checkpoints (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        step INTEGER NOT NULL,
+        path TEXT NOT NULL,
+        bytes INTEGER NOT NULL,
+        PRIMARY KEY (job, step)
+    ) WITHOUT ROWID;
+    """,
+]

@@ -1,0 +1,127 @@
+"""A job as the store knows it. `Gang` and its parts are stored as JSON, so a new field needs a default."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from meshwright.spec import Document
+
+
+class State(StrEnum):
+    PREPARING = "preparing"
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    RESTARTING = "restarting"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+
+    @property
+    def ended(self) -> bool:
+        return self in (State.STOPPED, State.SUCCEEDED, State.FAILED)
+
+
+class Order(StrEnum):
+    """What a gang's workers should do."""
+
+    RUN = "run"
+    SAVE_AND_STOP = "save_and_stop"
+    KILL = "kill"
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One host of a gang: where it is, what it holds there, and how far its worker has come."""
+
+    node: str
+    host: str
+    cpus: int = 0
+    chips: int = 0
+    slice: int = 0
+    pid: int | None = None
+    cursor: int = 0
+    """How many of its agent's events are in the store."""
+    finished: bool = False
+    failed: bool = False
+    exited: bool = False
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a gang failed."""
+
+    code: str
+    message: str
+    time: float
+    may_be_an_effect: bool
+    """Whether another rank's failure could have brought this one about."""
+
+
+@dataclass(frozen=True)
+class Gang:
+    """Workers that start and end together: one that prepares a job, or all of an attempt to train it."""
+
+    name: str
+    action: Literal["prepare", "train"]
+    ranks: tuple[Rank, ...]
+    order: Order = Order.RUN
+    started: bool = False
+    """Whether there is a train state, and so something to save."""
+    steps_remain: bool = False
+    cause: Cause | None = None
+    ending_since: float | None = None
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    step: int
+    path: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    requested: Document
+    """What the user asked for, with each resume's changes."""
+    spec: Document
+    """The same with resources and paths resolved, and once it is prepared, with every choice made."""
+    directory: str
+    """`checkpoint.directory` with links followed, which is how two jobs are seen to share one."""
+    created_at: float
+    queued_at: float
+    """When it was submitted or last resumed, which is its place in line."""
+    state: State = State.PREPARING
+    reason: str = ""
+    reason_code: str = ""
+    attempt: int = 0
+    gangs: int = 0
+    """How many gangs it has had, so that each has a name of its own."""
+    gang: Gang | None = None
+    from_step: int | None = None
+    """The checkpoint that a resume asked for, until an attempt has started from it."""
+    step: int = 0
+    loss: float | None = None
+    """Like `eval_loss`, the store takes it from the newest metrics that count."""
+    eval_loss: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.spec["name"]
+
+    @property
+    def total_steps(self) -> int:
+        return self.spec["training"]["steps"]
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """Empty while an axis is still to be chosen."""
+        sizes = self.spec["parallelism"].get("mesh", {})
+        return {} if -1 in sizes.values() else sizes
+
+    @property
+    def ranks(self) -> tuple[Rank, ...]:
+        """Of the attempt that holds hosts now."""
+        return self.gang.ranks if self.gang and self.gang.action == "train" else ()

@@ -1,0 +1,87 @@
+"""Between values and table rows."""
+
+import dataclasses
+import json
+import math
+import sqlite3
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from meshwright.events import Notice, Saved, Started, Step
+from meshwright_service.store.history import Entry, Happening, StateChange
+from meshwright_service.store.records import Gang, Job, State
+
+_GANG = TypeAdapter(Gang)
+_EVENT_KINDS = {"state": StateChange, "started": Started, "saved": Saved, "notice": Notice}
+_EVENT_NAMES: dict[type, str] = {kind: name for name, kind in _EVENT_KINDS.items()}
+_PLAIN_JOB_COLUMNS = (
+    "id",
+    "directory",
+    "created_at",
+    "queued_at",
+    "reason",
+    "reason_code",
+    "attempt",
+    "gangs",
+    "from_step",
+    "step",
+)
+
+
+def job_columns(job: Job) -> dict[str, Any]:
+    return {
+        **{name: getattr(job, name) for name in _PLAIN_JOB_COLUMNS},
+        "state": job.state.value,
+        "requested": json.dumps(job.requested),
+        "spec": json.dumps(job.spec),
+        "gang": job.gang and _GANG.dump_json(job.gang).decode(),
+    }
+
+
+def job_of(row: sqlite3.Row, logged: sqlite3.Row | None, evaluated: sqlite3.Row | None) -> Job:
+    return Job(
+        **{name: row[name] for name in _PLAIN_JOB_COLUMNS},
+        state=State(row["state"]),
+        requested=json.loads(row["requested"]),
+        spec=json.loads(row["spec"]),
+        gang=row["gang"] and _GANG.validate_json(row["gang"]),
+        loss=None if logged is None else _number(logged["loss"]),
+        eval_loss=None if evaluated is None else _number(evaluated["eval_loss"]),
+    )
+
+
+def step_columns(step: Step) -> dict[str, Any]:
+    names = ("step", "loss", "learning_rate", "gradient_norm", "tokens_per_second", "mfu", "eval_loss")
+    return {**{name: getattr(step, name) for name in names}, "evaluated": step.eval_loss is not None}
+
+
+def step_of(row: sqlite3.Row) -> Step:
+    return Step(
+        step=row["step"],
+        loss=_number(row["loss"]),
+        learning_rate=_number(row["learning_rate"]),
+        gradient_norm=_number(row["gradient_norm"]),
+        tokens_per_second=_number(row["tokens_per_second"]),
+        mfu=row["mfu"],
+        eval_loss=_number(row["eval_loss"]) if row["evaluated"] else None,
+    )
+
+
+def event_columns(event: Happening) -> dict[str, Any]:
+    return {"kind": _EVENT_NAMES[type(event)], "body": json.dumps(dataclasses.asdict(event))}
+
+
+def event_of(row: sqlite3.Row) -> Happening:
+    values = json.loads(row["body"])
+    if row["kind"] == "state":
+        values["state"] = State(values["state"])
+    return _EVENT_KINDS[row["kind"]](**values)
+
+
+def entry_of(row: sqlite3.Row, event: Happening, rank: int = 0) -> Entry:
+    return Entry(event, row["time"], row["attempt"], rank, row["cursor"])
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else value

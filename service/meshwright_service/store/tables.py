@@ -1,0 +1,150 @@
+"""Every query. One thread uses a store, and each method is one transaction."""
+
+import json
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from meshwright.events import Notice, Output, Saved, Started, Step
+from meshwright_service.store import rows
+from meshwright_service.store.database import open_database
+from meshwright_service.store.history import Entry, Update
+from meshwright_service.store.records import Job, State, StoredCheckpoint
+
+_OF_JOB = "job = (SELECT number FROM jobs WHERE id = ?)"
+_LIVE = ", ".join(f"'{state}'" for state in State if not state.ended)
+# Without statistics SQLite prefers the primary key to these indexes, and reads all of a job's rows.
+_METRICS = "metrics INDEXED BY metrics_by_step"
+_EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._database = open_database(path)
+        self._listeners: list[Callable[[str], None]] = []
+        self.id: str = self._query("SELECT id FROM identity").fetchone()[0]
+        """Tells this store's workers from those of other services on the same cluster."""
+
+    def close(self) -> None:
+        self._database.close()
+
+    def listen(self, listener: Callable[[str], None]) -> None:
+        """Calls `listener` with a job's id after each commit that touches the job."""
+        self._listeners.append(listener)
+
+    def create(self, update: Update, request_id: str | None = None, digest: str | None = None) -> None:
+        with self._database:
+            self._insert("jobs", request_id=request_id, request_digest=digest, **rows.job_columns(update.job))
+            self._write(update)
+        self._announce(update.job.id)
+
+    def save(self, update: Update) -> None:
+        with self._database:
+            self._write(update)
+        self._announce(update.job.id)
+
+    def delete(self, job_id: str) -> None:
+        with self._database:
+            self._query("DELETE FROM jobs WHERE id = ?", job_id)
+        self._announce(job_id)
+
+    def job(self, job_id: str) -> Job | None:
+        return next(iter(self._jobs("id = ?", job_id)), None)
+
+    def live_jobs(self) -> list[Job]:
+        """Those that have not ended, in the order of the line."""
+        return self._jobs(f"state IN ({_LIVE}) ORDER BY queued_at, number")
+
+    def jobs_in(self, directory: str) -> list[Job]:
+        return self._jobs("directory = ?", directory)
+
+    def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
+        """Jobs from the newest down, and the `before` of the next page if there is one."""
+        found = self._query(
+            "SELECT * FROM jobs WHERE number < ? ORDER BY number DESC LIMIT ?", before or 2**63 - 1, limit + 1
+        ).fetchall()
+        following = found[limit - 1]["number"] if len(found) > limit else None
+        return [self._job(row) for row in found[:limit]], following
+
+    def request(self, request_id: str) -> tuple[str, str] | None:
+        """The id of the job that a request made, and the digest of its spec."""
+        row = self._query("SELECT id, request_digest FROM jobs WHERE request_id = ?", request_id).fetchone()
+        return row and tuple(row)
+
+    def history(self, job_id: str, cursor: int, limit: int) -> list[Entry]:
+        """All but log lines and hidden steps, from after `cursor`."""
+        after = f"{_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
+        events = self._query(f"SELECT * FROM events WHERE {after}", job_id, cursor, limit)
+        steps = self._query(f"SELECT * FROM metrics WHERE NOT hidden AND {after}", job_id, cursor, limit)
+        entries = [rows.entry_of(row, rows.event_of(row)) for row in events]
+        entries += [rows.entry_of(row, rows.step_of(row)) for row in steps]
+        return sorted(entries, key=lambda entry: entry.cursor)[:limit]
+
+    def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
+        query = f"SELECT * FROM {_METRICS} WHERE {_OF_JOB} AND hidden = 0 AND step > ? ORDER BY step LIMIT ?"
+        return [rows.step_of(row) for row in self._query(query, job_id, after_step, limit)]
+
+    def logs(self, job_id: str, cursor: int, limit: int) -> list[Entry]:
+        query = f"SELECT * FROM logs WHERE {_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
+        found = self._query(query, job_id, cursor, limit)
+        return [rows.entry_of(row, Output(row["text"]), row["rank"]) for row in found]
+
+    def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
+        """Those that the job's workers reported and have not removed, oldest first."""
+        query = f"SELECT step, path, bytes FROM checkpoints WHERE {_OF_JOB} ORDER BY step"
+        return [StoredCheckpoint(*row) for row in self._query(query, job_id)]
+
+    def _write(self, update: Update) -> None:
+        number, cursor = self._query("SELECT number, cursor FROM jobs WHERE id = ?", update.job.id).fetchone()
+        for entry in update.entries:
+            self._append(number, cursor := cursor + 1, entry)
+        columns = {**rows.job_columns(update.job), "cursor": cursor}
+        assignments = ", ".join(f"{name} = ?" for name in columns)
+        self._query(f"UPDATE jobs SET {assignments} WHERE number = ?", *columns.values(), number)
+
+    def _append(self, job: int, cursor: int, entry: Entry) -> None:
+        place = {"job": job, "cursor": cursor, "time": entry.time, "attempt": entry.attempt}
+        match event := entry.event:
+            case Step():
+                self._hide(job, past=event.step - 1)
+                self._insert("metrics", **place, **rows.step_columns(event))
+            case Started():
+                self._hide(job, past=event.step)
+                self._query("DELETE FROM checkpoints WHERE job = ? AND step > ?", job, event.step)
+            case Saved():
+                self._query(
+                    "DELETE FROM checkpoints WHERE job = ? "
+                    "AND (step = ? OR step NOT IN (SELECT value FROM json_each(?)))",
+                    *(job, event.step, json.dumps(event.kept)),
+                )
+                self._insert("checkpoints", job=job, step=event.step, path=event.path, bytes=event.bytes)
+            case Output() | Notice():
+                self._insert("logs", **place, rank=entry.rank, text=event.text)
+        if not isinstance(event, Step | Output):
+            self._insert("events", **place, **rows.event_columns(event))
+
+    def _hide(self, job: int, past: int) -> None:
+        self._query(f"UPDATE {_METRICS} SET hidden = 1 WHERE job = ? AND hidden = 0 AND step > ?", job, past)
+
+    def _jobs(self, condition: str, *values: object) -> list[Job]:
+        return [self._job(row) for row in self._query(f"SELECT * FROM jobs WHERE {condition}", *values)]
+
+    def _job(self, row: sqlite3.Row) -> Job:
+        newest = "job = ? AND hidden = 0 ORDER BY step DESC LIMIT 1"
+        logged = self._query(f"SELECT loss FROM {_METRICS} WHERE {newest}", row["number"])
+        evaluated = self._query(
+            f"SELECT eval_loss FROM {_EVALUATIONS} WHERE evaluated = 1 AND {newest}", row["number"]
+        )
+        return rows.job_of(row, logged.fetchone(), evaluated.fetchone())
+
+    def _insert(self, table: str, **columns: Any) -> None:
+        marks = ", ".join("?" * len(columns))
+        self._query(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", *columns.values())
+
+    def _query(self, statement: str, *values: object) -> sqlite3.Cursor:
+        return self._database.execute(statement, values)
+
+    def _announce(self, job_id: str) -> None:
+        for listener in self._listeners:
+            listener(job_id)
