@@ -43,7 +43,7 @@ def test_under_fsdp_a_device_holds_a_quarter_at_init_in_training_and_after_a_res
 
 def test_init_never_holds_a_whole_array_on_a_device():
     spec = tiny_job({"model.width": 256, "model.vocab_size": 8192, "model.tie_embeddings": True}, fsdp=4)
-    compiled = program_for(spec).trace_init().lower().compile()
+    compiled = program_for(spec).trace_init().lower().compile({"xla_backend_optimization_level": 1})
 
     assert max(map(math.prod, shapes(compiled.as_text()))) == 8192 * 256 // 4
     assert not collectives(compiled)

@@ -23,7 +23,7 @@ class Initializer:
 
     def normal(self, name: str, scale: float = 1.0, **sizes: int) -> Weight:
         """`normal("up", embed=64, mlp=256)` is a 64 by 256 weight with the axes `embed` and `mlp`."""
-        # Any two Threefry keys give independent streams, and `fold_in` would triple the time to compile.
+        # Any two Threefry keys give independent streams, so there is no need for `fold_in`.
         words = jnp.stack([jnp.uint32(self.seed), jnp.uint32(zlib.crc32((self.path + name).encode()))])
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         values = jax.random.normal(key, (*self.stack, *sizes.values()), jnp.float32)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.data import Batch
@@ -50,7 +51,9 @@ class Program:
         return jax.jit(self._init, out_shardings=self.state_shardings).trace(seed)
 
     def init(self) -> TrainState:
-        return jax.jit(self._init, out_shardings=self.state_shardings)(self.spec.training.seed)
+        # This runs once, and LLVM's full effort on the random number generators takes longer than the step's.
+        options = {"xla_backend_optimization_level": 1} if self._target.platform == "cpu" else None
+        return self.trace_init().lower().compile(options)(np.int32(self.spec.training.seed))
 
     def trace_step(self) -> jax.stages.Traced:
         """`state, batch, requests -> state, outcome`. The old state is donated."""

@@ -29,6 +29,10 @@ def join(group: Group | None, platform: Platform, devices_per_host: int | None) 
         except ValueError as error:
             if "coordinator_address" not in str(error):  # JAX found no pod, so this TPU is alone.
                 raise
+    if platform == "cpu" and jax.distributed.is_initialized():
+        # Only process 0 writes to the cache. A CPU program read from there orders its collectives otherwise
+        # than the same one compiled afresh on the other hosts, and the group deadlocks.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def from_lead(value: Any) -> Any:
