@@ -1,4 +1,4 @@
-"""Finding a service and its token. The modules that a quick command needs load no pydantic."""
+"""Finding a service and its token, without loading the job's schema, which quick commands do not need."""
 
 import ipaddress
 import os

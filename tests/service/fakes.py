@@ -1,0 +1,146 @@
+"""A cluster whose workers say what a test tells them to, and a real service on top of it."""
+
+import contextlib
+import copy
+import time
+from dataclasses import dataclass
+
+from meshwright.events import Exited, Finished, Prepared, Step
+from meshwright.spec import parse_job, resolve
+from meshwright.storage import StorageRoot
+from meshwright_client import Client
+from meshwright_service.cluster import Capacity, Node, Record, Sighting
+from meshwright_service.server import Home, Ports, Service
+
+TOKEN = "a-token-for-tests"
+
+
+def document(**sections):
+    job = {
+        "name": "tiny",
+        "model": {"family": "llama", "layers": 1, "width": 32, "heads": 2, "mlp_width": 64},
+        "data": {"train": "builtin:python-docs", "sequence_length": 16},
+        "training": {"steps": 10, "batch_size": 16},
+    }
+    for name, value in copy.deepcopy(sections).items():
+        job[name] = {**job.get(name, {}), **value} if isinstance(value, dict) else value
+    return job
+
+
+def step(number, loss=1.0, **measures):
+    return Step(number, loss, learning_rate=1e-3, gradient_norm=0.5, tokens_per_second=100.0, **measures)
+
+
+def cpu_node(name="a", cpus=2):
+    return Node(name, f"host-{name}", cpus, cpus)
+
+
+def gpu_node(name, chips=8, accelerator="h100"):
+    return Node(name, f"host-{name}", 8, 8, accelerator, chips, chips)
+
+
+def tpu_slice(name, topology="4x4", hosts=4, chips=4):
+    return [
+        Node(f"{name}{place}", f"host-{name}{place}", 8, 8, "v6e", chips, chips, name, topology, place)
+        for place in range(hosts)
+    ]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+class FakeGang:
+    def __init__(self, gang, assignment, announce):
+        self.gang, self.assignment, self._announce = gang, assignment, announce
+        self.records, self.lost = [], {}
+
+    def emit(self, *events, rank=0, at=None, after_kill=False):
+        for event in events:
+            number = sum(record.rank == rank for record in self.records)
+            moment = len(self.records) if at is None else at
+            self.records = [*self.records, Record(rank, number, moment, event, after_kill)]
+        self._announce()
+
+    def prepare(self):
+        self.emit(Prepared(resolve(parse_job(self.assignment.spec)).document()), Exited(0))
+
+    def finish(self, step, stopped=False):
+        for rank in range(len(self.gang.ranks)):
+            self.emit(Finished(step, stopped), Exited(0), rank=rank)
+
+    def obey_kill(self):
+        for rank in range(len(self.gang.ranks)):
+            self.emit(Exited(-9), rank=rank, after_kill=True)
+
+
+class FakeCluster:
+    def __init__(self, nodes=None, embedded=True):
+        self.nodes, self.embedded = nodes or [cpu_node()], embedded
+        self.gangs, self._listeners = {}, []
+
+    def gang_of(self, job_id, action):
+        found = (fake for name, fake in list(self.gangs.items()) if name.startswith(job_id))
+        return next((fake for fake in found if fake.gang.action == action), None)
+
+    def capacity(self):
+        return Capacity(tuple(self.nodes), can_grow=not self.embedded)
+
+    def listen(self, listener):
+        self._listeners.append(listener)
+
+    def launch(self, gang, assignment, accelerator):
+        self.gangs[gang.name] = FakeGang(gang, assignment, self._announce)
+
+    def follow(self, gang, assignment, accelerator):
+        if (fake := self.gangs.get(gang.name)) is None:
+            return Sighting(gone=True)
+        fake.gang = gang
+        # Every record comes again on every pass, which a real cluster may also do.
+        return Sighting(tuple(fake.records), {rank: 100 + rank for rank in range(len(gang.ranks))}, fake.lost)
+
+    def keep_only(self, names):
+        self.gangs = {name: fake for name, fake in self.gangs.items() if name in names}
+
+    def _announce(self):
+        for listener in self._listeners:
+            listener()
+
+
+@dataclass
+class Served:
+    cluster: FakeCluster
+    ports: Ports
+    client: Client
+
+    def gang(self, job, action="train"):
+        return wait_for(lambda: self.cluster.gang_of(job.id, action))
+
+    def start(self, **sections):
+        """Submits a job, and returns it with the gang that trains it."""
+        job = self.client.submit(document(**sections))
+        self.gang(job, "prepare").prepare()
+        return job, self.gang(job)
+
+    def finished(self, *events, **sections):
+        job, gang = self.start(**sections)
+        gang.emit(*events)
+        gang.finish(10)
+        job.wait(60)
+        return job
+
+
+@contextlib.contextmanager
+def serving(folder, cluster=None):
+    cluster = cluster or FakeCluster()
+    with (
+        Home(folder) as home,
+        Ports("127.0.0.1", 0, 0) as ports,
+        Service(home.store, cluster, StorageRoot(folder), ports, TOKEN),
+        Client(ports.api_address, TOKEN) as client,
+    ):
+        yield Served(cluster, ports, client)

@@ -1,0 +1,48 @@
+from meshwright.events import Exited, Notice, Output, decode
+from meshwright_service.cluster import spool
+from meshwright_service.cluster.environment import USER_HOME, worker_environment
+
+
+def events_of(spooled):
+    return [decode(line) for _, _, line, _ in spooled]
+
+
+def test_events_can_be_read_again_until_they_are_stored():
+    events = spool.Spool()
+    for text in "abc":
+        events.add(Output(text))
+    assert events_of(events.read(2, 0, 0)) == [Output("c")]
+    assert events_of(events.read(0, 0, 0)) == [Output("a"), Output("b"), Output("c")]
+    assert [number for number, *_ in events.read(0, 2, 0)] == [2]
+    assert events.read(3, 3, 0) == []
+
+
+def test_a_flood_of_lines_is_cut_with_a_note_and_costs_no_other_event(monkeypatch):
+    monkeypatch.setattr(spool, "MOST_WAITING_LINES", 2)
+    events = spool.Spool()
+    for event in (*map(Output, "abcde"), Exited(0)):
+        events.add(event)
+    assert events_of(events.read(0, 0, 0))[1:] == [
+        Output("b"),
+        Output("[3 lines were dropped here]"),
+        Exited(0),
+    ]
+
+
+def test_a_file_name_that_is_not_utf8_becomes_text_that_the_store_takes():
+    events = spool.Spool()
+    events.add(Notice(b"caf\xe9.txt".decode(errors="surrogateescape")))
+    assert events_of(events.read(0, 0, 0)) == [Notice("caf\\udce9.txt")]
+
+
+def test_a_worker_gets_rays_variables_and_the_real_home_but_no_token_or_stale_slice():
+    inherited = {
+        "CUDA_VISIBLE_DEVICES": "2,3",
+        "HOME": "/tmp/private",
+        USER_HOME: "/home/ada",
+        "MESHWRIGHT_TOKEN": "secret",
+        "RAY_AUTH_TOKEN": "secret",
+        "MEGASCALE_NUM_SLICES": "4",
+    }
+    assert worker_environment(inherited, {}) == {"CUDA_VISIBLE_DEVICES": "2,3", "HOME": "/home/ada"}
+    assert worker_environment(inherited, {"MEGASCALE_NUM_SLICES": "2"})["MEGASCALE_NUM_SLICES"] == "2"

@@ -1,0 +1,85 @@
+import math
+import shutil
+
+import httpx
+import pytest
+
+from meshwright.events import Saved, Started
+from tests.service.fakes import TOKEN, FakeCluster, serving, step
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def browser(served):
+    with httpx.Client(base_url=served.ports.dashboard_url, trust_env=False) as browser:
+        yield browser
+
+
+def test_no_page_answers_without_the_token(served, browser):
+    job = served.finished(name="secret-name")
+    for path in ("/", f"/jobs/{job.id}", f"/jobs/{job.id}/curve", "/?token=wrong", "/?token=é", "/docs"):
+        response = browser.get(path)
+        assert (response.status_code, "secret-name" in response.text) == (401, False)
+    assert "not this service" in browser.post("/", data={"token": "wrong"}).text
+    assert "secret-name" in browser.get("/", headers={"authorization": f"Bearer {TOKEN}"}).text
+
+
+def test_a_link_with_the_token_signs_in_and_leaves_it_out_of_the_address_and_the_cookie(served, browser):
+    job = served.finished()
+    response = browser.get(f"/jobs/{job.id}?token={TOKEN}")
+    assert response.headers["location"] == f"/jobs/{job.id}"
+    assert TOKEN not in response.headers["set-cookie"]
+    assert browser.get(f"/jobs/{job.id}").status_code == 200
+    assert browser.get("/jobs/nothing").status_code == 404
+    elsewhere = browser.get(f"{served.ports.dashboard_url}/example.invalid/?token={TOKEN}")
+    assert elsewhere.headers["location"] == "/example.invalid/"
+
+
+def test_markup_stays_text_and_a_loss_that_is_not_finite_is_a_gap(served, browser):
+    job = served.finished(Started(0), step(1, math.nan), name=MARKUP)
+    browser.post("/", data={"token": TOKEN})
+    for path in ("/", f"/jobs/{job.id}"):
+        assert "&lt;img src=x" in browser.get(path).text
+        assert MARKUP not in browser.get(path).text
+    changes = browser.get(f"/jobs/{job.id}/curve").json()["changes"]
+    assert changes == [{"step": 0}, {"step": 1, "loss": None, "eval": None}]
+
+
+@pytest.mark.system
+def test_in_a_browser_the_curve_grows_and_goes_back_with_the_job(tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=60_000)
+    with serving(tmp_path, FakeCluster(embedded=False)) as served, sync_playwright() as playwright:
+        job, gang = served.start(name=MARKUP, resources={"hosts": 2})
+        # The browser resolves no name, so that its own background services reach nothing.
+        arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments).new_page()
+        problems, requests = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(served.ports.dashboard_url)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.get_by_label("Token").fill(TOKEN)
+        page.get_by_role("button").click()
+        page.get_by_role("link", name=MARKUP).click()
+        expect(page.locator("#mesh")).to_contain_text("fsdp 2")
+
+        def wait_for_curve(losses):
+            page.wait_for_function(
+                "want => String(document.getElementById('curve').data?.[0].y) === want", arg=losses
+            )
+
+        gang.emit(Started(0), step(1, 5), step(2, 4), Saved(2, "/the/path", 10, [2]))
+        wait_for_curve("5,4")
+        gang.emit(step(3, 3))
+        wait_for_curve("5,4,3")
+        expect(page.locator("#checkpoints")).to_contain_text("/the/path")
+        gang.finish(3, stopped=True)
+        expect(page.locator("#summary")).to_contain_text("starting")
+        served.gang(job).emit(Started(2))
+        wait_for_curve("5,4")
+        expect(page.locator("#curve .scatterlayer path.js-line")).to_be_visible()
+        assert problems == []
+        assert all(url.startswith(served.ports.dashboard_url) for url in requests)

@@ -1,0 +1,232 @@
+"""The scheduler with a real store, a fake cluster and a fake clock, one pass at a time."""
+
+import sqlite3
+
+import pytest
+
+from meshwright.events import Exited, Failed, Finished, Output, Saved, Started
+from meshwright.spec import parse_job, resolve_resources
+from meshwright_service.scheduler import Scheduler, request_stop
+from meshwright_service.scheduler.life_cycle import EXIT_SECONDS
+from meshwright_service.scheduler.queue import MOST_PREPARING
+from meshwright_service.store import Job, Order, StateChange, Store, Update
+from tests.service.fakes import FakeCluster, cpu_node, document, step
+
+
+class World:
+    def __init__(self, store):
+        self.store, self.now = store, 0.0
+        self.restart(FakeCluster())
+
+    def restart(self, cluster):
+        self.cluster = cluster
+        self.scheduler = Scheduler(self.store, cluster, "/compiled", lambda: self.now)
+
+    def settle(self):
+        for _ in range(3):
+            self.scheduler.reconcile()
+
+    def submit(self, name, hosts=2, **fields):
+        spec = resolve_resources(parse_job(document(resources={"hosts": hosts}))).document()
+        self.store.create(Update(Job(name, spec, spec, f"/{name}", self.now, self.now, **fields), self.now))
+        self.settle()
+
+    def queue(self, name, hosts=2, **fields):
+        self.submit(name, hosts, **fields)
+        self.cluster.gang_of(name, "prepare").prepare()
+        self.settle()
+        return self.cluster.gang_of(name, "train")
+
+    def run(self, name, hosts=2):
+        gang = self.queue(name, hosts)
+        gang.emit(Started(0), step(1))
+        self.settle()
+        return gang
+
+    def stop(self, name, now=False):
+        update = Update(self.store.job(name), self.now)
+        request_stop(update, now)
+        self.store.save(update)
+        self.settle()
+
+    def state(self, name):
+        self.settle()
+        job = self.store.job(name)
+        return f"{job.state} {job.reason_code}".strip()
+
+
+@pytest.fixture
+def world(tmp_path):
+    store = Store(tmp_path / "store")
+    yield World(store)
+    store.close()
+
+
+def test_a_job_passes_through_each_state_and_gives_its_hosts_back(world):
+    gang = world.run("a")
+    assert gang.assignment.spec["parallelism"]["mesh"] == {"data": 1, "fsdp": 2, "tensor": 1}
+    gang.emit(step(10), Saved(10, "/a/10", 5, [10]))
+    gang.finish(10)
+    world.settle()
+    events = [entry.event for entry in world.store.history("a", 0, 100)]
+    states = [event.state for event in events if isinstance(event, StateChange)]
+    assert states == ["queued", "starting", "running", "succeeded"]
+    assert [event for event in events if event in (step(1), step(10))] == [step(1), step(10)]
+    assert world.cluster.gangs == {}
+
+
+def test_a_small_job_does_not_pass_a_large_one_that_waits(world):
+    first = world.run("a", hosts=1)
+    world.queue("b", hosts=2)
+    world.queue("c", hosts=1)
+    assert [world.state("b"), world.state("c")] == ["queued waiting_for_hosts", "queued waiting_in_line"]
+    first.finish(10)
+    assert [world.state("b"), world.state("c")] == ["starting", "queued waiting_for_hosts"]
+
+
+def test_jobs_prepare_on_a_full_cluster_but_only_so_many_at_once(world):
+    world.run("a")
+    for index in range(MOST_PREPARING + 2):
+        world.submit(f"b{index}")
+    assert sum(fake.gang.action == "prepare" for fake in world.cluster.gangs.values()) == MOST_PREPARING
+
+
+def test_a_job_too_large_waits_for_nodes_and_holds_up_no_other(world):
+    world.restart(FakeCluster(embedded=False))
+    world.queue("a", hosts=4)
+    world.queue("b", hosts=2)
+    assert [world.state("a"), world.state("b")] == ["queued cluster_too_small", "starting"]
+    world.cluster.nodes.append(cpu_node("new", 4))
+    assert world.state("a") == "starting"
+
+
+def test_a_job_fails_if_a_cluster_that_cannot_grow_comes_back_too_small(world):
+    world.run("a")
+    world.restart(FakeCluster([cpu_node(cpus=1)]))
+    assert world.state("a") == "failed cluster_too_small"
+
+
+def test_bad_input_found_while_preparing_fails_the_job_before_it_takes_a_host(world):
+    world.submit("a")
+    world.cluster.gang_of("a", "prepare").emit(Failed("bad_input", "data.train: it is empty."), Exited(2))
+    assert world.state("a") == "failed bad_input"
+    assert (world.store.job("a").reason, world.store.job("a").attempt) == ("data.train: it is empty.", 0)
+
+
+def test_stop_saves_first_and_stop_now_does_not(world):
+    gang = world.run("a")
+    world.stop("a")
+    assert (world.state("a"), gang.gang.order) == ("stopping", Order.SAVE_AND_STOP)
+    world.stop("a", now=True)
+    world.stop("a")
+    assert gang.gang.order is Order.KILL
+    gang.obey_kill()
+    assert world.state("a") == "stopped"
+
+
+def test_a_job_with_nothing_to_save_is_stopped_by_killing_and_a_queued_one_at_once(world):
+    gang = world.queue("a")
+    world.queue("b")
+    world.stop("b")
+    world.stop("a")
+    assert (world.state("b"), gang.gang.order) == ("stopped", Order.KILL)
+
+
+def test_a_job_that_reaches_its_last_step_while_stopping_has_succeeded(world):
+    gang = world.run("a")
+    world.stop("a")
+    gang.finish(10)
+    assert world.state("a") == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("cause", "code"), [(Exited(-9), "worker_died"), (Failed("out_of_memory", "Too big."), "out_of_memory")]
+)
+def test_the_first_cause_is_reported_even_if_its_effect_arrives_first(world, cause, code):
+    gang = world.run("a")
+    gang.emit(Failed("worker_error", "Connection reset by peer."), rank=0, at=100)
+    world.settle()
+    assert gang.gang.order is Order.KILL
+    gang.emit(cause, rank=1, at=101)
+    gang.obey_kill()
+    assert world.state("a") == f"failed {code}"
+    assert world.store.job("a").reason.startswith("Rank 1 on host-a: ")
+
+
+def test_the_ranks_that_we_kill_are_not_blamed_and_their_last_lines_are_kept(world):
+    gang = world.run("a")
+    gang.emit(Failed("worker_error", "A bug."), rank=1)
+    world.settle()
+    gang.emit(Output("Traceback"), rank=1, after_kill=True)
+    gang.obey_kill()
+    assert world.state("a") == "failed worker_error"
+    assert [entry.event.text for entry in world.store.logs("a", 0, 10)] == ["A bug.", "Traceback"]
+
+
+def test_a_lost_host_fails_the_job_even_if_the_others_never_answer(world):
+    world.run("a").lost[1] = "The node died."
+    assert world.state("a") == "running"
+    world.now += EXIT_SECONDS + 1
+    assert (world.state("a"), world.cluster.gangs) == ("failed host_lost", {})
+
+
+def test_workers_that_finish_and_then_hang_do_not_hold_their_hosts(world):
+    gang = world.run("a")
+    gang.emit(Finished(10, False), rank=0)
+    gang.emit(Finished(10, False), Exited(-6), rank=1)
+    world.settle()
+    world.now += EXIT_SECONDS + 1
+    assert world.state("a") == "succeeded"
+
+
+def test_a_new_service_adopts_workers_that_are_still_there(world):
+    gang = world.run("a")
+    gang.emit(step(2))
+    world.restart(world.cluster)
+    assert (world.state("a"), world.store.job("a").attempt) == ("running", 1)
+    assert [row.step for row in world.store.metrics("a", 0, 10)] == [1, 2]
+
+
+def test_a_new_service_on_a_new_cluster_starts_another_attempt(world):
+    world.run("a")
+    world.restart(FakeCluster())
+    assert (world.state("a"), world.store.job("a").attempt) == ("starting", 2)
+
+
+def test_draining_saves_running_jobs_and_starts_none(world):
+    gang = world.run("a")
+    world.queue("b")
+    world.scheduler.draining = True
+    world.settle()
+    assert gang.gang.order is Order.SAVE_AND_STOP
+    gang.finish(4, stopped=True)
+    assert (world.state("a"), world.cluster.gangs) == ("restarting interrupted", {})
+    world.restart(FakeCluster())
+    assert [world.state("a"), world.state("b")] == ["starting", "queued waiting_for_hosts"]
+
+
+def test_the_step_that_a_resume_chose_holds_until_an_attempt_has_started_from_it(world):
+    world.queue("a", from_step=5)
+    world.restart(FakeCluster())
+    world.settle()
+    gang = world.cluster.gang_of("a", "train")
+    assert gang.assignment.from_step == 5
+    gang.emit(Started(5))
+    world.settle()
+    world.restart(FakeCluster())
+    world.settle()
+    assert world.cluster.gang_of("a", "train").assignment.from_step is None
+
+
+def test_nothing_is_launched_or_lost_when_the_store_cannot_commit(world, monkeypatch):
+    def fail(update):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    world.submit("a")
+    world.cluster.gang_of("a", "prepare").prepare()
+    monkeypatch.setattr(world.store, "save", fail)
+    with pytest.raises(sqlite3.OperationalError):
+        world.settle()
+    assert world.cluster.gang_of("a", "train") is None
+    monkeypatch.undo()
+    assert world.state("a") == "starting"

@@ -1,0 +1,89 @@
+import contextlib
+import math
+import sqlite3
+
+import pytest
+
+from meshwright.events import Notice, Output, Saved, Started
+from meshwright_service.store import Gang, Job, Order, Rank, Store, StoreError, Update, database
+from meshwright_service.store.migrations import MIGRATIONS
+from tests.service.fakes import document, step
+
+
+@pytest.fixture
+def store(tmp_path):
+    with contextlib.closing(Store(tmp_path / "store")) as store:
+        store.create(Update(Job("j", document(), document(), "/checkpoints", 1.0, 1.0), 1.0))
+        yield store
+
+
+def add(store, *events, **fields):
+    update = Update(store.job("j"), 2.0)
+    update.set(**fields)
+    for event in events:
+        update.add(event)
+    store.save(update)
+
+
+def test_a_job_and_its_gang_survive_reopening(store, tmp_path):
+    gang = Gang("j-1", "train", (Rank("n", "h", chips=4, slice=1, pid=7, cursor=3),), Order.SAVE_AND_STOP)
+    add(store, gang=gang, reason="'; DROP TABLE jobs; --")
+    with contextlib.closing(Store(tmp_path / "store")) as again:
+        assert (again.job("j").gang, again.job("j").reason) == (gang, "'; DROP TABLE jobs; --")
+        assert again.id == store.id
+
+
+def test_a_new_attempt_hides_the_steps_and_checkpoints_past_its_start(store):
+    add(store, step(1, 3.0, eval_loss=3.5), Saved(1, "a", 9, [1]), step(2, 2.0), attempt=1)
+    add(store, step(3, 1.0, eval_loss=1.5), Saved(3, "b", 9, [1, 3]))
+    add(store, Started(1), attempt=2)
+    assert (store.job("j").loss, store.job("j").eval_loss) == (3.0, 3.5)
+    assert [checkpoint.step for checkpoint in store.checkpoints("j")] == [1]
+    add(store, step(2, 2.5))
+    assert [(row.step, row.loss) for row in store.metrics("j", 0, 10)] == [(1, 3.0), (2, 2.5)]
+    assert step(2, 2.0) not in [entry.event for entry in store.history("j", 0, 10)]
+
+
+def test_numbers_that_are_not_finite_come_back(store):
+    add(store, step(1, math.inf), step(2, math.nan, eval_loss=math.nan))
+    first, second = store.metrics("j", 0, 10)
+    assert (first.loss, first.eval_loss) == (math.inf, None)
+    assert math.isnan(second.loss)
+    assert math.isnan(second.eval_loss)
+
+
+def test_history_in_small_pages_has_every_entry_once_and_in_order(store):
+    events = [Started(0), step(1), step(2), step(3), Notice("n"), step(4), Saved(4, "p", 1, [4])]
+    add(store, Output("only in the log"), *events)
+    found, cursor = [], 0
+    while page := store.history("j", cursor, 2):
+        found += [entry.event for entry in page]
+        cursor = page[-1].cursor
+    assert found == events
+
+
+def test_an_update_that_fails_halfway_leaves_nothing(store):
+    with pytest.raises(sqlite3.IntegrityError):
+        add(store, step(1), Output(None), step=1)
+    assert (store.metrics("j", 0, 10), store.job("j").step) == ([], 0)
+
+
+def test_deleting_a_job_deletes_its_rows(store, tmp_path):
+    add(store, step(1), Notice("n"), Saved(1, "p", 1, [1]))
+    store.delete("j")
+    with contextlib.closing(sqlite3.connect(tmp_path / "store")) as raw:
+        for table in ("jobs", "events", "metrics", "logs", "checkpoints"):
+            assert raw.execute(f"SELECT * FROM {table}").fetchall() == []
+
+
+def test_a_migration_is_applied_whole_or_not_at_all(store, tmp_path, monkeypatch):
+    addition = "ALTER TABLE jobs ADD COLUMN extra"
+    monkeypatch.setattr(database, "MIGRATIONS", [*MIGRATIONS, f"{addition}; SELECT * FROM nowhere"])
+    with pytest.raises(StoreError, match="nowhere"):
+        Store(tmp_path / "store")
+    monkeypatch.setattr(database, "MIGRATIONS", [*MIGRATIONS, addition])
+    with contextlib.closing(Store(tmp_path / "store")) as newer:
+        assert newer.job("j").directory == "/checkpoints"
+    monkeypatch.undo()
+    with pytest.raises(StoreError, match=f"has format {len(MIGRATIONS) + 1}.*Upgrade"):
+        Store(tmp_path / "store")
