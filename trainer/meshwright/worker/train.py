@@ -35,7 +35,7 @@ def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
     spec, claim, start = _agree_on_start(spec, splits, assignment, report)
     report(Prepared(spec.document()))
 
-    program = Program(spec, make_mesh(**spec.mesh.sizes))
+    program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor))
     try:
         finished = run_attempt(program, splits, claim, start, report, channel.wants_to_stop)
     except NotFiniteError as error:

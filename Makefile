@@ -1,0 +1,54 @@
+# Each target makes the environment that it needs. `make test PYTHON=python3.12 VENV=.venv-3.12` uses another.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+SELECT ?= not system and not gpu
+
+.PHONY: demo test test-all test-gpu lint generate bench
+
+demo: $(VENV)/.installed
+	$(BIN)/meshwright run examples/demo.yaml
+
+test: $(VENV)/.installed-dev
+	$(PYTEST) -m "$(SELECT)" $(PYTEST_FLAGS)
+
+# Also the tests that need Chromium, strace, network namespaces or a download. A skip fails.
+test-all:
+	$(MAKE) test SELECT="not gpu" PYTEST_FLAGS="--no-skips $(PYTEST_FLAGS)"
+
+test-gpu: $(VENV)/.installed-dev
+	$(INSTALL) --editable ".[cuda]"
+	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m pytest -m gpu --no-skips $(PYTEST_FLAGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python protos/generate.py --check
+	$(BIN)/python docs/generate.py --check
+
+generate: $(VENV)/.installed-dev
+	$(BIN)/python protos/generate.py
+	$(BIN)/python docs/generate.py
+
+bench: $(VENV)/.installed .venv-torch/.installed-torch
+	$(BIN)/python -m benchmarks.step_speed benchmarks/step_speed.yaml --torch-python $(abspath .venv-torch/bin/python)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Meshwright needs Python 3.11 or newer: set PYTHON.")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@echo "Installing Meshwright into $(VENV). The first time takes a few minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-torch/.installed-torch:
+	$(or $(TORCH_PYTHON),$(PYTHON)) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy
+	touch $@

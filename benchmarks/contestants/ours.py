@@ -1,0 +1,36 @@
+"""Meshwright's own loop, input pipeline included."""
+
+import sys
+
+import jax
+
+from benchmarks.contestants.protocol import serve
+from meshwright.data import open_splits
+from meshwright.data.batches import training_batches
+from meshwright.sharding import make_mesh
+from meshwright.spec import JobSpec
+from meshwright.training.loop import run_steps
+from meshwright.training.program import Program
+from meshwright.training.requests import Requests
+
+
+def main() -> None:
+    spec = JobSpec.model_validate_json(sys.argv[1])
+    program, training = Program(spec, make_mesh(devices=jax.devices()[:1])), spec.training
+    batches = training_batches(
+        open_splits(spec).train, training.seed, 0, training.steps, training.batch_size, program.batch_sharding
+    )
+    goal = 0
+    finished = run_steps(program, program.init(), batches, lambda step: step == goal, Requests)
+
+    def run(steps: int) -> float:
+        nonlocal goal
+        goal += steps
+        return float(next(done for done in finished if done.step == goal).outcome.loss)
+
+    parameters = sum(array.size for array in jax.tree.leaves(program.abstract_state.parameters))
+    serve(f"jax {jax.__version__}", parameters, run)
+
+
+if __name__ == "__main__":
+    main()
