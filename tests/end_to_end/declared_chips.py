@@ -1,0 +1,68 @@
+"""Prints the environment of each worker on Ray nodes that declare GPUs and TPUs. Run it with no network."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from meshwright_service.cluster.embedded import EmbeddedRay
+from tests.end_to_end.processes import Serve
+from tests.service.fakes import document, wait_for
+
+JOBS = {
+    "gpu": {"accelerator": "h100", "hosts": 2, "devices_per_host": 2},
+    "tpu": {"accelerator": "v5e", "topology": "2x4", "slices": 2},
+}
+
+
+def start_node(address, home, *flags, **variables):
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}"]
+    command += ["--num-cpus=0", "--object-store-memory=90000000", "--disable-usage-stats", *flags]
+    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    return psutil.Popen(
+        command, env={**os.environ, "HOME": str(home), **variables}, stdout=subprocess.DEVNULL
+    )
+
+
+def environments(client, resources):
+    job = client.submit(document(resources=resources))
+
+    def workers():
+        status = job.status()
+        assert not status.ended, status.reason
+        return status.workers
+
+    found = [psutil.Process(worker.pid).environ() for worker in wait_for(workers)]
+    job.stop(now=True)
+    job.wait(120)
+    return [
+        {k: v for k, v in each.items() if k.startswith(("CUDA_", "TPU_", "MEGASCALE_"))} for each in found
+    ]
+
+
+def main(home):
+    nodes = []
+    with contextlib.closing(EmbeddedRay(1, accelerators=False)) as ray:
+        address = ray.address()
+        try:
+            nodes.append(start_node(address, home, "--num-gpus=4", "--labels=ray.io/accelerator-type=H100"))
+            for name, worker in [("b", "1"), ("a", "1"), ("a", "0"), ("b", "0")]:
+                slice_ = {"TPU_NAME": name, "TPU_WORKER_ID": worker, "TPU_TOPOLOGY": "2x4"}
+                slice_ |= {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "MEGASCALE_SLICE_ID": "stale"}
+                nodes.append(start_node(address, home, "--num-gpus=0", '--resources={"TPU": 4}', **slice_))
+            with Serve(home, "--ray-address", address) as serve:
+                wait_for(lambda: len(serve.client.cluster().nodes) == 6)
+                print(json.dumps({name: environments(serve.client, asked) for name, asked in JOBS.items()}))
+        finally:
+            for node in nodes:
+                for process in (*node.children(recursive=True), node):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

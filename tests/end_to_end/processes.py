@@ -1,0 +1,76 @@
+"""Real services and runs, each in a process of its own."""
+
+import contextlib
+import json
+import os
+import subprocess
+
+import psutil
+
+from meshwright_client import Client
+from tests.service.command_line import COMMAND
+from tests.service.fakes import document, wait_for
+
+ENDLESS = 1_000_000
+LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "_"]
+
+
+def tiny_job(steps=ENDLESS, hosts=2, **sections):
+    """Always the same shapes, and a schedule that does not depend on `steps`."""
+    return document(
+        training={"steps": steps, "batch_size": 4, "log_every_steps": 1, "precision": "f32"},
+        optimizer={"learning_rate": 3e-3, "decay_steps": 1000},
+        resources={"accelerator": "cpu", "hosts": hosts, "devices_per_host": 1},
+        **sections,
+    )
+
+
+def write_job(folder, job):
+    (folder / "job.json").write_text(json.dumps(job))
+    return folder / "job.json"
+
+
+def wait_past(job, step, attempt=1):
+    def is_past():
+        status = job.status()
+        assert not status.ended, status.reason
+        return status.state == "running" and status.attempt == attempt and status.step > step and status
+
+    return wait_for(is_past)
+
+
+def survivors(processes):
+    alive = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+class Serve:
+    """`meshwright serve`, on free ports."""
+
+    def __init__(self, home, *flags, **variables):
+        self.home = home
+        self.process = psutil.Popen(
+            [*COMMAND, "serve", "--port", "0", "--dashboard-port", "0", *flags],
+            env={**os.environ, "MESHWRIGHT_HOME": str(home), **variables},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def __enter__(self):
+        try:
+            line = next(line for line in self.process.stdout if line.startswith("Serving on"))
+        except BaseException:
+            self.process.kill()
+            raise
+        self.client = Client(line.split()[-1], (self.home / "token").read_text().strip())
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.process.kill()
+        self.process.communicate()

@@ -1,0 +1,128 @@
+"""Jobs on one shared service with an embedded Ray."""
+
+import os
+import signal
+import subprocess
+
+import httpx
+import psutil
+import pytest
+
+from tests.end_to_end.processes import Serve, survivors, tiny_job, wait_past, write_job
+from tests.service.command_line import COMMAND, meshwright, objects, one_line
+from tests.service.fakes import wait_for
+
+pytestmark = pytest.mark.processes
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Serve(tmp_path_factory.mktemp("home"), "--cpu-hosts", "2") as serve:
+        yield serve
+
+
+@pytest.fixture
+def serve(shared):
+    yield shared
+    for status in shared.client.jobs():
+        shared.client.job(status.id).stop(now=True)
+
+
+def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
+    path = write_job(tmp_path, tiny_job(steps=60, data={"eval_fraction": 0.001}))
+    job, *steps = objects(meshwright("submit", path, "--follow", "--json", MESHWRIGHT_HOME=serve.home))
+    assert [step["step"] for step in steps] == list(range(1, 61))
+    assert steps[-1]["eval_loss"] < steps[0]["loss"] - 1
+    job = serve.client.job(job["id"])
+    assert (job.status().state, job.status().mesh) == ("succeeded", {"data": 1, "fsdp": 2, "tensor": 1})
+    assert [checkpoint.step for checkpoint in job.checkpoints()] == [60]
+    job.delete(checkpoints=True)
+    assert list((serve.home / "checkpoints").glob(job.id)) == []
+
+
+def test_a_job_stopped_twice_and_taken_up_by_an_empty_store_has_the_uninterrupted_losses(serve, tmp_path):
+    # An epoch is 4 steps, so every stretch passes the end of one.
+    (tmp_path / "text.txt").write_text("".join(f"{number} squared is {number**2}. " for number in range(15)))
+    data = {"train": str(tmp_path / "text.txt")}
+    spec = tiny_job(hosts=1, data=data, checkpoint={"directory": str(tmp_path / "saved")})
+    job = serve.client.submit(spec)
+    wait_past(job, 5)
+    job.stop()
+    first = job.wait(120)
+    assert (first.state, job.checkpoints()[-1].step) == ("stopped", first.step)
+    job.resume()
+    wait_past(job, first.step + 5, attempt=2)
+    job.stop()
+    last = job.wait(120).step + 10
+
+    # `run` has a store of its own, even beside a service on the same home.
+    flags = ("--json", "--set", f"training.steps={last}")
+    alone = meshwright("run", write_job(tmp_path, spec), *flags, MESHWRIGHT_HOME=serve.home)
+    assert f"step {last - 10}" in alone.stderr
+    pieces = [(row.step, row.loss) for row in job.metrics()]
+    pieces += [(row["step"], row["loss"]) for row in objects(alone)]
+
+    whole = serve.client.submit(tiny_job(steps=last, hosts=1, data=data))
+    assert whole.wait(120).state == "succeeded"
+    assert pieces == [(row.step, row.loss) for row in whole.metrics()]
+
+
+def test_a_killed_worker_fails_the_job_by_its_rank_and_frees_the_hosts(serve):
+    job = serve.client.submit(tiny_job())
+    workers = [psutil.Process(worker.pid) for worker in wait_past(job, 0).workers]
+    environment = workers[0].environ()
+    assert environment["HOME"] == os.environ["HOME"]
+    assert "RAY_AUTH_TOKEN" not in environment
+    for process in (serve.process, workers[0].parent()):
+        assert not any("jaxlib" in region.path for region in process.memory_maps())
+    workers[1].kill()
+    status = job.wait(120)
+    assert (status.state, status.reason_code) == ("failed", "worker_died")
+    assert status.reason.startswith("Rank 1 on 127.0.0.1: The worker was killed by SIGKILL")
+    assert survivors(workers) == []
+    wait_for(lambda: serve.client.cluster().nodes[0].free_cpu_hosts == 2)
+
+
+def test_a_worker_ends_with_its_agent(serve):
+    job = serve.client.submit(tiny_job())
+    workers = [psutil.Process(worker.pid) for worker in wait_for(lambda: job.status().workers)]
+    workers[1].parent().kill()
+    status = job.wait(120)
+    assert (status.reason_code, status.reason[:6]) == ("host_lost", "Rank 1")
+    wait_for(lambda: not survivors(workers))
+
+
+def test_what_only_a_worker_can_find_wrong_is_still_bad_input(serve, tmp_path):
+    (tmp_path / "a-file").touch()
+    job = serve.client.submit(tiny_job(steps=1, checkpoint={"directory": str(tmp_path / "a-file" / "below")}))
+    assert "checkpoint.directory" in one_line(
+        meshwright("watch", job.id, "--json", MESHWRIGHT_HOME=serve.home), 2
+    )
+    assert job.status().attempt == 0
+
+
+def test_a_job_that_the_embedded_ray_can_never_serve_is_refused(serve, tmp_path):
+    result = meshwright("submit", write_job(tmp_path, tiny_job(hosts=4)), MESHWRIGHT_HOME=serve.home)
+    assert "resources.hosts: the job needs 4 cpu hosts, and the cluster has 2" in one_line(result, 2)
+
+
+def test_run_shows_its_dashboard_and_on_ctrl_c_saves_and_leaves_no_process(tmp_path):
+    command = [*COMMAND, "run", write_job(tmp_path, tiny_job())]
+    environment = {**os.environ, "MESHWRIGHT_HOME": str(tmp_path)}
+    run = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    try:
+        link = run.stdout.readline().removeprefix("Dashboard: ").strip()
+        next(line for line in run.stdout if line.startswith("step"))
+        assert "running" in httpx.get(link, follow_redirects=True, trust_env=False).text
+        family = run.children(recursive=True)
+        assert sum("meshwright.worker" in process.cmdline() for process in survivors(family)) == 2
+        os.killpg(run.pid, signal.SIGINT)
+        output = run.stdout.read()
+        assert run.wait() == 0
+    finally:
+        for process in survivors([run]):
+            process.kill()
+    assert survivors(family) == []
+    (manifest,) = tmp_path.glob("checkpoints/*/*/*/manifest.json")
+    assert f"stopped at step {int(manifest.parent.name.removeprefix('step-'))} " in output
+    assert f"--set checkpoint.directory={manifest.parents[2]}" in output

@@ -1,0 +1,76 @@
+"""What needs a network namespace or a build."""
+
+import ipaddress
+import json
+import os
+import re
+import site
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.end_to_end.processes import LOOPBACK_ONLY, tiny_job, write_job
+from tests.service.command_line import COMMAND, objects
+
+pytestmark = [pytest.mark.system, pytest.mark.processes]
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def test_run_binds_and_connects_to_loopback_alone(tmp_path):
+    trace = ["strace", "-f", "--seccomp-bpf", "-o", tmp_path / "trace", "-e", "trace=bind,connect,sendto"]
+    # The namespace's own interface and route, which lead nowhere, tempt anything that looks for a way out.
+    network = "ip link add out type veth peer name end && ip address add 192.0.2.2/24 dev out && "
+    network += 'ip link set out up && ip link set end up && ip route add default via 192.0.2.1 && exec "$@"'
+    job = write_job(tmp_path, tiny_job(steps=5))
+    run(*LOOPBACK_ONLY, "sh", "-c", network, "_", *trace, *COMMAND, "run", job)
+    calls = re.findall(
+        r'htons\((\d+)\),[^}]*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text()
+    )
+    assert len(calls) > 20
+    addresses = {ipaddress.ip_address(host.removeprefix("::ffff:")) for _, host in calls}
+    assert [address for address in addresses if not address.is_loopback] == []
+    assert "53" not in {port for port, _ in calls}  # A resolver on loopback would pass the question on.
+
+
+def test_a_wheel_runs_a_job_from_outside_the_checkout(tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv" / "bin" / "python"
+    run(python, "-m", "pip", "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl"))
+    # A folder in a .pth file lends its packages, but not its own .pth files, which lead to the checkout.
+    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "venv"}))
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    outside = {
+        "cwd": tmp_path,
+        "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+    }
+    for name in ("meshwright", "meshwright_service", "meshwright_client", "meshwright_protos"):
+        assert run(python, "-c", f"import {name}; print({name}.__file__)", **outside).stdout.startswith(
+            str(packages)
+        )
+    for data in ("meshwright_service/dashboard/templates/job.html", "meshwright_protos/v1/job.schema.json"):
+        assert (packages / data).exists()
+    result = run(
+        python.with_name("meshwright"), "run", write_job(tmp_path, tiny_job(steps=5)), "--json", **outside
+    )
+    assert [row["step"] for row in objects(result)] == [1, 2, 3, 4, 5]
+
+
+def test_workers_get_the_gpus_and_tpu_slices_that_ray_declares(tmp_path):
+    result = run(*LOOPBACK_ONLY, sys.executable, "-m", "tests.end_to_end.declared_chips", tmp_path, cwd=ROOT)
+    found = json.loads(result.stdout.splitlines()[-1])
+    gpus = [worker["CUDA_VISIBLE_DEVICES"].split(",") for worker in found["gpu"]]
+    assert ([len(each) for each in gpus], sorted(gpus[0] + gpus[1])) == ([2, 2], ["0", "1", "2", "3"])
+    keys = ("TPU_NAME", "TPU_WORKER_ID", "MEGASCALE_SLICE_ID", "MEGASCALE_NUM_SLICES")
+    places = [" ".join(worker[key] for key in keys) for worker in found["tpu"]]
+    assert places == ["a 0 0 2", "a 1 0 2", "b 0 1 2", "b 1 1 2"]
