@@ -17,9 +17,12 @@ JOBS = {
     "gpu": {"accelerator": "h100", "hosts": 2, "devices_per_host": 2},
     "tpu": {"accelerator": "v5e", "topology": "2x4", "slices": 2},
 }
+HOSTS = (f"127.0.0.{number}" for number in range(2, 255))
 
 
 def start_node(address, home, *flags, **variables):
+    variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # The embedded head turns several nodes off.
+    flags += (f"--node-ip-address={next(HOSTS)}",)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}"]
     command += ["--num-cpus=0", "--object-store-memory=90000000", "--disable-usage-stats", *flags]
     command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
@@ -46,17 +49,23 @@ def environments(client, resources):
 
 def main(home):
     nodes = []
-    with contextlib.closing(EmbeddedRay(1, accelerators=False)) as ray:
-        address = ray.address()
+
+    def add_node(*flags, **variables):
+        # One at a time: nodes that start together on one machine choose the same socket names.
+        nodes.append(start_node(address, home, *flags, **variables))
+        wait_for(lambda: len(serve.client.cluster().nodes) == len(nodes) + 1, seconds=60)
+
+    with (
+        contextlib.closing(EmbeddedRay(1, accelerators=False)) as ray,
+        Serve(home, "--ray-address", address := ray.address()) as serve,
+    ):
         try:
-            nodes.append(start_node(address, home, "--num-gpus=4", "--labels=ray.io/accelerator-type=H100"))
+            add_node("--num-gpus=4", "--labels=ray.io/accelerator-type=H100")
             for name, worker in [("b", "1"), ("a", "1"), ("a", "0"), ("b", "0")]:
-                slice_ = {"TPU_NAME": name, "TPU_WORKER_ID": worker, "TPU_TOPOLOGY": "2x4"}
-                slice_ |= {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "MEGASCALE_SLICE_ID": "stale"}
-                nodes.append(start_node(address, home, "--num-gpus=0", '--resources={"TPU": 4}', **slice_))
-            with Serve(home, "--ray-address", address) as serve:
-                wait_for(lambda: len(serve.client.cluster().nodes) == 6)
-                print(json.dumps({name: environments(serve.client, asked) for name, asked in JOBS.items()}))
+                variables = {"TPU_NAME": name, "TPU_WORKER_ID": worker, "TPU_TOPOLOGY": "2x4"}
+                variables |= {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "MEGASCALE_SLICE_ID": "stale"}
+                add_node("--num-gpus=0", '--resources={"TPU": 4}', **variables)
+            print(json.dumps({name: environments(serve.client, asked) for name, asked in JOBS.items()}))
         finally:
             for node in nodes:
                 for process in (*node.children(recursive=True), node):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from meshwright.events import Saved, Started
+from meshwright.events import Exited, Failed, Saved, Started
 from meshwright.spec import InputError
 from meshwright.storage import CheckpointDirectory, Manifest
 from meshwright_client import Checkpoint, ServiceError
@@ -89,6 +89,14 @@ def test_a_resume_that_cannot_work_is_refused_and_changes_nothing(served, tmp_pa
     with pytest.raises(ServiceError, match="no longer in"):
         job.resume()
     assert (job.status().state, job.spec()) == ("succeeded", before)
+
+
+def test_a_job_that_did_not_match_its_directory_can_be_put_right(served, tmp_path):
+    saved_job(served, tmp_path / "c")
+    job = served.client.submit(document(model={"layers": 2}, checkpoint={"directory": str(tmp_path / "c")}))
+    served.gang(job, "prepare").emit(Failed("bad_input", "model.layers: it was 1."), Exited(2))
+    job.wait(60)
+    assert job.resume({"model.layers": 1}).status.state == "preparing"
 
 
 def test_checkpoints_come_from_the_directory_where_it_is_visible(served, tmp_path):

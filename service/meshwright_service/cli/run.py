@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import shlex
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ def run(path: Path, overrides: dict[str, Any], json_output: bool) -> int:
     cpu_hosts = _cpu_hosts(spec)
     token, note = secrets.token_urlsafe(18), tell if json_output else say
     with (
+        # Ray prints its warnings on the standard output of the process that joined it.
+        contextlib.redirect_stdout(sys.stderr if json_output else sys.stdout),
         tempfile.TemporaryDirectory(prefix="meshwright-run-") as scratch,
         Home(Path(scratch)) as folder,
         Ports("127.0.0.1", 0, 0) as ports,

@@ -33,7 +33,8 @@ def say_json(values: Mapping[str, Any]) -> None:
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in values.items()
     }
-    print(json.dumps(finite), flush=True)
+    # The real one, since `run` sends whatever else is printed to standard error.
+    print(json.dumps(finite), file=sys.__stdout__, flush=True)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -73,7 +73,9 @@ class Jobs:
             before, requested = parse_job(job.spec), apply_overrides(job.requested, overrides)
             admission.parse_object("the changed job", json.dumps(requested))
             spec = admission.fit(requested, self._cluster.capacity(), before)
-            has_work = await self._on_disk(functools.partial(checkpoints.has_starting_point, step), job)
+            found = await self._on_disk(functools.partial(checkpoints.has_starting_point, step), job)
+            # A job that never trained may have been refused for not matching what its directory holds.
+            has_work = found and job.attempt > 0
             # The default follows --storage, which may have changed since.
             directory = spec.checkpoint.directory or before.checkpoint.directory
             if has_work and directory != before.checkpoint.directory:
