@@ -1,7 +1,25 @@
-"""Meshes, layouts, and placing arrays on them."""
+"""Meshes, layouts, and placing pytrees on them."""
 
-from meshwright.sharding.layout import Axes, Layout, active_layout, constrain
+from meshwright.sharding.annotations import Weight
+from meshwright.sharding.choice import Rules, shardings_for
+from meshwright.sharding.init import init_sharded
+from meshwright.sharding.layout import Axes, Layout, constrain
 from meshwright.sharding.mesh import make_mesh
-from meshwright.sharding.trees import Weight, shardings_for
+from meshwright.sharding.placement import reshard, shard_batch
+from meshwright.sharding.table import describe
+from meshwright.sharding.vmap import sharded_vmap
 
-__all__ = ["Axes", "Layout", "Weight", "active_layout", "constrain", "make_mesh", "shardings_for"]
+__all__ = [
+    "Axes",
+    "Layout",
+    "Rules",
+    "Weight",
+    "constrain",
+    "describe",
+    "init_sharded",
+    "make_mesh",
+    "reshard",
+    "shard_batch",
+    "sharded_vmap",
+    "shardings_for",
+]

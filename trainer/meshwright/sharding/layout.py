@@ -6,23 +6,22 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-Axes = tuple[str | None, ...]
-"""A logical name for each dimension of an array."""
+Part = str | tuple[str, ...] | None
+"""What one dimension is split by."""
 
-RULES = {
-    "batch": ("data", "fsdp"),
-    "embed": ("fsdp",),
-    "heads": ("tensor",),
-    "kv_heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
-}
+Axes = tuple[Part, ...]
+"""For each dimension of an array, a logical axis, or a mesh axis, or several, or None."""
 
 _active: ContextVar["Layout | None"] = ContextVar("layout", default=None)
+
+
+def names_in(part: Any) -> tuple[str, ...]:
+    return (part,) if isinstance(part, str) else tuple(part or ())
 
 
 @dataclass(frozen=True)
@@ -33,23 +32,50 @@ class Layout:
     split in a weight, and whole in an activation, where `batch` comes first.
     """
 
-    mesh: Mesh
-    rules: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=lambda: RULES)
+    mesh: Mesh | AbstractMesh
+    table: Mapping[str, tuple[str, ...]]
 
-    def mesh_axes(self, axis: str | None) -> tuple[str, ...]:
-        """The mesh axes, larger than 1, that a logical axis asks for."""
-        return tuple(name for name in self.rules.get(axis or "", ()) if self.mesh.shape.get(name, 1) > 1)
+    @classmethod
+    def of(cls, mesh: Mesh | AbstractMesh) -> "Layout":
+        """The usual table. On a mesh of the user's own, `batch` and `model` stand in for our axes."""
 
-    def shards(self, axis: str) -> int:
-        return math.prod(self.mesh.shape[name] for name in self.mesh_axes(axis))
+        def present(*names: str) -> tuple[str, ...]:
+            return tuple(name for name in names if name in mesh.axis_names)
+
+        tensor = present("tensor", "model")[:1]
+        batch = present("batch", "data", "fsdp") or tuple(n for n in mesh.axis_names[:1] if n not in tensor)
+        table: dict[str, tuple[str, ...]] = {name: (name,) for name in mesh.axis_names}
+        table |= dict.fromkeys(("layers", "sequence", "head", "norm"), ())
+        table |= dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), tensor)
+        return cls(mesh, table | {"batch": batch, "embed": present("fsdp")})
+
+    def with_axes(self, **table: tuple[str, ...]) -> "Layout":
+        return dataclasses.replace(self, table={**self.table, **table})
+
+    def gathered(self) -> "Layout":
+        """The layout of weights while they are used: whole along the mesh axes that split the batch."""
+        batch = self.table["batch"]
+        return self.with_axes(
+            **{axis: tuple(name for name in names if name not in batch) for axis, names in self.table.items()}
+        )
+
+    def mesh_axes(self, part: Part) -> tuple[str, ...]:
+        """The mesh axes, larger than 1, that a dimension asks for."""
+        wanted = (name for axis in names_in(part) for name in self.table.get(axis, ()))
+        return tuple(dict.fromkeys(name for name in wanted if self.mesh.shape[name] > 1))
+
+    def shards(self, part: Part) -> int:
+        return self.size(self.mesh_axes(part))
+
+    def size(self, mesh_axes: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[name] for name in mesh_axes)
 
     def spec(self, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
         used: set[str] = set()
         parts = []
         for axis, size in zip(axes, shape, strict=True):
             names = tuple(name for name in self.mesh_axes(axis) if name not in used)
-            if size % math.prod(self.mesh.shape[name] for name in names):
-                names = ()
+            names = () if size % self.size(names) else names
             used.update(names)
             parts.append(names or None)
         return PartitionSpec(*parts)
@@ -58,16 +84,23 @@ class Layout:
         """With no arguments, a copy on every device."""
         return NamedSharding(self.mesh, self.spec(axes, shape))
 
-    def gathered(self) -> "Layout":
-        """The layout of weights while they are used: whole along the mesh axes that split the batch."""
-        batch = self.rules["batch"]
-        rules = {
-            axis: tuple(name for name in names if name not in batch) for axis, names in self.rules.items()
-        }
-        return dataclasses.replace(self, rules=rules)
-
     def constrain(self, x: jax.Array, axes: Axes) -> jax.Array:
-        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(axes, x.shape))
+        return self.pin(x, self.spec(axes, x.shape))
+
+    def pin(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Moves `x` in whichever mode is being traced. Under `shard_map` a value is already in its place."""
+        if self.mesh.size == 1:
+            return x
+        context = jax.sharding.get_abstract_mesh()
+        mesh = self.mesh if context.empty else context
+
+        def over(names: Sequence[str]) -> NamedSharding:
+            parts = (tuple(name for name in names_in(part) if name in names) or None for part in spec)
+            return NamedSharding(mesh, PartitionSpec(*parts))
+
+        if mesh.explicit_axes:
+            x = jax.sharding.reshard(x, over(mesh.explicit_axes))
+        return jax.lax.with_sharding_constraint(x, over(mesh.auto_axes)) if mesh.auto_axes else x
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -79,11 +112,22 @@ class Layout:
             _active.reset(token)
 
 
-def active_layout() -> Layout | None:
-    return _active.get()
+def constrain(x: jax.Array, *axes: Part) -> jax.Array:
+    """Pins a value by its logical axes, one for each dimension. With no mesh it does nothing.
 
+    The mesh is the job's, or the one from `jax.set_mesh`, or the one that `x` was computed on.
 
-def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-    """Pins a value by its logical axes. With no active layout it does nothing."""
-    layout = active_layout()
-    return x if layout is None else layout.constrain(x, axes)
+    >>> hidden = constrain(x @ w, "batch", None, "mlp")
+    """
+    if len(axes) != x.ndim:
+        raise ValueError(f"constrain got {len(axes)} axes, {axes}, for an array of shape {x.shape}.")
+    if (layout := _active.get()) is None:
+        sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+        mesh = jax.sharding.get_abstract_mesh()
+        if (mesh := getattr(sharding, "mesh", mesh) if mesh.empty else mesh).empty:
+            return x
+        layout = Layout.of(mesh)
+    known = {*layout.table, "data", "fsdp", "tensor"}
+    for name in (name for part in axes for name in names_in(part) if name not in known):
+        raise ValueError(f"constrain: the axis {name!r} is not known. Use None or one of {sorted(known)}.")
+    return layout.constrain(x, axes)

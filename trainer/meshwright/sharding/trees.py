@@ -1,28 +1,103 @@
-"""Shardings for whole pytrees."""
+"""Pytrees as users have them: NNX, Linen and Equinox models, with arrays among other things."""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
-from meshwright.sharding.layout import Layout
+from meshwright.sharding.annotations import is_box
 
 
-class Weight(nnx.Param):
-    """A parameter that names its logical axes: `Weight(array, axes=("embed", "mlp"))`.
+@dataclass(frozen=True)
+class Leaf:
+    """An array, and where it stands in its tree."""
 
-    Stacking layers adds leading dimensions, which `axes` does not name and which are never split.
+    path: tuple[str, ...]
+    value: Any
+    box: Any = None
+    """The NNX variable or Linen box around it."""
+    optax_depth: int = 0
+    """How much of the path leads through Optax's own state. The rest is the path of a parameter."""
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.path)
+
+    @property
+    def label(self) -> str:
+        return self.name or "the array"
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc" or jax.numpy.issubdtype(value.dtype, jax.numpy.number)
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
+def is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+class Skeleton:
+    """A tree taken apart into `leaves`, its arrays, and all else, which `fill` puts back around new ones.
+
+    An NNX variable that stands in two places is one leaf, so tied weights stay tied.
     """
 
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+        self.leaves = list(_walk(tree, (), None, 0, set()))
 
-def shardings_for(tree: Any, layout: Layout) -> Any:
-    """A sharding for each array. Gradients and moments mirror the weights, so they inherit their axes."""
+    @property
+    def arrays(self) -> list[Any]:
+        return [leaf.value for leaf in self.leaves]
 
-    def place(node: Any) -> Any:
-        if not isinstance(node, Weight):
-            return layout.sharding()
-        return jax.tree.map(
-            lambda x: layout.sharding((None,) * (x.ndim - len(node.axes)) + node.axes, x.shape), node
-        )
+    def fill(self, arrays: Sequence[Any], *, only: bool = False) -> Any:
+        """With `only`, all that is no array becomes None, which leaves a tree that `jit` and Optax take."""
+        assert len(arrays) == len(self.leaves)
+        remaining, variables = iter(arrays), {}
 
-    return jax.tree.map(place, tree, is_leaf=lambda node: isinstance(node, Weight))
+        def replace(value: Any) -> Any:
+            return next(remaining) if is_array(value) else None if only else value
+
+        def visit(node: Any) -> Any:
+            if not isinstance(node, nnx.Variable):
+                return replace(node)
+            if id(node) not in variables:
+                variables[id(node)] = jax.tree.map(replace, node)
+            elif only:
+                return None
+            return variables[id(node)]
+
+        return jax.tree.map(visit, self._tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def map_leaves(function: Callable[[Leaf], Any], tree: Any) -> Any:
+    skeleton = Skeleton(tree)
+    return skeleton.fill([function(leaf) for leaf in skeleton.leaves])
+
+
+def _is_optax_state(node: Any) -> bool:
+    return isinstance(node, tuple) and type(node).__module__.startswith("optax.")
+
+
+def _walk(node: Any, path: tuple[str, ...], box: Any, optax_depth: int, seen: set[int]) -> Iterator[Leaf]:
+    if isinstance(node, nnx.Variable):
+        if id(node) in seen:
+            return
+        seen.add(id(node))
+    box = node if is_box(node) else box
+    optax_depth = len(path) + 1 if _is_optax_state(node) else optax_depth
+
+    def stops_at(child: Any) -> bool:
+        return child is not node and (is_box(child) or _is_optax_state(child))
+
+    for keys, child in jax.tree.leaves_with_path(node, is_leaf=stops_at):
+        parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys[is_box(node) :])
+        if stops_at(child):
+            yield from _walk(child, path + parts, box, optax_depth, seen)
+        elif is_array(child):
+            yield Leaf(path + parts, child, box, optax_depth)

@@ -1,0 +1,102 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import meshwright as mw
+from tests.trainer.sharding.trees import assert_same_tree, batch_and_model_mesh, shard_shape
+
+RULES = {"^square$": ("tensor", "fsdp"), "^scanned$": (None, "fsdp", "tensor"), "^bias$": ("tensor",)}
+PARTS = {(128, 128): (64, 32), (3, 256, 128): (3, 64, 64), (128,): (64,)}
+
+
+def host_weights():
+    return {
+        name: np.ones(shape, "f4") for name, shape in zip(["square", "scanned", "bias"], PARTS, strict=True)
+    }
+
+
+def nnx_model():
+    model = nnx.Linear(64, 32, kernel_metadata={"out_sharding": ("embed", "mlp")}, rngs=nnx.Rngs(0))
+    return model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+
+
+def linen_model():
+    init = linen.with_logical_partitioning(linen.initializers.lecun_normal(), ("embed", "mlp"))
+    variables = linen.Dense(32, kernel_init=init).init(jax.random.key(0), jnp.ones(64))
+    return variables, optax.adam(1e-3).init(variables["params"])
+
+
+def equinox_model():
+    model = eqx.nn.MLP(512, 2, 32, 1, key=jax.random.key(0))
+    return model, optax.adam(1e-3).init(eqx.filter(model, eqx.is_array))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("init", "part"), [(nnx_model, (16, 16)), (linen_model, (16, 16)), (equinox_model, (32, 128))]
+)
+def test_a_model_and_its_moments_are_born_sharded_with_the_unsharded_values(init, part, mode):
+    mesh = mw.make_mesh(fsdp=4, tensor=2, mode=mode)
+
+    born = jax.tree.leaves(mw.init_sharded(init, mesh=mesh))
+
+    with nnx.use_eager_sharding(False):
+        assert_same_tree(born, jax.tree.leaves(eqx.filter_jit(init)()))
+    arrays = [leaf for leaf in born if isinstance(leaf, jax.Array)]
+    assert [shard_shape(array) for array in arrays if array.size > 1000] == [part] * 3
+    assert all(array.sharding.mesh == mesh for array in arrays)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "copies"),
+    [
+        (optax.adam(1e-3), 2),
+        (optax.MultiSteps(optax.chain(optax.clip(1), optax.adamw(1e-3), optax.ema(0.9)), 4), 4),
+        (optax.masked(optax.lion(1e-3), {"square": True, "scanned": False, "bias": False}), 1),
+        (optax.inject_hyperparams(optax.sgd)(learning_rate=0.1, momentum=0.9), 1),
+        (optax.contrib.muon(1e-3), 1),
+    ],
+    ids=["adam", "multisteps-chain", "masked", "injected", "muon"],
+)
+def test_the_state_of_any_optimizer_follows_its_parameters(optimizer, copies):
+    mesh = mw.make_mesh(fsdp=4, tensor=2)
+
+    from_the_host = mw.init_sharded(optimizer.init, host_weights(), mesh=mesh, rules=RULES)
+    from_the_mesh = mw.init_sharded(optimizer.init, mw.reshard(host_weights(), mesh, RULES), mesh=mesh)
+
+    for state in (from_the_host, from_the_mesh):
+        mirrors = [array for array in jax.tree.leaves(state) if array.shape in PARTS]
+        assert [array.shape for array in mirrors].count((128, 128)) == copies
+        assert [shard_shape(array) for array in mirrors] == [PARTS[array.shape] for array in mirrors]
+
+
+def test_adafactors_moments_keep_the_axis_that_they_do_not_average_over():
+    mesh, optimizer = mw.make_mesh(fsdp=4, tensor=2), optax.adafactor(1e-3)
+    weights = mw.reshard(host_weights(), mesh, RULES)
+
+    state = mw.init_sharded(optimizer.init, weights, mesh=mesh)[0]
+
+    # Which axis each keeps is read from what Optax does with a gradient that varies along one only.
+    by_row = {**host_weights(), "square": np.ones((128, 128), "f4") * np.arange(1, 129, dtype="f4")[:, None]}
+    probe = optimizer.update(by_row, optimizer.init(by_row), by_row)[1][0]
+    for field in ("v_row", "v_col"):
+        keeps_rows = np.ptp(getattr(probe, field)["square"]) > 1
+        assert shard_shape(getattr(state, field)["square"]) == ((64,) if keeps_rows else (32,))
+    assert {shard_shape(moment["scanned"]) for moment in (state.v_row, state.v_col)} == {(3, 64)}
+    assert shard_shape(state.v["bias"]) == (64,)
+
+
+def test_weights_that_pass_through_take_the_rules_of_the_result():
+    def init(weights, learning_rate):
+        return {"weights": weights, "state": optax.sgd(learning_rate, 0.9).init(weights), "name": "run"}
+
+    mesh = batch_and_model_mesh()
+    result = mw.init_sharded(init, host_weights(), 0.1, mesh=mesh, rules={"^weights/bias": ("batch",)})
+
+    assert result["name"] == "run"
+    assert shard_shape(result["weights"]["bias"]) == shard_shape(result["state"][0].trace["bias"]) == (64,)
+    assert shard_shape(result["state"][0].trace["scanned"]) == (3, 64, 128)

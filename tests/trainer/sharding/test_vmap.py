@@ -1,0 +1,92 @@
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import meshwright as mw
+from tests.trainer.training.hlo import collectives
+
+
+def collatz_steps(start):
+    def step(carry):
+        number, steps = carry
+        return jnp.where(number % 2, 3 * number + 1, number // 2), steps + 1
+
+    return jax.lax.while_loop(lambda carry: carry[0] != 1, step, (start, 0))[1]
+
+
+@pytest.mark.parametrize("size", [1, 8, 13])
+def test_any_batch_size_gives_vmaps_result_and_padding_never_loops_for_ever(size):
+    starts = np.arange(1, size + 1, dtype="i4")
+
+    np.testing.assert_array_equal(mw.sharded_vmap(collatz_steps)(starts), jax.vmap(collatz_steps)(starts))
+
+
+def test_each_device_runs_its_own_loop_with_no_collective():
+    compiled = jax.jit(mw.sharded_vmap(collatz_steps)).lower(jnp.arange(1, 33)).compile()
+
+    assert " while(" in compiled.as_text()
+    assert not collectives(compiled)
+    assert compiled.output_shardings.shard_shape((32,)) == (4,)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_axes_functions_keys_and_keywords_work_as_in_vmap(mode):
+    def function(pair, settings, key, *, shift):
+        value = settings["activation"](pair[0] @ pair[1]) * settings["scale"] + jax.random.normal(key) + shift
+        return {"value": value, "constant": 2.0, "shared": pair[1].sum()}
+
+    random = np.random.default_rng(0)
+    pair = (random.normal(size=(3, 5, 4)).astype("f4"), random.normal(size=(4, 2)).astype("f4"))
+    arguments = (pair, {"activation": jnp.tanh, "scale": 3}, jax.random.split(jax.random.key(0), 5))
+    axes = {"in_axes": ((1, None), None, 0), "out_axes": {"value": -1, "constant": 0, "shared": None}}
+    mesh = mw.make_mesh(2, 2, mode=mode)
+
+    actual = mw.sharded_vmap(function, **axes, mesh=mesh)(*arguments, shift=jnp.arange(5.0))
+
+    for name, wanted in jax.vmap(function, **axes)(*arguments, shift=jnp.arange(5.0)).items():
+        assert (actual[name].shape, actual[name].dtype) == (wanted.shape, wanted.dtype)
+        np.testing.assert_allclose(actual[name], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", [None, "auto", "explicit"])
+def test_it_works_under_jit_and_grad_and_in_a_mesh_context(mode):
+    def total(vmap, scale, xs):
+        return vmap(lambda x: jnp.sin(scale * x))(xs).sum()
+
+    xs = np.linspace(0, 1, 11, dtype="f4")
+    expected = jax.value_and_grad(total, 1)(jax.vmap, 2.0, xs)
+
+    with jax.set_mesh(mode and mw.make_mesh(2, 4, mode=mode)):
+        eager = jax.value_and_grad(total, 1)(mw.sharded_vmap, 2.0, xs)
+        compiled = jax.jit(jax.value_and_grad(total, 1), static_argnums=0)(mw.sharded_vmap, 2.0, xs)
+        plain = total(mw.sharded_vmap, 2.0, xs)
+
+    np.testing.assert_allclose([*eager, *compiled, plain], [*expected, *expected, expected[0]], rtol=1e-5)
+
+
+def test_a_second_call_is_not_traced_again():
+    traces = []
+    mapped = mw.sharded_vmap(lambda x, f: (traces.append(1), f(x))[1], in_axes=(0, None))
+
+    results = [
+        mapped(jnp.full(8, x), f)[0] for x, f in [(1.0, jnp.negative), (2.0, jnp.negative), (2.0, jnp.square)]
+    ]
+
+    assert (results, len(traces)) == ([-1, -2, 4], 2)
+
+
+def test_batches_of_different_sizes_are_named():
+    with pytest.raises(ValueError, match="argument 0 has 3, argument 1/y has 4"):
+        mw.sharded_vmap(lambda x, rest: x)(jnp.ones(3), {"y": jnp.ones(4)})
+
+
+def test_on_one_cpu_device_it_says_in_one_line_how_to_use_all_cores(monkeypatch):
+    devices = jax.devices()
+    monkeypatch.setattr(jax, "devices", lambda: devices[:1])
+    monkeypatch.setattr(os, "cpu_count", lambda: 12)
+
+    with pytest.warns(UserWarning, match="^[^\n]*with JAX_NUM_CPU_DEVICES=12[^\n]*$"):
+        assert mw.sharded_vmap(jnp.negative)(jnp.arange(3)).tolist() == [0, -1, -2]

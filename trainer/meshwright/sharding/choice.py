@@ -1,0 +1,143 @@
+"""Chooses a sharding for each array of a tree."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from meshwright.sharding.annotations import axes_of
+from meshwright.sharding.layout import Layout, names_in
+from meshwright.sharding.optimizer_state import Parameters
+from meshwright.sharding.trees import Leaf, Skeleton
+
+Rules = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
+
+MIN_BYTES = 65536
+
+
+def shardings_for(tree: Any, mesh: Mesh, rules: Rules = None, min_bytes: int = MIN_BYTES) -> Any:
+    """The tree with a `NamedSharding` in place of each array. The first of these that applies decides.
+
+    1. The state of an Optax optimizer follows its parameter.
+    2. Logical axes that the model gives. A rule whose value is a string maps one to a mesh axis.
+    3. The first rule whose pattern is found in the array's path, which is written like `layers/0/kernel`.
+    4. An array of at least `min_bytes` is split along its largest divisible dimension, over `fsdp` or else
+       the mesh's last axis.
+
+    >>> shardings_for(weights, mesh, {"up/kernel": ("fsdp", "tensor"), "bias": ()})
+    """
+    skeleton, chooser = Skeleton(tree), Chooser(mesh, rules, min_bytes)
+    return skeleton.fill([NamedSharding(mesh, spec) for spec in chooser.choose(skeleton.leaves)])
+
+
+class Chooser:
+    def __init__(self, mesh: Mesh, rules: Rules = None, min_bytes: int = MIN_BYTES) -> None:
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh: expected a jax.sharding.Mesh, got {type(mesh).__name__}.")
+        pairs = list(rules.items() if isinstance(rules, Mapping) else rules or ())
+        self._min_bytes = min_bytes
+        self._logical = {key: (axis,) for key, axis in pairs if isinstance(axis, str)}
+        for key, (axis,) in self._logical.items():
+            if axis not in mesh.axis_names:
+                raise ValueError(f"The rule {key!r} names {axis!r}, and the mesh has only {mesh.axis_names}.")
+        self.layout = Layout.of(mesh).with_axes(**self._logical)
+        self._by_path = [self._parse(key, axes) for key, axes in pairs if not isinstance(axes, str)]
+
+    def choose(self, leaves: Sequence[Leaf], fixed: Mapping[int, PartitionSpec] = {}) -> list[PartitionSpec]:
+        """`fixed` has the specs that are already settled, by the leaves' indices."""
+        self._check_each_rule_matches(leaves)
+        specs = dict(fixed)
+        for index, leaf in enumerate(leaves):
+            if index not in specs and not leaf.optax_depth:
+                specs[index] = self._own_spec(leaf)
+        parameters = Parameters((leaves[i], specs[i]) for i in sorted(specs) if not leaves[i].optax_depth)
+        for index, leaf in enumerate(leaves):
+            if index not in specs:
+                spec = parameters.spec_for(leaf)
+                specs[index] = self._lone_state_spec(leaf) if spec is None else spec
+        return [specs[index] for index in range(len(leaves))]
+
+    def _parse(self, key: str, axes: Any) -> tuple[re.Pattern[str], tuple[Any, ...]]:
+        try:
+            pattern = re.compile(key)
+        except re.error as error:
+            raise ValueError(f"The rule {key!r} is not a regular expression: {error}.") from None
+        axes = tuple(axes or ())
+        for name in (name for part in axes[axes[:1] == (...,) :] for name in names_in(part)):
+            if name not in self.layout.table:
+                raise ValueError(f"The rule {key!r} names {name!r}. Use one of {sorted(self.layout.table)}.")
+        return pattern, axes
+
+    def _known_axes(self, leaf: Leaf) -> tuple[Any, ...] | None:
+        """Names that mean nothing to us are as good as none. Otherwise they would replicate the model."""
+        axes = axes_of(leaf.box) if leaf.box is not None else None
+        if axes is None or len(axes) > leaf.value.ndim:
+            return None
+        names = [name for part in axes for name in names_in(part)]
+        return axes if not names or any(name in self.layout.table for name in names) else None
+
+    def _own_spec(self, leaf: Leaf) -> PartitionSpec:
+        shape = leaf.value.shape
+        if not shape:
+            return PartitionSpec()
+        if (axes := self._known_axes(leaf)) is not None:
+            return self.layout.spec((None,) * (len(shape) - len(axes)) + axes, shape)
+        for pattern, axes in self._by_path:
+            if pattern.search(leaf.name):
+                return self._ruled_spec(leaf, pattern.pattern, axes)
+        return self._default_spec(leaf)
+
+    def _lone_state_spec(self, leaf: Leaf) -> PartitionSpec:
+        """A rule for a parameter need not suit its state, such as Adafactor's, which has other shapes."""
+        try:
+            return self._own_spec(leaf)
+        except ValueError:
+            return self._default_spec(leaf)
+
+    def _ruled_spec(self, leaf: Leaf, rule: str, axes: tuple[Any, ...]) -> PartitionSpec:
+        shape, at_the_end = leaf.value.shape, axes[:1] == (...,)
+        axes = axes[at_the_end:]
+        where = f"{leaf.label}, of shape {shape}: the rule {rule!r}"
+        if len(axes) > len(shape):
+            raise ValueError(f"{where} is for {len(axes)} dimensions. Put a rule for this array before it.")
+        rest = (None,) * (len(shape) - len(axes))
+        parts = [self.layout.mesh_axes(part) for part in (rest + axes if at_the_end else axes + rest)]
+        for size, names in zip(shape, parts, strict=True):
+            if size % (ways := self.layout.size(names)):
+                raise ValueError(f"{where} cannot split {size} in {ways}, over {' and '.join(names)}.")
+        if len(used := sum(parts, ())) > len(set(used)):
+            raise ValueError(f"{where} uses a mesh axis twice.")
+        return PartitionSpec(*(names or None for names in parts))
+
+    def _default_spec(self, leaf: Leaf) -> PartitionSpec:
+        mesh, shape = self.layout.mesh, leaf.value.shape
+        axis = "fsdp" if "fsdp" in mesh.axis_names else mesh.axis_names[-1]
+        divisible = [index for index, size in enumerate(shape) if size % mesh.shape[axis] == 0]
+        is_small = math.prod(shape) * leaf.value.dtype.itemsize < self._min_bytes
+        if is_small or not divisible or mesh.shape[axis] == 1:
+            return PartitionSpec()
+        largest = max(divisible, key=shape.__getitem__)
+        return PartitionSpec(*(axis if index == largest else None for index in range(len(shape))))
+
+    def _check_each_rule_matches(self, leaves: Sequence[Leaf]) -> None:
+        named = {name for leaf in leaves for part in self._known_axes(leaf) or () for name in names_in(part)}
+        named |= {
+            name for _, axes in self._by_path for part in axes if part is not ... for name in names_in(part)
+        }
+        for key in self._logical.keys() - named - {"batch"}:
+            raise ValueError(
+                f"The rule {key!r} matches nothing: no array has that logical axis. For a rule on paths, "
+                f"give a tuple, such as {self._logical[key]}."
+            )
+        for pattern, _ in self._by_path:
+            matches = [leaf for leaf in leaves if pattern.search(leaf.name)]
+            if not matches:
+                some = ", ".join(leaf.label for leaf in leaves[:4])
+                raise ValueError(f"The rule {pattern.pattern!r} matches nothing. The paths are like {some}.")
+            if all(self._known_axes(leaf) is not None for leaf in matches):
+                raise ValueError(
+                    f"The rule {pattern.pattern!r} matches only arrays that name their own axes, such as "
+                    f"{matches[0].label}. Change those names, or map them to mesh axes."
+                )

@@ -1,0 +1,73 @@
+"""Putting arrays on a mesh."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from meshwright.sharding.choice import Chooser, Rules
+from meshwright.sharding.layout import Layout
+from meshwright.sharding.trees import Leaf, Skeleton, is_key, map_leaves
+
+
+def shard_batch(tree: Any, mesh: Mesh, per_host: bool = False) -> Any:
+    """Splits every array along axis 0, over `data` and `fsdp`, or else `batch`, or else the first axis.
+
+    Scalars are replicated. Each host gives the whole batch, or with `per_host` only its own part.
+
+    >>> shard_batch({"images": np.zeros((16, 8, 8)), "step": np.int32(0)}, mesh)["images"].sharding.spec
+    P(('data', 'fsdp'))
+    """
+    layout = Chooser(mesh).layout
+    rows = NamedSharding(mesh, PartitionSpec(layout.mesh_axes("batch") or None))
+    shards = layout.shards("batch")
+    if per_host:
+        shards = len({str(index) for index in rows.addressable_devices_indices_map((shards,)).values()})
+
+    def split(leaf: Leaf) -> jax.Array:
+        if not leaf.value.shape:
+            return place(leaf, layout.sharding())
+        if (size := leaf.value.shape[0]) % shards:
+            raise ValueError(
+                f"{leaf.label}, of shape {leaf.value.shape}: {size} rows cannot be split over {shards} "
+                f"devices. Use a multiple of {shards}, such as {size + -size % shards}."
+            )
+        return place(leaf, rows, is_local_part=per_host and not rows.is_fully_addressable)
+
+    return map_leaves(split, tree)
+
+
+def reshard(tree: Any, mesh: Mesh, rules: Rules = None) -> Any:
+    """Moves each array, from the host or from another mesh, to where `shardings_for` puts it."""
+    skeleton = Skeleton(tree)
+    specs = Chooser(mesh, rules).choose(skeleton.leaves)
+    placed = [
+        place(leaf, NamedSharding(mesh, spec)) for leaf, spec in zip(skeleton.leaves, specs, strict=True)
+    ]
+    return skeleton.fill(placed)
+
+
+def place(leaf: Leaf, sharding: NamedSharding, is_local_part: bool = False) -> jax.Array:
+    """Each device gets only its own shard. A host's array must be the same on every host, or its own part."""
+    value = leaf.value
+    if isinstance(value, jax.core.Tracer):
+        return Layout.of(sharding.mesh).pin(value, sharding.spec)
+    if isinstance(value, jax.Array) and (sharding.is_fully_addressable or not value.is_fully_addressable):
+        return jax.device_put(value, sharding)
+    # From here, `device_put` would send the whole array to every host to see that they agree.
+    whole = on_host(leaf)
+    if is_local_part:
+        placed = jax.make_array_from_process_local_data(sharding, whole)
+    else:
+        placed = jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index], whole.dtype)
+    return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(value)) if is_key(value) else placed
+
+
+def on_host(leaf: Leaf) -> np.ndarray:
+    """As NumPy, in the type that JAX would give it."""
+    value = np.asarray(jax.random.key_data(leaf.value) if is_key(leaf.value) else leaf.value)
+    narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    if value.dtype.kind in "iu" and narrowed is not value and (narrowed != value).any():
+        raise ValueError(f"{leaf.label} has integers that do not fit {narrowed.dtype}. Set JAX_ENABLE_X64=1.")
+    return narrowed

@@ -1,0 +1,230 @@
+"""`vmap` over all devices, with each running its own loops."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, take_current_trace
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from meshwright.sharding.mesh import as_auto
+from meshwright.sharding.placement import place
+from meshwright.sharding.trees import Leaf, is_array
+
+
+def sharded_vmap(
+    fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, mesh: Mesh | None = None
+) -> Callable[..., Any]:
+    """`jax.vmap(fn, in_axes, out_axes)`, with the batch shared out over a mesh, or over all devices.
+
+    The batch may have any size, and what is no array passes through unmapped. It compiles, as `jit` does.
+    Across hosts, each gives the whole batch and gets the whole result.
+
+    >>> sharded_vmap(lambda x, power: x**power, in_axes=(0, None))(jnp.arange(3), 2)
+    Array([0, 1, 4], dtype=int32)
+    """
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    compiled = jax.jit(functools.partial(_run, fn, out_axes), static_argnums=(0, 1, 2))
+
+    @functools.wraps(fn)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        context = jax.sharding.get_abstract_mesh()
+        inputs, arrays = _Structure.of((args, kwargs), (in_axes, 0), "in_axes")
+        _check_sizes((args, kwargs), inputs, arrays)
+        if _is_tracing():
+            chosen: Any = mesh or (context if not context.empty else _mesh_of(arrays) or _all_devices())
+            run = functools.partial(compiled, as_auto(chosen), inputs, False)
+            if context.explicit_axes or any(jax.typeof(x).sharding.mesh.explicit_axes for x in arrays):
+                with jax.sharding.use_abstract_mesh(chosen.abstract_mesh):
+                    return jax.sharding.auto_axes(run, out_sharding=PartitionSpec())(arrays).whole()
+            return run(arrays).whole()
+        chosen = mesh or (_all_devices() if context.empty else jax.sharding.get_mesh())
+        auto = as_auto(chosen)
+        with jax.set_mesh(None):
+            placed = [_onto(auto, array, axis) for array, axis in zip(arrays, inputs.axes, strict=True)]
+            result = compiled(auto, inputs, auto.is_multi_process, placed)
+        if chosen != auto:
+            result = jax.tree.map(lambda x: jax.device_put(x, NamedSharding(chosen, x.sharding.spec)), result)
+        return result.whole()
+
+    return mapped
+
+
+@dataclass(frozen=True)
+class _Static:
+    """Lets any value be part of a `jit` key. One that cannot be hashed counts by its identity."""
+
+    key: Any
+    value: Any = None
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Static) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @classmethod
+    def of(cls, value: Any) -> "_Static":
+        try:
+            hash(value)
+        except TypeError:
+            return cls(id(value), value)
+        return cls((type(value), value), value)
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """All of a tree but its arrays, and the axis that each of those is mapped along."""
+
+    treedef: Any
+    others: tuple[_Static | None, ...]
+    axes: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, tree: Any, axes: Any, name: str) -> tuple["_Structure", list[Any]]:
+        flat_axes: list[int | None] = []
+
+        def spread(axis: int | None, subtree: Any) -> None:
+            flat_axes.extend(axis for leaf in jax.tree.leaves(subtree) if is_array(leaf))
+
+        try:
+            jax.tree.map(spread, axes, tree, is_leaf=lambda axis: axis is None)
+        except ValueError as error:
+            raise ValueError(f"{name} does not match the values that it is for: {error}") from None
+        leaves, treedef = jax.tree.flatten(tree)
+        others = tuple(None if is_array(leaf) else _Static.of(leaf) for leaf in leaves)
+        return cls(treedef, others, tuple(flat_axes)), [leaf for leaf in leaves if is_array(leaf)]
+
+    def fill(self, arrays: list[Any]) -> Any:
+        remaining = iter(arrays)
+        return self.treedef.unflatten(
+            next(remaining) if other is None else other.value for other in self.others
+        )
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["structure"])
+@dataclass(frozen=True)
+class _Result:
+    structure: _Structure
+    arrays: list[Any]
+
+    def whole(self) -> Any:
+        return self.structure.fill(self.arrays)
+
+
+def _run(
+    fn: Callable[..., Any],
+    out_axes: Any,
+    mesh: Any,
+    inputs: _Structure,
+    gather: bool,
+    arrays: list[jax.Array],
+) -> _Result:
+    size = next(x.shape[axis] for x, axis in zip(arrays, inputs.axes, strict=True) if axis is not None)
+    share = -(-size // mesh.size)
+    # Padding repeats the last input, on which `fn` is known to end.
+    filled = np.minimum(np.arange(share * mesh.size), size - 1)
+
+    def batch_first(x: jax.Array, axis: int | None) -> jax.Array:
+        if axis is None:
+            return x
+        return jnp.moveaxis(x, axis, 0) if len(filled) == size else jnp.moveaxis(x, axis, 0)[filled]
+
+    def spec(axis: int | None) -> PartitionSpec:
+        return PartitionSpec() if axis is None else PartitionSpec(mesh.axis_names)
+
+    arrays = list(map(batch_first, arrays, inputs.axes))
+    program, outputs = _trace_one_share(fn, out_axes, inputs, arrays, share)
+    results = jax.shard_map(
+        lambda constants, arrays: jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))(*arrays),
+        mesh=mesh,
+        in_specs=(PartitionSpec(), [spec(axis) for axis in inputs.axes]),
+        out_specs=[spec(axis) for axis in outputs.axes],
+        check_vma=False,
+    )(program.consts, arrays)
+    results = [
+        x if axis is None else jnp.moveaxis(x[:size], 0, axis)
+        for x, axis in zip(results, outputs.axes, strict=True)
+    ]
+    if gather:
+        results = jax.lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))
+    return _Result(outputs, results)
+
+
+def _trace_one_share(
+    fn: Callable[..., Any], out_axes: Any, inputs: _Structure, arrays: list[jax.Array], share: int
+) -> tuple[ClosedJaxpr, _Structure]:
+    """`fn` is traced as if for one device. Inside `shard_map`, the checks in some solvers would fail."""
+    found: list[_Structure] = []
+
+    def one(*arrays: jax.Array) -> tuple[list[Any], list[Any]]:
+        args, kwargs = inputs.fill(list(arrays))
+        result = jax.tree.map(lambda x: jnp.asarray(x) if type(x) in _NUMBERS else x, fn(*args, **kwargs))
+        outputs, results = _Structure.of(result, out_axes, "out_axes")
+        found.append(outputs)
+        pairs = list(zip(results, outputs.axes, strict=True))
+        return [x for x, axis in pairs if axis is not None], [x for x, axis in pairs if axis is None]
+
+    def many(*arrays: jax.Array) -> list[jax.Array]:
+        in_axes = tuple(None if axis is None else 0 for axis in inputs.axes)
+        mapped, unmapped = map(iter, jax.vmap(one, in_axes, (0, None))(*arrays))
+        return [next(unmapped if axis is None else mapped) for axis in found[0].axes]
+
+    shapes = [
+        jax.ShapeDtypeStruct(
+            x.shape if axis is None else (share, *x.shape[1:]), x.dtype, weak_type=jax.typeof(x).weak_type
+        )
+        for x, axis in zip(arrays, inputs.axes, strict=True)
+    ]
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return jax.make_jaxpr(many)(*shapes), found[0]
+
+
+_NUMBERS = (bool, int, float, complex)
+
+
+def _check_sizes(tree: Any, inputs: _Structure, arrays: list[Any]) -> None:
+    paths = [path for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf)]
+    sizes: dict[int, str] = {}
+    for path, array, axis in zip(paths, arrays, inputs.axes, strict=True):
+        if axis is not None:
+            name = "argument " + jax.tree_util.keystr(path[1:], simple=True, separator="/")
+            if not -array.ndim <= axis < array.ndim:
+                raise ValueError(f"{name}, of shape {array.shape}, has no axis {axis}. Use None in in_axes.")
+            sizes.setdefault(array.shape[axis], name)
+    if len(sizes) != 1:
+        found = ", ".join(f"{name} has {size}" for size, name in sizes.items()) or "none is mapped"
+        raise ValueError(f"The mapped arrays must have one size along their axes, but {found}.")
+
+
+def _is_tracing() -> bool:
+    with take_current_trace() as trace:
+        pass
+    with jax.core.eval_context(), take_current_trace() as untraced:
+        return trace is not untraced
+
+
+def _mesh_of(arrays: list[Any]) -> AbstractMesh | None:
+    return next((mesh for x in arrays if not (mesh := jax.typeof(x).sharding.mesh).empty), None)
+
+
+def _onto(mesh: Mesh, array: Any, axis: int | None) -> Any:
+    is_split = axis is not None and array.shape[axis] % mesh.size == 0
+    spec = (
+        PartitionSpec(*[None] * ((axis or 0) % array.ndim), mesh.axis_names) if is_split else PartitionSpec()
+    )
+    return place(Leaf((), array), NamedSharding(mesh, spec))
+
+
+def _all_devices() -> Mesh:
+    devices, cores = jax.devices(), os.cpu_count() or 1
+    if len(devices) == 1 and devices[0].platform == "cpu" and cores > 1:
+        message = f"sharded_vmap has one device. To use all cores, start with JAX_NUM_CPU_DEVICES={cores}."
+        warnings.warn(message, stacklevel=3)
+    return Mesh(np.array(devices), ("batch",))
