@@ -33,7 +33,7 @@ class Contestant:
             env=os.environ | {"JAX_PLATFORMS": "cpu"},
         )
         self.about = self._read()
-        if self.about["parameters"] != spec.model.parameter_count:
+        if not spec.model or self.about["parameters"] != spec.model.parameter_count:
             raise SystemExit(
                 f"{module} has {self.about['parameters']} parameters, so it is not the same model."
             )
@@ -60,6 +60,7 @@ def race(spec: JobSpec, torch_python: str | None, rounds: int, steps: int) -> No
     }
     if torch_python:
         entries |= {f"PyTorch, {how}": (torch_python, "pytorch", how) for how in ("eager", "compiled")}
+    assert spec.data is not None
     tokens = spec.training.batch_size * spec.data.sequence_length
     speeds: dict[str, list[float]] = {name: [] for name in entries}
     with contextlib.ExitStack() as stack:

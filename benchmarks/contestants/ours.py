@@ -6,9 +6,9 @@ import jax
 
 from benchmarks.contestants.protocol import serve
 from meshwright.data import open_splits
-from meshwright.data.batches import training_batches
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
+from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
@@ -17,9 +17,8 @@ from meshwright.training.requests import Requests
 def main() -> None:
     spec = JobSpec.model_validate_json(sys.argv[1])
     program, training = Program(spec, make_mesh(devices=jax.devices()[:1])), spec.training
-    batches = training_batches(
-        open_splits(spec).train, training.seed, 0, training.steps, training.batch_size, program.batch_sharding
-    )
+    feed, _ = load_feeds(spec, program.task, open_splits(spec))
+    batches = feed.for_training(training.seed, 0, training.steps, training.batch_size, program.batch_sharding)
     goal = 0
     finished = run_steps(program, program.init(), batches, lambda step: step == goal, Requests)
 
@@ -28,7 +27,7 @@ def main() -> None:
         goal += steps
         return float(next(done for done in finished if done.step == goal).outcome.loss)
 
-    parameters = sum(array.size for array in jax.tree.leaves(program.abstract_state.parameters))
+    parameters = sum(array.size for array in program.states.model.arrays)
     serve(f"jax {jax.__version__}", parameters, run)
 
 

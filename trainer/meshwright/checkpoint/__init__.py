@@ -1,6 +1,7 @@
 """Saving and restoring a flat map of named arrays through Orbax."""
 
-from meshwright.checkpoint.restore import restore_arrays
-from meshwright.checkpoint.save import Saver
+from meshwright.checkpoint.parameters import restore
+from meshwright.checkpoint.reading import restore_arrays
+from meshwright.checkpoint.writing import Saver
 
-__all__ = ["Saver", "restore_arrays"]
+__all__ = ["Saver", "restore", "restore_arrays"]

@@ -17,6 +17,10 @@ def _checksum(array: jax.Array) -> jax.Array:
 
     The hash is one-to-one, so a change to any one word always shows.
     """
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], axis=-1)
+    elif array.dtype == bool:
+        array = array.astype(jnp.uint8)
     words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.dtype.itemsize, 4)}").astype(jnp.uint32)
     salt = jnp.uint32(0)
     for axis in range(words.ndim):

@@ -1,23 +1,31 @@
 """Restores onto any mesh. Each host reads only its own shards, and every value is checked."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
+from meshwright.checkpoint import stored
 from meshwright.checkpoint.checksum import checksums
-from meshwright.storage import Checkpoint, CheckpointError, Manifest
+from meshwright.storage import ArrayRecord, Checkpoint, CheckpointError
 
 
-def restore_arrays(checkpoint: Checkpoint, like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-    """`like` gives each array's shape, type and sharding. Every host must call this."""
+def restore_arrays(
+    checkpoint: Checkpoint, like: dict[str, jax.ShapeDtypeStruct], part: Collection[str] | None = None
+) -> dict[str, jax.Array]:
+    """`like` gives the shape, type and sharding of every array, or of those in `part`. On every host."""
     manifest = checkpoint.manifest()
-    _check_arrays(checkpoint.path, manifest, like)
+    records = {name: record for name, record in manifest.arrays.items() if part is None or name in part}
+    _check_arrays(checkpoint.path, records, like)
     for name, size in manifest.files.items():
         path = checkpoint.path / name
         if not path.is_file() or path.stat().st_size != size:
             raise _damaged(checkpoint.path, f"{name} is missing or has the wrong size")
-    arguments = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like))
+    wanted = {name: stored.abstract_stored(array) for name, array in like.items() if array.size}
+    placements = ocp.checkpoint_utils.construct_restore_args(wanted)
+    arguments = ocp.args.PyTreeRestore(wanted, placements, partial_restore=part is not None)
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as orbax:
             arrays = orbax.restore(checkpoint.arrays, args=arguments)
@@ -29,16 +37,21 @@ def restore_arrays(checkpoint: Checkpoint, like: dict[str, jax.ShapeDtypeStruct]
     for name, checksum in checksums(arrays).items():
         if any(int(shard.data) != manifest.arrays[name].checksum for shard in checksum.addressable_shards):
             raise _damaged(checkpoint.path, f"{name} does not match its checksum")
-    return arrays
+    return {
+        name: stored.from_stored(arrays[name], records[name])
+        if x.size
+        else jnp.zeros(x.shape, x.dtype, device=x.sharding)
+        for name, x in like.items()
+    }
 
 
-def _check_arrays(path: Path, manifest: Manifest, like: dict[str, jax.ShapeDtypeStruct]) -> None:
-    saved = {name: f"{record.dtype}{record.shape}" for name, record in manifest.arrays.items()}
-    wanted = {name: f"{array.dtype.name}{list(array.shape)}" for name, array in like.items()}
+def _check_arrays(path: Path, records: dict[str, ArrayRecord], like: dict[str, jax.ShapeDtypeStruct]) -> None:
+    saved = {name: f"{record.dtype}{record.shape}" for name, record in records.items()}
+    wanted = {name: f"{stored.dtype_name(array)}{list(array.shape)}" for name, array in like.items()}
     for name in sorted(saved.keys() | wanted.keys()):
         if saved.get(name) != wanted.get(name):
             raise CheckpointError(
-                f"{path} does not fit this job: {name} is {saved.get(name, 'absent')} there, "
+                f"{path} does not fit this model: {name} is {saved.get(name, 'absent')} there, "
                 f"and {wanted.get(name, 'absent')} here."
             )
 

@@ -6,6 +6,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from meshwright.checkpoint.checksum import checksums
+from meshwright.checkpoint.stored import dtype_name, to_stored
 from meshwright.events import Report, Saved
 from meshwright.spec import JobSpec
 from meshwright.storage import ArrayRecord, Checkpoint, CheckpointError, Claim, Manifest
@@ -31,14 +32,16 @@ class Saver:
         """Returns once the arrays are copied off the devices, so that the next step may overwrite them."""
         self.wait()
         checkpoint = self._claim.checkpoint(step)
-        sums = checksums(arrays)
+        stored = to_stored(arrays)
+        sums = checksums(stored)
         try:
-            self._orbax.save(checkpoint.arrays, args=ocp.args.PyTreeSave(arrays))
+            self._orbax.save(checkpoint.arrays, args=ocp.args.PyTreeSave(stored))
         except OSError as error:
             raise _failure(checkpoint, error) from error
+        sums = jax.device_get(sums)
         records = {
-            name: ArrayRecord(list(array.shape), array.dtype.name, int(sums[name].addressable_data(0)))
-            for name, array in arrays.items()
+            name: ArrayRecord(list(x.shape), dtype_name(x), int(sums.get(name, 0)))
+            for name, x in arrays.items()
         }
         self._pending = self._committer.submit(self._commit, checkpoint, data_position, records)
 

@@ -3,6 +3,8 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
 
 import grain
 import jax
@@ -10,6 +12,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from meshwright.data.rows import Batch, Rows
+from meshwright.sharding.placement import on_host
+from meshwright.sharding.trees import Leaf, is_array, is_key
+from meshwright.spec import InputError
+
+Batches = Generator[Any, None, None]
 
 _PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
 
@@ -29,42 +36,70 @@ def shuffled(count: int, seed: int) -> Callable[[int], int]:
     return row_at
 
 
-def training_batches(
-    rows: Rows, seed: int, position: int, count: int, size: int, sharding: NamedSharding
-) -> Generator[Batch, None, None]:
-    """`count` batches of `size` rows, going on from the `position`-th row of the shuffled order."""
-    row_at = shuffled(len(rows), seed)
-    return _batches(lambda index: rows[row_at(position + index)], count, size, sharding)
+@dataclass(frozen=True)
+class Feed:
+    """A source of batches. `read` maps row numbers to a pytree of arrays, and `rows` is None for no end."""
 
+    read: Callable[[np.ndarray], Any]
+    rows: int | None
 
-def held_out_batches(rows: Rows, size: int, sharding: NamedSharding) -> Generator[Batch, None, None]:
-    """Every row once. The last batch is filled with padding."""
-    padding = Batch.padding(len(rows[0].tokens))
-    return _batches(lambda i: rows[i] if i < len(rows) else padding, -(-len(rows) // size), size, sharding)
+    @classmethod
+    def of(cls, rows: Rows, multiple: int = 1) -> "Feed":
+        """Padding rows make the count a multiple of `multiple`."""
+        padding = Batch.padding(len(rows[0].tokens))
 
+        def read(numbers: np.ndarray) -> Batch:
+            chosen = (rows[number] if number < len(rows) else padding for number in numbers.tolist())
+            return Batch(*map(np.stack, zip(*chosen, strict=True)))
 
-def _batches(
-    row: Callable[[int], Batch], count: int, size: int, sharding: NamedSharding
-) -> Generator[Batch, None, None]:
-    # The sharding says which rows this host's devices hold. Its rank does not.
-    shares = {
-        device: range(size)[index[0]]
-        for device, index in sharding.addressable_devices_indices_map((size, 1)).items()
-        if index is not None
-    }
+        return cls(read, len(rows) + -len(rows) % multiple)
 
-    def load(number: int) -> Batch:
-        blocks = {
-            share: jax.tree.map(lambda *fields: np.stack(fields), *(row(number * size + i) for i in share))
-            for share in set(shares.values())
+    def first_row(self) -> Any:
+        return jax.tree.map(lambda x: x[0], self._checked([0]))
+
+    def for_training(
+        self, seed: int, position: int, count: int, size: int, sharding: NamedSharding
+    ) -> Batches:
+        """`count` batches of `size` rows, going on from the `position`-th row of the shuffled order."""
+        row_at = shuffled(self.rows, seed) if self.rows else int
+        return self._batches(lambda index: row_at(position + index), count, size, sharding)
+
+    def in_order(self, first: int, count: int, size: int, sharding: NamedSharding) -> Batches:
+        return self._batches(lambda index: first + index, count, size, sharding)
+
+    def _checked(self, rows: list[int]) -> Any:
+        def check(path: Any, value: Any) -> np.ndarray:
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            if not is_array(value) or is_key(value) or value.shape[:1] != (len(rows),):
+                found = (
+                    f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__
+                )
+                raise InputError(
+                    f"Task.batch: for {len(rows)} rows, {name or 'the batch'} is {found}. Return arrays of "
+                    "numbers, with the rows along axis 0."
+                )
+            return on_host(Leaf((name,), value))
+
+        return jax.tree.map_with_path(check, self.read(np.array(rows, np.int64)))
+
+    def _batches(
+        self, row_at: Callable[[int], int], count: int, size: int, sharding: NamedSharding
+    ) -> Batches:
+        # The sharding says which rows this host's devices hold. Its rank does not.
+        shares = {
+            device: range(size)[index[0]]
+            for device, index in sharding.addressable_devices_indices_map((size,)).items()
+            if index is not None
         }
 
         def place(*parts: np.ndarray) -> jax.Array:
             on_devices = jax.device_put(list(parts), list(shares))
             return jax.make_array_from_single_device_arrays((size, *parts[0].shape[1:]), sharding, on_devices)
 
-        return jax.tree.map(place, *(blocks[share] for share in shares.values()))
+        def load(number: int) -> Any:
+            blocks = {s: self._checked([row_at(number * size + i) for i in s]) for s in set(shares.values())}
+            return jax.tree.map(place, *(blocks[share] for share in shares.values()))
 
-    dataset = grain.MapDataset.range(count).map(load).to_iter_dataset(_PREFETCH)
-    with contextlib.closing(iter(dataset)) as batches:
-        yield from batches
+        dataset = grain.MapDataset.range(count).map(load).to_iter_dataset(_PREFETCH)
+        with contextlib.closing(iter(dataset)) as batches:
+            yield from batches

@@ -20,26 +20,31 @@ class Splits:
     """Of the training data."""
 
 
-def open_splits(spec: JobSpec) -> Splits:
-    """Tokenizes whatever the cache lacks."""
-    data, length = spec.data, spec.data.sequence_length
+def open_splits(spec: JobSpec) -> Splits | None:
+    """Tokenizes whatever the cache lacks. None for a job with no `data`."""
+    if (data := spec.data) is None:
+        return None
+    length, vocab_size = data.sequence_length, spec.model.vocab_size if spec.model else 256
     assert data.cache is not None
     held_out: Rows | None = None
     if data.eval == (RANDOM_DATA,):
-        held_out = RandomRows(1, _RANDOM_HELD_OUT_ROWS, length, spec.model.vocab_size)
+        held_out = RandomRows(1, _RANDOM_HELD_OUT_ROWS, length, vocab_size)
     elif data.eval:
         corpus = open_corpus("data.eval", data.eval, Path(data.cache))
         held_out = _not_empty("data.eval", PackedRows(corpus, 0, len(corpus.tokens), length))
     if data.train == (RANDOM_DATA,):
-        return Splits(
-            RandomRows(0, _RANDOM_TRAINING_ROWS, length, spec.model.vocab_size), held_out, RANDOM_DATA
-        )
+        return Splits(RandomRows(0, _RANDOM_TRAINING_ROWS, length, vocab_size), held_out, RANDOM_DATA)
     corpus = open_corpus("data.train", data.train, Path(data.cache))
     total = len(corpus.tokens)
     cut = total - round(total * data.eval_fraction)
     if data.eval_fraction:
         held_out = _not_empty("data.eval_fraction", PackedRows(corpus, cut, total, length))
     return Splits(_not_empty("data.train", PackedRows(corpus, 0, cut, length)), held_out, corpus.fingerprint)
+
+
+def fingerprint_of(splits: Splits | None) -> str:
+    """A task's own batches have none."""
+    return splits.fingerprint if splits else ""
 
 
 def _not_empty(key: str, rows: PackedRows) -> PackedRows:

@@ -1,7 +1,7 @@
 """The events. The lead is JAX's process 0, which on TPUs need not be rank 0."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -12,6 +12,7 @@ class FailureCode(StrEnum):
     NOT_FINITE = "not_finite"
     OUT_OF_MEMORY = "out_of_memory"
     CHECKPOINT = "checkpoint_error"
+    USER_ERROR = "user_error"
     INTERRUPTED = "interrupted"
     WORKER_ERROR = "worker_error"
 
@@ -37,10 +38,13 @@ class Step:
     step: int
     loss: float
     learning_rate: float
+    """NaN where a task's optimizer has a schedule of its own."""
     gradient_norm: float
     tokens_per_second: float
     mfu: float | None = None
     eval_loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """A task's own, and where it was evaluated also each as `eval_NAME`."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,13 @@ class Saved:
     path: str
     bytes: int
     kept: list[int]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a script returned, as JSON's types. From the lead, before `Finished`."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,8 @@ class Failed:
 
     code: str
     message: str
+    traceback: str = ""
+    """Of an error in the user's code."""
 
 
 @dataclass(frozen=True)
@@ -90,5 +103,5 @@ class Exited:
     status: int
 
 
-Event = Prepared | Started | Step | Saved | Notice | Finished | Failed | Output | Exited
+Event = Prepared | Started | Step | Saved | Result | Notice | Finished | Failed | Output | Exited
 Report = Callable[[Event], None]

@@ -26,15 +26,17 @@ class Group:
 @dataclass(frozen=True)
 class Assignment:
     action: Literal["prepare", "train"]
-    """`prepare` checks the files, tokenizes and resolves the spec, with no JAX. `train` does all of it."""
+    """`prepare` checks files and code, tokenizes and resolves, on no accelerator. `train` runs the job."""
     spec: dict[str, Any]
-    """It must have `checkpoint.directory` and `data.cache`, and for `prepare` also resolved resources."""
+    """With the default paths filled in, and for `prepare` also with resolved resources."""
     group: Group | None = None
     """None joins the group that Slurm, MPI or a TPU VM provides, if there is one."""
     from_step: int | None = None
     """Go on from this checkpoint instead of the newest, and set later ones aside."""
     compile_cache: str | None = None
     """The folder for compiled programs. JAX's own JAX_COMPILATION_CACHE_DIR wins over it."""
+    code: str | None = None
+    """Where the job's `code` folder is on this host. The spec has the path that it had for its author."""
     is_prepared: bool = True
     """Whether a `prepare` action has already told the user where the job goes on from."""
 

@@ -1,6 +1,7 @@
 """Runs a job's workers on this machine, with no service and no Ray."""
 
 import functools
+import os
 import queue
 from collections.abc import Generator, Iterator
 
@@ -9,7 +10,7 @@ from meshwright.hardware import CHIPS, local_platform
 from meshwright.launch.ambient import ambient_group
 from meshwright.launch.assignment import Assignment, Group
 from meshwright.launch.process import WorkerProcess, describe_exit, free_port
-from meshwright.spec import JobSpec, resolve_resources
+from meshwright.spec import InputError, JobSpec, resolve_resources
 
 _LOOPBACK = "127.0.0.1"
 
@@ -18,6 +19,13 @@ class LocalRun:
     """One worker for each CPU host. On accelerators, or under Slurm or MPI, one for this process."""
 
     def __init__(self, spec: JobSpec, compile_cache: str) -> None:
+        for name in spec.environment.secrets:
+            if name not in os.environ:
+                raise InputError(
+                    f"environment.secrets: {name} is not set. Export it before you start the job."
+                )
+        self._environment = {**os.environ, **spec.environment.variables}
+        self._secrets, self._can_save = spec.environment.secrets, not spec.script
         accelerator = spec.resources.accelerator
         groups: list[Group | None] = [None]
         if (
@@ -27,7 +35,14 @@ class LocalRun:
             size, coordinator = spec.resources.hosts or 1, f"{_LOOPBACK}:{free_port(_LOOPBACK)}"
             groups = [Group(rank, size, coordinator) for rank in range(size)]
         self._assignments = [
-            Assignment("train", spec.document(), group, compile_cache=compile_cache, is_prepared=False)
+            Assignment(
+                "train",
+                spec.document(),
+                group,
+                compile_cache=compile_cache,
+                code=spec.code,
+                is_prepared=False,
+            )
             for group in groups
         ]
         # SimpleQueue, because a signal handler may put into it. None asks for a stop.
@@ -42,7 +57,11 @@ class LocalRun:
         workers: list[WorkerProcess] = []
         try:
             for rank, assignment in enumerate(self._assignments):
-                workers.append(WorkerProcess(assignment, functools.partial(self._receive, rank)))
+                workers.append(
+                    WorkerProcess(
+                        assignment, functools.partial(self._receive, rank), self._environment, self._secrets
+                    )
+                )
             yield from self._follow(workers)
         finally:
             for worker in workers:
@@ -53,12 +72,12 @@ class LocalRun:
 
     def _follow(self, workers: list[WorkerProcess]) -> Iterator[Event]:
         # In another launcher's group the lead is elsewhere, so `Started` may never come here.
-        can_save, is_stopping = self._assignments[0].group is None, False
+        has_started, is_stopping = self._assignments[0].group is None, False
         finished: dict[int, Finished] = {}
         running = len(workers)
         while running:
             if (item := self._inbox.get()) is None:
-                if is_stopping or not can_save:
+                if is_stopping or not (has_started and self._can_save):
                     yield Failed(FailureCode.INTERRUPTED, "Interrupted without a new checkpoint.")
                     return
                 is_stopping = True
@@ -77,6 +96,6 @@ class LocalRun:
                     yield event
                     return
                 case _, event:
-                    can_save = can_save or isinstance(event, Started)
+                    has_started = has_started or isinstance(event, Started)
                     yield event
         yield finished[0]

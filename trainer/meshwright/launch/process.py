@@ -8,10 +8,12 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import IO
 
 from meshwright.events import Exited, Output, Report, decode
 from meshwright.launch.assignment import EVENTS_DESCRIPTOR, Assignment
+from meshwright.launch.redaction import Redactor
 
 _LONGEST_OUTPUT_LINE = 16 * 1024
 # Printed for each device and each group of CPU devices, with no way to turn it off.
@@ -26,10 +28,19 @@ class WorkerProcess:
     """
 
     def __init__(
-        self, assignment: Assignment, report: Report, environment: Mapping[str, str] | None = None
+        self,
+        assignment: Assignment,
+        report: Report,
+        environment: Mapping[str, str] | None = None,
+        secrets: Collection[str] = (),
     ) -> None:
-        """`environment` is the worker's whole environment. By default it is this process's."""
+        """`environment` is the worker's whole environment. By default it is this process's.
+
+        The values of the variables that `secrets` names are taken out of all that is reported.
+        """
+        environment = environment or os.environ
         self._report = report
+        self._redactor = Redactor({name: environment[name] for name in secrets if name in environment})
         self._input_lock = threading.Lock()
         events, events_in_child = os.pipe()
         try:
@@ -39,7 +50,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={**(environment or os.environ), EVENTS_DESCRIPTOR: str(events_in_child)},
+                env={**environment, EVENTS_DESCRIPTOR: str(events_in_child)},
                 pass_fds=[events_in_child],
                 # Ctrl-C goes to the parent alone, which decides what it means.
                 start_new_session=True,
@@ -76,7 +87,7 @@ class WorkerProcess:
         with open(events, encoding="utf-8") as lines:
             for line in lines:
                 if line.endswith("\n") and (event := decode(line)) is not None:
-                    self._report(event)
+                    self._report(self._redactor.event(event))
         status = self._child.wait()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)  # Whatever the worker itself started.
@@ -90,8 +101,17 @@ class WorkerProcess:
         assert self._child.stdout is not None
         with self._child.stdout as output:
             while line := output.readline(_LONGEST_OUTPUT_LINE):
+                if len(line) == _LONGEST_OUTPUT_LINE and not line.endswith(b"\n"):
+                    line = self._cut_short(line, output)
                 if not _GLOO_GREETING.search(line):
-                    self._report(Output(line.decode(errors="replace").rstrip("\r\n")))
+                    self._report(Output(self._redactor.text(line.decode(errors="replace").rstrip("\r\n"))))
+
+    def _cut_short(self, start: bytes, output: IO[bytes]) -> bytes:
+        """Drops the rest of a long line, and with it the start of any secret that the cut runs through."""
+        while (rest := output.readline(_LONGEST_OUTPUT_LINE)) and not rest.endswith(b"\n"):
+            pass
+        text = self._redactor.text(start.decode(errors="replace"))
+        return f"{text[: max(len(text) - self._redactor.longest, 0)]} [cut short]".encode()
 
 
 def describe_exit(status: int) -> str:

@@ -25,7 +25,7 @@ class Attention(nnx.Module):
         query = ops.rotate(ops.contract(x, self.query), rotation)
         key = ops.rotate(ops.contract(x, self.key), rotation)
         value = ops.contract(x, self.value)
-        return ops.contract(ops.attend(query, key, value, segment_ids), self.output)
+        return ops.contract(ops.attend(query, key, value, segment_ids), self.output, inputs=2)
 
 
 class Mlp(nnx.Module):

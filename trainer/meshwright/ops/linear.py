@@ -1,46 +1,78 @@
 """Matrix products and table look-ups with sharded weights."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from meshwright.ops.target import active_target
-from meshwright.sharding import Weight, constrain
+from meshwright.ops import cpu
+from meshwright.ops.target import Target, active_target, is_manual
+from meshwright.ops.weights import gather
+from meshwright.sharding import Weight
 
 
-def contract(x: jax.Array, weight: Weight) -> jax.Array:
-    """`[batch, sequence, *inputs]` times `[*inputs, *outputs]` is `[batch, sequence, *outputs]`."""
-    inputs = x.ndim - 2
-    y = jnp.tensordot(x, _gather(weight), inputs)
-    return constrain(y, "batch", "sequence", *weight.axes[inputs:])
+def contract(x: jax.Array, weight: Weight, inputs: int = 1) -> jax.Array:
+    """Sums the last `inputs` dimensions of `x` against the first of `weight`. `x` starts with the batch.
+
+    >>> contract(x, Weight(w, axes=("embed", "mlp")))  # [batch, sequence, embed] to [batch, sequence, mlp]
+    """
+    target = active_target()
+    layout, kept = target.layout, x.ndim - inputs
+    value = gather(weight, target.dtype)
+    x, tensordot = x.astype(target.dtype), cpu.tensordot if target.platform == "cpu" else jnp.tensordot
+    if is_manual():
+        split = [
+            tuple(n for n in names if n not in layout.table["batch"]) for names in target.split_of(weight)
+        ]
+        if "kv_heads" in weight.axes[inputs:] and not split[dimension := weight.axes.index("kv_heads")]:
+            value = _own_kv_heads(target, value, dimension)
+        return jax.lax.psum(tensordot(x, value, inputs), sum(split[:inputs], ()))
+    axes = ("batch", *[None] * (kept - 1), *weight.axes[inputs:])
+    spec = (
+        layout.gathered()
+        .with_axes(batch=layout.table["batch"])
+        .spec(axes, x.shape[:kept] + value.shape[inputs:])
+    )
+    if jax.sharding.get_abstract_mesh().are_all_axes_explicit:
+        return jnp.tensordot(x, value, inputs, out_sharding=spec)
+    return layout.pin(tensordot(x, value, inputs), spec)
 
 
 def embed(tokens: jax.Array, table: Weight) -> jax.Array:
     """Rows of a `[vocab, embed]` table, for `[batch, sequence]` tokens."""
     target = active_target()
-    layout = target.layout
+    vocab, columns = target.split_of(table)
+    batch = target.layout.mesh_axes("batch")
+
     # Each device looks up its columns for its whole FSDP group, and the results are exchanged. That moves
     # far less than gathering the table would, and the table's gradient is summed in f32 where it lives.
-    replicas = tuple(name for name in layout.rules["batch"] if name not in layout.rules["embed"])
-    lookup = type(layout)(layout.mesh, {**layout.rules, "batch": replicas})
-    rows = table[...].at[lookup.constrain(tokens, ("batch", "sequence"))].get(mode="promise_in_bounds")
-    rows = lookup.constrain(rows.astype(target.dtype), ("batch", "sequence", "embed"))
-    return constrain(rows, "batch", "sequence", "embed")
+    def look_up(tokens: jax.Array, table: jax.Array) -> jax.Array:
+        is_exchanged = bool(columns) and set(columns) <= set(batch)
+        if is_exchanged:
+            tokens = jax.lax.all_gather(tokens, columns, tiled=True)
+        if vocab:
+            tokens = tokens - jax.lax.axis_index(vocab) * len(table)
+        rows = table.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        rows = rows.astype(target.dtype)
+        if is_exchanged:
+            rows = jax.lax.all_to_all(rows, columns, 0, rows.ndim - 1, tiled=True)
+        elif columns:
+            rows = jax.lax.all_gather(rows, columns, axis=rows.ndim - 1, tiled=True)
+        return jax.lax.psum(rows, vocab)
+
+    rows = PartitionSpec(batch or None)
+    matrix = PartitionSpec(vocab or None, columns or None)
+    return target.on_each_device(look_up, [(tokens, rows), (table[...], matrix)], rows)
 
 
-def _gather(weight: Weight) -> jax.Array:
-    """The weight as it is multiplied: cast first, so that FSDP moves the smaller type."""
-    target = active_target()
-    layout, axes = target.layout, weight.axes
-    value = layout.constrain(weight[...].astype(target.dtype), axes)
-    if layout.spec(axes, value.shape) == layout.gathered().spec(axes, value.shape):
+def _own_kv_heads(target: Target, value: jax.Array, dimension: int) -> jax.Array:
+    """KV heads that do not split evenly are stored whole. Each device takes those that its queries use."""
+    names, shards = target.layout.mesh_axes("heads"), target.layout.shards("heads")
+    if not names:
         return value
-
-    # A plain constraint would hold the gradient whole too, which takes an all-reduce, not a reduce-scatter.
-    @jax.custom_vjp
-    def gather(value: jax.Array) -> jax.Array:
-        return layout.gathered().constrain(value, axes)
-
-    gather.defvjp(
-        lambda value: (gather(value), None), lambda _, gradient: (layout.constrain(gradient, axes),)
+    count = math.lcm(value.shape[dimension], shards)
+    copies = jnp.repeat(value, count // value.shape[dimension], axis=dimension)
+    return jax.lax.dynamic_slice_in_dim(
+        copies, jax.lax.axis_index(names) * (count // shards), count // shards, dimension
     )
-    return gather(value)

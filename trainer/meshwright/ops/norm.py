@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from meshwright.ops.weights import gather
 from meshwright.sharding import Weight
 
 
@@ -10,4 +11,4 @@ def rms_norm(x: jax.Array, scale: Weight, epsilon: float) -> jax.Array:
     """RMSNorm over the last dimension, computed in f32."""
     wide = x.astype(jnp.float32)
     wide = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
-    return (wide * scale[...]).astype(x.dtype)
+    return (wide * gather(scale, jnp.float32)).astype(x.dtype)

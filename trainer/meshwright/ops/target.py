@@ -1,18 +1,21 @@
 """The description of the hardware and settings that a program is traced for."""
 
 import contextlib
-from collections.abc import Iterator
+import typing
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from meshwright.hardware import Platform
-from meshwright.sharding import Layout
+from meshwright.sharding import Layout, Weight
+from meshwright.sharding.layout import names_in
 
-_active: ContextVar["Target"] = ContextVar("target")
+_active: ContextVar["Target | None"] = ContextVar("target", default=None)
 
 
 @dataclass(frozen=True)
@@ -23,19 +26,55 @@ class Target:
     platform: Platform
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+    exact: bool = False
+    """Left alone, TPUs multiply f32 as bf16, and GPUs as TF32."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        # Left alone, TPUs multiply f32 as bf16, and GPUs as TF32.
-        exact = self.dtype == jnp.float32 and self.platform != "cpu"
-        precision = jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
         token = _active.set(self)
         try:
-            with self.layout.active(), precision:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self.layout.active())
+                if self.exact and self.platform != "cpu":
+                    stack.enter_context(jax.default_matmul_precision("highest"))
                 yield
         finally:
             _active.reset(token)
 
+    def split_of(self, weight: Weight) -> list[tuple[str, ...]]:
+        """The mesh axes that split each dimension."""
+        if is_manual():  # Shapes are one device's here, so the step has written the split on the weight.
+            return list(weight.get_metadata().get("split", [()] * weight.ndim))
+        return [names_in(part) for part in self.layout.spec(weight.axes, weight.shape)]
+
+    def on_each_device(
+        self,
+        function: Callable[..., jax.Array],
+        inputs: Sequence[tuple[jax.Array, PartitionSpec]],
+        output: PartitionSpec,
+    ) -> jax.Array:
+        """Runs a function that is written for one device's share, with its own collectives, in any mode."""
+        layout = self.layout
+        if layout.mesh.size == 1 or is_manual():
+            return function(*(array for array, _ in inputs))
+        # Gradients are summed over each mesh axis that a spec leaves out, so those of size 1 are named too.
+        trivial = tuple(name for name, size in layout.mesh.shape.items() if size == 1)
+        specs = tuple(PartitionSpec(names_in(spec[0]) + trivial or None, *spec[1:]) for _, spec in inputs)
+        context = jax.sharding.get_abstract_mesh()
+        mesh = layout.mesh if context.empty else context
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=output, check_vma=False)
+        return mapped(*(layout.pin(array, spec) for (array, _), spec in zip(inputs, specs, strict=True)))
+
+
+def is_manual() -> bool:
+    """Whether what is being traced sees one device's share of each array."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
 
 def active_target() -> Target:
-    return _active.get()
+    """Outside a job, as in a notebook, it is f32 on the devices that are there."""
+    if (target := _active.get()) is not None:
+        return target
+    context = jax.sharding.get_abstract_mesh()
+    layout = Layout.of(AbstractMesh((1,), ("fsdp",)) if context.empty else context)
+    return Target(layout, typing.cast(Platform, jax.default_backend()))

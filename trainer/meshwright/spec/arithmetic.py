@@ -3,7 +3,7 @@
 import math
 
 from meshwright.spec.errors import InputError, one_of
-from meshwright.spec.job import PYTHON_DOCS, RANDOM_DATA, JobSpec, MeshSpec
+from meshwright.spec.job import PYTHON_DOCS, RANDOM_DATA, TRAINING_SECTIONS, DataSpec, JobSpec, MeshSpec
 from meshwright.spec.model import ModelSpec
 
 _BYTE_VALUES = 256
@@ -11,8 +11,11 @@ _BYTE_VALUES = 256
 
 def check_job(spec: JobSpec) -> None:
     """All that can be checked before the number of devices is known."""
-    _check_model(spec.model)
-    _check_data(spec)
+    _check_sections(spec)
+    if spec.model:
+        _check_model(spec.model)
+    if spec.data:
+        _check_data(spec, spec.data)
     optimizer = spec.optimizer
     if optimizer.final_learning_rate > optimizer.learning_rate and optimizer.schedule == "cosine":
         raise InputError(
@@ -24,8 +27,8 @@ def check_job(spec: JobSpec) -> None:
             f"optimizer.decay_steps: {optimizer.decay_steps} is the step at which the decay ends, so it must "
             f"come after optimizer.warmup_steps. Use {optimizer.warmup_steps + 1} or more."
         )
-    for key, path in (("checkpoint.directory", spec.checkpoint.directory), ("data.cache", spec.data.cache)):
-        _check_not_a_url(key, path or "")
+    _check_not_a_url("checkpoint.directory", spec.checkpoint.directory or "")
+    _check_not_a_url("code", spec.code or "")
     if (mesh := spec.parallelism.mesh) is not None:
         if list(mesh.sizes.values()).count(-1) > 1:
             raise InputError("parallelism.mesh: only one axis may be -1. Give the others a size.")
@@ -38,7 +41,7 @@ def check_mesh(spec: JobSpec, mesh: MeshSpec) -> None:
     The vocabulary and the KV heads are not checked: where `tensor` does not divide them, they are replicated.
     """
     model = spec.model
-    for axis, keys in (("tensor", ("heads", "mlp_width")), ("fsdp", ("width",))):
+    for axis, keys in {"tensor": ("heads", "mlp_width"), "fsdp": ("width",)}.items() if model else ():
         size = mesh.sizes[axis]
         for key in keys:
             if getattr(model, key) % size:
@@ -48,7 +51,7 @@ def check_mesh(spec: JobSpec, mesh: MeshSpec) -> None:
                     f"Use {one_of(_nearest(working, size))}."
                 )
     batch, shards = spec.training.batch_size, mesh.batch_shards
-    if batch % shards:
+    if batch % shards and not spec.script:
         below = batch // shards * shards
         raise InputError(
             f"training.batch_size: {batch} rows cannot be split over {shards} devices (the mesh's data "
@@ -63,6 +66,25 @@ def divisors(number: int) -> list[int]:
 
 def _nearest(values: list[int], wanted: int) -> list[int]:
     return sorted(sorted(values, key=lambda value: abs(math.log(value / wanted)))[:6])
+
+
+def _check_sections(spec: JobSpec) -> None:
+    kinds = [kind for kind in ("model", "task", "script") if getattr(spec, kind)]
+    if not kinds:
+        raise InputError("model: the job needs one of model, task and script. Give model: {family: llama}.")
+    if len(kinds) > 1:
+        raise InputError(f"{kinds[1]}: the job has a {kinds[0]} too. Keep one of the two.")
+    if spec.script:
+        for section in (name for name in TRAINING_SECTIONS if name in spec.model_fields_set):
+            raise InputError(
+                f"{section}: a script does not use this. Leave it out, or pass it in script.args."
+            )
+    elif spec.model and not spec.data:
+        raise InputError("data: this key is required. Give data.train.")
+    elif "training" not in spec.model_fields_set:
+        raise InputError("training: this key is required. Give training.steps.")
+    if spec.model and spec.code:
+        raise InputError("code: a built-in model runs none of it. Leave it out, or use task or script.")
 
 
 def _check_model(model: ModelSpec) -> None:
@@ -88,8 +110,8 @@ def _check_model(model: ModelSpec) -> None:
         )
 
 
-def _check_data(spec: JobSpec) -> None:
-    data = spec.data
+def _check_data(spec: JobSpec, data: DataSpec) -> None:
+    _check_not_a_url("data.cache", data.cache or "")
     for key, sources in (("data.train", data.train), ("data.eval", data.eval or ())):
         for source in sources:
             _check_not_a_url(key, source)
@@ -97,7 +119,7 @@ def _check_data(spec: JobSpec) -> None:
                 raise InputError(f"{key}: {source!r} is not known. Use {PYTHON_DOCS} or {RANDOM_DATA}.")
             if source == RANDOM_DATA and len(sources) > 1:
                 raise InputError(f"{key}: {RANDOM_DATA} has no end, so it must be the only source.")
-            if source != RANDOM_DATA and spec.model.vocab_size < _BYTE_VALUES:
+            if source != RANDOM_DATA and spec.model and spec.model.vocab_size < _BYTE_VALUES:
                 raise InputError(
                     f"model.vocab_size: {spec.model.vocab_size} is too small for the bytes tokenizer. "
                     f"Use {_BYTE_VALUES} or more."

@@ -16,18 +16,23 @@ def check_change(before: JobSpec, after: JobSpec) -> list[str]:
 
     The training files are compared by content when they are read, so that they may move.
     """
+    remedy = "Change it back, or start a new job with another checkpoint.directory."
+    if before.kind != after.kind:
+        raise InputError(f"{after.kind}: the job was trained as a {before.kind}. {remedy}")
     old, new = before.model_dump(), after.model_dump()
-    model_keys = [("model", key) for key in old["model"] if key != "preset"]
+    model_keys = [("model", key) for key in old["model"] or () if key != "preset"]
     for section, key in (*model_keys, *_FIXED_KEYS):
-        if old[section][key] != new[section][key]:
+        was, now = ((values[section] or {}).get(key) for values in (old, new))
+        if was != now:
             raise InputError(
-                f"{section}.{key}: the job was trained with {old[section][key]}, and cannot go on with "
-                f"{new[section][key]}. Change it back, or start a new job with another checkpoint.directory."
+                f"{section}.{key}: the job was trained with {was}, and cannot go on with {now}. {remedy}"
             )
-    was, now = _schedule(before), _schedule(after)
-    return (
-        [] if was == now else [f"This reshapes the learning-rate schedule. It was {was}, and is now {now}."]
-    )
+    notes = []
+    if old["task"] != new["task"]:
+        notes.append(f"The task was {old['task']}, and is now {new['task']}. Its arrays must be the same.")
+    if (was := _schedule(before)) != (now := _schedule(after)):
+        notes.append(f"This reshapes the learning-rate schedule. It was {was}, and is now {now}.")
+    return notes
 
 
 def _schedule(spec: JobSpec) -> str:

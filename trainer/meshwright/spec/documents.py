@@ -74,7 +74,9 @@ def apply_overrides(document: Document, overrides: Mapping[str, Any]) -> Documen
             if not isinstance(target, dict):
                 raise InputError(f"{dotted}: {'.'.join(sections[:depth])} is a value, and has no keys.")
         else:
-            target[last] = copy.deepcopy(value)
+            # A key that is not there is set even to None, so that a misspelt one is reported.
+            if value is not None or target.pop(last, None) is None:
+                target[last] = copy.deepcopy(value)
     return document
 
 
@@ -99,7 +101,17 @@ def anchor_paths(document: Document, base: Path) -> Document:
     for section, key in _SOURCE_KEYS + _FOLDER_KEYS:
         if isinstance(document.get(section), dict) and key in document[section]:
             document[section][key] = anchor(document[section][key], (section, key) in _SOURCE_KEYS)
+    if "code" in document:
+        document["code"] = anchor(document["code"], False)
+    if isinstance(environment := document.get("environment"), dict) and "pip" in environment:
+        pip = environment["pip"] if isinstance(environment["pip"], list | tuple) else [environment["pip"]]
+        if environment["pip"] is not None:
+            environment["pip"] = [anchor(item, False) if _is_wheel_path(item) else item for item in pip]
     return document
+
+
+def _is_wheel_path(requirement: Any) -> bool:
+    return str(requirement).endswith(".whl") and "://" not in str(requirement)
 
 
 def _parse(text: str, where: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from meshwright.hardware import CHIPS, Chip
+from meshwright.spec.code import EntrySpec, EnvironmentSpec
 from meshwright.spec.errors import one_of
 from meshwright.spec.fields import (
     Count,
@@ -22,6 +23,7 @@ from meshwright.spec.model import ModelSpec
 
 RANDOM_DATA = "builtin:random"
 PYTHON_DOCS = "builtin:python-docs"
+TRAINING_SECTIONS = ("data", "training", "optimizer", "checkpoint")
 
 
 class DataSpec(Section):
@@ -51,7 +53,7 @@ class TrainingSpec(Section):
     microbatch_size: Size | None = None
     """The most rows that a device works on at once. Default: all of its rows."""
     precision: Literal["auto", "bf16", "f32"] = "auto"
-    """The type computed in. Weights stay f32. `auto` is `bf16` unless the CPU lacks it."""
+    """Weights stay f32. `auto` is `bf16` unless the CPU lacks it, and leaves a task as it is written."""
     remat: Literal["auto", "none", "full"] = "auto"
     """`full` recomputes each block in the backward pass. `auto` does so when memory looks tight."""
     eval_every_steps: Count | None = None
@@ -118,6 +120,8 @@ class ParallelismSpec(Section):
 
     mesh: MeshSpec | None = None
     """Default: `fsdp` within a slice, and `data` across slices."""
+    mode: Literal["auto", "explicit", "manual"] = "auto"
+    """Who decides on communication: the compiler, the arrays' types, or written collectives."""
 
 
 class ResourcesSpec(Section):
@@ -169,15 +173,22 @@ class CheckpointSpec(Section):
 
 
 class JobSpec(Section):
-    """A Meshwright job."""
+    """A job has exactly one of `model`, `task` and `script`."""
 
     version: Literal[1] = 1
     """The version of this format."""
     name: Annotated[Text, Field(max_length=200)] = "job"
     """A label."""
-    model: ModelSpec
-    data: DataSpec
-    training: TrainingSpec
+    model: ModelSpec | None = None
+    task: EntrySpec | None = None
+    """A function that returns your own model as a `meshwright.Task`."""
+    script: EntrySpec | None = None
+    """A function to run on all hosts, under the job's mesh."""
+    code: Text | None = None
+    """A folder that is sent with the job. Workers import from it and run in it."""
+    environment: EnvironmentSpec = EnvironmentSpec()
+    data: DataSpec | None = None
+    training: TrainingSpec = TrainingSpec(steps=1)
     optimizer: OptimizerSpec = OptimizerSpec()
     parallelism: ParallelismSpec = ParallelismSpec()
     resources: ResourcesSpec = ResourcesSpec()
@@ -185,7 +196,8 @@ class JobSpec(Section):
 
     def document(self) -> dict[str, Any]:
         """Every key with its value, defaults included, as JSON types."""
-        return self.model_dump(mode="json", exclude_none=True)
+        unused = set(TRAINING_SECTIONS) if self.script else None
+        return self.model_dump(mode="json", exclude_none=True, exclude=unused)
 
     def given(self) -> dict[str, Any]:
         """Only the keys that were given, so that defaults still follow the keys they derive from."""
@@ -196,6 +208,10 @@ class JobSpec(Section):
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     @property
+    def kind(self) -> Literal["model", "task", "script"]:
+        return "script" if self.script else "task" if self.task else "model"
+
+    @property
     def mesh(self) -> MeshSpec:
         """Of a resolved spec."""
         assert self.parallelism.mesh is not None
@@ -203,7 +219,10 @@ class JobSpec(Section):
 
     @property
     def microbatches(self) -> int:
-        """Of a resolved spec: the fewest equal parts of a batch that respect `microbatch_size`."""
-        rows = self.training.batch_size // self.mesh.batch_shards
+        """Of a resolved spec."""
+        return self.microbatches_for(self.training.batch_size // self.mesh.batch_shards)
+
+    def microbatches_for(self, rows: int) -> int:
+        """The fewest equal parts of a device's rows that respect `microbatch_size`."""
         most = min(self.training.microbatch_size or rows, rows)
         return rows // next(size for size in range(most, 0, -1) if rows % size == 0)

@@ -59,14 +59,15 @@ def _describe(error: ErrorDetails) -> str:
         case "extra_forbidden":
             return f"{key}: unknown key. {_suggest(parts)}"
         case "missing":
-            examples = {"model": "model: {family: llama}", "data": "data.train", "training": "training.steps"}
-            return f"{key}: this key is required." + (f" Give {examples[key]}." if key in examples else "")
+            return f"{key}: this key is required."
         case "value_error":
             return f"{key}: {error['ctx']['error']}."
         case "literal_error":
             return f"{key}: {given} is not known. Use {error['ctx']['expected'].replace(chr(39), '')}."
         case "string_pattern_mismatch" if parts[-1] == "topology":
             return f"{key}: expected a shape such as 4x4 or 2x2x4, got {given}."
+        case "string_pattern_mismatch" if parts[-1] == "pip":
+            return f"{key}: expected a requirement such as einops==0.8, and no option of pip's, got {given}."
         case "string_pattern_mismatch":
             return f"{key}: control characters are not allowed, got {given}."
         case kind:

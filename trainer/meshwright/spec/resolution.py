@@ -54,6 +54,8 @@ def resolve(spec: JobSpec, previous: JobSpec | None = None) -> JobSpec:
     `previous` is the resolved spec of the checkpoint that the job goes on from. Its precision is always kept,
     and its mesh and remat are kept on the same hardware.
     """
+    if spec.script:
+        return spec.replace("parallelism", mesh=_choose_mesh(spec))
     precision, remat = spec.training.precision, spec.training.remat
     if previous is not None:
         precision = previous.training.precision if precision == "auto" else precision
@@ -61,7 +63,7 @@ def resolve(spec: JobSpec, previous: JobSpec | None = None) -> JobSpec:
             spec = spec.replace("parallelism", mesh=spec.parallelism.mesh or previous.mesh)
             if remat == "auto" and spec.training.microbatch_size == previous.training.microbatch_size:
                 remat = previous.training.remat
-    if precision == "auto":
+    if precision == "auto" and spec.model:
         precision = "bf16" if spec.resources.chip.platform != "cpu" or cpu_has_bf16() else "f32"
     spec = spec.replace("parallelism", mesh=_choose_mesh(spec)).replace("training", precision=precision)
     return spec.replace("training", remat=_choose_remat(spec) if remat == "auto" else remat)
@@ -106,7 +108,7 @@ def _choose_mesh(spec: JobSpec) -> MeshSpec:
     resources = spec.resources
     devices, slices = resources.devices, resources.slices
     if spec.parallelism.mesh is None:
-        fsdp = math.gcd(devices // slices, spec.model.width)
+        fsdp = math.gcd(devices // slices, spec.model.width if spec.model else 0)
         sizes = MeshSpec(data=devices // fsdp, fsdp=fsdp).sizes
     else:
         sizes = spec.parallelism.mesh.sizes
@@ -131,6 +133,8 @@ def _choose_mesh(spec: JobSpec) -> MeshSpec:
 
 def _choose_remat(spec: JobSpec) -> str:
     """Keeps activations only where a rough count says that they fit with much to spare."""
+    if not (spec.model and spec.data):
+        return "none"
     model, mesh, length = spec.model, spec.mesh, spec.data.sequence_length
     chip = spec.resources.chip
     rows = spec.training.batch_size // mesh.batch_shards // spec.microbatches

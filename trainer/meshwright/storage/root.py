@@ -26,6 +26,8 @@ class StorageRoot:
 
     def with_default_paths(self, spec: "JobSpec", job_id: str) -> "JobSpec":
         """Sets `checkpoint.directory` and `data.cache` where the job leaves them open."""
-        directory = spec.checkpoint.directory or str(self.path / "checkpoints" / job_id)
-        cache = spec.data.cache or str(self.path / "cache" / "data")
-        return spec.replace("checkpoint", directory=directory).replace("data", cache=cache)
+        if spec.data and not spec.data.cache:
+            spec = spec.replace("data", cache=str(self.path / "cache" / "data"))
+        if not spec.script and not spec.checkpoint.directory:
+            spec = spec.replace("checkpoint", directory=str(self.path / "checkpoints" / job_id))
+        return spec

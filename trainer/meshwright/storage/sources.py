@@ -34,6 +34,8 @@ def find_files(key: str, source: str) -> list[Path]:
 
 def check_sources(spec: JobSpec) -> None:
     """A quick look at a job's data files, for a caller that sees the same files as the workers."""
+    if spec.data is None:
+        return
     for key, sources in (("data.train", spec.data.train), ("data.eval", spec.data.eval or ())):
         for source in sources:
             if not source.startswith("builtin:"):

@@ -1,31 +1,48 @@
-"""The mean loss over all held-out tokens."""
+"""The mean loss over all held-out rows."""
 
 import collections
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
-from meshwright.data import Rows
-from meshwright.data.batches import held_out_batches
+from meshwright.data.batches import Feed
 from meshwright.training.loop import STEPS_IN_FLIGHT
+from meshwright.training.objective import Sums
 from meshwright.training.program import Program
+from meshwright.training.state import State
 
 
 class Evaluator:
-    def __init__(self, program: Program, rows: Rows) -> None:
+    def __init__(self, program: Program, feed: Feed) -> None:
         """Compiles now, so that a program that does not fit fails at the start and not hours in."""
-        self._compiled = program.trace_evaluation().lower().compile()
-        self._program = program
-        self._rows = rows
+        assert feed.rows is not None
+        size = program.spec.training.batch_size
+        whole, rest = divmod(feed.rows, size)
+        self._program, self._feed = program, feed
+        self._parts = [
+            (first, count, size, program.trace_evaluation(size).lower().compile())
+            for first, count, size in ((0, whole, size), (whole * size, 1, rest))
+            if count and size
+        ]
 
-    def __call__(self, parameters: Any) -> float:
-        program = self._program
+    def __call__(self, state: State) -> dict[str, float]:
+        """`eval_loss`, and `eval_NAME` for each of a task's metrics."""
         in_flight: collections.deque[Any] = collections.deque()
-        sums = []
-        for batch in held_out_batches(self._rows, program.spec.training.batch_size, program.batch_sharding):
-            in_flight.append(self._compiled(parameters, batch))
+        sums: list[Sums] = []
+        for result in self._results(state):
+            in_flight.append(result)
             if len(in_flight) > STEPS_IN_FLIGHT:
                 sums.append(jax.device_get(in_flight.popleft()))
-        losses, counts = zip(*sums, *jax.device_get(list(in_flight)), strict=True)
-        return math.fsum(losses) / max(math.fsum(counts), 1)
+        sums += jax.device_get(list(in_flight))
+        whole: Sums = jax.tree.map(lambda *parts: math.fsum(parts), *sums)
+        totals = {"loss": whole.total, **whole.metrics}
+        return {f"eval_{name}": total / (whole.tokens or 1) for name, total in totals.items()}
+
+    def _results(self, state: State) -> Iterator[Sums]:
+        for first, count, size, compiled in self._parts:
+            batches = self._feed.in_order(first, count, size, self._program.rows_sharding(size))
+            for number, batch in enumerate(batches):
+                yield compiled(state, batch, np.int32(first + number * size))

@@ -5,13 +5,13 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
-from meshwright.data import Batch
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
-from meshwright.training.state import TrainState
+from meshwright.training.state import State
 from meshwright.training.step import Outcome
 
 STEPS_IN_FLIGHT = 2
@@ -25,7 +25,7 @@ class FinishedStep:
     """As NumPy values."""
     seconds: float
     """Since the step before it finished, less any pause."""
-    state: TrainState | None = None
+    state: State | None = None
     """Given at a pause, when no later step is queued. It is valid until the next step is asked for."""
     requests: Requests = Requests()  # noqa: RUF009 (a tuple)
     """At a pause, what the hosts have asked for since the last one."""
@@ -33,8 +33,8 @@ class FinishedStep:
 
 def run_steps(
     program: Program,
-    state: TrainState,
-    batches: Iterable[Batch],
+    state: State,
+    batches: Iterable[Any],
     pauses_at: Callable[[int], bool],
     own_requests: Callable[[], Requests],
 ) -> Iterator[FinishedStep]:
@@ -44,7 +44,7 @@ def run_steps(
     placed = functools.cache(lambda requests: requests.place(program.requests_sharding))
     in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
     agreed, clock = Requests(), time.perf_counter()
-    for step, batch in enumerate(batches, int(state.step.addressable_data(0)) + 1):
+    for step, batch in enumerate(batches, int(state["step"]) + 1):
         state, outcome = compiled(state, batch, placed(own_requests()))
         in_flight.append((step, outcome))
         while len(in_flight) > (0 if any(agreed) or pauses_at(step) else STEPS_IN_FLIGHT):

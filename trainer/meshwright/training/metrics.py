@@ -10,27 +10,36 @@ class Meter:
 
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
-        self._steps = 0
+        self._tokens = 0.0
         self._seconds = 0.0
 
     def count(self, finished: FinishedStep) -> None:
-        self._steps += 1
+        """Text counts padding too, since that is computed. A task's own batches count as its loss does."""
+        data, rows = self._spec.data, self._spec.training.batch_size
+        self._tokens += rows * data.sequence_length if data else float(finished.outcome.tokens)
         self._seconds += finished.seconds
 
-    def row(self, finished: FinishedStep, eval_loss: float | None) -> Step:
-        spec, outcome = self._spec, finished.outcome
-        length = spec.data.sequence_length
-        speed = self._steps * spec.training.batch_size * length / self._seconds
-        self._steps, self._seconds = 0, 0.0
-        peak = spec.resources.chip.peak_flops
+    def row(self, finished: FinishedStep, evaluation: dict[str, float]) -> Step:
+        outcome, speed = finished.outcome, self._tokens / self._seconds
+        self._tokens = self._seconds = 0.0
+        metrics = {name: float(value) for name, value in outcome.metrics.items()} | evaluation
         return Step(
             step=finished.step,
             loss=float(outcome.loss),
             learning_rate=float(outcome.learning_rate),
             gradient_norm=float(outcome.gradient_norm),
             tokens_per_second=speed,
-            mfu=speed * spec.model.flops_per_token(length) / (peak * spec.resources.devices)
-            if peak
-            else None,
-            eval_loss=eval_loss,
+            mfu=self._mfu(speed),
+            eval_loss=metrics.pop("eval_loss", None),
+            metrics=metrics,
+        )
+
+    def _mfu(self, speed: float) -> float | None:
+        model, data, resources = self._spec.model, self._spec.data, self._spec.resources
+        if not (model and data and resources.chip.peak_flops):
+            return None
+        return (
+            speed
+            * model.flops_per_token(data.sequence_length)
+            / (resources.chip.peak_flops * resources.devices)
         )

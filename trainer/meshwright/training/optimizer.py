@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from meshwright.sharding import Weight
-from meshwright.spec import JobSpec
+from meshwright.spec import InputError, JobSpec
+from meshwright.training.task import Task
 
 
 def learning_rate(spec: JobSpec, step: jax.Array) -> jax.Array:
@@ -21,22 +22,33 @@ def learning_rate(spec: JobSpec, step: jax.Array) -> jax.Array:
     return jnp.where(step < warmup, peak * step / warmup, after_warmup(step - warmup)).astype(jnp.float32)
 
 
-def make_optimizer(spec: JobSpec) -> optax.GradientTransformation:
-    optimizer = spec.optimizer
+def logged_rate(spec: JobSpec, task: Task, step: jax.Array) -> jax.Array:
+    """NaN for a task's ready-made optimizer, whose rate is its own secret."""
+    is_ready_made = isinstance(task.optimizer, optax.GradientTransformation)
+    return jnp.float32(jnp.nan) if is_ready_made else learning_rate(spec, step)
+
+
+def make_optimizer(spec: JobSpec, task: Task) -> optax.GradientTransformation:
+    settings, own = spec.optimizer, task.optimizer
+
+    def schedule(done: jax.Array) -> jax.Array:
+        return learning_rate(spec, done + 1)
+
+    if own is None:
+        rule = optax.adamw(
+            schedule, settings.beta1, settings.beta2, weight_decay=settings.weight_decay, mask=_is_matrix
+        )
+    elif not isinstance(rule := own(schedule) if callable(own) else own, optax.GradientTransformation):
+        raise InputError(f"Task.optimizer: expected an Optax optimizer, got a {type(rule).__name__}.")
     return optax.chain(
-        optax.clip_by_global_norm(optimizer.clip_norm) if optimizer.clip_norm else optax.identity(),
-        optax.adamw(
-            lambda done: learning_rate(spec, done + 1),
-            b1=optimizer.beta1,
-            b2=optimizer.beta2,
-            weight_decay=optimizer.weight_decay,
-            mask=_is_matrix,
-        ),
+        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), rule
     )
 
 
 def _is_matrix(parameters: Any) -> Any:
-    # By axes, because stacking gives the norms' scales two dimensions too.
+    # A weight goes by its axes, because stacking gives the norms' scales two dimensions too.
     return jax.tree.map(
-        lambda weight: len(weight.axes) > 1, parameters, is_leaf=lambda x: isinstance(x, Weight)
+        lambda x: (len(x.axes) if isinstance(x, Weight) else x.ndim) > 1,
+        parameters,
+        is_leaf=lambda x: isinstance(x, Weight) and x.get_raw_value() is not None,
     )

@@ -4,79 +4,98 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.data import Batch
-from meshwright.models import FAMILIES, Initializer
+from meshwright.data.batches import Feed
 from meshwright.ops import Target
-from meshwright.sharding import Layout, shardings_for
+from meshwright.sharding import Layout
+from meshwright.sharding.mesh import as_auto
 from meshwright.spec import JobSpec
-from meshwright.training.optimizer import make_optimizer
+from meshwright.training.loading import load_task
+from meshwright.training.objective import Objective, Sums
+from meshwright.training.optimizer import logged_rate, make_optimizer
 from meshwright.training.requests import Requests
-from meshwright.training.state import TrainState
-from meshwright.training.step import Outcome, evaluation_step, train_step
-
-_DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
+from meshwright.training.state import State, StateLayout
+from meshwright.training.step import Outcome, row_keys, sum_over_microbatches, train_step
 
 
 class Program:
-    """Built from a resolved spec and a mesh, whose devices need not be present. It allocates nothing."""
+    """Built from a resolved spec and a mesh, whose devices need not be present. It allocates nothing.
+
+    The mode decides only how the loss is traced. The optimizer, init and checkpoints are the same in all.
+    """
 
     def __init__(self, spec: JobSpec, mesh: Mesh) -> None:
-        self.spec = spec
-        self.layout = layout = Layout(mesh)
-        training = spec.training
-        self._target = Target(
-            layout, spec.resources.chip.platform, _DTYPES[training.precision], training.remat == "full"
-        )
+        self.spec, self.task, self.mesh = spec, load_task(spec), as_auto(mesh)
+        self.states = StateLayout(self.task, make_optimizer(spec, self.task), self.mesh, spec.training.seed)
+        self.layout = self.states.layout
+        self.batch_sharding = self.rows_sharding(spec.training.batch_size)
+        self.requests_sharding = NamedSharding(self.mesh, PartitionSpec(mesh.axis_names))
+        self._dtype = jnp.bfloat16 if spec.training.precision == "bf16" else jnp.float32
 
-        shapes = jax.eval_shape(self._init, training.seed)
-        self.state_shardings = shardings_for(shapes, layout)
-        self.abstract_state: TrainState = jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            shapes,
-            self.state_shardings,
-        )
-        shape = (training.batch_size, spec.data.sequence_length)
-        self.batch_sharding = layout.sharding(("batch", None), shape)
-        self._abstract_batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(shape, x.dtype, sharding=self.batch_sharding), Batch.padding(1)
-        )
-        self.requests_sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    def init(self) -> State:
+        return self.states.init()
 
-    def trace_init(self) -> jax.stages.Traced:
-        """`seed -> state`, born sharded."""
-        seed = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.sharding())
-        return jax.jit(self._init, out_shardings=self.state_shardings).trace(seed)
-
-    def init(self) -> TrainState:
-        # This runs once, and LLVM's full effort on the random number generators takes longer than the step's.
-        options = {"xla_backend_optimization_level": 1} if self._target.platform == "cpu" else None
-        return self.trace_init().lower().compile(options)(np.int32(self.spec.training.seed))
+    def rows_sharding(self, rows: int) -> NamedSharding:
+        return self._layout_for(rows).sharding(("batch",), (rows,))
 
     def trace_step(self) -> jax.stages.Traced:
         """`state, batch, requests -> state, outcome`. The old state is donated."""
+        spec, size = self.spec, self.spec.training.batch_size
+        objective = self._objective(self.layout, is_training=True)
 
-        def step(state: TrainState, batch: Batch, requests: jax.Array) -> tuple[TrainState, Outcome]:
-            return train_step(self.spec, self.layout, state, batch, requests)
+        def step(state: State, batch: Any, requests: jax.Array) -> tuple[State, Outcome]:
+            number = state["step"] + 1
+            inputs = (self._cast(batch), row_keys(spec.training.seed, number, jnp.arange(size)))
+            rate = logged_rate(spec, self.task, number)
+            return train_step(objective, spec.microbatches, state, inputs, rate, requests)
 
-        shape = (self.layout.mesh.size, len(Requests._fields))
+        shape = (self.mesh.size, len(Requests._fields))
         requests = jax.ShapeDtypeStruct(shape, jnp.bool, sharding=self.requests_sharding)
-        jitted = jax.jit(step, donate_argnums=0, out_shardings=(self.state_shardings, self.layout.sharding()))
-        with self._target.active():
-            return jitted.trace(self.abstract_state, self._abstract_batch, requests)
+        jitted = jax.jit(
+            step, donate_argnums=0, out_shardings=(self.states.shardings, self.layout.sharding())
+        )
+        with self._target(self.layout).active():
+            return jitted.trace(self.states.abstract, self._abstract_batch(self.task.batch, size), requests)
 
-    def trace_evaluation(self) -> jax.stages.Traced:
-        """`parameters, batch -> loss sum, token count`."""
+    def trace_evaluation(self, size: int) -> jax.stages.Traced:
+        """`state, batch, the number of its first row -> sums`, for a batch of `size` rows."""
+        spec, layout = self.spec, self._layout_for(size)
+        objective = self._objective(layout, is_training=False)
+        microbatches = spec.microbatches_for(size // layout.shards("batch"))
 
-        def evaluate(parameters: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
-            return evaluation_step(self.spec, self.layout, parameters, batch)
+        def evaluate(state: State, batch: Any, first: jax.Array) -> Sums:
+            inputs = (self._cast(batch), row_keys(spec.training.seed, 0, first + jnp.arange(size)))
+            return sum_over_microbatches(objective, microbatches, state, inputs)[0]
 
-        with self._target.active():
-            jitted = jax.jit(evaluate, out_shardings=self.layout.sharding())
-            return jitted.trace(self.abstract_state.parameters, self._abstract_batch)
+        first = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.sharding())
+        with self._target(layout).active():
+            jitted = jax.jit(evaluate, out_shardings=layout.sharding())
+            return jitted.trace(self.states.abstract, self._abstract_batch(self.task.eval_batch, size), first)
 
-    def _init(self, seed: jax.Array) -> TrainState:
-        model = FAMILIES[self.spec.model.family](self.spec.model, Initializer(seed))
-        return TrainState(jnp.zeros((), jnp.int32), model, make_optimizer(self.spec).init(model))
+    def _layout_for(self, rows: int) -> Layout:
+        """Every device works on all of a last, odd batch of evaluation."""
+        return self.layout.with_axes(batch=()) if rows % self.layout.shards("batch") else self.layout
+
+    def _target(self, layout: Layout) -> Target:
+        training, platform = self.spec.training, self.spec.resources.chip.platform
+        return Target(layout, platform, self._dtype, training.remat == "full", training.precision == "f32")
+
+    def _objective(self, layout: Layout, is_training: bool) -> Objective:
+        task, cast_to = self.task, None if self._dtype == jnp.float32 else self._dtype
+        loss = task.loss if is_training else task.eval_loss or task.loss
+        mode = self.spec.parallelism.mode
+        return Objective(loss, self.states, layout, mode, is_training, cast_to, task.own_collectives)
+
+    def _cast(self, batch: Any) -> Any:
+        if self.task.batch is None:
+            return batch
+        return jax.tree.map(lambda x: x.astype(self._dtype) if x.dtype == jnp.float32 else x, batch)
+
+    def _abstract_batch(self, read: Any, size: int) -> Any:
+        row = (
+            Batch.padding(self.spec.data.sequence_length) if self.spec.data else Feed(read, None).first_row()
+        )
+        sharding = self.rows_sharding(size)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), row)

@@ -1,40 +1,137 @@
-"""The train state, and the names that its arrays have in a checkpoint."""
+"""The train state. It is the flat map that a checkpoint holds, whose names owe nothing to Flax or Optax."""
 
-from typing import Any, NamedTuple
+import re
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
 
-_OPTAX_FIELDS = {"mu": "first_moment", "nu": "second_moment"}
+from meshwright.checkpoint.names import array_name
+from meshwright.sharding.init import ShardedInit
+from meshwright.sharding.placement import place
+from meshwright.sharding.trees import Leaf, Skeleton
+from meshwright.spec import InputError
+from meshwright.training.task import Task
 
+State = dict[str, Any]
 
-class TrainState(NamedTuple):
-    step: jax.Array
-    """How many steps are done."""
-    parameters: Any
-    optimizer: Any
-
-
-def to_named(state: TrainState) -> dict[str, Any]:
-    """A flat map whose names, like `optimizer.first_moment.layers.mlp.up`, owe nothing to Flax or Optax."""
-    named: dict[str, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(state):
-        named.setdefault(_name(path), leaf)
-    return named
+_MOMENTS = {"mu": "first_moment", "nu": "second_moment"}
 
 
-def from_named(named: dict[str, jax.Array], like: TrainState) -> TrainState:
-    # A step donates its state, so each use of the one stored `step` needs a buffer of its own.
-    return jax.tree.map_with_path(
-        lambda path, _: jnp.copy(named["step"]) if _name(path) == "step" else named[_name(path)], like
-    )
+class StateLayout:
+    """Which arrays a task's state has, where each lies, and how they map to its model and optimizer."""
+
+    def __init__(self, task: Task, optimizer: optax.GradientTransformation, mesh: Mesh, seed: int) -> None:
+        self._task, self._mesh, self._optimizer = task, mesh, optimizer
+        self.model_init = ShardedInit(
+            task.init, (jax.random.key(seed, impl="threefry2x32"),), mesh, task.rules
+        )
+        self.layout, self.model = self.model_init.layout, self.model_init.result
+        self.names = [array_name("parameters", *leaf.path) for leaf in self.model.leaves]
+        has_collections = any(leaf.path[:1] == ("params",) for leaf in self.model.leaves)
+        leaves = dict(zip(self.names, self.model.leaves, strict=True))
+        self.parameters = [name for name, leaf in leaves.items() if _is_parameter(leaf, has_collections)]
+        self.trained = [
+            name for name in self.parameters if not task.trainable or task.trainable(leaves[name].name)
+        ]
+        if not self.trained:
+            some = ", ".join(leaf.label for leaf in self.model.leaves[:4]) or "none"
+            raise InputError(
+                f"task: the model has no array to train. The paths of its arrays are like: {some}."
+            )
+
+        self.abstract: State = {"step": jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.sharding())}
+        self.abstract |= zip(self.names, self._shapes(self.model_init), strict=True)
+        self.optimizer_init = self._optimizer_init(self.abstract)
+        self._optimizer_names = [self._optimizer_name(leaf) for leaf in self.optimizer_init.result.leaves]
+        self.abstract |= self._named_optimizer(self._shapes(self.optimizer_init))
+        self.shardings = {name: array.sharding for name, array in self.abstract.items()}
+
+    def init(self) -> State:
+        given = self._starting_weights()
+        state = (
+            {}
+            if len(given) == len(self.names)
+            else dict(zip(self.names, Skeleton(self.model_init.run()).arrays, strict=True))
+        )
+        for name, leaf in given.items():
+            state.pop(name, None)
+            state[name] = place(leaf, self.shardings[name])
+        state["step"] = place(Leaf((), jnp.int32(0)), self.shardings["step"])
+        return state | self._named_optimizer(Skeleton(self._optimizer_init(state).run()).arrays)
+
+    def trained_tree(self, arrays: State) -> Any:
+        """The model as Optax sees it, with None for all that is not trained."""
+        trained = set(self.trained)
+        return self.model.fill([arrays[name] if name in trained else None for name in self.names], only=True)
+
+    def update(self, state: State, gradients: State) -> State:
+        """The state after one step of the optimizer."""
+        before = self.optimizer_init.result.fill([state[name] for name in self._optimizer_names])
+        parameters = self.trained_tree(state)
+        updates, after = self._optimizer.update(self.trained_tree(gradients), before, parameters)
+        trained = zip(self.trained, jax.tree.leaves(optax.apply_updates(parameters, updates)), strict=True)
+        return (
+            state
+            | dict(trained)
+            | self._named_optimizer(Skeleton(after).arrays)
+            | {"step": state["step"] + 1}
+        )
+
+    def _optimizer_init(self, state: State) -> ShardedInit:
+        return ShardedInit(self._optimizer.init, (self.trained_tree(state),), self._mesh, None)
+
+    def _shapes(self, init: ShardedInit) -> list[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(self._mesh, spec))
+            for array, spec in zip(init.result.arrays, init.specs, strict=True)
+        ]
+
+    def _optimizer_name(self, leaf: Leaf) -> str:
+        if self._task.optimizer is not None:
+            return array_name("optimizer", *leaf.path)
+        field, *path = leaf.path[leaf.optax_depth - 1 :]
+        # Each counter in our own optimizers equals the step.
+        return "step" if field == "count" else array_name("optimizer", _MOMENTS[field], *path)
+
+    def _named_optimizer(self, arrays: Sequence[Any]) -> State:
+        return {
+            name: array for name, array in zip(self._optimizer_names, arrays, strict=True) if name != "step"
+        }
+
+    def _starting_weights(self) -> dict[str, Leaf]:
+        # A flat map may give a whole path as one key, with dots or slashes.
+        def loosely(leaf: Leaf) -> tuple[str, ...]:
+            return tuple(re.split("[./]", leaf.name))
+
+        by_path = {loosely(leaf): name for name, leaf in zip(self.names, self.model.leaves, strict=True)}
+        given = {}
+        for leaf in Skeleton(self._task.weights() if self._task.weights else None).leaves:
+            if (name := by_path.get(loosely(leaf))) is None:
+                some = ", ".join(leaf.label for leaf in self.model.leaves[:4])
+                raise InputError(
+                    f"Task.weights: the model has no array {leaf.label}. Its paths are like {some}."
+                )
+            if leaf.value.shape != (wanted := self.abstract[name]).shape:
+                raise InputError(
+                    f"Task.weights: {leaf.label} is {leaf.value.shape}, and {wanted.shape} in the model."
+                )
+            # A step donates its state, so it must not share a buffer with the user's array.
+            value = leaf.value.copy() if isinstance(leaf.value, jax.Array) else leaf.value
+            given[name] = Leaf(
+                leaf.path, value if value.dtype == wanted.dtype else value.astype(wanted.dtype)
+            )
+        return given
 
 
-def _name(path: tuple[Any, ...]) -> str:
-    keys = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
-    section, *parts = jax.tree_util.keystr(tuple(keys), simple=True, separator=".").split(".")
-    if section == "step" or (section == "optimizer" and parts[-1] == "count"):
-        return "step"  # Each of Optax's counters equals the step.
-    if section == "optimizer":
-        parts[0] = _OPTAX_FIELDS[parts[0]]
-    return ".".join([section, *parts[:-1]])  # The last part is Flax's box around the array.
+def _is_parameter(leaf: Leaf, has_collections: bool) -> bool:
+    """NNX marks its parameters by type, and Linen keeps them under `params`."""
+    if not jnp.issubdtype(leaf.value.dtype, jnp.inexact):
+        return False
+    if isinstance(leaf.box, nnx.Variable):
+        return isinstance(leaf.box, nnx.Param)
+    return not has_collections or leaf.path[0] == "params"

@@ -1,17 +1,13 @@
 """What one step computes. Nothing here depends on the mesh but where values lie."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from meshwright.data import Batch
-from meshwright.sharding import Layout, shardings_for
-from meshwright.spec import JobSpec
-from meshwright.training.optimizer import learning_rate, make_optimizer
-from meshwright.training.state import TrainState
+from meshwright.training.objective import Objective, Result, Sums
+from meshwright.training.state import State
 
 
 class Outcome(NamedTuple):
@@ -23,47 +19,52 @@ class Outcome(NamedTuple):
     learning_rate: Any
     requests: Any
     """Each request that any host made."""
+    tokens: Any
+    metrics: dict[str, Any]
 
 
 def train_step(
-    spec: JobSpec, layout: Layout, state: TrainState, batch: Batch, requests: jax.Array
-) -> tuple[TrainState, Outcome]:
+    objective: Objective, microbatches: int, state: State, inputs: Any, rate: jax.Array, requests: jax.Array
+) -> tuple[State, Outcome]:
     """`requests` is `[devices, kinds]` of bool."""
-    shardings = shardings_for(state.parameters, layout)
-
-    def loss_and_gradients(part: Batch) -> tuple[jax.Array, Any]:
-        loss, gradients = jax.value_and_grad(lambda model: model.loss(part))(state.parameters)
-        return loss, jax.lax.with_sharding_constraint(gradients, shardings)
-
-    sums = _sum_over_microbatches(loss_and_gradients, batch, spec.microbatches, layout)
-    per_token = 1 / jnp.maximum(batch.weights.sum(), 1)
-    loss, gradients = jax.tree.map(lambda total: total * per_token, sums)
-    updates, optimizer = make_optimizer(spec).update(gradients, state.optimizer, state.parameters)
-    state = TrainState(state.step + 1, optax.apply_updates(state.parameters, updates), optimizer)
-    return state, Outcome(
-        loss, optax.tree.norm(gradients), learning_rate(spec, state.step), requests.any(axis=0)
-    )
+    sums, changed = sum_over_microbatches(objective, microbatches, state, inputs)
+    per_token = 1 / jnp.where(sums.tokens > 0, sums.tokens, 1)
+    means: Sums = jax.tree.map(lambda total: (total * per_token).astype(total.dtype), sums)
+    norm = optax.tree.norm(means.gradients)
+    outcome = Outcome(means.total, norm, rate, requests.any(axis=0), sums.tokens, means.metrics)
+    return objective.states.update(state, means.gradients) | changed, outcome
 
 
-def evaluation_step(
-    spec: JobSpec, layout: Layout, parameters: Any, batch: Batch
-) -> tuple[jax.Array, jax.Array]:
-    """The sum of the losses, and the number of tokens in it."""
-    return _sum_over_microbatches(parameters.loss, batch, spec.microbatches, layout), batch.weights.sum()
+def row_keys(seed: int, step: jax.Array | int, rows: jax.Array) -> jax.Array:
+    """A key for each row, which no mesh or microbatch changes. Evaluation counts as step 0."""
+    # The model's starting weights come from the key whose first word is 0.
+    key = jax.random.wrap_key_data(jnp.array([1, seed], jnp.uint32), impl="threefry2x32")
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, step), rows)
 
 
-def _sum_over_microbatches(function: Callable[[Batch], Any], batch: Batch, count: int, layout: Layout) -> Any:
+def sum_over_microbatches(objective: Objective, count: int, state: State, inputs: Any) -> Result:
+    layout, states = objective.layout, objective.states
+
+    def run(model: State, inputs: Any) -> Result:
+        inputs = jax.tree.map(lambda x: layout.constrain(x, ("batch",) + (None,) * (x.ndim - 1)), inputs)
+        sums, changed = objective(model, inputs)
+        gradients = {name: layout.pin(x, states.shardings[name].spec) for name, x in sums.gradients.items()}
+        return sums._replace(gradients=gradients), changed
+
+    model = {name: state[name] for name in states.names}
     if count == 1:
-        return function(batch)
+        return run(model, inputs)
 
     def split(x: jax.Array) -> jax.Array:
         # Every microbatch takes some of each device's rows, so no row moves.
         parts = x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
         return layout.constrain(parts, (None, "batch") + (None,) * (x.ndim - 1))
 
-    parts = jax.tree.map(split, batch)
-    traced = jax.jit(function)
-    zeros = jax.tree.map(jnp.zeros_like, traced.eval_shape(jax.tree.map(lambda x: x[0], parts)))
-    return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, traced(part)), None), zeros, parts)[
-        0
-    ]
+    def add(before: Result, part: Any) -> tuple[Result, None]:
+        sums, changed = traced(model | before[1], part)
+        return (jax.tree.map(jnp.add, before[0], sums), changed), None
+
+    parts, traced = jax.tree.map(split, inputs), jax.jit(run)
+    sums, changed = traced.eval_shape(model, jax.tree.map(lambda x: x[0], parts))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), sums)
+    return jax.lax.scan(add, (zeros, {name: model[name] for name in changed}), parts)[0]

@@ -6,40 +6,61 @@ import traceback
 
 from meshwright.data import open_splits
 from meshwright.events import Failed, FailureCode, Notice, Prepared
-from meshwright.spec import InputError, parse_job
+from meshwright.launch import Assignment
+from meshwright.spec import InputError, JobSpec, parse_job
 from meshwright.storage import CheckpointError
 from meshwright.worker.channel import Channel
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.prepare import prepare
+from meshwright.worker.user_code import enter_code, user_failure
 
 
 def main() -> int:
     channel = Channel()
+    runs_user_code, code = False, None
     try:
         assignment = channel.receive()
         spec = parse_job(assignment.spec)
-        if assignment.action == "prepare":
-            preparation = prepare(spec, open_splits(spec), assignment.from_step)
-            for note in preparation.notes:
-                channel.report(Notice(note))
-            channel.report(Prepared(preparation.spec.document()))
-        else:
-            from meshwright.worker.train import train
-
-            train(spec, assignment, channel)
+        runs_user_code, code = spec.model is None, assignment.code
+        enter_code(code)
+        _carry_out(spec, assignment, channel)
     except InputError as error:
         failure = Failed(FailureCode.BAD_INPUT, str(error))
     except CheckpointError as error:
         failure = Failed(FailureCode.CHECKPOINT, str(error))
     except WorkerFailure as error:
         failure = Failed(error.code, str(error))
-    except Exception as error:
-        traceback.print_exc()
-        failure = Failed(FailureCode.WORKER_ERROR, f"{type(error).__name__}: {error}".splitlines()[0][:500])
+    except (Exception, SystemExit) as error:
+        if runs_user_code:
+            failure = user_failure(error, code)
+        else:
+            traceback.print_exc()
+            failure = Failed(
+                FailureCode.WORKER_ERROR, f"{type(error).__name__}: {error}".splitlines()[0][:500]
+            )
     else:
         return 0
     channel.report(failure)
     return 1
+
+
+def _carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
+    """Loads JAX only where it is needed."""
+    if assignment.action == "train":
+        if not spec.script:
+            channel.stop_on_signals()
+        from meshwright.worker.train import train
+
+        train(spec, assignment, channel)
+        return
+    preparation = prepare(spec, open_splits(spec), assignment.from_step)
+    if spec.model is None:
+        from meshwright.worker.rehearsal import rehearse
+
+        rehearse(preparation.spec)
+    for note in preparation.notes:
+        channel.report(Notice(note))
+    channel.report(Prepared(preparation.spec.document()))
 
 
 if __name__ == "__main__":

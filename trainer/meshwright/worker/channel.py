@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from typing import Any
 
@@ -16,14 +15,21 @@ class Channel:
         descriptor = int(os.environ.pop(EVENTS_DESCRIPTOR))
         os.set_inheritable(descriptor, False)
         self._events = os.fdopen(descriptor, "w", encoding="utf-8", buffering=1)
+        # The user's code gets an empty standard input, so that it cannot read our orders or wait on them.
+        self._orders = os.fdopen(os.dup(0), encoding="utf-8")
+        with open(os.devnull) as empty:
+            os.dup2(empty.fileno(), 0)
         self._lock = threading.Lock()
         self._stop = False
+
+    def stop_on_signals(self) -> None:
+        """For a job that can save first. Otherwise a signal ends the process as usual."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._request_stop)
 
     def receive(self) -> Assignment:
         """Waits for the assignment, and from then on listens for a stop and for the parent's death."""
-        if not (line := sys.stdin.readline()):
+        if not (line := self._orders.readline()):
             os._exit(1)
         threading.Thread(target=self._listen, daemon=True).start()
         return Assignment.decode(line)
@@ -39,7 +45,7 @@ class Channel:
         self._stop = True
 
     def _listen(self) -> None:
-        for line in sys.stdin:
+        for line in self._orders:
             if line.strip() == "stop":
                 self._request_stop()
         os._exit(1)  # The parent is gone, and nobody else would free the devices.

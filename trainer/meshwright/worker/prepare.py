@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshwright.data import Splits
+from meshwright.data import Splits, fingerprint_of
 from meshwright.spec import InputError, JobSpec, check_change, resolve
 from meshwright.storage import Checkpoint, CheckpointDirectory
 
@@ -16,15 +16,17 @@ class Preparation:
     notes: list[str]
 
 
-def prepare(spec: JobSpec, splits: Splits, from_step: int | None) -> Preparation:
+def prepare(spec: JobSpec, splits: Splits | None, from_step: int | None) -> Preparation:
     """`spec` has its resources resolved."""
+    if spec.script:
+        return Preparation(resolve(spec), None, [])
     directory = checkpoint_directory(spec)
     if (start := directory.starting_point(from_step)) is None:
         return Preparation(resolve(spec), None, [])
     manifest = start.manifest()
     previous = JobSpec.model_validate(manifest.spec)
     notes = check_change(previous, spec)
-    if manifest.data_fingerprint != splits.fingerprint:
+    if previous.data and manifest.data_fingerprint != fingerprint_of(splits):
         raise InputError(
             f"data.train: this is not the text that {directory.path} was trained on "
             f"({', '.join(previous.data.train)[:200]}). Bring that back, or use another checkpoint.directory."

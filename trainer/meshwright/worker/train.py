@@ -1,13 +1,14 @@
-"""A training worker, from joining its group to leaving it."""
+"""A worker that runs a job, from joining its group to leaving it."""
 
 import os
+import traceback
 from pathlib import Path
 
 import jax
 from jax.experimental import multihost_utils
 
-from meshwright.data import Splits, open_splits
-from meshwright.events import Event, FailureCode, Notice, Prepared, Report
+from meshwright.data import Splits, fingerprint_of, open_splits
+from meshwright.events import Event, FailureCode, Finished, Notice, Prepared, Report
 from meshwright.launch import Assignment
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, JobSpec
@@ -19,6 +20,7 @@ from meshwright.worker.devices import open_devices
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.group import from_lead
 from meshwright.worker.prepare import checkpoint_directory, prepare
+from meshwright.worker.script import run_script
 
 
 def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
@@ -29,33 +31,39 @@ def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         if jax.process_index() == 0:
             channel.report(event)
 
-    splits = open_splits(spec)
-    # A job with a mistake in it must fail here, before its claim shuts out an attempt that is running.
-    prepare(spec, splits, assignment.from_step)
-    spec, claim, start = _agree_on_start(spec, splits, assignment, report)
-    report(Prepared(spec.document()))
-
-    program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor))
     try:
-        finished = run_attempt(program, splits, claim, start, report, channel.wants_to_stop)
+        finished = run_script(spec, report) if spec.script else _train(spec, assignment, channel, report)
     except NotFiniteError as error:
         _wait_for_lead()
         raise WorkerFailure(FailureCode.NOT_FINITE, str(error)) from None
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-            raise
-        raise WorkerFailure(
-            FailureCode.OUT_OF_MEMORY,
-            "The devices are out of memory. Lower training.microbatch_size, set training.remat to full, "
-            f"or use more devices. XLA said: {str(error).splitlines()[0][:300]}",
-        ) from error
+        first_line = str(error).splitlines()[0][:300]
+        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            remedy = (
+                "Use" if spec.script else "Lower training.microbatch_size, set training.remat to full, or use"
+            )
+            message = f"The devices are out of memory. {remedy} more devices. XLA said: {first_line}"
+            raise WorkerFailure(FailureCode.OUT_OF_MEMORY, message) from error
+        # This is also how another rank's death shows, so it is never blamed on the user's code.
+        traceback.print_exc()
+        raise WorkerFailure(FailureCode.WORKER_ERROR, f"JaxRuntimeError: {first_line}") from error
     _wait_for_lead()
     channel.report(finished)
     jax.distributed.shutdown()
 
 
+def _train(spec: JobSpec, assignment: Assignment, channel: Channel, report: Report) -> Finished:
+    splits = open_splits(spec)
+    # A job with a mistake in it must fail here, before its claim shuts out an attempt that is running.
+    prepare(spec, splits, assignment.from_step)
+    spec, claim, start = _agree_on_start(spec, splits, assignment, report)
+    report(Prepared(spec.document()))
+    program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor))
+    return run_attempt(program, splits, claim, start, report, channel.wants_to_stop)
+
+
 def _agree_on_start(
-    spec: JobSpec, splits: Splits, assignment: Assignment, report: Report
+    spec: JobSpec, splits: Splits | None, assignment: Assignment, report: Report
 ) -> tuple[JobSpec, Claim, Checkpoint | None]:
     """The lead claims the directory and makes every open choice, for all hosts."""
     decision = None
@@ -66,9 +74,9 @@ def _agree_on_start(
         for note in [] if assignment.is_prepared else chosen.notes:
             report(Notice(note))
         start = [chosen.start.step, str(chosen.start.path)] if chosen.start else None
-        decision = [chosen.spec.document(), claim.number, start, splits.fingerprint]
+        decision = [chosen.spec.document(), claim.number, start, fingerprint_of(splits)]
     document, number, start, fingerprint = from_lead(decision)
-    if fingerprint != splits.fingerprint:
+    if fingerprint != fingerprint_of(splits):
         raise InputError("data.train: the hosts see different text. Use files that are the same on all.")
     spec = JobSpec.model_validate(document)
     claim = Claim(checkpoint_directory(spec), number)

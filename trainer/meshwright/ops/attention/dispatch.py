@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from meshwright.ops.attention import cudnn, splash, xla
-from meshwright.ops.target import Target, active_target
+from meshwright.ops.target import Target, active_target, is_manual
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
@@ -21,18 +21,14 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.
     """
     target = active_target()
     layout, kernel = target.layout, _choose(target, query)
-    if layout.mesh.size == 1:
+    if is_manual():
         return kernel(query, key, value, segment_ids)
+    heads = layout.spec(("batch", None, "heads", None), query.shape)
     # Where KV heads do not split evenly, copies of them do, and each lands beside the queries that use it.
-    copies = math.lcm(key.shape[2], layout.shards("heads")) // key.shape[2]
-    if copies > 1:
+    if heads[2] and (copies := math.lcm(key.shape[2], layout.shards("heads")) // key.shape[2]) > 1:
         key, value = jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
-    # Gradients are summed over every mesh axis that the specs leave out, so they name those of size 1 too.
-    batch = layout.mesh_axes("batch") + tuple(name for name, size in layout.mesh.shape.items() if size == 1)
-    rows, heads = PartitionSpec(batch), PartitionSpec(batch, None, layout.mesh_axes("heads") or None)
-    return jax.shard_map(
-        kernel, mesh=layout.mesh, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
-    )(query, key, value, segment_ids)
+    inputs = [(query, heads), (key, heads), (value, heads), (segment_ids, PartitionSpec(heads[0]))]
+    return target.on_each_device(kernel, inputs, heads)
 
 
 def _choose(target: Target, query: jax.Array) -> Kernel:

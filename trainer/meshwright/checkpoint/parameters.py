@@ -1,0 +1,76 @@
+"""A checkpoint's parameters, outside a job."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from meshwright.checkpoint import stored
+from meshwright.checkpoint.names import array_name, array_path
+from meshwright.checkpoint.reading import restore_arrays
+from meshwright.sharding import Rules
+from meshwright.sharding.choice import Chooser
+from meshwright.sharding.mesh import as_auto
+from meshwright.sharding.trees import Skeleton
+from meshwright.storage import Checkpoint, CheckpointDirectory, Manifest
+from meshwright.storage.manifest import MANIFEST
+
+
+def restore(
+    path: str | os.PathLike[str], mesh: Mesh | None = None, *, like: Any = None, rules: Rules = None
+) -> Any:
+    """The model in a checkpoint, or in the newest of a job's checkpoint directory, with its values checked.
+
+    It comes as nested dictionaries, or in the form of `like`, a model whose arrays may be abstract.
+    It lies on `mesh` as `shardings_for` says, or else on the first device.
+
+    >>> model = restore("runs/denoiser", like=nnx.eval_shape(lambda: Denoiser(nnx.Rngs(0))))
+    """
+    checkpoint = _find(Path(path).expanduser().absolute())
+    records = {n: r for n, r in checkpoint.manifest().arrays.items() if array_path(n)[0] == "parameters"}
+    skeleton = Skeleton(_nest({n: stored.abstract(r) for n, r in records.items()}) if like is None else like)
+    mesh = mesh or Mesh(np.array(jax.local_devices()[:1]), ("fsdp",))
+    specs, auto = Chooser(mesh, rules).choose(skeleton.leaves), as_auto(mesh)
+    wanted = {
+        array_name("parameters", *leaf.path): jax.ShapeDtypeStruct(
+            leaf.value.shape, jax.typeof(leaf.value).dtype, sharding=NamedSharding(auto, spec)
+        )
+        for leaf, spec in zip(skeleton.leaves, specs, strict=True)
+    }
+    with jax.set_mesh(None):
+        arrays = restore_arrays(checkpoint, wanted, records.keys())
+    if mesh.size == 1 and mesh == auto:  # Left uncommitted, it can meet arrays that are anywhere.
+        return skeleton.fill([jax.device_put(arrays[name], mesh.devices.flat[0]) for name in wanted])
+    return skeleton.fill(
+        jax.device_put([arrays[name] for name in wanted], [NamedSharding(mesh, s) for s in specs])
+    )
+
+
+def _find(path: Path) -> Checkpoint:
+    if (path / MANIFEST).exists():
+        return Checkpoint(Manifest.read(path).step, path)
+    if (newest := CheckpointDirectory(path).starting_point()) is None:
+        raise FileNotFoundError(f"{path} is no checkpoint, and holds none.")
+    return newest
+
+
+def _nest(arrays: dict[str, Any]) -> Any:
+    """Numbers become integer keys, so that `layers[0]` reads as it did in a list."""
+    root: dict[Any, Any] = {}
+    for name, array in arrays.items():
+        *parents, last = array_path(name)
+        node = root
+        for part in parents:
+            node = node.setdefault(part, {})
+        node[last] = array
+
+    def number(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        is_numbered = all(key.isdecimal() and str(int(key)) == key for key in node)
+        return {int(key) if is_numbered else key: number(child) for key, child in node.items()}
+
+    return number(root["parameters"])

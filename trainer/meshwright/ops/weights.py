@@ -1,0 +1,34 @@
+"""Bringing a weight from where it is stored to where it is used."""
+
+import jax
+from jax.typing import DTypeLike
+
+from meshwright.ops.target import active_target, is_manual
+from meshwright.sharding import Weight
+
+
+def gather(weight: Weight, dtype: DTypeLike) -> jax.Array:
+    """Undoes FSDP's split and keeps `tensor`'s. It casts first, so that the smaller type travels."""
+    target = active_target()
+    layout, axes, value = target.layout, weight.axes, weight[...].astype(dtype)
+    if is_manual():
+        return gather_share(value, target.split_of(weight), layout.table["batch"])
+    value = layout.constrain(value, axes)
+    if layout.spec(axes, value.shape) == layout.gathered().spec(axes, value.shape):
+        return value
+
+    # A plain constraint would hold the gradient whole too, which takes an all-reduce, not a reduce-scatter.
+    @jax.custom_vjp
+    def whole(value: jax.Array) -> jax.Array:
+        return layout.gathered().constrain(value, axes)
+
+    whole.defvjp(lambda value: (whole(value), None), lambda _, gradient: (layout.constrain(gradient, axes),))
+    return whole(value)
+
+
+def gather_share(share: jax.Array, split: list[tuple[str, ...]], over: tuple[str, ...]) -> jax.Array:
+    """All-gathers one device's share along the mesh axes in `over`. Its gradient is a reduce-scatter."""
+    for dimension, names in enumerate(split):
+        if gathered := tuple(name for name in names if name in over):
+            share = jax.lax.all_gather(share, gathered, axis=dimension, tiled=True)
+    return share

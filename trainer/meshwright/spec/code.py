@@ -1,0 +1,75 @@
+"""The sections for a job that runs the user's own code."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from meshwright.spec.fields import Section, Text
+
+_NAME = r"[^\W\d]\w*"
+_ENTRY = re.compile(rf"{_NAME}(\.{_NAME})*:{_NAME}(\.{_NAME})*")
+_RESERVED_PREFIXES = ("MESHWRIGHT_", "RAY_")
+
+
+class EntrySpec(Section):
+    """A function of yours, and what it is called with."""
+
+    entry: Text
+    """`module:function`. The module is in `code`, or installed on the workers."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments."""
+
+    @field_validator("entry", mode="before")
+    @classmethod
+    def _can_be_imported(cls, entry: Any) -> Any:
+        if callable(entry):
+            entry = f"{getattr(entry, '__module__', '__main__')}:{getattr(entry, '__qualname__', '<object>')}"
+        if isinstance(entry, str) and (entry.startswith("__main__:") or "<" in entry.partition(":")[2]):
+            raise ValueError(
+                f"{entry[:200]} exists only in this notebook or script, where workers cannot import it. "
+                "Move it to the top level of a .py file, set code to that file's folder, and use file:function"
+            )
+        if isinstance(entry, str) and (not _ENTRY.fullmatch(entry) or ".py:" in entry):
+            raise ValueError(f"expected module:function, such as my_model:build, got {entry[:80]!r}")
+        return entry
+
+
+class EnvironmentSpec(Section):
+    """What the workers need besides the code."""
+
+    pip: tuple[Annotated[Text, Field(pattern=r"^[^-]")], ...] = ()
+    """Requirements, or paths of wheels. JAX and Ray stay at the cluster's versions."""
+    variables: dict[str, Annotated[str, Field(pattern=r"^[^\x00]*$")]] = Field(default_factory=dict)
+    """Environment variables. They are stored and shown with the job."""
+    secrets: tuple[str, ...] = ()
+    """Names of variables that are passed on from the service's environment, and never stored or shown."""
+
+    @field_validator("pip", "secrets", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("variables", mode="before")
+    @classmethod
+    def _as_text(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {k: str(v).lower() if isinstance(v, bool) else v for k, v in values.items() if v is not None}
+
+    @field_validator("variables", "secrets")
+    @classmethod
+    def _are_names(cls, names: Any) -> Any:
+        for position, name in enumerate(names, 1):
+            # The entry is not quoted: it may be a secret's value, given by mistake.
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"entry {position} is not a variable's name. Use one like HF_TOKEN")
+            if name.startswith(_RESERVED_PREFIXES):
+                raise ValueError(f"{name} belongs to the service. Use another name")
+        return names
+
+    @model_validator(mode="after")
+    def _secrets_have_no_value(self) -> "EnvironmentSpec":
+        for name in self.variables.keys() & set(self.secrets):
+            raise ValueError(f"{name} is a secret, so its value must not be in variables")
+        return self

@@ -1,0 +1,143 @@
+"""A task's loss and gradients for one batch, in each of the three modes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from meshwright.ops.weights import gather_share
+from meshwright.sharding import Layout, Weight
+from meshwright.sharding.layout import names_in
+from meshwright.sharding.trees import Skeleton
+from meshwright.spec import InputError
+from meshwright.training.state import State, StateLayout
+from meshwright.training.task import as_loss
+
+
+class Sums(NamedTuple):
+    total: Any
+    tokens: Any
+    """The loss's count."""
+    metrics: dict[str, Any]
+    gradients: State
+
+
+Result = tuple[Sums, State]
+"""With the arrays that the loss changed, which are not trained."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Whatever the mode, it takes and returns whole arrays that the compiler lays out."""
+
+    loss: Callable[..., Any]
+    states: StateLayout
+    layout: Layout
+    mode: str
+    is_training: bool
+    cast_to: Any = None
+    """The type that parameters are given to the loss in. Our own operations cast a `Weight` themselves."""
+    own_collectives: bool = False
+
+    def __call__(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        """`inputs` are the batch and its keys."""
+        specs = {name: self.states.shardings[name].spec for name in model}
+        rows = PartitionSpec(self.layout.mesh_axes("batch") or None)
+        mesh = self.layout.mesh
+        if self.mode == "manual":
+            gradients = {name: specs[name] for name in self.states.trained if self.is_training}
+            whole = PartitionSpec()
+            results = (Sums(whole, whole, whole, gradients), whole)  # type: ignore[arg-type]
+            mapped = jax.shard_map(
+                self._by_hand, mesh=mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
+            )
+            return mapped(model, inputs)
+        if self.mode == "explicit":
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                typed = (specs, jax.tree.map(lambda _: rows, inputs))
+                return jax.sharding.explicit_axes(self._differentiate, in_sharding=typed)(model, inputs)
+        return self._differentiate(model, inputs)
+
+    def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
+        def run(trained: State) -> tuple[jax.Array, Result]:
+            given = self._as_given(model | trained)
+            tree = self._tree(given)
+            loss = as_loss(self.loss(tree, *inputs))
+            sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
+            return sums.total * share, (
+                sums,
+                self._changed(given, tree if loss.model is None else loss.model),
+            )
+
+        if not self.is_training:
+            return run({})[1][0], {}
+        gradients, (sums, changed) = jax.grad(run, has_aux=True)({n: model[n] for n in self.states.trained})
+        return sums._replace(gradients=gradients), changed
+
+    def _by_hand(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        """On one device. The sum over all devices of `share` times their loss is the batch's loss."""
+        layout, psum = self.layout, jax.lax.psum
+        everywhere = tuple(name for name, size in layout.mesh.shape.items() if size > 1)
+        share = layout.shards("batch") / layout.mesh.size
+        sums, changed = self._differentiate(model, inputs, share)
+        # Along the axes that split a weight, the all-gather's transpose has made the sum already.
+        gradients = {
+            name: psum(gradient, tuple(axis for axis in everywhere if axis not in sum(self._split(name), ())))
+            for name, gradient in sums.gradients.items()
+        }
+        totals = jax.tree.map(lambda x: psum(x * share, everywhere), sums._replace(gradients={}))
+        for name, array in changed.items():
+            if array.shape != self.states.abstract[name].shape:
+                raise InputError(f"Task.loss: in manual mode it cannot change {name}, which is split.")
+            if jnp.issubdtype(array.dtype, jnp.inexact):
+                changed[name] = jax.lax.pmean(array, everywhere)
+        return totals._replace(gradients=gradients), changed
+
+    def _as_given(self, model: State) -> State:
+        """In manual mode, the all-gathers for each array that no operation of ours will gather."""
+        over = self.layout.mesh.axis_names
+        over = tuple(name for name in over if name != "tensor" or not self.own_collectives)
+        given, parameters = {}, set(self.states.parameters)
+        for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
+            array = model[name]
+            if not isinstance(leaf.box, Weight):
+                if self.cast_to and name in parameters and array.dtype == jnp.float32:
+                    array = array.astype(self.cast_to)
+                if self.mode == "manual":
+                    array = gather_share(array, self._split(name), over)
+            given[name] = array
+        return given
+
+    def _tree(self, given: State) -> Any:
+        tree = self.states.model.fill(list(given.values()))
+        for name, leaf in zip(given, Skeleton(tree).leaves, strict=True) if self.mode == "manual" else ():
+            if isinstance(weight := leaf.box, Weight):
+                split = tuple(self._split(name)[-len(weight.axes) :])
+                if "heads" in weight.axes and split[weight.axes.index("heads")] != self.layout.mesh_axes(
+                    "heads"
+                ):
+                    raise InputError(
+                        f"parallelism.mesh.tensor: in manual mode it must divide the heads of {leaf.label}."
+                    )
+                weight.set_metadata(split=split)
+        return tree
+
+    def _changed(self, given: State, tree: Any) -> State:
+        leaves = {leaf.path: leaf.value for leaf in Skeleton(tree).leaves}
+        changed, parameters = {}, set(self.states.trained)
+        for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
+            if leaf.path not in leaves:
+                raise InputError(
+                    f"Task.loss: the model that it returns lacks {leaf.label}. Return all of it."
+                )
+            if name not in parameters and leaves[leaf.path] is not given[name]:
+                array = leaves[leaf.path]
+                changed[name] = array if array.dtype == leaf.value.dtype else array.astype(leaf.value.dtype)
+        return changed
+
+    def _split(self, name: str) -> list[tuple[str, ...]]:
+        spec, rank = self.states.shardings[name].spec, self.states.abstract[name].ndim
+        return [names_in(part) for part in spec] + [()] * (rank - len(spec))
