@@ -8,6 +8,8 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Otherwise libtpu asks a cloud's metadata host about this machine.
+# Tests spend most of their time compiling tiny programs, and most of that in LLVM's slower passes.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 
 # One compile cache and one home for the whole run. Workers of pytest-xdist inherit the folder.
 if "MESHWRIGHT_TEST_SCRATCH" not in os.environ:

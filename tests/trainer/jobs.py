@@ -7,20 +7,22 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from meshwright.data import open_splits
-from meshwright.data.batches import training_batches
 from meshwright.events import Step
 from meshwright.sharding import make_mesh
 from meshwright.spec import apply_overrides, parse_job, resolve, resolve_resources
+from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
 from meshwright.training.run import run_attempt
-from meshwright.training.state import to_named
 from meshwright.worker.prepare import checkpoint_directory, prepare
 
 SCRATCH = Path(os.environ["MESHWRIGHT_TEST_SCRATCH"])
+
+every_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 
 
 def text_files():
@@ -64,9 +66,9 @@ def on_host(program, tree):
 
 def batches_for(program, position=0):
     spec, training = program.spec, program.spec.training
-    rows = open_splits(spec).train
-    return training_batches(
-        rows, training.seed, position, training.steps, training.batch_size, program.batch_sharding
+    feed, _ = load_feeds(spec, program.task, open_splits(spec))
+    return feed.for_training(
+        training.seed, position, training.steps, training.batch_size, program.batch_sharding
     )
 
 
@@ -88,7 +90,7 @@ def trajectory(program):
             scale = max(done.outcome.gradient_norm / spec.optimizer.clip_norm, 1) / (1 - spec.optimizer.beta1)
             gradients = {
                 name.removeprefix("optimizer.first_moment."): scale * array
-                for name, array in on_host(program, to_named(done.state)).items()
+                for name, array in on_host(program, done.state).items()
                 if "first_moment" in name
             }
     return Trajectory(

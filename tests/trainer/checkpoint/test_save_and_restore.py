@@ -5,7 +5,6 @@ import pytest
 
 from meshwright.checkpoint import Saver, restore_arrays
 from meshwright.storage import CheckpointDirectory, CheckpointError
-from meshwright.training.state import to_named
 from tests.trainer.jobs import program_for, tiny_job
 
 
@@ -15,7 +14,7 @@ def program():
 
 
 def save(program, claim, step=1):
-    arrays = to_named(program.init())
+    arrays = program.init()
     expected = jax.tree.map(np.array, arrays)
     saver = Saver(claim, program.spec, "text", lambda event: None)
     saver.save(step, 8 * step, arrays)
@@ -43,7 +42,7 @@ def test_a_flipped_bit_in_the_data_never_gives_wrong_values(program, tmp_path):
     for offset in range(len(whole) // 5, len(whole), len(whole) // 5):
         largest.write_bytes(whole[:offset] + bytes([whole[offset] ^ 4]) + whole[offset + 1 :])
         try:
-            restored = restore_arrays(checkpoint, to_named(program.abstract_state))
+            restored = restore_arrays(checkpoint, program.states.abstract)
         except CheckpointError as error:
             refusals.append(str(error))
         else:
@@ -52,7 +51,7 @@ def test_a_flipped_bit_in_the_data_never_gives_wrong_values(program, tmp_path):
     assert any("does not match its checksum" in refusal for refusal in refusals)
     largest.write_bytes(whole[:-1])
     with pytest.raises(CheckpointError, match="missing or has the wrong size"):
-        restore_arrays(checkpoint, to_named(program.abstract_state))
+        restore_arrays(checkpoint, program.states.abstract)
 
 
 def test_an_attempt_that_was_replaced_commits_nothing(program, tmp_path):

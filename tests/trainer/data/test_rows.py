@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshwright.data import open_splits
-from meshwright.data.batches import shuffled, training_batches
+from meshwright.data.batches import Feed, shuffled
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError
 from tests.trainer.jobs import tiny_job
@@ -97,7 +97,7 @@ def test_a_device_gets_the_rows_that_the_sharding_gives_it():
     mesh = make_mesh(2, 2, 2, devices=jax.devices()[::-1])
     sharding = NamedSharding(mesh, PartitionSpec(("fsdp", "data")))
 
-    batches = list(training_batches(rows, seed=5, position=70, count=2, size=8, sharding=sharding))
+    batches = list(Feed.of(rows).for_training(seed=5, position=70, count=2, size=8, sharding=sharding))
 
     expected = np.stack([rows[shuffled(len(rows), 5)(i)].tokens for i in range(70, 86)])
     np.testing.assert_array_equal(np.concatenate([batch.tokens for batch in batches]), expected)

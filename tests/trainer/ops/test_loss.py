@@ -17,7 +17,7 @@ def test_chunks_give_the_plain_loss_and_gradients_without_all_the_logits(sizes):
     random = np.random.default_rng(0)
     x, table = random.normal(size=(2, 331, 8)).astype("f4"), random.normal(size=(VOCAB, 8)).astype("f4")
     targets, weights = random.integers(VOCAB, size=(2, 331)), random.random((2, 331)).astype("f4")
-    target = ops.Target(Layout(make_mesh(*sizes, devices=jax.devices()[: math.prod(sizes)])), "cpu")
+    target = ops.Target(Layout.of(make_mesh(*sizes, devices=jax.devices()[: math.prod(sizes)])), "cpu")
 
     def chunked(x, table):
         with target.active():

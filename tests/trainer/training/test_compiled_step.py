@@ -6,11 +6,11 @@ import math
 import jax
 import pytest
 
+from meshwright.checkpoint import restore_arrays
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.loop import run_steps
 from meshwright.training.requests import Requests
-from meshwright.training.run import restore_state
-from tests.trainer.jobs import attempt, batches_for, program_for, tiny_job
+from tests.trainer.jobs import attempt, batches_for, every_mode, program_for, tiny_job
 from tests.trainer.training.hlo import collectives, elements, shapes
 
 MATRICES = {(32, 4, 8), (32, 2, 8), (4, 8, 32), (32, 48), (48, 32), (257, 32)}
@@ -28,8 +28,9 @@ def bytes_by_device(state):
     return list(held.values())
 
 
-def test_under_fsdp_a_device_holds_a_quarter_at_init_in_training_and_after_a_restore(tmp_path):
-    spec = tiny_job({"checkpoint.directory": str(tmp_path)}, fsdp=4)
+@every_mode
+def test_under_fsdp_a_device_holds_a_quarter_at_init_in_training_and_after_a_restore(tmp_path, mode):
+    spec = tiny_job({"checkpoint.directory": str(tmp_path), "parallelism.mode": mode}, fsdp=4)
     program = program_for(spec)
     quarter = pytest.approx([3 * 4 * spec.model.parameter_count / 4] * 4, rel=0.03)
 
@@ -38,19 +39,25 @@ def test_under_fsdp_a_device_holds_a_quarter_at_init_in_training_and_after_a_res
     *_, last = run_steps(program, state, batches_for(program), lambda step: step == 20, Requests)
     assert bytes_by_device(last.state) == quarter
     attempt(spec)
-    assert bytes_by_device(restore_state(program, CheckpointDirectory(tmp_path).starting_point())) == quarter
+    assert (
+        bytes_by_device(
+            restore_arrays(CheckpointDirectory(tmp_path).starting_point(), program.states.abstract)
+        )
+        == quarter
+    )
 
 
 def test_init_never_holds_a_whole_array_on_a_device():
     spec = tiny_job({"model.width": 256, "model.vocab_size": 8192, "model.tie_embeddings": True}, fsdp=4)
-    compiled = program_for(spec).trace_init().lower().compile({"xla_backend_optimization_level": 1})
+    compiled = program_for(spec).states.model_init.compile()
 
     assert max(map(math.prod, shapes(compiled.as_text()))) == 8192 * 256 // 4
     assert not collectives(compiled)
 
 
-def test_the_step_writes_the_new_state_over_the_old():
-    program = program_for(tiny_job(fsdp=4))
+@every_mode
+def test_the_step_writes_the_new_state_over_the_old(mode):
+    program = program_for(tiny_job({"parallelism.mode": mode}, fsdp=4))
     compiled, state = program.trace_step().lower().compile(), program.init()
 
     assert compiled.memory_analysis().alias_size_in_bytes == bytes_by_device(state)[0]
@@ -58,16 +65,18 @@ def test_the_step_writes_the_new_state_over_the_old():
     assert all(array.is_deleted() for array in jax.tree.leaves(state))
 
 
-def test_data_sums_each_gradient_once_and_moves_nothing_else():
-    spec = tiny_job(data=4)
+@every_mode
+def test_data_sums_each_gradient_once_and_moves_nothing_else(mode):
+    spec = tiny_job({"parallelism.mode": mode}, data=4)
     found = collectives(compiled_step(spec))
 
     assert found.keys() == {"all-reduce"}
     assert elements(found["all-reduce"]) == pytest.approx(spec.model.parameter_count, abs=10)
 
 
-def test_fsdp_gathers_each_matrix_a_layer_at_a_time_and_never_the_activations():
-    spec = tiny_job(fsdp=4)
+@every_mode
+def test_fsdp_gathers_each_matrix_a_layer_at_a_time_and_never_the_activations(mode):
+    spec = tiny_job({"parallelism.mode": mode}, fsdp=4)
     found = collectives(compiled_step(spec))
 
     tokens = (8, 23)
@@ -77,15 +86,21 @@ def test_fsdp_gathers_each_matrix_a_layer_at_a_time_and_never_the_activations():
     assert summed == pytest.approx(spec.model.parameter_count - 257 * 32, abs=30)
 
 
-def test_tensor_sums_activations_and_never_gathers_a_matrix():
-    found = collectives(compiled_step(tiny_job({"model.vocab_size": 256, "model.kv_heads": 4}, tensor=4)))
+@every_mode
+def test_tensor_sums_activations_and_never_gathers_a_matrix(mode):
+    found = collectives(
+        compiled_step(
+            tiny_job({"model.vocab_size": 256, "model.kv_heads": 4, "parallelism.mode": mode}, tensor=4)
+        )
+    )
 
     assert found.keys() == {"all-reduce"}
     tokens = 8 * 23
     sizes = collections.Counter(map(math.prod, found["all-reduce"]))
     # Attention and the MLP of two layers, both ways, and then the embedding and the loss.
     assert sizes[tokens * 32] >= 2 * 2 * 2 + 2
-    assert sizes.keys() <= {tokens * 32, tokens * 2, tokens, 2, 1}
+    # The rest are the softmax's terms, the norms' scales and scalars.
+    assert sizes.keys() <= {tokens * 32, tokens * 2, tokens, 2 * 32, 32, 2, 1}
 
 
 def test_remat_and_microbatches_each_lower_the_memory():

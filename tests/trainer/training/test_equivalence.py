@@ -6,12 +6,12 @@ import pytest
 from jax.sharding import Mesh
 
 from meshwright.training.program import Program
-from meshwright.training.state import to_named
 from tests.trainer import reference
 from tests.trainer.jobs import (
     assert_same_gradients,
     assert_same_trajectory,
     batches_for,
+    every_mode,
     program_for,
     tiny_job,
     trajectory,
@@ -19,7 +19,7 @@ from tests.trainer.jobs import (
 
 
 def assert_matches_the_reference(program, actual):
-    named = jax.device_get(to_named(program.init()))
+    named = jax.device_get(program.init())
     parameters = {name.partition(".")[2]: x for name, x in named.items() if name.startswith("parameters.")}
     batch = jax.device_get(next(batches_for(program)))
     assert batch.segment_ids.max() > 1
@@ -40,13 +40,20 @@ def test_one_device_gives_the_textbook_loss_and_gradients(one_device):
     assert one_device.losses[-1] < one_device.losses[0] - 1
 
 
-def test_a_split_and_tied_vocabulary_gives_the_textbook_loss_and_gradients():
+@every_mode
+def test_a_split_and_tied_vocabulary_gives_the_textbook_loss_and_gradients(mode):
     model = {"model.vocab_size": 256, "model.tie_embeddings": True, "model.heads": 6, "model.kv_heads": 3}
-    spec = tiny_job({**model, "model.head_width": 6, "training.steps": 1}, data=2, fsdp=2, tensor=2)
+    spec = tiny_job(
+        {**model, "model.head_width": 6, "training.steps": 1, "parallelism.mode": mode},
+        data=2,
+        fsdp=2,
+        tensor=2,
+    )
     program = program_for(spec)
     assert_matches_the_reference(program, trajectory(program))
 
 
+@every_mode
 @pytest.mark.parametrize(
     ("mesh", "overrides"),
     [
@@ -54,13 +61,17 @@ def test_a_split_and_tied_vocabulary_gives_the_textbook_loss_and_gradients():
         ({"fsdp": 4}, {}),
         ({"tensor": 4}, {}),
         ({"data": 2, "fsdp": 2, "tensor": 2}, {}),
-        ({}, {"training.microbatch_size": 3}),
         ({"fsdp": 2, "tensor": 2}, {"training.microbatch_size": 1, "training.remat": "full"}),
     ],
     ids=str,
 )
-def test_every_layout_follows_one_device(one_device, mesh, overrides):
+def test_every_layout_follows_one_device(one_device, mesh, overrides, mode):
+    overrides = {**overrides, "parallelism.mode": mode}
     assert_same_trajectory(trajectory(program_for(tiny_job(overrides, **mesh))), one_device)
+
+
+def test_microbatches_on_one_device_follow_the_whole_batch(one_device):
+    assert_same_trajectory(trajectory(program_for(tiny_job({"training.microbatch_size": 3}))), one_device)
 
 
 def test_devices_in_a_shuffled_order_follow_one_device(one_device):
@@ -73,6 +84,6 @@ def test_bf16_stays_near_f32_and_keeps_the_state_in_f32(one_device):
     program = program_for(tiny_job({"training.precision": "bf16"}, fsdp=2, tensor=2))
     actual = trajectory(program)
 
-    assert {x.dtype.name for x in jax.tree.leaves(program.abstract_state) if x.ndim} == {"float32"}
+    assert {x.dtype.name for x in jax.tree.leaves(program.states.abstract) if x.ndim} == {"float32"}
     assert 1e-6 < np.abs(actual.losses - one_device.losses).max() < 0.02
     assert_same_gradients(actual.gradients, one_device.gradients, tolerance=0.05)

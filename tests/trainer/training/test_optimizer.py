@@ -5,6 +5,7 @@ import pytest
 
 from meshwright.sharding import Weight
 from meshwright.training.optimizer import learning_rate, make_optimizer
+from meshwright.training.task import Task
 from tests.trainer.jobs import tiny_job
 
 
@@ -27,7 +28,9 @@ def test_a_constant_rate_still_warms_up():
 
 
 def test_weight_decay_shrinks_matrices_and_leaves_stacked_norms_alone():
-    optimizer = make_optimizer(tiny_job({"optimizer": {"learning_rate": 0.5, "weight_decay": 0.2}}))
+    optimizer = make_optimizer(
+        tiny_job({"optimizer": {"learning_rate": 0.5, "weight_decay": 0.2}}), Task(init=None, loss=None)
+    )
     ones = jnp.ones((2, 2))
     parameters = {"matrix": Weight(ones, axes=("embed", "mlp")), "norms": Weight(ones, axes=("norm",))}
 

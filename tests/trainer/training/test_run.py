@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import pytest
 
+from meshwright.checkpoint import restore_arrays
 from meshwright.data import open_splits
 from meshwright.events import Finished, Saved, Started, Step
 from meshwright.spec import InputError
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.loop import FinishedStep
 from meshwright.training.metrics import Meter
-from meshwright.training.run import NotFiniteError, restore_state
-from meshwright.training.state import to_named
+from meshwright.training.run import NotFiniteError
 from meshwright.training.step import Outcome
 from tests.trainer import reference
 from tests.trainer.jobs import attempt, batches_for, losses_of, program_for, tiny_job
@@ -25,7 +25,7 @@ def job(directory, overrides=None, **mesh):
 
 def newest_state(spec, directory):
     return jax.device_get(
-        to_named(restore_state(program_for(spec), CheckpointDirectory(directory).starting_point()))
+        restore_arrays(CheckpointDirectory(directory).starting_point(), program_for(spec).states.abstract)
     )
 
 
@@ -45,9 +45,12 @@ def test_stopping_twice_past_the_end_of_an_epoch_changes_no_bit(tmp_path):
     )
 
 
-def test_another_mesh_gets_the_same_state_batches_and_losses(tmp_path):
-    before = job(tmp_path, {"training.steps": 12}, fsdp=4)
-    after = job(tmp_path, {"training.steps": 32}, data=2, fsdp=2, tensor=2)
+@pytest.mark.parametrize(
+    "modes", [("auto", "explicit"), ("explicit", "manual"), ("manual", "auto")], ids="-".join
+)
+def test_another_mesh_and_mode_get_the_same_state_batches_and_losses(tmp_path, modes):
+    before = job(tmp_path, {"training.steps": 12, "parallelism.mode": modes[0]}, fsdp=4)
+    after = job(tmp_path, {"training.steps": 32, "parallelism.mode": modes[1]}, data=2, fsdp=2, tensor=2)
     expected = losses_of(attempt(job(tmp_path / "whole", {"training.steps": 32}, fsdp=4)))
     attempt(before)
 
@@ -119,9 +122,9 @@ def test_mfu_is_the_models_flops_over_the_chips_peak():
     overrides = {"model": {"preset": "llama3.1-8b"}, "data.sequence_length": 8192, "training.batch_size": 16}
     meter = Meter(tiny_job({**overrides, "resources": {"accelerator": "v6e", "topology": "4x4"}}, fsdp=16))
     for seconds in (0.5, 1.5):
-        meter.count(step := FinishedStep(1, Outcome(1.0, 1.0, 1.0, None), seconds))
+        meter.count(step := FinishedStep(1, Outcome(1.0, 1.0, 1.0, None, 0, {}), seconds))
 
-    row = meter.row(step, None)
+    row = meter.row(step, {})
 
     # 7.505 billion weights take part in products, and attention adds 6 x layers x width x length.
     assert row.tokens_per_second == 16 * 8192

@@ -6,9 +6,11 @@ import traceback
 
 from meshwright.data import open_splits
 from meshwright.events import Failed, FailureCode, Notice, Prepared
+from meshwright.hardware import local_platform
 from meshwright.launch import Assignment
 from meshwright.spec import InputError, JobSpec, parse_job
 from meshwright.storage import CheckpointError
+from meshwright.worker.allocator import keep_freed_memory
 from meshwright.worker.channel import Channel
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.prepare import prepare
@@ -22,6 +24,9 @@ def main() -> int:
         assignment = channel.receive()
         spec = parse_job(assignment.spec)
         runs_user_code, code = spec.model is None, assignment.code
+        if (spec.resources.accelerator or local_platform()) == "cpu":
+            keep_freed_memory()
+        channel.listen()
         enter_code(code)
         _carry_out(spec, assignment, channel)
     except InputError as error:

@@ -28,11 +28,13 @@ class Channel:
             signal.signal(number, self._request_stop)
 
     def receive(self) -> Assignment:
-        """Waits for the assignment, and from then on listens for a stop and for the parent's death."""
         if not (line := self._orders.readline()):
             os._exit(1)
-        threading.Thread(target=self._listen, daemon=True).start()
         return Assignment.decode(line)
+
+    def listen(self) -> None:
+        """From now on, a thread waits for a stop and for the parent's death."""
+        threading.Thread(target=self._listen, daemon=True).start()
 
     def report(self, event: Event) -> None:
         with self._lock:
