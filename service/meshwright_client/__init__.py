@@ -4,13 +4,14 @@
 >>> job.wait().state
 'succeeded'
 
-A mistake in a job raises `meshwright.spec.InputError`, and any other failure `ServiceError`.
+A mistake in a job raises `meshwright.spec.InputError`, and any other failure of a call `ServiceError`.
+`job.result()` raises `JobError` for a job that did not succeed.
 """
 
 from meshwright.events import Notice, Started, Step
 from meshwright_client.client import Client
 from meshwright_client.connection import ServiceError
-from meshwright_client.job import Job
+from meshwright_client.job import Job, JobError
 from meshwright_client.values import (
     Checkpoint,
     Cluster,
@@ -28,6 +29,7 @@ __all__ = [
     "Client",
     "Cluster",
     "Job",
+    "JobError",
     "JobEvent",
     "JobStatus",
     "LogLine",

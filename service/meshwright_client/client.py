@@ -14,6 +14,8 @@ from meshwright_protos.v1 import jobs_pb2 as pb
 if TYPE_CHECKING:
     from meshwright.spec import JobSpec
 
+_QUICK_UPLOAD_BYTES = 2**20
+
 
 class Client:
     """By default it uses MESHWRIGHT_ADDRESS and MESHWRIGHT_TOKEN, or else this machine's service."""
@@ -41,12 +43,19 @@ class Client:
 
         `overrides` is like `{"training.steps": 100}`. Paths in a file are relative to it, and all others to
         the working directory. Submitting again with the same `request_id` returns the first job.
+        The job's `code` folder is sent with it, and an `entry` may be a function from a module there.
         """
-        from meshwright_client import documents
+        from meshwright_client import documents, packing
 
-        spec_json = documents.to_json(documents.job_document(job, overrides or {}))
-        request = pb.SubmitJobRequest(spec_json=spec_json, request_id=request_id or uuid.uuid4().hex)
-        return self.job(self._connection.call(self._connection.stub.SubmitJob, request).id)
+        document, spec = documents.job_document(job, overrides or {})
+        request = pb.SubmitJobRequest(
+            spec_json=documents.to_json(document),
+            request_id=request_id or uuid.uuid4().hex,
+            code=packing.pack_code(spec),
+        )
+        # A large folder may take any time on a slow link, and pings notice one that is dead.
+        deadline = {"timeout": None} if len(request.code) > _QUICK_UPLOAD_BYTES else {}
+        return self.job(self._connection.call(self._connection.stub.SubmitJob, request, True, **deadline).id)
 
     def job(self, id: str) -> Job:
         """A handle on a job. Making one asks the service nothing."""

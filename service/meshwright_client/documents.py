@@ -21,8 +21,8 @@ from meshwright.spec import (
 
 def job_document(
     job: str | os.PathLike[str] | Mapping[str, Any] | JobSpec, overrides: Mapping[str, Any]
-) -> Document:
-    """The job with its overrides, checked."""
+) -> tuple[Document, JobSpec]:
+    """The job with its overrides, as it is sent and as it is read."""
     if isinstance(job, JobSpec):
         document = job.given()
     elif isinstance(job, Mapping):
@@ -30,8 +30,11 @@ def job_document(
     else:
         document = read_document(job)
     document = anchor_paths(apply_overrides(document, overrides), Path.cwd())
-    parse_job(document)
-    return document
+    spec = parse_job(document)
+    for key, section in (("task", spec.task), ("script", spec.script)):
+        if section and isinstance(document[key], dict):
+            document[key]["entry"] = section.entry  # It may have been the function itself.
+    return document, spec
 
 
 def anchor_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:

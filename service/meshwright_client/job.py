@@ -14,6 +14,18 @@ from meshwright_protos.v1 import jobs_pb2 as pb
 _POLL_SECONDS = 0.2
 
 
+class JobError(Exception):
+    """A job has no result, because it failed or was stopped. `status` says how it ended."""
+
+    def __init__(self, status: JobStatus) -> None:
+        super().__init__(status)
+        self.status = status
+
+    def __str__(self) -> str:
+        status = self.status
+        return f"Job {status.id} {status.state}. {status.reason or ''}\n{status.traceback or ''}".strip()
+
+
 class Job:
     """Get one from `Client.submit` or `Client.job`."""
 
@@ -31,9 +43,12 @@ class Job:
         """The job with every choice that has been made so far."""
         return json.loads(self._call(self._stub.GetJob, pb.GetJobRequest(id=self.id)).spec_json)
 
-    def watch(self) -> Iterator[JobEvent]:
-        """All that has happened to the job, and then what happens, until it has ended."""
-        for message in self._stream(self._stub.WatchJob, pb.WatchJobRequest(id=self.id)):
+    def watch(self, *, output: bool = False) -> Iterator[JobEvent]:
+        """All that has happened to the job, and then what happens, until it has ended.
+
+        With `output`, each line that rank 0 prints comes too, as a `LogLine`.
+        """
+        for message in self._stream(self._stub.WatchJob, pb.WatchJobRequest(id=self.id, output=output)):
             if (event := messages.event_of(message)) is not None:
                 yield event
 
@@ -45,6 +60,12 @@ class Job:
                 raise TimeoutError(f"Job {self.id} is still {status.state} after {timeout:g} seconds.")
             time.sleep(_POLL_SECONDS)
         return status
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits for what a script returns, or None for another job. Raises JobError unless it succeeds."""
+        if (status := self.wait(timeout)).state != "succeeded":
+            raise JobError(status)
+        return status.result
 
     def stop(self, *, now: bool = False) -> JobStatus:
         """Asks the job to save a checkpoint and stop, or with `now` just to stop. `wait` for it to do so."""

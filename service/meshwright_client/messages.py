@@ -1,5 +1,6 @@
 """From protocol buffers to the client's values."""
 
+import json
 from datetime import UTC
 
 from meshwright.events import Notice, Started, Step
@@ -24,8 +25,12 @@ def status_of(job: pb.Job) -> JobStatus:
         reason=job.reason or None,
         reason_code=job.reason_code or None,
         workers=tuple(Worker(worker.rank, worker.host, worker.pid) for worker in job.workers),
-        checkpoint_directory=job.checkpoint_directory,
+        checkpoint_directory=job.checkpoint_directory or None,
         created_at=job.create_time.ToDatetime(UTC),
+        kind=job.kind,
+        mode=job.mode,
+        traceback=job.traceback or None,
+        result=json.loads(job.result_json or "null"),
     )
 
 
@@ -44,6 +49,8 @@ def event_of(event: pb.JobEvent) -> JobEvent | None:
             return checkpoint_of(event.checkpoint)
         case "notice":
             return Notice(event.notice)
+        case "output":
+            return line_of(event.output)
     return None
 
 
@@ -56,6 +63,7 @@ def step_of(step: pb.Step) -> Step:
         tokens_per_second=step.tokens_per_second,
         mfu=step.mfu if step.HasField("mfu") else None,
         eval_loss=step.eval_loss if step.HasField("eval_loss") else None,
+        metrics=dict(sorted(step.metrics.items())),
     )
 
 

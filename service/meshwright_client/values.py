@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from meshwright.events import Notice, Started, Step
 
@@ -30,8 +31,16 @@ class JobStatus:
     """Why the job waits, restarted or failed."""
     reason_code: str | None
     workers: tuple[Worker, ...]
-    checkpoint_directory: str
+    checkpoint_directory: str | None
+    """A script has none, and its `total_steps` is 0."""
     created_at: datetime
+    kind: str
+    """One of "model", "task" and "script"."""
+    mode: str
+    traceback: str | None
+    """Of the error in your code that failed the job."""
+    result: Any
+    """What a script that succeeded returned. `Client.jobs` leaves it out."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +64,15 @@ class Checkpoint:
     bytes: int
 
 
-JobEvent = StateChange | Started | Step | Checkpoint | Notice
-
-
 @dataclass(frozen=True)
 class LogLine:
     time: datetime
     attempt: int
     rank: int
     text: str
+
+
+JobEvent = StateChange | Started | Step | Checkpoint | Notice | LogLine
 
 
 @dataclass(frozen=True)

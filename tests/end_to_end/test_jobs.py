@@ -1,23 +1,28 @@
 """Jobs on one shared service with an embedded Ray."""
 
+import hashlib
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+from meshwright_client import JobError
 from tests.end_to_end.processes import Serve, survivors, tiny_job, wait_past, write_job
 from tests.service.command_line import COMMAND, meshwright, objects, one_line
-from tests.service.fakes import wait_for
+from tests.service.fakes import document, wait_for, write_files
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("shared-service")]
+
+SECRET = "a-value-that-must-not-leak"
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Serve(tmp_path_factory.mktemp("home"), "--cpu-hosts", "2") as serve:
+    with Serve(tmp_path_factory.mktemp("home"), "--cpu-hosts", "2", MY_KEY=SECRET) as serve:
         yield serve
 
 
@@ -104,6 +109,62 @@ def test_what_only_a_worker_can_find_wrong_is_still_bad_input(serve, tmp_path):
 def test_a_job_that_the_embedded_ray_can_never_serve_is_refused(serve, tmp_path):
     result = meshwright("submit", write_job(tmp_path, tiny_job(hosts=4)), MESHWRIGHT_HOME=serve.home)
     assert "resources.hosts: the job needs 4 cpu hosts, and the cluster has 2" in one_line(result, 2)
+
+
+def test_a_script_on_two_hosts_returns_its_result_and_logs_and_uses_a_secret_that_is_kept_nowhere(
+    serve, tmp_path
+):
+    script = """
+        import hashlib, os
+        import jax, numpy as np
+        import meshwright as mw
+
+        def main(count):
+            key = os.environ["MY_KEY"]
+            print(f"{os.environ['GREETING']} from {jax.process_index()} with {key}")
+            total = mw.shard_batch(np.arange(count), jax.sharding.get_mesh()).sum()
+            digest = hashlib.sha256(key.encode()).hexdigest()
+            return {"total": total, "digest": digest, "key": key, "folder": os.getcwd()}
+    """
+    spec = document(
+        script={"entry": "mine:main", "args": {"count": 10}},
+        code=write_files(tmp_path / "code", {"mine.py": script}),
+        environment={"variables": {"GREETING": "hello"}, "secrets": ["MY_KEY"]},
+        resources={"hosts": 2},
+    )
+    followed = meshwright(
+        "submit", write_job(tmp_path, spec), "--follow", "--json", MESHWRIGHT_HOME=serve.home
+    )
+    status, last = objects(followed)
+    job = serve.client.job(status["id"])
+    result = job.result(0)
+    assert last == {"result": result}
+    folder = Path(result.pop("folder"))
+    assert result == {"total": 45, "digest": hashlib.sha256(SECRET.encode()).hexdigest(), "key": "[MY_KEY]"}
+    assert "hello from 0 with [MY_KEY]\n" in followed.stderr
+    assert "hello from 1 with [MY_KEY]" in [line.text for line in job.logs(rank=1)]
+    assert (folder.is_relative_to(tmp_path), folder.exists()) == (False, False)
+
+    rays_folder = folder.parents[1]
+    files = [path for root in (serve.home, rays_folder) for path in root.rglob("*") if path.is_file()]
+    assert {"store.sqlite", "raylet.out"} <= {path.name for path in files}
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+    assert SECRET not in followed.stdout + followed.stderr
+
+
+def test_an_error_in_a_task_fails_the_job_with_its_traceback_before_it_takes_a_host(serve, tmp_path):
+    code = write_files(
+        tmp_path, {"mine.py": "import os\ndef build():\n    raise KeyError(os.environ['MY_KEY'])"}
+    )
+    job = serve.client.submit(
+        document(task={"entry": "mine:build"}, code=code, environment={"secrets": "MY_KEY"})
+    )
+    with pytest.raises(JobError, match=f'File "{code}/mine.py", line 3, in build') as caught:
+        job.result(120)
+    status = caught.value.status
+    assert (status.reason_code, status.attempt) == ("user_error", 0)
+    assert status.reason == "KeyError: '[MY_KEY]' (mine.py, line 3)"
+    assert SECRET not in str(caught.value)
 
 
 def test_run_shows_its_dashboard_and_on_ctrl_c_saves_and_leaves_no_process(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import textwrap
 import time
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from meshwright_service.cluster import Capacity, Node, Record, Sighting
 from meshwright_service.server import Home, Ports, Service
 
 TOKEN = "a-token-for-tests"
+SCRIPT = {"entry": "mine:main"}
 
 
 def document(**sections):
@@ -22,9 +24,20 @@ def document(**sections):
         "data": {"train": "builtin:python-docs", "sequence_length": 16},
         "training": {"steps": 10, "batch_size": 16},
     }
+    if "task" in sections:
+        del job["model"], job["data"]
+    if "script" in sections:
+        job = {"name": "tiny"}
     for name, value in copy.deepcopy(sections).items():
         job[name] = {**job.get(name, {}), **value} if isinstance(value, dict) else value
     return job
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+    return str(folder)
 
 
 def step(number, loss=1.0, **measures):
@@ -55,8 +68,13 @@ def wait_for(condition, seconds=120):
 
 
 class FakeGang:
-    def __init__(self, gang, assignment, announce):
-        self.gang, self.assignment, self._announce = gang, assignment, announce
+    def __init__(self, gang, work, announce):
+        self.gang, self.assignment, self.code, self._announce = (
+            gang,
+            work.assignment,
+            work.read_code(),
+            announce,
+        )
         self.records, self.lost = [], {}
 
     def emit(self, *events, rank=0, at=None, after_kill=False):
@@ -93,10 +111,10 @@ class FakeCluster:
     def listen(self, listener):
         self._listeners.append(listener)
 
-    def launch(self, gang, assignment, accelerator):
-        self.gangs[gang.name] = FakeGang(gang, assignment, self._announce)
+    def launch(self, gang, work):
+        self.gangs[gang.name] = FakeGang(gang, work, self._announce)
 
-    def follow(self, gang, assignment, accelerator):
+    def follow(self, gang, work):
         if (fake := self.gangs.get(gang.name)) is None:
             return Sighting(gone=True)
         fake.gang = gang
@@ -129,7 +147,7 @@ class Served:
     def finished(self, *events, **sections):
         job, gang = self.start(**sections)
         gang.emit(*events)
-        gang.finish(10)
+        gang.finish(0 if "script" in sections else 10)
         job.wait(60)
         return job
 

@@ -73,8 +73,10 @@ def test_in_a_browser_the_curve_grows_and_goes_back_with_the_job(tmp_path):
 
         gang.emit(Started(0), step(1, 5), step(2, 4), Saved(2, "/the/path", 10, [2]))
         wait_for_curve("5,4")
-        gang.emit(step(3, 3))
+        gang.emit(step(3, 3, metrics={"accuracy": 0.25, "eval_accuracy": 0.5}))
         wait_for_curve("5,4,3")
+        drawn = page.get_by_label("accuracy by step").evaluate("chart => chart.data.map(trace => trace.y)")
+        assert drawn == [[None, None, 0.25], [0.5]]
         expect(page.locator("#checkpoints")).to_contain_text("/the/path")
         gang.finish(3, stopped=True)
         expect(page.locator("#summary")).to_contain_text("starting")

@@ -10,7 +10,7 @@ from meshwright_service.scheduler import Scheduler, request_stop
 from meshwright_service.scheduler.life_cycle import EXIT_SECONDS
 from meshwright_service.scheduler.queue import MOST_PREPARING
 from meshwright_service.store import Job, Order, StateChange, Store, Update
-from tests.service.fakes import FakeCluster, cpu_node, document, step
+from tests.service.fakes import SCRIPT, FakeCluster, cpu_node, document, step
 
 
 class World:
@@ -26,8 +26,8 @@ class World:
         for _ in range(3):
             self.scheduler.reconcile()
 
-    def submit(self, name, hosts=2, **fields):
-        spec = resolve_resources(parse_job(document(resources={"hosts": hosts}))).document()
+    def submit(self, name, hosts=2, sections=None, **fields):
+        spec = resolve_resources(parse_job(document(resources={"hosts": hosts}, **sections or {}))).document()
         self.store.create(Update(Job(name, spec, spec, f"/{name}", self.now, self.now, **fields), self.now))
         self.settle()
 
@@ -230,3 +230,15 @@ def test_nothing_is_launched_or_lost_when_the_store_cannot_commit(world, monkeyp
     assert world.cluster.gang_of("a", "train") is None
     monkeypatch.undo()
     assert world.state("a") == "starting"
+
+
+def test_draining_kills_a_script_which_then_waits_to_run_from_the_start(world):
+    gang = world.queue("a", sections={"script": SCRIPT})
+    gang.emit(Started(0))
+    assert world.state("a") == "running"
+    world.scheduler.draining = True
+    world.settle()
+    assert gang.gang.order is Order.KILL
+    gang.obey_kill()
+    assert world.state("a") == "restarting interrupted"
+    assert "runs again from the start" in world.store.job("a").reason

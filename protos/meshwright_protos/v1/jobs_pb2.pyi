@@ -72,6 +72,10 @@ class Job(_message.Message):
     CHECKPOINT_DIRECTORY_FIELD_NUMBER: _builtins.int
     SPEC_JSON_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    TRACEBACK_FIELD_NUMBER: _builtins.int
+    RESULT_JSON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___JobState.ValueType
@@ -82,13 +86,23 @@ class Job(_message.Message):
     reason_code: _builtins.str
     step: _builtins.int
     total_steps: _builtins.int
+    """0 for a script."""
     loss: _builtins.float
     eval_loss: _builtins.float
     attempt: _builtins.int
     """How many times workers were started to train."""
     checkpoint_directory: _builtins.str
+    """Empty for a script."""
     spec_json: _builtins.str
     """The job with every choice that has been made so far. ListJobs leaves it out."""
+    kind: _builtins.str
+    """`model`, `task` or `script`."""
+    mode: _builtins.str
+    """The spec's `parallelism.mode`."""
+    traceback: _builtins.str
+    """Of the error in the user's code that failed the job."""
+    result_json: _builtins.str
+    """What a script that succeeded returned. Only GetJob sets it."""
     @_builtins.property
     def mesh(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshAxis]:
         """Empty until the job is prepared."""
@@ -118,10 +132,14 @@ class Job(_message.Message):
         checkpoint_directory: _builtins.str = ...,
         spec_json: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        kind: _builtins.str = ...,
+        mode: _builtins.str = ...,
+        traceback: _builtins.str = ...,
+        result_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_loss", b"_loss", "create_time", b"create_time", "eval_loss", b"eval_loss", "loss", b"loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_loss", b"_loss", "attempt", b"attempt", "checkpoint_directory", b"checkpoint_directory", "create_time", b"create_time", "ended", b"ended", "eval_loss", b"eval_loss", "id", b"id", "loss", b"loss", "mesh", b"mesh", "name", b"name", "reason", b"reason", "reason_code", b"reason_code", "spec_json", b"spec_json", "state", b"state", "step", b"step", "total_steps", b"total_steps", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_loss", b"_loss", "attempt", b"attempt", "checkpoint_directory", b"checkpoint_directory", "create_time", b"create_time", "ended", b"ended", "eval_loss", b"eval_loss", "id", b"id", "kind", b"kind", "loss", b"loss", "mesh", b"mesh", "mode", b"mode", "name", b"name", "reason", b"reason", "reason_code", b"reason_code", "result_json", b"result_json", "spec_json", b"spec_json", "state", b"state", "step", b"step", "total_steps", b"total_steps", "traceback", b"traceback", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__eval_loss: _TypeAlias = _typing.Literal["eval_loss"]  # noqa: Y015
     _WhichOneofArgType__eval_loss: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss"]  # noqa: Y015
@@ -187,6 +205,26 @@ class Step(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STEP_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
     LEARNING_RATE_FIELD_NUMBER: _builtins.int
@@ -194,15 +232,21 @@ class Step(_message.Message):
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     MFU_FIELD_NUMBER: _builtins.int
     EVAL_LOSS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     loss: _builtins.float
     learning_rate: _builtins.float
+    """NaN where a task's optimizer has a schedule of its own."""
     gradient_norm: _builtins.float
     """Before clipping."""
     tokens_per_second: _builtins.float
     mfu: _builtins.float
     """The share of the chips' peak FLOP/s, where that is known."""
     eval_loss: _builtins.float
+    @_builtins.property
+    def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """A task's own, and where it was evaluated also each as `eval_NAME`."""
+
     def __init__(
         self,
         *,
@@ -213,10 +257,11 @@ class Step(_message.Message):
         tokens_per_second: _builtins.float = ...,
         mfu: _builtins.float | None = ...,
         eval_loss: _builtins.float | None = ...,
+        metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_mfu", b"_mfu", "eval_loss", b"eval_loss", "mfu", b"mfu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_mfu", b"_mfu", "eval_loss", b"eval_loss", "gradient_norm", b"gradient_norm", "learning_rate", b"learning_rate", "loss", b"loss", "mfu", b"mfu", "step", b"step", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_mfu", b"_mfu", "eval_loss", b"eval_loss", "gradient_norm", b"gradient_norm", "learning_rate", b"learning_rate", "loss", b"loss", "metrics", b"metrics", "mfu", b"mfu", "step", b"step", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__eval_loss: _TypeAlias = _typing.Literal["eval_loss"]  # noqa: Y015
     _WhichOneofArgType__eval_loss: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss"]  # noqa: Y015
@@ -312,6 +357,7 @@ class JobEvent(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
     cursor: _builtins.int
     """Send it in WatchJobRequest to go on after this event."""
     attempt: _builtins.int
@@ -327,6 +373,10 @@ class JobEvent(_message.Message):
     def step(self) -> Global___Step: ...
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint: ...
+    @_builtins.property
+    def output(self) -> Global___LogLine:
+        """A line that rank 0 printed, if the request asks for those."""
+
     def __init__(
         self,
         *,
@@ -338,12 +388,13 @@ class JobEvent(_message.Message):
         step: Global___Step | None = ...,
         checkpoint: Global___Checkpoint | None = ...,
         notice: _builtins.str = ...,
+        output: Global___LogLine | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "kind", b"kind", "notice", b"notice", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "kind", b"kind", "notice", b"notice", "output", b"output", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "cursor", b"cursor", "kind", b"kind", "notice", b"notice", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "cursor", b"cursor", "kind", b"kind", "notice", b"notice", "output", b"output", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state_change", "started", "step", "checkpoint", "notice"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state_change", "started", "step", "checkpoint", "notice", "output"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -464,21 +515,27 @@ class SubmitJobRequest(_message.Message):
 
     SPEC_JSON_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
     spec_json: _builtins.str
     """A JSON object that follows job.schema.json. Its paths must be absolute."""
     request_id: _builtins.str
-    """Optional. A second request with the same id and spec returns the first one's job.
-    With another spec it fails with ALREADY_EXISTS.
+    """Optional. A second request with the same id, spec and code returns the first one's job.
+    With another spec or other code it fails with ALREADY_EXISTS.
+    """
+    code: _builtins.bytes
+    """If the spec has `code`: a ZIP archive of what is in that folder, stored or deflated.
+    It may hold 10,000 files and 50 MiB.
     """
     def __init__(
         self,
         *,
         spec_json: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        code: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "spec_json", b"spec_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "request_id", b"request_id", "spec_json", b"spec_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -556,18 +613,22 @@ class WatchJobRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cursor: _builtins.int
     """0 starts from the beginning."""
+    output: _builtins.bool
+    """Also send what rank 0 prints, in order with the other events."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         cursor: _builtins.int = ...,
+        output: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "id", b"id", "output", b"output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

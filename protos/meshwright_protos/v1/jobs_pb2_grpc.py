@@ -151,7 +151,7 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ResumeJob(self, request, context):
-        """Goes on with an ended job from a checkpoint.
+        """Goes on with an ended job from a checkpoint, with the code that it was sent with. A script runs again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

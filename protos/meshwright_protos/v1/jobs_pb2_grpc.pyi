@@ -51,7 +51,7 @@ class JobsStub:
     StopJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.StopJobRequest, _jobs_pb2.Job]
     """Returns at once, with the job stopping or ended. Stopping an ended job changes nothing."""
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ResumeJobRequest, _jobs_pb2.ResumeJobResponse]
-    """Goes on with an ended job from a checkpoint."""
+    """Goes on with an ended job from a checkpoint, with the code that it was sent with. A script runs again."""
     DeleteJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]
     """Forgets an ended job."""
     ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListCheckpointsRequest, _jobs_pb2.ListCheckpointsResponse]
@@ -81,7 +81,7 @@ class JobsAsyncStub(JobsStub):
     StopJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.StopJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     """Returns at once, with the job stopping or ended. Stopping an ended job changes nothing."""
     ResumeJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ResumeJobRequest, _jobs_pb2.ResumeJobResponse]  # type: ignore[assignment]
-    """Goes on with an ended job from a checkpoint."""
+    """Goes on with an ended job from a checkpoint, with the code that it was sent with. A script runs again."""
     DeleteJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]  # type: ignore[assignment]
     """Forgets an ended job."""
     ListCheckpoints: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListCheckpointsRequest, _jobs_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
@@ -156,7 +156,7 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         request: _jobs_pb2.ResumeJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ResumeJobResponse, _abc.Awaitable[_jobs_pb2.ResumeJobResponse]]:
-        """Goes on with an ended job from a checkpoint."""
+        """Goes on with an ended job from a checkpoint, with the code that it was sent with. A script runs again."""
 
     @_abc_1.abstractmethod
     def DeleteJob(

@@ -11,7 +11,7 @@ from meshwright_service.jobs import NodeUse
 from meshwright_service.store import Entry, Job, State, StateChange, StoredCheckpoint
 
 
-def job_message(job: Job, with_spec: bool = True) -> pb.Job:
+def job_message(job: Job, with_spec: bool = True, result: str | None = None) -> pb.Job:
     return pb.Job(
         id=job.id,
         name=job.name,
@@ -30,9 +30,13 @@ def job_message(job: Job, with_spec: bool = True) -> pb.Job:
             for index, rank in enumerate(job.ranks)
             if rank.pid is not None and not rank.exited
         ],
-        checkpoint_directory=job.spec["checkpoint"]["directory"],
+        checkpoint_directory=job.checkpoint_directory,
         spec_json=json.dumps(job.spec) if with_spec else "",
         create_time=_timestamp(job.created_at),
+        kind=job.kind,
+        mode=job.mode,
+        traceback=job.traceback,
+        result_json=result or "",
     )
 
 
@@ -52,6 +56,8 @@ def event_message(entry: Entry) -> pb.JobEvent:
             message.checkpoint.CopyFrom(checkpoint_message(event))
         case Notice():
             message.notice = event.text
+        case Output():
+            message.output.CopyFrom(log_message(entry))
     return message
 
 

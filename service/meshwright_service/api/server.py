@@ -5,6 +5,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from meshwright_protos.v1 import jobs_pb2, jobs_pb2_grpc
+from meshwright_protos.v1.limits import MOST_CODE_BYTES
 from meshwright_service.api.guard import Guard
 from meshwright_service.api.servicer import JobsServicer
 from meshwright_service.jobs import Jobs
@@ -12,7 +13,8 @@ from meshwright_service.jobs import Jobs
 _OPTIONS = [
     # By default two gRPC servers share a port in silence, and each gets some of the calls.
     ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", 2**20),
+    # Room for a job's code, the archive's own index, and a spec.
+    ("grpc.max_receive_message_length", MOST_CODE_BYTES + 14 * 2**20),
     # Clients ping, so that one that watches a quiet job notices a dead network.
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 ]

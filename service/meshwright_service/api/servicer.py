@@ -18,10 +18,13 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
         self._jobs = jobs
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Any) -> pb.Job:
-        return messages.job_message(await self._jobs.submit(request.spec_json, request.request_id))
+        return messages.job_message(
+            await self._jobs.submit(request.spec_json, request.request_id, request.code)
+        )
 
     async def GetJob(self, request: pb.GetJobRequest, context: Any) -> pb.Job:
-        return messages.job_message(self._jobs.get(request.id))
+        job = self._jobs.get(request.id)
+        return messages.job_message(job, result=self._jobs.result(job))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Any) -> pb.ListJobsResponse:
         size = _page_size(request.page_size, _USUAL_PAGE_OF_JOBS)
@@ -32,7 +35,7 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
         )
 
     async def WatchJob(self, request: pb.WatchJobRequest, context: Any) -> AsyncIterator[pb.JobEvent]:
-        async for entry in self._jobs.history(request.id, request.cursor, follow=True):
+        async for entry in self._jobs.history(request.id, request.cursor, follow=True, output=request.output):
             yield messages.event_message(entry)
 
     async def StreamLogs(self, request: pb.StreamLogsRequest, context: Any) -> AsyncIterator[pb.LogLine]:

@@ -162,7 +162,7 @@ def resume(
     overrides: Overrides = None,
     json: Json = False,
 ) -> None:
-    """Go on with an ended job from its newest checkpoint."""
+    """Go on with an ended job from its newest checkpoint. A script runs again."""
     from meshwright_service.cli import control
 
     control.resume(id, step, _parse(overrides), json)

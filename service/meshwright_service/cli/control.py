@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright_client import Client, Job
-from meshwright_service.cli.following import follow, report_end
+from meshwright_service.cli.following import follow, report_end, report_outcome
 from meshwright_service.cli.terminal import say, say_json, tell
 from meshwright_service.cli.views import say_status_json
 
@@ -57,6 +57,8 @@ def delete(job_id: str, checkpoints: bool, json_output: bool) -> None:
         job.delete(checkpoints=checkpoints)
     if json_output:
         say_json({"id": job_id, "checkpoint_directory": directory, "checkpoints_deleted": checkpoints})
+    elif directory is None:
+        say(f"Deleted job {job_id}.")
     elif checkpoints:
         say(f"Deleted job {job_id} and its checkpoints.")
     else:
@@ -65,7 +67,7 @@ def delete(job_id: str, checkpoints: bool, json_output: bool) -> None:
 
 def _watch(job: Job, json_output: bool) -> int:
     try:
-        return report_end(follow(job, json_output), json_output)
+        return report_outcome(follow(job, json_output), json_output)
     except KeyboardInterrupt:
         tell(f"Job {job.id} goes on. `meshwright stop {job.id}` stops it.")
         raise

@@ -1,5 +1,6 @@
 """A job's progress: a bar on a terminal, plain lines elsewhere, or JSON."""
 
+import math
 import sys
 from typing import Self
 
@@ -22,7 +23,7 @@ class JobDisplay:
 
     def __enter__(self) -> Self:
         console = Console()
-        if not self._json_output and sys.stdout.isatty() and console.is_interactive:
+        if self._total_steps and not self._json_output and sys.stdout.isatty() and console.is_interactive:
             self._bar = Progress(
                 MofNCompleteColumn(),
                 BarColumn(),
@@ -50,8 +51,11 @@ class JobDisplay:
                 self.note(self._line(event))
             if self._task is None:
                 self._task = self._bar.add_task("", total=self._total_steps, completed=event.step)
-            summary = f"loss {event.loss:.4f}  {event.tokens_per_second:,.0f} tokens/s"
-            self._bar.update(self._task, completed=event.step, description=summary)
+            own = [
+                f"{name} {value:.4g}" for name, value in event.metrics.items() if not name.startswith("eval_")
+            ]
+            summary = "  ".join([f"loss {event.loss:.4f}", *own, f"{event.tokens_per_second:,.0f} tokens/s"])
+            self._bar.update(self._task, completed=event.step, description=plain(summary))
 
     def saved(self, step: int, path: str, bytes: int) -> None:
         self.note(f"Saved step {step} ({decimal(bytes)}) in {path}")
@@ -69,7 +73,7 @@ class JobDisplay:
         parts = [
             f"step {event.step:>{len(total)}}/{total}",
             f"loss {event.loss:.4f}",
-            f"lr {event.learning_rate:.2e}",
+            *([] if math.isnan(event.learning_rate) else [f"lr {event.learning_rate:.2e}"]),
             f"grad norm {event.gradient_norm:.3f}",
             f"{event.tokens_per_second:,.0f} tokens/s",
         ]
@@ -77,4 +81,5 @@ class JobDisplay:
             parts.append(f"MFU {event.mfu:.1%}")
         if event.eval_loss is not None:
             parts.append(f"eval loss {event.eval_loss:.4f}")
+        parts += (f"{name} {value:.4g}" for name, value in event.metrics.items())
         return "  ".join(parts)

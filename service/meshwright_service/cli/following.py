@@ -1,20 +1,21 @@
 """Showing a job as it goes, and how it ended."""
 
 from meshwright.events import FailureCode
-from meshwright_client import Checkpoint, Job, JobStatus, Notice, StateChange, Step
+from meshwright_client import Checkpoint, Job, JobStatus, LogLine, Notice, StateChange, Step
 from meshwright_service.cli.display import JobDisplay
-from meshwright_service.cli.terminal import say, tell
+from meshwright_service.cli.terminal import say, say_result, tell, tell_traceback
 
 
 def follow(job: Job, json_output: bool) -> JobStatus:
-    with JobDisplay(json_output, job.status().total_steps) as display:
-        for event in job.watch():
+    status = job.status()
+    with JobDisplay(json_output, status.total_steps) as display:
+        for event in job.watch(output=status.kind != "model"):
             match event:
                 case Step():
                     display.step(event)
                 case Checkpoint():
                     display.saved(event.step, event.path, event.bytes)
-                case Notice():
+                case Notice() | LogLine():
                     display.note(event.text)
                 case StateChange(state="queued" | "restarting", reason=str(reason)):
                     display.note(f"{event.state.capitalize()}: {reason}")
@@ -28,10 +29,26 @@ def follow(job: Job, json_output: bool) -> JobStatus:
 def report_end(status: JobStatus, json_output: bool) -> int:
     """Says how a job ended, and returns the exit status for that."""
     if status.state == "failed":
+        tell_traceback(status.traceback)
         tell(f"error: {status.reason}")
         return 2 if status.reason_code == FailureCode.BAD_INPUT else 1
+    note = tell if json_output else say
+    if status.kind == "script":
+        advice = " A script saves nothing, so it would run again from the start." * (
+            status.state == "stopped"
+        )
+        note(f"Job {status.id} {status.state}.{advice}")
+        return 0
     summary = f"Job {status.id} {status.state} at step {status.step} of {status.total_steps}"
     losses = {"loss": status.loss, "eval loss": status.eval_loss}
     summary += "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
-    (tell if json_output else say)(f"{summary}. {status.reason or ''}".strip())
+    note(f"{summary}. {status.reason or ''}".strip())
     return 0
+
+
+def report_outcome(status: JobStatus, json_output: bool) -> int:
+    """As `report_end`, and then what a script returned."""
+    exit_status = report_end(status, json_output)
+    if status.kind == "script" and status.state == "succeeded":
+        say_result(status.result, json_output)
+    return exit_status

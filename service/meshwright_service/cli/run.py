@@ -9,23 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.hardware import local_platform
-from meshwright.spec import InputError, JobSpec, parse_job, resolve_resources
+from meshwright.spec import InputError, JobSpec, resolve_resources
 from meshwright.storage import StorageRoot, check_sources, home
 from meshwright_client import Client, Job, JobStatus, ServiceError
 from meshwright_client.documents import job_document
-from meshwright_service.cli.following import follow, report_end
+from meshwright_client.packing import choose_files
+from meshwright_service.cli.following import follow, report_outcome
 from meshwright_service.cli.signals import on_interrupt
 from meshwright_service.cli.terminal import say, tell
 from meshwright_service.cluster import MOST_CPU_HOSTS, connect
+from meshwright_service.jobs import check_secrets
 from meshwright_service.server import Home, Ports, Service
 
 _LAST_LOG_LINES = 30
 
 
 def run(path: Path, overrides: dict[str, Any], json_output: bool) -> int:
-    document = job_document(path, overrides)
-    spec = parse_job(document)
+    document, spec = job_document(path, overrides)
+    # Submitting checks these too, but only after Ray has taken seconds to start.
     check_sources(spec)
+    check_secrets(spec)
+    choose_files(spec)
     cpu_hosts = _cpu_hosts(spec)
     token, note = secrets.token_urlsafe(18), tell if json_output else say
     with (
@@ -39,7 +43,7 @@ def run(path: Path, overrides: dict[str, Any], json_output: bool) -> int:
         Client(ports.api_address, token) as client,
     ):
         job = client.submit(document)
-        with on_interrupt(lambda count: _stop(job, now=count > 1)):
+        with on_interrupt(lambda count: _stop(job, now=count > 1 or spec.script is not None)):
             note(f"Dashboard: {ports.dashboard_url}jobs/{job.id}?token={token}")
             try:
                 status = follow(job, json_output)
@@ -48,12 +52,12 @@ def run(path: Path, overrides: dict[str, Any], json_output: bool) -> int:
                 job.stop()
                 job.wait()
                 raise
-            if status.reason_code in ("worker_error", "worker_died"):
+            if status.reason_code in ("worker_error", "worker_died", "environment_error"):
                 for line in list(job.logs())[-_LAST_LOG_LINES:]:
                     tell(f"[rank {line.rank}] {line.text}")
             if job.checkpoints() and status.reason_code != "bad_input":
                 note(_where_to_go_on(status, spec))
-            return report_end(status, json_output)
+            return report_outcome(status, json_output)
 
 
 def _cpu_hosts(spec: JobSpec) -> int:

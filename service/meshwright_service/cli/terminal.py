@@ -29,12 +29,21 @@ def tell(text: str) -> None:
 
 
 def say_json(values: Mapping[str, Any]) -> None:
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in values.items()
-    }
     # The real one, since `run` sends whatever else is printed to standard error.
-    print(json.dumps(finite), file=sys.__stdout__, flush=True)
+    print(json.dumps(_finite(values)), file=sys.__stdout__, flush=True)
+
+
+def say_result(value: Any, json_output: bool) -> None:
+    """What a script returned."""
+    if json_output:
+        say_json({"result": value})
+    else:
+        say(f"Result: {json.dumps(value, ensure_ascii=False)}")
+
+
+def tell_traceback(traceback: str | None) -> None:
+    for line in (traceback or "").splitlines():
+        tell(line)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -48,6 +57,12 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cells).rstrip())
 
 
-def step_json(event: Step) -> dict[str, float]:
-    """`mfu` and `eval_loss` are there only where they were measured."""
-    return {key: value for key, value in dataclasses.asdict(event).items() if value is not None}
+def step_json(event: Step) -> dict[str, Any]:
+    """`mfu`, `eval_loss` and `metrics` are there only where they were measured."""
+    return {key: value for key, value in dataclasses.asdict(event).items() if value not in (None, {})}
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,12 +7,12 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from meshwright.events import Failed, FailureCode, Finished, Notice, Output, Prepared, Saved, Step
+from meshwright.events import Failed, FailureCode, Finished, Notice, Output, Prepared, Result, Saved, Step
 from meshwright.launch.local import LocalRun
 from meshwright.spec import InputError, JobSpec, load_job
 from meshwright.storage import StorageRoot, check_sources, home
 from meshwright_service.cli.display import JobDisplay
-from meshwright_service.cli.terminal import tell
+from meshwright_service.cli.terminal import say_result, tell, tell_traceback
 
 
 def train(job: Path, overrides: dict[str, Any], json_output: bool) -> int:
@@ -23,8 +23,11 @@ def train(job: Path, overrides: dict[str, Any], json_output: bool) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda *_: run.interrupt())
-    with JobDisplay(json_output, spec.training.steps) as display, contextlib.closing(run.events()) as events:
-        directory = None
+    steps = 0 if spec.script else spec.training.steps
+    directory, result = None, None
+    with JobDisplay(json_output, steps) as display, contextlib.closing(run.events()) as events:
+        if spec.environment.pip:
+            display.note("`meshwright train` installs nothing, so environment.pip must be installed already.")
         for event in events:
             match event:
                 case Prepared(document):
@@ -38,7 +41,9 @@ def train(job: Path, overrides: dict[str, Any], json_output: bool) -> int:
                 case Notice(text):
                     display.note(text)
                 case Output(text):
-                    tell(text)
+                    (tell if spec.model else display.note)(text)
+                case Result():
+                    result = event
                 case Finished(step, stopped=True) if directory:  # Only the lead hears where that is.
                     setting = shlex.quote(f"checkpoint.directory={directory}")
                     extra = "" if spec.checkpoint.directory else f" with --set {setting}"
@@ -46,15 +51,23 @@ def train(job: Path, overrides: dict[str, Any], json_output: bool) -> int:
     if isinstance(event, Failed):
         if event.code == FailureCode.BAD_INPUT:
             raise InputError(event.message)
+        tell_traceback(event.traceback)
         tell(event.message)
         return 1
+    if result is not None:
+        say_result(result.value, json_output)
     return 0
 
 
 def _describe(spec: JobSpec) -> str:
     resources = spec.resources
     mesh = ", ".join(f"{axis} {size}" for axis, size in spec.mesh.sizes.items())
-    return (
-        f"Training {spec.model.parameter_count:,} parameters in {spec.training.precision} on "
-        f"{resources.hosts} x {resources.devices_per_host} {resources.accelerator} devices ({mesh})."
-    )
+    if spec.model:
+        work = f"Training {spec.model.parameter_count:,} parameters in {spec.training.precision}"
+    elif spec.task:
+        work = f"Training {spec.task.entry}"
+    else:
+        assert spec.script is not None
+        work = f"Running {spec.script.entry}"
+    devices = f"{resources.hosts} x {resources.devices_per_host} {resources.accelerator} devices"
+    return f"{work} on {devices} ({mesh}), in {spec.parallelism.mode} mode."

@@ -1,6 +1,8 @@
 """The commands that look."""
 
 import dataclasses
+import json
+import math
 
 from meshwright_client import Client, JobStatus
 from meshwright_service.cli.terminal import say, say_json, say_table, step_json
@@ -28,23 +30,27 @@ def status(job_id: str, json_output: bool) -> None:
     if json_output:
         say_status_json(job)
         return
+    mesh = " x ".join(f"{axis} {size}" for axis, size in (job.mesh or {}).items())
     lines = [
         ("id", job.id),
         ("name", job.name),
         ("state", job.state),
         ("reason", job.reason and f"{job.reason} ({job.reason_code})"),
-        ("step", _progress(job)),
+        ("step", job.total_steps and _progress(job)),
         ("loss", job.loss is not None and _loss(job.loss)),
         ("eval loss", job.eval_loss is not None and _loss(job.eval_loss)),
         ("attempt", job.attempt),
-        ("mesh", job.mesh and " x ".join(f"{axis} {size}" for axis, size in job.mesh.items())),
+        ("mesh", mesh and f"{mesh}, in {job.mode} mode"),
         *((f"rank {worker.rank}", f"process {worker.pid} on {worker.host}") for worker in job.workers),
         ("checkpoints", job.checkpoint_directory),
         ("submitted", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}"),
+        ("result", job.result is not None and json.dumps(job.result, ensure_ascii=False)),
     ]
     for label, value in lines:
         if value:
             say(f"{label:<13}{value}")
+    for line in (job.traceback or "").splitlines():
+        say(line)
 
 
 def logs(job_id: str, follow: bool, rank: int | None, json_output: bool) -> None:
@@ -63,17 +69,19 @@ def metrics(job_id: str, json_output: bool) -> None:
         for step in steps:
             say_json(step_json(step))
         return
+    names = sorted({name for step in steps for name in step.metrics})
     say_table(
-        ["STEP", "LOSS", "EVAL_LOSS", "LEARNING_RATE", "GRADIENT_NORM", "TOKENS/S", "MFU"],
+        ["STEP", "LOSS", "EVAL_LOSS", "LEARNING_RATE", "GRADIENT_NORM", "TOKENS/S", "MFU", *names],
         (
             [
                 step.step,
                 _loss(step.loss),
                 _loss(step.eval_loss),
-                f"{step.learning_rate:.2e}",
+                "-" if math.isnan(step.learning_rate) else f"{step.learning_rate:.2e}",
                 f"{step.gradient_norm:.3f}",
                 f"{step.tokens_per_second:.0f}",
                 "-" if step.mfu is None else f"{step.mfu:.1%}",
+                *(f"{step.metrics[name]:.4g}" if name in step.metrics else "-" for name in names),
             ]
             for step in steps
         ),
@@ -116,11 +124,12 @@ def cluster(json_output: bool) -> None:
 
 
 def say_status_json(job: JobStatus) -> None:
-    say_json({**dataclasses.asdict(job), "created_at": job.created_at.isoformat()})
+    values = {**dataclasses.asdict(job), "created_at": job.created_at.isoformat()}
+    say_json({key: value for key, value in values.items() if key != "result" or value is not None})
 
 
 def _progress(job: JobStatus) -> str:
-    return f"{job.step}/{job.total_steps}"
+    return f"{job.step}/{job.total_steps}" if job.total_steps else "-"
 
 
 def _loss(value: float | None) -> str:

@@ -1,6 +1,18 @@
 """The only code that imports Ray. Importing this package does not: `connect` does."""
 
+from meshwright_service.cluster.archive import check_archive
 from meshwright_service.cluster.connection import MOST_CPU_HOSTS, connect
-from meshwright_service.cluster.interface import Capacity, Cluster, ClusterError, Node, Record, Sighting
+from meshwright_service.cluster.interface import Capacity, Cluster, ClusterError, Node, Record, Sighting, Work
 
-__all__ = ["MOST_CPU_HOSTS", "Capacity", "Cluster", "ClusterError", "Node", "Record", "Sighting", "connect"]
+__all__ = [
+    "MOST_CPU_HOSTS",
+    "Capacity",
+    "Cluster",
+    "ClusterError",
+    "Node",
+    "Record",
+    "Sighting",
+    "Work",
+    "check_archive",
+    "connect",
+]

@@ -3,15 +3,21 @@
 Its methods take and return plain types, and may be called twice, because a newer service may adopt it.
 """
 
+import dataclasses
 import os
+import shutil
+import tempfile
 import threading
+from pathlib import Path
 
 import ray
 
 from meshwright.events import Event, Exited, Failed, FailureCode
 from meshwright.launch import Assignment, WorkerProcess, free_port
 from meshwright.spec import InputError
-from meshwright_service.cluster.environment import worker_environment
+from meshwright_service.cluster.archive import unpack
+from meshwright_service.cluster.environment import hide_local_paths, worker_environment
+from meshwright_service.cluster.scratch import node_folder
 from meshwright_service.cluster.spool import Spool, Spooled
 
 
@@ -21,6 +27,8 @@ class Agent:
         self._spool = Spool()
         self._port: int | None = None
         self._worker: WorkerProcess | None = None
+        self._code: str | None = None
+        self._authors_code = ""
         self._used = False
         self._killed = False
 
@@ -31,17 +39,17 @@ class Agent:
             self._port = self._port or free_port(host)
             return host, self._port
 
-    def start(self, assignment: str, variables: dict[str, str]) -> int | None:
+    def start(
+        self, assignment: str, variables: dict[str, str], secrets: dict[str, str], code: bytes
+    ) -> int | None:
         """Starts the one worker that this agent ever has, and returns its process id."""
         with self._lock:
             if not self._used:
                 self._used = True
                 try:
-                    environment = worker_environment(os.environ, variables)
-                    self._worker = WorkerProcess(Assignment.decode(assignment), self._report, environment)
+                    self._start(Assignment.decode(assignment), variables, secrets, code)
                 except (InputError, OSError) as error:
-                    self._report(Failed(FailureCode.WORKER_ERROR, f"Cannot start a worker: {error}"))
-                    self._report(Exited(1))
+                    self._give_up(FailureCode.WORKER_ERROR, f"Cannot start a worker: {error}")
             return self._worker.pid if self._worker else None
 
     def read(self, start: int, stored: int, patience: float) -> list[Spooled]:
@@ -61,5 +69,33 @@ class Agent:
                 self._used = True
                 self._report(Exited(0))
 
+    def _start(
+        self, assignment: Assignment, variables: dict[str, str], secrets: dict[str, str], code: bytes
+    ) -> None:
+        asked = assignment.spec["environment"]
+        if missing := [name for name in asked["secrets"] if name not in secrets]:
+            remedy = "Start the service with it, and resume the job."
+            message = f"environment.secrets: {missing[0]} is no longer in the service's environment. {remedy}"
+            self._give_up(FailureCode.BAD_INPUT, message)
+            return
+        if code:
+            self._code = tempfile.mkdtemp(prefix="code-", dir=node_folder())
+            self._authors_code = assignment.spec["code"]
+            unpack(code, Path(self._code))
+            variables = {**variables, **hide_local_paths(self._code)}
+        environment = worker_environment(os.environ, {**asked["variables"], **secrets, **variables})
+        assignment = dataclasses.replace(assignment, code=self._code)
+        self._worker = WorkerProcess(assignment, self._report, environment, secrets=list(secrets))
+
+    def _give_up(self, code: FailureCode, message: str) -> None:
+        self._report(Failed(code, message))
+        self._report(Exited(1))
+
     def _report(self, event: Event) -> None:
+        if self._code and isinstance(event, Failed):
+            # The user knows their files by the paths that they have for them.
+            traceback = event.traceback.replace(self._code, self._authors_code)
+            event = dataclasses.replace(event, traceback=traceback)
+        if self._code and isinstance(event, Exited):
+            shutil.rmtree(self._code, ignore_errors=True)
         self._spool.add(event, after_kill=self._killed)

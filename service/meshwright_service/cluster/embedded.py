@@ -43,6 +43,8 @@ class EmbeddedRay:
             # Workers inherit an agent's priority, and only the kernel should kill one for its memory.
             "RAY_worker_niceness": "0",
             "RAY_memory_monitor_refresh_ms": "0",
+            # pip retries by itself, and each of Ray's tries copies a whole virtual environment.
+            "RUNTIME_ENV_RETRY_TIMES": "1",
             # Ray would start an idle process for every host that it offers.
             "RAY_enable_worker_prestart": str(int(cpu_hosts <= _MOST_PRESTARTED)),
         }

@@ -59,6 +59,15 @@ class Sighting:
     """The cluster has no such gang."""
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a gang is there to do."""
+
+    assignment: Assignment
+    read_code: Callable[[], bytes]
+    """Gives the job's archive, or nothing. It reads the store, so only the scheduler's thread may call it."""
+
+
 class Cluster(Protocol):
     """No method waits for the cluster: each leaves an order, or returns what is already known."""
 
@@ -71,10 +80,10 @@ class Cluster(Protocol):
     def listen(self, listener: Callable[[], None]) -> None:
         """Calls `listener`, from any thread, when there is news."""
 
-    def launch(self, gang: Gang, assignment: Assignment, accelerator: str) -> None:
+    def launch(self, gang: Gang, work: Work) -> None:
         """Reserves a new gang's hosts and starts a worker on each, with its own `Group` if it trains."""
 
-    def follow(self, gang: Gang, assignment: Assignment, accelerator: str) -> Sighting:
+    def follow(self, gang: Gang, work: Work) -> Sighting:
         """Passes on a gang's order and cursors. One that an earlier service launched is found by name."""
 
     def keep_only(self, names: Collection[str]) -> None:

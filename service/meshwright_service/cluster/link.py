@@ -2,17 +2,20 @@
 
 import dataclasses
 import logging
+import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorUnavailableError, RayError, RuntimeEnvSetupError
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
-from meshwright.events import decode
+from meshwright.events import Exited, Failed, decode
 from meshwright.launch import Assignment, Group
-from meshwright_service.cluster import reservation
+from meshwright.launch.redaction import Redactor
+from meshwright_service.cluster import packages, reservation
 from meshwright_service.cluster.interface import Record, Sighting
 from meshwright_service.cluster.reservation import AgentHandle
 from meshwright_service.store import Gang, Order
@@ -29,12 +32,15 @@ class GangLink:
         name: str,
         gang: Gang,
         assignment: Assignment,
-        accelerator: str,
+        code: bytes,
         is_new: bool,
         has_node: Callable[[str], bool],
         announce: Callable[[], None],
     ) -> None:
-        self._name, self._gang, self._assignment, self._accelerator = name, gang, assignment, accelerator
+        self._name, self._gang, self._assignment = name, gang, assignment
+        self._code: Any = code
+        names = assignment.spec["environment"]["secrets"]
+        self._secrets = {name: os.environ[name] for name in names if name in os.environ}
         self._has_node, self._announce = has_node, announce
         self._lock = threading.Lock()
         self._records: list[Record] = []
@@ -60,11 +66,11 @@ class GangLink:
 
     def _run(self, is_new: bool) -> None:
         try:
-            if is_new:
-                agents = reservation.reserve(self._name, self._gang, self._accelerator)
-            else:
-                agents = reservation.find(self._name, len(self._gang.ranks))
+            # One copy in Ray's object store serves every rank, until the workers have started.
+            self._code = self._code and ray.put(self._code)
+            agents = self._reserve() if is_new else reservation.find(self._name, len(self._gang.ranks))
             if agents is not None and self._start(agents):
+                self._code = None
                 self._relay(agents)
             elif not self._lost:
                 self._gone = True
@@ -76,6 +82,21 @@ class GangLink:
         self._closed.wait()
         if self._releases:
             reservation.release(self._name)
+
+    def _reserve(self) -> list[AgentHandle] | None:
+        spec = self._assignment.spec
+        environments: list[Any] | None = [None] * len(self._gang.ranks)
+        if spec["environment"]["pip"]:
+            environments = self._gather(
+                reservation.ask_for_environments(self._name, self._gang, spec, self._code)
+            )
+        if environments is None:
+            return None
+        for rank, environment in enumerate(environments):
+            if isinstance(environment, Failed):
+                self._fail(rank, environment)
+                return None
+        return reservation.reserve(self._name, self._gang, spec["resources"]["accelerator"], environments)
 
     def _start(self, agents: list[AgentHandle]) -> bool:
         """Starts the workers once every agent is up. For an adopted gang this only learns their ids."""
@@ -89,7 +110,7 @@ class GangLink:
             group = Group(index, len(agents), f"{host}:{port}") if self._gang.action == "train" else None
             variables = get_tpu_coordinator_env_vars(host, slices, rank.slice) if slices > 1 else {}
             assignment = dataclasses.replace(self._assignment, group=group)
-            calls.append(agent.start.remote(assignment.encode(), variables))
+            calls.append(agent.start.remote(assignment.encode(), variables, self._secrets, self._code))
         if (pids := self._gather(calls)) is None:
             return False
         with self._lock:
@@ -106,6 +127,9 @@ class GangLink:
                 rank = pending.pop(call)
                 try:
                     answers[rank] = ray.get(call)
+                except RuntimeEnvSetupError as error:
+                    self._fail(rank, packages.install_failure(Redactor(self._secrets).text(str(error))))
+                    return None
                 except RayError as error:
                     self._lose(rank, error)
                     return None
@@ -146,12 +170,18 @@ class GangLink:
 
     def _receive(self, rank: int, spooled: list[tuple[int, float, str, bool]]) -> None:
         with self._lock:
-            for number, time, line, after_kill in spooled:
+            for number, moment, line, after_kill in spooled:
                 self._fetched[rank] = number + 1
                 if (event := decode(line)) is not None:
-                    self._records.append(Record(rank, number, time, event, after_kill))
+                    self._records.append(Record(rank, number, moment, event, after_kill))
         if spooled:
             self._announce()
+
+    def _fail(self, rank: int, failure: Failed) -> None:
+        """Reports for a rank that never had an agent."""
+        with self._lock:
+            for number, event in enumerate((failure, Exited(1)), self._fetched[rank]):
+                self._records.append(Record(rank, number, time.time(), event))
 
     def _lose(self, rank: int, error: Exception) -> None:
         # Ray's messages run to many lines of identifiers, with the cause in the last.

@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection
 import ray
 from ray._private.state import available_resources_per_node
 
-from meshwright.launch import Assignment
 from meshwright_service.cluster import reservation
 from meshwright_service.cluster.embedded import EmbeddedRay
-from meshwright_service.cluster.interface import Capacity, Sighting
+from meshwright_service.cluster.interface import Capacity, Sighting, Work
 from meshwright_service.cluster.link import GangLink
 from meshwright_service.cluster.resources import node_of
 from meshwright_service.store import Gang
@@ -44,12 +43,12 @@ class RayCluster:
     def listen(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)
 
-    def launch(self, gang: Gang, assignment: Assignment, accelerator: str) -> None:
-        self._link(gang, assignment, accelerator, is_new=True)
+    def launch(self, gang: Gang, work: Work) -> None:
+        self._link(gang, work, is_new=True)
 
-    def follow(self, gang: Gang, assignment: Assignment, accelerator: str) -> Sighting:
+    def follow(self, gang: Gang, work: Work) -> Sighting:
         if self._prefix + gang.name not in self._links:
-            self._link(gang, assignment, accelerator, is_new=False)
+            self._link(gang, work, is_new=False)
         return self._links[self._prefix + gang.name].follow(gang)
 
     def keep_only(self, names: Collection[str]) -> None:
@@ -73,10 +72,10 @@ class RayCluster:
         for thread in (self._surveyor, *(link.thread for link in (*self._released, *self._links.values()))):
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _link(self, gang: Gang, assignment: Assignment, accelerator: str, is_new: bool) -> None:
+    def _link(self, gang: Gang, work: Work, is_new: bool) -> None:
         name = self._prefix + gang.name
         self._links[name] = GangLink(
-            name, gang, assignment, accelerator, is_new, self._has_node, self._announce
+            name, gang, work.assignment, work.read_code(), is_new, self._has_node, self._announce
         )
 
     def _has_node(self, node_id: str) -> bool:

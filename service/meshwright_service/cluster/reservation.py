@@ -1,12 +1,13 @@
 """A gang's placement group and agents. They are detached and named, so the next service finds them."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from meshwright_service.cluster import packages
 from meshwright_service.cluster.agent import Agent
 from meshwright_service.cluster.resources import bundle_of, selector_of
 from meshwright_service.store import Gang
@@ -14,9 +15,20 @@ from meshwright_service.store import Gang
 AgentHandle = Any
 
 _RemoteAgent: Any = ray.remote(Agent)
+_remote_runtime_env: Any = ray.remote(packages.runtime_env)
 
 
-def reserve(name: str, gang: Gang, accelerator: str) -> list[AgentHandle] | None:
+def ask_for_environments(name: str, gang: Gang, spec: dict[str, Any], code: Any) -> list[Any]:
+    """Calls that give each rank's `runtime_env`, or why it can have none."""
+    return [
+        _remote_runtime_env.options(num_cpus=0, label_selector=selector_of(rank)).remote(spec, code, name)
+        for rank in gang.ranks
+    ]
+
+
+def reserve(
+    name: str, gang: Gang, accelerator: str, environments: Sequence[dict[str, Any] | None]
+) -> list[AgentHandle] | None:
     """Asks for all hosts at once, and Ray starts the agents when it has them. None if a node has left."""
     nodes = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
     if any(rank.node not in nodes for rank in gang.ranks):
@@ -38,6 +50,7 @@ def reserve(name: str, gang: Gang, accelerator: str) -> list[AgentHandle] | None
             num_gpus=bundle.get("GPU", 0),
             resources={"TPU": bundle["TPU"]} if "TPU" in bundle else {},
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+            runtime_env=environments[index],
         ).remote()
         for index, bundle in enumerate(bundles)
     ]

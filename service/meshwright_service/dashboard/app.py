@@ -50,20 +50,19 @@ def make_dashboard(jobs: Jobs, token: str) -> FastAPI:
             checkpoints, problem = await jobs.checkpoints(job_id), None
         except Conflict as error:
             checkpoints, problem = [], str(error)
-        return page("job.html", job=jobs.get(job_id), checkpoints=checkpoints, problem=problem)
+        job = jobs.get(job_id)
+        return page("job.html", job=job, result=jobs.result(job), checkpoints=checkpoints, problem=problem)
 
     @app.get("/jobs/{job_id}/curve")
     async def curve(job_id: str, cursor: Position = 0) -> Response:
-        """What the loss curve gains after `cursor`. A change with no loss takes back the points past it."""
+        """What the curves gain after `cursor`. A change with no loss takes back the points past it."""
         changes: list[dict[str, Any]] = []
         async for entry in jobs.history(job_id, cursor, follow=False):
             cursor, event = entry.cursor, entry.event
             if isinstance(event, Started):
                 changes.append({"step": event.step})
             elif isinstance(event, Step):
-                changes.append(
-                    {"step": event.step, "loss": _finite(event.loss), "eval": _finite(event.eval_loss)}
-                )
+                changes.append(_point(event))
             if len(changes) == _POINTS_IN_A_RESPONSE:
                 break
         more = len(changes) == _POINTS_IN_A_RESPONSE
@@ -86,6 +85,13 @@ async def _add_headers(request: Request, call_next: Callable[[Request], Awaitabl
     for name, value in _HEADERS.items():
         response.headers.setdefault(name, value)
     return response
+
+
+def _point(step: Step) -> dict[str, Any]:
+    point: dict[str, Any] = {"step": step.step, "loss": _finite(step.loss), "eval": _finite(step.eval_loss)}
+    if step.metrics:
+        point["metrics"] = {name: _finite(value) for name, value in step.metrics.items()}
+    return point
 
 
 def _finite(value: float | None) -> float | None:

@@ -1,5 +1,6 @@
 """Templates. Jinja escapes every value, so users' text stays text."""
 
+import json
 import time
 from datetime import UTC, datetime
 
@@ -8,11 +9,19 @@ from fastapi.responses import HTMLResponse
 from rich.filesize import decimal
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
+_LONGEST_RESULT = 20_000
 
 
 def _ago(moment: float) -> str:
     seconds = time.time() - moment
     return next((f"{seconds // size:.0f} {unit} ago" for unit, size in _UNITS if seconds >= size), "just now")
+
+
+def _readable(result: str) -> str:
+    text = json.dumps(json.loads(result), indent=2, ensure_ascii=False)
+    if len(text) > _LONGEST_RESULT:
+        text = f"{text[:_LONGEST_RESULT]}\n[cut short: `meshwright status` has all of it]"
+    return text.encode(errors="backslashreplace").decode()
 
 
 _TEMPLATES = jinja2.Environment(
@@ -26,6 +35,7 @@ _TEMPLATES.filters.update(
     ago=_ago,
     count=lambda number: f"{number:,}",
     loss=lambda value: "\N{EN DASH}" if value is None else f"{value:.4f}",
+    readable=_readable,
     size=decimal,
     utc=lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC",
 )

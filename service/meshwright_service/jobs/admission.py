@@ -7,7 +7,8 @@ import os
 from meshwright.hardware import CHIPS
 from meshwright.spec import Document, InputError, JobSpec, Offer, parse_job, resolve_resources
 from meshwright.spec.documents import MOST_BYTES
-from meshwright_service.cluster import Capacity
+from meshwright_client.wheels import wheels_of
+from meshwright_service.cluster import Capacity, check_archive
 from meshwright_service.scheduler import Demand, shortage
 
 _MOST_DEPTH = 32
@@ -37,6 +38,7 @@ def fit(document: Document, capacity: Capacity, before: JobSpec | None = None) -
     """Checks a job and resolves its resources. A job that ran `before` stays on that kind of chip."""
     spec = parse_job(document)
     _check_paths(spec)
+    check_secrets(spec)
     asked = spec.resources
     if before is not None and asked.accelerator in (None, before.resources.accelerator):
         topology = asked.topology or before.resources.topology
@@ -50,6 +52,29 @@ def fit(document: Document, capacity: Capacity, before: JobSpec | None = None) -
         advice = "Ask for less, or serve with --ray-address"
         raise InputError(f"{lack} {advice}{' or more --cpu-hosts' * (offer.accelerator == 'cpu')}.")
     return spec
+
+
+def check_secrets(spec: JobSpec) -> None:
+    for name in spec.environment.secrets:
+        if name not in os.environ:
+            raise InputError(
+                f"environment.secrets: {name} is not in the service's environment. "
+                "Export it before you start `meshwright serve` or `meshwright run`."
+            )
+
+
+def check_code(spec: JobSpec, code: bytes, shares_files: bool) -> None:
+    """Checks a job's archive, and that its wheels are there as far as the service can tell."""
+    if spec.code and not code:
+        raise InputError("code: the request has no archive of this folder. Send one in its code field.")
+    if code and not spec.code:
+        raise InputError("code: the request has an archive, so the spec must name its folder.")
+    names = check_archive(code) if code else set()
+    for path, name in wheels_of(spec).items():
+        if name is not None and name not in names:
+            raise InputError(f"environment.pip: {path} is not in the code that the job was sent with.")
+        if name is None and shares_files and not os.path.isfile(path):
+            raise InputError(f"environment.pip: {path} does not exist.")
 
 
 def _offer(spec: JobSpec, capacity: Capacity) -> Offer:
@@ -77,11 +102,13 @@ def _offer(spec: JobSpec, capacity: Capacity) -> Offer:
 
 def _check_paths(spec: JobSpec) -> None:
     data = spec.data
-    sources = [("data.train", data.train), ("data.eval", data.eval or ())]
+    sources = [("data.train", data.train), ("data.eval", data.eval or ())] if data else []
     paths = [(key, path) for key, values in sources for path in values if not path.startswith("builtin:")]
     for key, path in (
         *paths,
-        ("data.cache", data.cache),
+        *(("environment.pip", path) for path in wheels_of(spec)),
+        ("code", spec.code),
+        ("data.cache", data.cache if data else None),
         ("checkpoint.directory", spec.checkpoint.directory),
     ):
         if path is not None and not os.path.isabs(path):

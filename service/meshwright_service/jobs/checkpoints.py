@@ -48,13 +48,15 @@ def delete_checkpoints(job: Job, reported: list[StoredCheckpoint], shares_files:
         directory.delete()
     elif reported:
         raise Conflict(
-            f"The service cannot see {job.spec['checkpoint']['directory']}. "
+            f"The service cannot see {job.checkpoint_directory}. "
             "Remove it from a host that can, and delete the job without --checkpoints."
         )
 
 
 def _visible(job: Job, shares_files: bool) -> CheckpointDirectory | None:
-    directory = CheckpointDirectory(Path(job.spec["checkpoint"]["directory"]))
+    if job.is_script:
+        return None
+    directory = CheckpointDirectory(Path(job.checkpoint_directory))
     try:
         return directory if shares_files or directory.attempts() else None
     except PermissionError:

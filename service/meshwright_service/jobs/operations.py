@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from meshwright.events import Notice, Step
-from meshwright.spec import InputError, JobSpec, apply_overrides, check_change, parse_job
+from meshwright.spec import Document, InputError, JobSpec, apply_overrides, check_change, parse_job
 from meshwright.storage import CheckpointError, StorageRoot, check_sources
 from meshwright_service.cluster import Cluster, Node
 from meshwright_service.jobs import admission, checkpoints
@@ -38,23 +38,25 @@ class Jobs:
         # Held from checking who uses a directory, or that a job has ended, until acting on it.
         self._claiming = asyncio.Lock()
 
-    async def submit(self, spec_json: str, request_id: str = "") -> Job:
+    async def submit(self, spec_json: str, request_id: str = "", code: bytes = b"") -> Job:
         if len(request_id) > _LONGEST_REQUEST_ID:
             raise InputError(f"request_id: it may have at most {_LONGEST_REQUEST_ID} characters.")
         document = admission.parse_object("spec_json", spec_json)
-        digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode() + code).hexdigest()
         async with self._claiming:
             if request_id and (earlier := self._store.request(request_id)):
                 if earlier[1] != digest:
-                    raise DuplicateRequest(f"request_id: it made job {earlier[0]}, which has another spec.")
+                    raise DuplicateRequest(
+                        f"request_id: it made job {earlier[0]}, which has another spec or other code."
+                    )
                 return self.get(earlier[0])
             job_id = f"j{secrets.token_hex(5)}"
             spec = self._storage.with_default_paths(admission.fit(document, self._cluster.capacity()), job_id)
-            directory = await self._check_files(spec)
+            directory = await self._check_files(spec, code)
             now = time.time()
             update = Update(Job(job_id, document, spec.document(), directory, now, now), now)
             update.add(StateChange(State.PREPARING))
-            self._store.create(update, request_id or None, digest)
+            self._store.create(update, request_id or None, digest, code)
             return update.job
 
     def stop(self, job_id: str, now: bool = False) -> Job:
@@ -70,9 +72,14 @@ class Jobs:
             raise InputError(f"step: expected the step of a checkpoint, got {step}.")
         async with self._claiming:
             job = self._ended(job_id, "resumed")
+            _check_resume(job, step, overrides)
             before, requested = parse_job(job.spec), apply_overrides(job.requested, overrides)
             admission.parse_object("the changed job", json.dumps(requested))
             spec = admission.fit(requested, self._cluster.capacity(), before)
+            if spec.kind != before.kind:
+                raise InputError(
+                    f"{spec.kind}: job {job.id} is a {before.kind}, and stays one. Submit a new job."
+                )
             found = await self._on_disk(functools.partial(checkpoints.has_starting_point, step), job)
             # A job that never trained may have been refused for not matching what its directory holds.
             has_work = found and job.attempt > 0
@@ -85,8 +92,11 @@ class Jobs:
                 )
             spec = self._storage.with_default_paths(spec.replace("checkpoint", directory=directory), job.id)
             notes = check_change(before, spec) if has_work else []
+            if job.is_script:
+                notes.append("A script has no checkpoint, so it runs again from the start.")
+            directory = await self._check_files(spec, self._store.code(job.id))
             update = Update(job, now := time.time())
-            update.set(directory=await self._check_files(spec), requested=requested, spec=spec.document())
+            update.set(directory=directory, requested=requested, spec=spec.document())
             update.set(from_step=step, queued_at=now)
             update.move(State.PREPARING)
             for note in notes:
@@ -97,7 +107,7 @@ class Jobs:
     async def delete(self, job_id: str, with_checkpoints: bool) -> None:
         async with self._claiming:
             job = self._ended(job_id, "deleted")
-            if with_checkpoints:
+            if with_checkpoints and not job.is_script:
                 if others := [other for other in self._store.jobs_in(job.directory) if other.id != job.id]:
                     raise Conflict(
                         f"Job {others[0].id} also keeps its checkpoints in {job.directory}. "
@@ -114,8 +124,14 @@ class Jobs:
     def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
         return self._store.page(before, limit)
 
-    def history(self, job_id: str, cursor: int, follow: bool) -> AsyncIterator[Entry]:
-        return self._feed.entries(self._store.history, job_id, cursor, follow)
+    def result(self, job: Job) -> str | None:
+        """The JSON of what a script returned, once it has succeeded."""
+        return self._store.result(job.id) if job.state is State.SUCCEEDED else None
+
+    def history(self, job_id: str, cursor: int, follow: bool, output: bool = False) -> AsyncIterator[Entry]:
+        return self._feed.entries(
+            functools.partial(self._store.history, output=output), job_id, cursor, follow
+        )
 
     def logs(self, job_id: str, cursor: int, follow: bool) -> AsyncIterator[Entry]:
         return self._feed.entries(self._store.logs, job_id, cursor, follow)
@@ -142,8 +158,11 @@ class Jobs:
             raise Conflict(f"Job {job.id} is {job.state}. Only a job that has ended can be {participle}.")
         return job
 
-    async def _check_files(self, spec: JobSpec) -> str:
+    async def _check_files(self, spec: JobSpec, code: bytes) -> str:
         """Returns the real path of the checkpoint directory, which no live job uses."""
+        await asyncio.to_thread(admission.check_code, spec, code, self._cluster.embedded)
+        if spec.script:
+            return ""
         assert spec.checkpoint.directory is not None
         if self._cluster.embedded:
             await asyncio.to_thread(check_sources, spec)
@@ -165,3 +184,14 @@ class Jobs:
             raise Conflict(str(error)) from None
         except OSError as error:
             raise Conflict(f"checkpoint.directory: cannot use {error.filename}: {error.strerror}.") from None
+
+
+def _check_resume(job: Job, step: int | None, overrides: Document) -> None:
+    if "code" in overrides:
+        same_directory = "." if job.is_script else f" with checkpoint.directory={job.checkpoint_directory}"
+        raise InputError(
+            "code: a job keeps the code that it was sent with. "
+            f"To use other code, submit a new job{same_directory}"
+        )
+    if job.is_script and step is not None:
+        raise InputError("step: a script has no checkpoints. Leave it out to run the script again.")

@@ -44,11 +44,14 @@ def _conclude(update: Update, gang: Gang) -> None:
     if gang.action == "train" and _finished(gang) and not gang.steps_remain:
         update.move(State.SUCCEEDED)
     elif gang.cause is not None:
-        update.move(State.FAILED, gang.cause.code, gang.cause.message)
+        update.move(State.FAILED, gang.cause.code, gang.cause.message, gang.cause.traceback)
     elif stopping and gang.order is Order.SAVE_AND_STOP and not _finished(gang):
         update.move(State.STOPPED, Reason.INTERRUPTED, "Its workers were gone before they could save.")
     elif stopping:
         update.move(State.STOPPED)
+    elif gang.action == "train" and update.job.is_script:
+        reason = f"Attempt {update.job.attempt} was interrupted. The script runs again from the start."
+        update.move(State.RESTARTING, Reason.INTERRUPTED, reason)
     elif gang.action == "train":
         why = "was interrupted, and saved first" if _finished(gang) else "lost its workers"
         reason = f"Attempt {update.job.attempt} {why}. The job goes on from its newest checkpoint."

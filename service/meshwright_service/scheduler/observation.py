@@ -11,6 +11,7 @@ from meshwright.events import (
     Notice,
     Output,
     Prepared,
+    Result,
     Saved,
     Started,
     Step,
@@ -64,10 +65,11 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
             update.set_gang(steps_remain=event.stopped)
             return dataclasses.replace(rank, finished=True)
         case Failed():
-            update.add(Output(event.message), record.time, record.rank)
+            update.add(event, record.time, record.rank)
             if not record.after_kill:
                 vague = event.code == FailureCode.WORKER_ERROR
-                _blame(update, record.rank, Cause(event.code, event.message, record.time, vague))
+                traceback = event.traceback if event.code == FailureCode.USER_ERROR else ""
+                _blame(update, record.rank, Cause(event.code, event.message, record.time, vague, traceback))
             return dataclasses.replace(rank, failed=True)
         case Exited():
             if not (rank.finished or record.after_kill or rank.failed):
@@ -79,14 +81,14 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
             return dataclasses.replace(rank, exited=True)
         case Started():
             update.set(step=event.step, from_step=None)
-            update.set_gang(started=True)
+            update.set_gang(started=not update.job.is_script)
             if update.job.state is State.STARTING:
                 update.move(State.RUNNING)
         case Step():
             update.set(step=event.step)
         case Saved():
             update.set(step=max(event.step, update.job.step))
-        case Notice() | Output():
+        case Notice() | Output() | Result():
             pass
     update.add(event, record.time, record.rank)
     return rank

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from meshwright.events import Notice
 from meshwright.hardware import Platform
 from meshwright_service.cluster import Capacity, Node
 from meshwright_service.scheduler.placement import Demand, free_nodes, place, shortage
@@ -14,7 +15,9 @@ MOST_PREPARING = 4
 
 def admit(updates: Sequence[Update], capacity: Capacity) -> None:
     """`updates` has every live job, in the order of the line."""
-    _start_preparing(updates, capacity.nodes)
+    # Jobs that install packages take turns among themselves, so that slow installs hold up no other job.
+    for installs in (False, True):
+        _start_preparing([u for u in updates if u.job.installs_packages == installs], capacity.nodes)
     held = [rank for update in updates for rank in update.job.ranks]
     nodes = free_nodes(capacity.nodes, held)
     # No job passes an earlier one that waits for the same kind of chip, so a large one is never starved.
@@ -49,6 +52,8 @@ def _start_preparing(updates: Sequence[Update], nodes: Sequence[Node]) -> None:
         # A node that could train the job is the likeliest to see its files.
         node = next(filter(Demand.of(update.job.spec).accepts, nodes), nodes[0])
         _give_gang(update, "prepare", (Rank(node.id, node.host),))
+        if update.job.installs_packages:
+            update.add(Notice("Installing environment.pip. The first time on a node can take minutes."))
 
 
 def _give_gang(update: Update, action: Literal["prepare", "train"], ranks: tuple[Rank, ...]) -> None:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable
 
 from meshwright.launch import Assignment
-from meshwright_service.cluster import Cluster
+from meshwright_service.cluster import Cluster, Work
 from meshwright_service.scheduler.decision import decide
 from meshwright_service.store import Gang, Job, Store
 
@@ -61,7 +62,7 @@ class Scheduler:
                 async with asyncio.timeout(_IDLE_SECONDS):
                     await due.wait()
 
-    def _work(self, job: Job) -> tuple[Gang, Assignment, str]:
+    def _work(self, job: Job) -> tuple[Gang, Work]:
         assert job.gang is not None
         assignment = Assignment(job.gang.action, job.spec, None, job.from_step, self._compile_cache)
-        return job.gang, assignment, job.spec["resources"]["accelerator"]
+        return job.gang, Work(assignment, functools.partial(self._store.code, job.id))

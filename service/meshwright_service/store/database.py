@@ -32,6 +32,8 @@ def _migrate(database: sqlite3.Connection, path: Path) -> None:
             f"The store {path} has format {version}, and this Meshwright reads up to {len(MIGRATIONS)}. "
             "Upgrade Meshwright, or use another MESHWRIGHT_HOME."
         )
+    # A deleted job's code gives its space back to the disk.
+    database.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_size_limit = 8388608;")
     # FULL, because a job that was acknowledged must survive a power cut.
     database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;")
     for number, script in enumerate(MIGRATIONS[version:], version + 1):

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshwright.events import Notice, Output, Saved, Started, Step
+from meshwright.events import Failed, Notice, Output, Result, Saved, Started, Step
 from meshwright_service.store.records import Job, State
 
 
@@ -15,7 +15,7 @@ class StateChange:
     reason_code: str = ""
 
 
-Happening = StateChange | Started | Step | Saved | Notice | Output
+Happening = StateChange | Started | Step | Saved | Notice | Output | Failed | Result
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Update:
     def add(self, event: Happening, time: float | None = None, rank: int = 0) -> None:
         self.entries.append(Entry(event, self.now if time is None else time, self.job.attempt, rank))
 
-    def move(self, state: State, reason_code: str = "", reason: str = "") -> None:
+    def move(self, state: State, reason_code: str = "", reason: str = "", traceback: str = "") -> None:
         if (state, reason_code, reason) != (self.job.state, self.job.reason_code, self.job.reason):
-            self.set(state=state, reason_code=reason_code, reason=reason)
+            self.set(state=state, reason_code=reason_code, reason=reason, traceback=traceback)
             self.add(StateChange(state, reason, reason_code))

@@ -18,6 +18,7 @@ MIGRATIONS = [
         state TEXT NOT NULL,
         reason TEXT NOT NULL,
         reason_code TEXT NOT NULL,
+        traceback TEXT NOT NULL,
         attempt INTEGER NOT NULL,
         gangs INTEGER NOT NULL,
         gang TEXT,
@@ -27,6 +28,10 @@ MIGRATIONS = [
     );
     CREATE INDEX jobs_by_state ON jobs (state);
     CREATE INDEX jobs_by_directory ON jobs (directory);
+
+    -- Apart from `jobs`, whose rows are read and written on every pass.
+    CREATE TABLE code (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, archive BLOB NOT NULL);
+    CREATE TABLE results (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, json TEXT NOT NULL);
 
     -- Events, metrics and logs share one cursor a job.
     CREATE TABLE events (
@@ -54,12 +59,14 @@ MIGRATIONS = [
         mfu REAL,
         eval_loss REAL,
         evaluated INTEGER NOT NULL,
+        task_metrics TEXT NOT NULL,
         hidden INTEGER NOT NULL DEFAULT 0,
         PRIMARY KEY (job, cursor)
     ) WITHOUT ROWID;
     CREATE UNIQUE INDEX metrics_by_step ON metrics (job, step) WHERE hidden = 0;
     CREATE INDEX evaluations_by_step ON metrics (job, step) WHERE hidden = 0 AND evaluated = 1;
 
+    -- A line that is not `printed` is a notice or a failure.
     CREATE TABLE logs (
         job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
         cursor INTEGER NOT NULL,
@@ -67,6 +74,7 @@ MIGRATIONS = [
         attempt INTEGER NOT NULL,
         rank INTEGER NOT NULL,
         text TEXT NOT NULL,
+        printed INTEGER NOT NULL,
         PRIMARY KEY (job, cursor)
     ) WITHOUT ROWID;
 

@@ -1,6 +1,6 @@
 """A job as the store knows it. `Gang` and its parts are stored as JSON, so a new field needs a default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
@@ -57,6 +57,7 @@ class Cause:
     time: float
     may_be_an_effect: bool
     """Whether another rank's failure could have brought this one about."""
+    traceback: str = ""
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,18 @@ class Job:
     spec: Document
     """The same with resources and paths resolved, and once it is prepared, with every choice made."""
     directory: str
-    """`checkpoint.directory` with links followed, which is how two jobs are seen to share one."""
+    """`checkpoint.directory` with links followed, which is how two jobs are seen to share one.
+
+    A script has none, so this is empty.
+    """
     created_at: float
     queued_at: float
     """When it was submitted or last resumed, which is its place in line."""
     state: State = State.PREPARING
     reason: str = ""
     reason_code: str = ""
+    traceback: str = ""
+    """Of the error in the user's code that failed it."""
     attempt: int = 0
     gangs: int = 0
     """How many gangs it has had, so that each has a name of its own."""
@@ -104,16 +110,38 @@ class Job:
     """The checkpoint that a resume asked for, until an attempt has started from it."""
     step: int = 0
     loss: float | None = None
-    """Like `eval_loss`, the store takes it from the newest metrics that count."""
+    """Like `eval_loss` and `metrics`, the store takes it from the newest steps that count."""
     eval_loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.spec["name"]
 
     @property
+    def kind(self) -> str:
+        return next(kind for kind in ("model", "task", "script") if kind in self.spec)
+
+    @property
+    def is_script(self) -> bool:
+        """A script has no steps and no checkpoints."""
+        return self.kind == "script"
+
+    @property
     def total_steps(self) -> int:
-        return self.spec["training"]["steps"]
+        return 0 if self.is_script else self.spec["training"]["steps"]
+
+    @property
+    def checkpoint_directory(self) -> str:
+        return "" if self.is_script else self.spec["checkpoint"]["directory"]
+
+    @property
+    def installs_packages(self) -> bool:
+        return bool(self.spec["environment"]["pip"])
+
+    @property
+    def mode(self) -> str:
+        return self.spec["parallelism"]["mode"]
 
     @property
     def mesh(self) -> dict[str, int]:

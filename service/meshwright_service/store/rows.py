@@ -22,6 +22,7 @@ _PLAIN_JOB_COLUMNS = (
     "queued_at",
     "reason",
     "reason_code",
+    "traceback",
     "attempt",
     "gangs",
     "from_step",
@@ -40,6 +41,9 @@ def job_columns(job: Job) -> dict[str, Any]:
 
 
 def job_of(row: sqlite3.Row, logged: sqlite3.Row | None, evaluated: sqlite3.Row | None) -> Job:
+    metrics: dict[str, float] = {}
+    for step in filter(None, (evaluated, logged)):
+        metrics |= json.loads(step["task_metrics"])
     return Job(
         **{name: row[name] for name in _PLAIN_JOB_COLUMNS},
         state=State(row["state"]),
@@ -48,12 +52,17 @@ def job_of(row: sqlite3.Row, logged: sqlite3.Row | None, evaluated: sqlite3.Row 
         gang=row["gang"] and _GANG.validate_json(row["gang"]),
         loss=None if logged is None else _number(logged["loss"]),
         eval_loss=None if evaluated is None else _number(evaluated["eval_loss"]),
+        metrics=metrics,
     )
 
 
 def step_columns(step: Step) -> dict[str, Any]:
     names = ("step", "loss", "learning_rate", "gradient_norm", "tokens_per_second", "mfu", "eval_loss")
-    return {**{name: getattr(step, name) for name in names}, "evaluated": step.eval_loss is not None}
+    return {
+        **{name: getattr(step, name) for name in names},
+        "evaluated": step.eval_loss is not None,
+        "task_metrics": json.dumps(step.metrics),
+    }
 
 
 def step_of(row: sqlite3.Row) -> Step:
@@ -65,6 +74,7 @@ def step_of(row: sqlite3.Row) -> Step:
         tokens_per_second=_number(row["tokens_per_second"]),
         mfu=row["mfu"],
         eval_loss=_number(row["eval_loss"]) if row["evaluated"] else None,
+        metrics=json.loads(row["task_metrics"]),
     )
 
 

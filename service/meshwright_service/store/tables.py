@@ -1,12 +1,13 @@
 """Every query. One thread uses a store, and each method is one transaction."""
 
+import dataclasses
 import json
 import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from meshwright.events import Notice, Output, Saved, Started, Step
+from meshwright.events import Failed, Notice, Output, Result, Saved, Started, Step
 from meshwright_service.store import rows
 from meshwright_service.store.database import open_database
 from meshwright_service.store.history import Entry, Update
@@ -33,9 +34,13 @@ class Store:
         """Calls `listener` with a job's id after each commit that touches the job."""
         self._listeners.append(listener)
 
-    def create(self, update: Update, request_id: str | None = None, digest: str | None = None) -> None:
+    def create(
+        self, update: Update, request_id: str | None = None, digest: str | None = None, code: bytes = b""
+    ) -> None:
         with self._database:
             self._insert("jobs", request_id=request_id, request_digest=digest, **rows.job_columns(update.job))
+            if code:
+                self._query("INSERT INTO code SELECT number, ? FROM jobs WHERE id = ?", code, update.job.id)
             self._write(update)
         self._announce(update.job.id)
 
@@ -47,6 +52,7 @@ class Store:
     def delete(self, job_id: str) -> None:
         with self._database:
             self._query("DELETE FROM jobs WHERE id = ?", job_id)
+        self._query("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # The file shrinks only at a checkpoint.
         self._announce(job_id)
 
     def job(self, job_id: str) -> Job | None:
@@ -72,13 +78,28 @@ class Store:
         row = self._query("SELECT id, request_digest FROM jobs WHERE request_id = ?", request_id).fetchone()
         return row and tuple(row)
 
-    def history(self, job_id: str, cursor: int, limit: int) -> list[Entry]:
-        """All but log lines and hidden steps, from after `cursor`."""
+    def code(self, job_id: str) -> bytes:
+        """The archive that a job was sent with. Empty if there was none."""
+        row = self._query(f"SELECT archive FROM code WHERE {_OF_JOB}", job_id).fetchone()
+        return row[0] if row else b""
+
+    def result(self, job_id: str) -> str | None:
+        """The JSON of what a script last returned."""
+        row = self._query(f"SELECT json FROM results WHERE {_OF_JOB}", job_id).fetchone()
+        return row and row[0]
+
+    def history(self, job_id: str, cursor: int, limit: int, output: bool = False) -> list[Entry]:
+        """All but log lines and hidden steps, from after `cursor`. `output` adds what rank 0 printed."""
         after = f"{_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
         events = self._query(f"SELECT * FROM events WHERE {after}", job_id, cursor, limit)
         steps = self._query(f"SELECT * FROM metrics WHERE NOT hidden AND {after}", job_id, cursor, limit)
         entries = [rows.entry_of(row, rows.event_of(row)) for row in events]
         entries += [rows.entry_of(row, rows.step_of(row)) for row in steps]
+        if output:
+            lines = self._query(
+                f"SELECT * FROM logs WHERE printed AND rank = 0 AND {after}", job_id, cursor, limit
+            )
+            entries += [rows.entry_of(row, Output(row["text"])) for row in lines]
         return sorted(entries, key=lambda entry: entry.cursor)[:limit]
 
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
@@ -97,7 +118,7 @@ class Store:
 
     def _write(self, update: Update) -> None:
         number, cursor = self._query("SELECT number, cursor FROM jobs WHERE id = ?", update.job.id).fetchone()
-        for entry in update.entries:
+        for entry in (line for whole in update.entries for line in _by_line(whole)):
             self._append(number, cursor := cursor + 1, entry)
         columns = {**rows.job_columns(update.job), "cursor": cursor}
         assignments = ", ".join(f"{name} = ?" for name in columns)
@@ -120,8 +141,14 @@ class Store:
                 )
                 self._insert("checkpoints", job=job, step=event.step, path=event.path, bytes=event.bytes)
             case Output() | Notice():
-                self._insert("logs", **place, rank=entry.rank, text=event.text)
-        if not isinstance(event, Step | Output):
+                self._insert(
+                    "logs", **place, rank=entry.rank, text=event.text, printed=isinstance(event, Output)
+                )
+            case Failed():
+                self._insert("logs", **place, rank=entry.rank, text=event.message, printed=False)
+            case Result():
+                self._query("INSERT OR REPLACE INTO results VALUES (?, ?)", job, json.dumps(event.value))
+        if not isinstance(event, Step | Output | Failed | Result):
             self._insert("events", **place, **rows.event_columns(event))
 
     def _hide(self, job: int, past: int) -> None:
@@ -132,9 +159,10 @@ class Store:
 
     def _job(self, row: sqlite3.Row) -> Job:
         newest = "job = ? AND hidden = 0 ORDER BY step DESC LIMIT 1"
-        logged = self._query(f"SELECT loss FROM {_METRICS} WHERE {newest}", row["number"])
+        logged = self._query(f"SELECT loss, task_metrics FROM {_METRICS} WHERE {newest}", row["number"])
         evaluated = self._query(
-            f"SELECT eval_loss FROM {_EVALUATIONS} WHERE evaluated = 1 AND {newest}", row["number"]
+            f"SELECT eval_loss, task_metrics FROM {_EVALUATIONS} WHERE evaluated = 1 AND {newest}",
+            row["number"],
         )
         return rows.job_of(row, logged.fetchone(), evaluated.fetchone())
 
@@ -148,3 +176,11 @@ class Store:
     def _announce(self, job_id: str) -> None:
         for listener in self._listeners:
             listener(job_id)
+
+
+def _by_line(entry: Entry) -> list[Entry]:
+    """Each line of a failure's traceback is a line of the log, and so needs a cursor of its own."""
+    if not isinstance(failure := entry.event, Failed):
+        return [entry]
+    lines = (*failure.traceback.splitlines(), failure.message)
+    return [dataclasses.replace(entry, event=Failed(failure.code, line)) for line in lines]
