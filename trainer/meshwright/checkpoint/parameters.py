@@ -14,7 +14,8 @@ from meshwright.checkpoint.reading import restore_arrays
 from meshwright.sharding import Rules
 from meshwright.sharding.choice import Chooser
 from meshwright.sharding.mesh import as_auto
-from meshwright.sharding.trees import Skeleton
+from meshwright.sharding.placement import retype
+from meshwright.sharding.trees import Skeleton, is_key
 from meshwright.storage import Checkpoint, CheckpointDirectory, Manifest
 from meshwright.storage.manifest import MANIFEST
 
@@ -32,6 +33,7 @@ def restore(
     checkpoint = _find(Path(path).expanduser().absolute())
     records = {n: r for n, r in checkpoint.manifest().arrays.items() if array_path(n)[0] == "parameters"}
     skeleton = Skeleton(_nest({n: stored.abstract(r) for n, r in records.items()}) if like is None else like)
+    is_local = mesh is None
     mesh = mesh or Mesh(np.array(jax.local_devices()[:1]), ("fsdp",))
     specs, auto = Chooser(mesh, rules).choose(skeleton.leaves), as_auto(mesh)
     wanted = {
@@ -42,11 +44,19 @@ def restore(
     }
     with jax.set_mesh(None):
         arrays = restore_arrays(checkpoint, wanted, records.keys())
-    if mesh.size == 1 and mesh == auto:  # Left uncommitted, it can meet arrays that are anywhere.
-        return skeleton.fill([jax.device_put(arrays[name], mesh.devices.flat[0]) for name in wanted])
-    return skeleton.fill(
-        jax.device_put([arrays[name] for name in wanted], [NamedSharding(mesh, s) for s in specs])
-    )
+        if is_local:  # Left uncommitted to the device, the arrays can meet others that are anywhere.
+            return skeleton.fill([_uncommitted(arrays[name]) for name in wanted])
+    return skeleton.fill([retype(arrays[name], mesh) for name in wanted])
+
+
+def _uncommitted(array: jax.Array) -> jax.Array:
+    if is_key(array):
+        return jax.random.wrap_key_data(
+            _uncommitted(jax.random.key_data(array)), impl=jax.random.key_impl(array)
+        )
+    copy = np.array(array)
+    array.delete()
+    return jax.numpy.asarray(copy)
 
 
 def _find(path: Path) -> Checkpoint:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.choice import Chooser, Rules
 from meshwright.sharding.mesh import as_auto
-from meshwright.sharding.placement import place
+from meshwright.sharding.placement import place, retype
 from meshwright.sharding.trees import Leaf, Skeleton
 
 Specs = list[PartitionSpec]
@@ -71,7 +71,7 @@ class ShardedInit:
         pairs = zip(self._inputs.leaves, self._input_specs, strict=True)
         with jax.set_mesh(None):
             arrays = self.compile()([place(leaf, NamedSharding(self._auto, spec)) for leaf, spec in pairs])
-        return self.result.fill(jax.device_put(arrays, [NamedSharding(self._mesh, s) for s in self.specs]))
+        return self.result.fill([retype(array, self._mesh) for array in arrays])
 
     def _call(self, arrays: list[jax.Array]) -> Skeleton:
         # NNX would take a variable's logical axes for mesh axes, and ask for a mesh in the context.

@@ -34,6 +34,8 @@ class Layout:
 
     mesh: Mesh | AbstractMesh
     table: Mapping[str, tuple[str, ...]]
+    splits_batch: bool = True
+    """False for a batch that the mesh does not divide, which every device then works on."""
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh) -> "Layout":
@@ -61,7 +63,8 @@ class Layout:
 
     def mesh_axes(self, part: Part) -> tuple[str, ...]:
         """The mesh axes, larger than 1, that a dimension asks for."""
-        wanted = (name for axis in names_in(part) for name in self.table.get(axis, ()))
+        axes = (axis for axis in names_in(part) if axis != "batch" or self.splits_batch)
+        wanted = (name for axis in axes for name in self.table.get(axis, ()))
         return tuple(dict.fromkeys(name for name in wanted if self.mesh.shape[name] > 1))
 
     def shards(self, part: Part) -> int:

@@ -1,5 +1,6 @@
 """Putting arrays on a mesh."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.choice import Chooser, Rules
 from meshwright.sharding.layout import Layout
-from meshwright.sharding.trees import Leaf, Skeleton, is_key, map_leaves
+from meshwright.sharding.trees import Leaf, Skeleton, is_key, is_tracing, map_leaves
 
 
 def shard_batch(tree: Any, mesh: Mesh, per_host: bool = False) -> Any:
@@ -50,23 +51,35 @@ def reshard(tree: Any, mesh: Mesh, rules: Rules = None) -> Any:
 
 def place(leaf: Leaf, sharding: NamedSharding, is_local_part: bool = False) -> jax.Array:
     """Each device gets only its own shard. A host's array must be the same on every host, or its own part."""
+    if isinstance(leaf.value, jax.core.Tracer):
+        return Layout.of(sharding.mesh).pin(leaf.value, sharding.spec)
+    # An array may come from another mesh than the context's, where JAX would refuse to touch it.
+    with contextlib.nullcontext() if is_tracing() else jax.set_mesh(None):
+        if not is_key(leaf.value):
+            return _place(leaf, sharding, is_local_part)
+        words = _place(Leaf(leaf.path, jax.random.key_data(leaf.value)), sharding, is_local_part)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf.value))
+
+
+def retype(array: jax.Array, mesh: Mesh) -> jax.Array:
+    """The same shards, on a mesh that differs from the array's only in its axis types."""
+    return place(Leaf((), array), NamedSharding(mesh, getattr(array.sharding, "spec", PartitionSpec())))
+
+
+def _place(leaf: Leaf, sharding: NamedSharding, is_local_part: bool) -> jax.Array:
     value = leaf.value
-    if isinstance(value, jax.core.Tracer):
-        return Layout.of(sharding.mesh).pin(value, sharding.spec)
     if isinstance(value, jax.Array) and (sharding.is_fully_addressable or not value.is_fully_addressable):
         return jax.device_put(value, sharding)
     # From here, `device_put` would send the whole array to every host to see that they agree.
     whole = on_host(leaf)
     if is_local_part:
-        placed = jax.make_array_from_process_local_data(sharding, whole)
-    else:
-        placed = jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index], whole.dtype)
-    return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(value)) if is_key(value) else placed
+        return jax.make_array_from_process_local_data(sharding, whole)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index], whole.dtype)
 
 
 def on_host(leaf: Leaf) -> np.ndarray:
     """As NumPy, in the type that JAX would give it."""
-    value = np.asarray(jax.random.key_data(leaf.value) if is_key(leaf.value) else leaf.value)
+    value = np.asarray(leaf.value)
     narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
     if value.dtype.kind in "iu" and narrowed is not value and (narrowed != value).any():
         raise ValueError(f"{leaf.label} has integers that do not fit {narrowed.dtype}. Set JAX_ENABLE_X64=1.")

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from jax.extend.core import take_current_trace
 
 from meshwright.sharding.annotations import is_box
 
@@ -39,6 +40,14 @@ def is_array(value: Any) -> bool:
 
 def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `grad` or the like."""
+    with take_current_trace() as trace:
+        pass
+    with jax.core.eval_context(), take_current_trace() as untraced:
+        return trace is not untraced
 
 
 class Skeleton:

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, take_current_trace
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.mesh import as_auto
-from meshwright.sharding.placement import place
-from meshwright.sharding.trees import Leaf, is_array
+from meshwright.sharding.placement import place, retype
+from meshwright.sharding.trees import Leaf, is_array, is_tracing
 
 
 def sharded_vmap(
@@ -37,7 +37,7 @@ def sharded_vmap(
         context = jax.sharding.get_abstract_mesh()
         inputs, arrays = _Structure.of((args, kwargs), (in_axes, 0), "in_axes")
         _check_sizes((args, kwargs), inputs, arrays)
-        if _is_tracing():
+        if is_tracing():
             chosen: Any = mesh or (context if not context.empty else _mesh_of(arrays) or _all_devices())
             run = functools.partial(compiled, as_auto(chosen), inputs, False)
             if context.explicit_axes or any(jax.typeof(x).sharding.mesh.explicit_axes for x in arrays):
@@ -50,7 +50,7 @@ def sharded_vmap(
             placed = [_onto(auto, array, axis) for array, axis in zip(arrays, inputs.axes, strict=True)]
             result = compiled(auto, inputs, auto.is_multi_process, placed)
         if chosen != auto:
-            result = jax.tree.map(lambda x: jax.device_put(x, NamedSharding(chosen, x.sharding.spec)), result)
+            result = jax.tree.map(lambda x: retype(x, chosen), result)
         return result.whole()
 
     return mapped
@@ -201,13 +201,6 @@ def _check_sizes(tree: Any, inputs: _Structure, arrays: list[Any]) -> None:
     if len(sizes) != 1:
         found = ", ".join(f"{name} has {size}" for size, name in sizes.items()) or "none is mapped"
         raise ValueError(f"The mapped arrays must have one size along their axes, but {found}.")
-
-
-def _is_tracing() -> bool:
-    with take_current_trace() as trace:
-        pass
-    with jax.core.eval_context(), take_current_trace() as untraced:
-        return trace is not untraced
 
 
 def _mesh_of(arrays: list[Any]) -> AbstractMesh | None:

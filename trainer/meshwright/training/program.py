@@ -1,5 +1,6 @@
 """A job's three programs, placed on a mesh: init, the step and evaluation."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -75,8 +76,7 @@ class Program:
             return jitted.trace(self.states.abstract, self._abstract_batch(self.task.eval_batch, size), first)
 
     def _layout_for(self, rows: int) -> Layout:
-        """Every device works on all of a last, odd batch of evaluation."""
-        return self.layout.with_axes(batch=()) if rows % self.layout.shards("batch") else self.layout
+        return dataclasses.replace(self.layout, splits_batch=rows % self.layout.shards("batch") == 0)
 
     def _target(self, layout: Layout) -> Target:
         training, platform = self.spec.training, self.spec.resources.chip.platform

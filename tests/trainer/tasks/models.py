@@ -1,0 +1,146 @@
+"""Tasks as users write them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen, nnx
+
+import meshwright as mw
+from tests.trainer.sharding.trees import mixed_tree
+
+
+def points(rows):
+    x = np.sin(rows[:, None] * np.arange(1, 9))
+    return {"x": x, "y": x[:, 0] * x[:, 1]}
+
+
+def squared_error(predicted, batch):
+    return jnp.sum((predicted - batch["y"]) ** 2), len(predicted)
+
+
+class Normed(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        init = linen.with_logical_partitioning(linen.initializers.lecun_normal(), ("embed", "mlp"))
+        x = linen.BatchNorm(use_running_average=False, momentum=0.5)(
+            linen.Dense(16, False, kernel_init=init)(x)
+        )
+        return linen.Dense(1, name="head")(jnp.tanh(x))[:, 0]
+
+
+def linen_task():
+    """With batch norm, and a head that is given and frozen."""
+
+    def loss(variables, batch, keys):
+        predicted, changed = Normed().apply(variables, batch["x"], mutable="batch_stats")
+        return mw.Loss(*squared_error(predicted, batch), model=variables | changed)
+
+    return mw.Task(
+        init=lambda key: Normed().init(key, jnp.ones((1, 8))),
+        loss=loss,
+        batch=points,
+        rows=50,
+        weights=lambda: {"params.head.kernel": np.full((16, 1), 0.25)},
+        trainable=lambda path: "head/kernel" not in path,
+    )
+
+
+def plain_task(**changes):
+    """A two-layer net with noise for each row, in plain JAX."""
+
+    def init(key):
+        return {"up": jax.random.normal(key, (8, 16)) / 3, "down": jnp.linspace(-1, 1, 16), "act": jnp.tanh}
+
+    def loss(model, batch, keys):
+        hidden = model["act"](batch["x"] @ model["up"] + 0.1 * jax.vmap(jax.random.normal)(keys)[:, None])
+        return mw.Loss(*squared_error((hidden * model["down"]).sum(axis=1), batch), {"y": batch["y"].sum()})
+
+    return mw.Task(
+        **{"init": init, "loss": loss, "batch": points, "eval_batch": points, "eval_rows": 19, **changes}
+    )
+
+
+def split_task():
+    return plain_task(rules={"up": ("fsdp", "tensor"), "down": ("tensor",)})
+
+
+def tensor_split_task():
+    return plain_task(rules={"up": (None, "tensor"), "down": ("tensor",)})
+
+
+def collective_task():
+    def loss(model, batch, keys):
+        assert model["up"].shape == (8, 16 // jax.lax.axis_size("tensor"))
+        hidden = jnp.tanh(batch["x"] @ model["up"] + 0.1 * jax.vmap(jax.random.normal)(keys)[:, None])
+        predicted = jax.lax.psum(hidden @ model["down"], "tensor")
+        return mw.Loss(*squared_error(predicted, batch), {"y": batch["y"].sum()})
+
+    return dataclasses.replace(split_task(), loss=loss, own_collectives=True)
+
+
+def operations_task():
+    def init(key):
+        plain = plain_task().init(key)
+        return mw.Weight(plain["up"], axes=("embed", "mlp")), mw.Weight(plain["down"], axes=("mlp",))
+
+    def loss(model, batch, keys):
+        hidden = jnp.tanh(
+            mw.contract(batch["x"], model[0]) + 0.1 * jax.vmap(jax.random.normal)(keys)[:, None]
+        )
+        return mw.Loss(*squared_error(mw.contract(hidden, model[1]), batch), {"y": batch["y"].sum()})
+
+    return plain_task(init=init, loss=loss)
+
+
+def ambiguous_task():
+    """Both sides of a sum are split over `tensor`, and nothing says how the result should lie."""
+    return dataclasses.replace(
+        tensor_split_task(),
+        loss=lambda model, batch, keys: squared_error(batch["x"] @ model["up"] @ model["down"], batch),
+    )
+
+
+def mixed_task():
+    """Only `w` is trained. All else must come out of a checkpoint as it went in."""
+    return mw.Task(
+        init=lambda key: {"w": jnp.ones(8), "rest": mixed_tree()},
+        loss=lambda model, batch, keys: squared_error(batch["x"] @ model["w"], batch),
+        batch=points,
+        trainable=lambda path: path == "w",
+        optimizer=optax.MultiSteps(optax.sgd(0.1, 0.9), 2).gradient_transformation(),
+    )
+
+
+class Bigram(nnx.Module):
+    def __init__(self, key):
+        self.embed = nnx.Embed(256, 8, rngs=nnx.Rngs(key))
+        self.unembed = self.embed
+        self.dropout = nnx.Dropout(0.1, rngs=nnx.Rngs(1))
+
+
+def text_task():
+    """It reads the job's `data`, and has tied weights and a random stream of its own."""
+
+    def loss(model, batch, keys):
+        logits = model.unembed.attend(model.dropout(model.embed(batch.tokens)))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+        return jnp.sum(losses * batch.weights), batch.weights.sum()
+
+    return mw.Task(init=Bigram, loss=loss)
+
+
+def faulty_task(fault):
+    faults = {
+        "mean": {"loss": lambda model, batch, keys: jnp.mean(model["up"])},
+        "unsummed": {"loss": lambda model, batch, keys: (batch["y"], 1)},
+        "batch": {"batch": lambda rows: {"x": np.zeros((3, 8))}},
+        "unknown weight": {"weights": lambda: {"upp": np.zeros((8, 16))}},
+        "misshapen weight": {"weights": lambda: {"up": np.zeros((16, 8))}},
+        "frozen": {"trainable": lambda path: False},
+        "optimizer": {"optimizer": "adam"},
+        "no batch": {"batch": None, "eval_batch": None, "eval_rows": None},
+    }
+    return plain_task(**faults[fault])
