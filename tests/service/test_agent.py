@@ -1,6 +1,10 @@
 from meshwright.events import Exited, Notice, Output, decode
+from meshwright.launch import Assignment
+from meshwright.spec import parse_job
 from meshwright_service.cluster import spool
+from meshwright_service.cluster.agent import Agent
 from meshwright_service.cluster.environment import USER_HOME, worker_environment
+from tests.service.fakes import document
 
 
 def events_of(spooled):
@@ -46,3 +50,11 @@ def test_a_worker_gets_rays_variables_and_the_real_home_but_no_token_or_stale_sl
     }
     assert worker_environment(inherited, {}) == {"CUDA_VISIBLE_DEVICES": "2,3", "HOME": "/home/ada"}
     assert worker_environment(inherited, {"MEGASCALE_NUM_SLICES": "2"})["MEGASCALE_NUM_SLICES"] == "2"
+
+
+def test_a_secret_that_a_restarted_service_lacks_is_named_and_no_worker_starts():
+    spec, agent = parse_job(document(environment={"secrets": ["KEPT", "GONE"]})).document(), Agent()
+    assert agent.start(Assignment("train", spec).encode(), {}, {"KEPT": "value"}, b"") is None
+    failure, end = events_of(agent.read(0, 0, 0))
+    assert (failure.code, end) == ("bad_input", Exited(1))
+    assert failure.message.startswith("environment.secrets: GONE is no longer in the service's environment")

@@ -50,7 +50,7 @@ def test_a_job_keeps_its_code_through_a_restart_and_a_resume_until_it_is_deleted
         gang.emit(Exited(1))
         job.wait(60)
         job.delete()
-        assert (home / "store.sqlite").stat().st_size < 2**20
+        assert sum(path.stat().st_size for path in home.glob("store.*")) < 2**20
 
 
 def test_a_repeated_request_must_have_the_same_code(served, tmp_path):
@@ -175,3 +175,15 @@ def test_an_install_that_runs_out_of_time_says_so():
         "Failed to install runtime_env within the timeout of 1800 seconds.\nTimeoutError"
     )
     assert "the install failed: it took over 30 minutes." in failure.message
+
+
+@pytest.mark.processes
+def test_train_installs_nothing_and_ends_with_a_scripts_result_or_traceback(tmp_path):
+    write_files(tmp_path, {"mine.py": "def main(n):\n    print('dividing')\n    return 6 / n"})
+    job = document(script={**SCRIPT, "args": {"n": 4}}, code=".", environment={"pip": ["anything"]})
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    done = meshwright("train", tmp_path / "job.json", "--json")
+    assert objects(done) == [{"result": 1.5}]
+    assert ("installs nothing" in done.stderr, "dividing\n" in done.stderr) == (True, True)
+    failed = meshwright("train", tmp_path / "job.json", "--set", "script.args.n=0")
+    assert (failed.returncode, "    return 6 / n\n" in failed.stderr) == (1, True)

@@ -179,9 +179,9 @@ class GangLink:
 
     def _fail(self, rank: int, failure: Failed) -> None:
         """Reports for a rank that never had an agent."""
+        number, now = self._fetched[rank], time.time()
         with self._lock:
-            for number, event in enumerate((failure, Exited(1)), self._fetched[rank]):
-                self._records.append(Record(rank, number, time.time(), event))
+            self._records += [Record(rank, number, now, failure), Record(rank, number + 1, now, Exited(1))]
 
     def _lose(self, rank: int, error: Exception) -> None:
         # Ray's messages run to many lines of identifiers, with the cause in the last.

@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import re
 import tempfile
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,9 @@ def install_failure(report: str) -> Failed:
     why = (errors or report.strip().splitlines()[-1:])[0].strip().rstrip(".")[:300]
     if "conflicting dependencies" in why:
         why += ". JAX and Ray stay at the cluster's versions"
-    message = f"environment.pip: the install failed: {why}. The job's logs have pip's output."
-    return Failed(ENVIRONMENT_ERROR, message, report)
+    message = f"environment.pip: the install failed: {why}. The job's logs have more."
+    output = re.split(r"Last \d+ lines of stdout:\n", report)[-1]
+    return Failed(ENVIRONMENT_ERROR, message, textwrap.dedent(output).strip())
 
 
 def _stage(path: Path, name_in_code: str | None, code: bytes) -> str:

@@ -52,7 +52,7 @@ class Store:
     def delete(self, job_id: str) -> None:
         with self._database:
             self._query("DELETE FROM jobs WHERE id = ?", job_id)
-        self._query("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # The file shrinks only at a checkpoint.
+        self._query("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # Only this makes the files shrink.
         self._announce(job_id)
 
     def job(self, job_id: str) -> Job | None:
