@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
-SELECT ?= not system and not gpu
+SELECT ?= not slow and not system and not gpu
 
 .PHONY: demo test test-all test-gpu lint generate bench
 
@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "$(SELECT)" $(PYTEST_FLAGS)
 
-# Also the tests that need Chromium, strace, network namespaces or a download. A skip fails.
+# Also the slow tests, and those that need Chromium, strace, network namespaces or a download. A skip fails.
 test-all:
 	$(MAKE) test SELECT="not gpu" PYTEST_FLAGS="--no-skips $(PYTEST_FLAGS)"
 
@@ -34,8 +34,10 @@ generate: $(VENV)/.installed-dev
 	$(BIN)/python protos/generate.py
 	$(BIN)/python docs/generate.py
 
-bench: $(VENV)/.installed .venv-torch/.installed-torch
+bench: $(VENV)/.installed-dev .venv-torch/.installed-torch
 	$(BIN)/python -m benchmarks.step_speed benchmarks/step_speed.yaml --torch-python $(abspath .venv-torch/bin/python)
+	$(BIN)/python -m benchmarks.many_fits
+	$(BIN)/python -m benchmarks.init_memory
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Meshwright needs Python 3.11 or newer: set PYTHON.")'

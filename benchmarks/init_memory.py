@@ -1,7 +1,7 @@
 """The memory that it takes to put a model and its Adam state on 8 CPU devices, as a multiple of the state.
 
-`init_sharded` runs beside the usual way, which is to create the state on one device and then move it. Each has a
-process of its own, because a process has one peak.
+`init_sharded` runs beside the usual way, which is to create the state on one device and then move it.
+Each has a process of its own, because a process has one peak.
 """
 
 import argparse
@@ -52,10 +52,9 @@ def measure(way: str, matrices: int, side: int) -> None:
         else jax.jit(init).lower(key).compile()
     )
     memory: Any = compiled.memory_analysis()
+    values = digest.hexdigest()[:12]
     held = memory.output_size_in_bytes + memory.temp_size_in_bytes + memory.argument_size_in_bytes
-    print(
-        f"| {way} | {size / 1e9:.2f} | {rise / size:.2f} | {held * _DEVICES / size:.2f} | {digest.hexdigest()[:12]} |"
-    )
+    print(f"| {way} | {size / 1e9:.2f} | {rise / size:.2f} | {held * _DEVICES / size:.2f} | {values} |")
 
 
 def main() -> None:
@@ -67,9 +66,7 @@ def main() -> None:
     if arguments.way:
         measure(arguments.way, arguments.matrices, arguments.side)
         return
-    print(
-        f"| jax {jax.__version__} | state, GB | rise of the process's peak | compiled, over a device's share | values |"
-    )
+    print(f"| jax {jax.__version__} | state, GB | rise in peak / state | compiled / share | hash of values |")
     print("|---|---|---|---|---|", flush=True)
     for way in ("init_sharded", "init, then move"):
         subprocess.run(

@@ -1,4 +1,4 @@
-"""`sharded_vmap` on one CPU device a core, beside `vmap` on one device, for the ODE fits in examples/decay."""
+"""`sharded_vmap` on one CPU device a core, beside `vmap` on one device, for the fits in examples/decay."""
 
 import argparse
 import importlib

@@ -7,6 +7,7 @@ import pytest
 from flax import linen, nnx
 
 import meshwright as mw
+from meshwright.sharding.init import ShardedInit
 from tests.trainer.sharding.trees import assert_same_tree, batch_and_model_mesh, shard_shape
 
 RULES = {"^square$": ("tensor", "fsdp"), "^scanned$": (None, "fsdp", "tensor"), "^bias$": ("tensor",)}
@@ -88,6 +89,18 @@ def test_adafactors_moments_keep_the_axis_that_they_do_not_average_over():
         assert shard_shape(getattr(state, field)["square"]) == ((64,) if keeps_rows else (32,))
     assert {shard_shape(moment["scanned"]) for moment in (state.v_row, state.v_col)} == {(3, 64)}
     assert shard_shape(state.v["bias"]) == (64,)
+
+
+@pytest.mark.parametrize("shapes", [[(16384, 16384)], [(4096, 4096)] * 15], ids=["one", "many"])
+def test_the_compiled_init_of_3_gb_needs_little_more_than_a_devices_share(shapes):
+    def init(key):
+        weights = list(map(jax.random.normal, jax.random.split(key, len(shapes)), shapes))
+        return weights, optax.adam(1e-3).init(weights)
+
+    memory = ShardedInit(init, (jax.random.key(0),), mw.make_mesh(), None).compile().memory_analysis()
+
+    share = 3 * 4 * sum(rows * columns for rows, columns in shapes) / 8
+    assert share <= memory.output_size_in_bytes + memory.temp_size_in_bytes <= 1.3 * share
 
 
 def test_weights_that_pass_through_take_the_rules_of_the_result():

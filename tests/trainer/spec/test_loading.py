@@ -129,3 +129,36 @@ def test_a_broken_file_gets_one_line_that_names_it(load, content, message):
     line = refusal(load, content)
     assert "job.yaml" in line
     assert message in line
+
+
+SCRIPT = "script: {entry: 'fits:main', args: {count: 3}}\ncode: src\n"
+
+
+def test_a_script_has_no_training_keys_and_its_paths_start_from_the_job_file(load, tmp_path):
+    spec = load(SCRIPT, "script.args.count=null", "resources.devices_per_host=3", "resources.accelerator=cpu")
+    wheels = load(
+        SCRIPT + "environment: {pip: [einops, dist/a.whl], variables: {N: 3, FAST: true}}"
+    ).environment
+
+    assert (spec.code, spec.script.args) == (str(tmp_path / "src"), {})
+    assert "training" not in parse_job(spec.document()).document()
+    assert wheels.pip == ("einops", str(tmp_path / "dist/a.whl"))
+    assert wheels.variables == {"N": "3", "FAST": "true"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("script=null", "the job needs one of model, task and script"),
+        ("model={}", "script: the job has a model too"),
+        ("training.steps=5", "training: a script does not use this"),
+        ("script.entry=__main__:fit", "exists only in this notebook or script"),
+        ("script.entry=fits.py", "expected module:function"),
+        ("script.entry=fits.py:main", "expected module:function"),
+        ("environment.pip=[--pre]", "no option of pip's"),
+        ("environment.secrets=[KEY=hunter2]", "entry 1 is not a variable's name. Use one like HF_TOKEN."),
+        ("environment={secrets: [KEY], variables: {KEY: x}}", "KEY is a secret"),
+    ],
+)
+def test_a_mistake_about_code_gets_one_line(load, setting, message):
+    assert message in refusal(load, SCRIPT, setting)

@@ -14,7 +14,7 @@ from meshwright.spec import parse_job, resolve, resolve_resources
 from meshwright.training.program import Program
 from meshwright.worker.devices import match_devices
 from meshwright.worker.failures import WorkerFailure
-from tests.trainer.jobs import program_for, tiny_document, tiny_job
+from tests.trainer.jobs import every_mode, program_for, tiny_document, tiny_job
 from tests.trainer.training.hlo import collectives
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -27,7 +27,10 @@ def v6e(slices=1):
 
 @needs_libtpu
 @one_libtpu_at_a_time
-def test_the_step_compiles_for_a_v6e_slice_with_splash_attention():
+@pytest.mark.parametrize(
+    "mode", ["auto", *(pytest.param(m, marks=pytest.mark.slow) for m in ("explicit", "manual"))]
+)
+def test_the_step_compiles_for_a_v6e_slice_with_splash_attention(mode):
     document = tiny_document(
         {
             "model": {
@@ -40,7 +43,7 @@ def test_the_step_compiles_for_a_v6e_slice_with_splash_attention():
             },
             "data.sequence_length": 500,
             "training": {"steps": 1, "batch_size": 8, "remat": "full"},
-            "parallelism.mesh": {"data": 2, "fsdp": 4, "tensor": 2},
+            "parallelism": {"mesh": {"data": 2, "fsdp": 4, "tensor": 2}, "mode": mode},
             "resources": {"accelerator": "v6e", "topology": "4x4"},
         }
     )
@@ -90,17 +93,18 @@ def test_a_gpu_job_fails_if_the_devices_are_not_those_asked_for():
         match_devices(parse_job(tiny_document({"resources": {"devices_per_host": 8}})), gpus)
 
 
-def lowered_for_cuda(monkeypatch, precision):
+def lowered_for_cuda(monkeypatch, precision, mode="auto"):
     # Tracing asks the installed cuDNN for its version, which is all that it needs of a GPU.
     cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
     overrides = {"resources.accelerator": "h100", "training.precision": precision, "data.sequence_length": 64}
-    program = program_for(tiny_job(overrides, data=2, fsdp=2, tensor=2))
+    program = program_for(tiny_job({**overrides, "parallelism.mode": mode}, data=2, fsdp=2, tensor=2))
     return program.trace_step().lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_the_bf16_step_lowers_for_cuda_with_masked_cudnn_attention(monkeypatch):
-    text = lowered_for_cuda(monkeypatch, "bf16")
+@every_mode
+def test_the_bf16_step_lowers_for_cuda_with_masked_cudnn_attention(monkeypatch, mode):
+    text = lowered_for_cuda(monkeypatch, "bf16", mode)
 
     assert set(re.findall(r"__cudnn\$(\w+)", text)) == {
         "fmhaScaleBiasSoftmax",

@@ -15,6 +15,13 @@ from meshwright.sharding.trees import Leaf, Skeleton
 
 Specs = list[PartitionSpec]
 
+_CPU_OPTIONS: dict[str, Any] = {
+    # This runs once, and LLVM's full effort on random number generators takes longer than a step's.
+    "xla_backend_optimization_level": 1,
+    # Random numbers need scratch space on CPU. In this order, it lies where the moments go afterwards.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
 
 def init_sharded(init_fn: Callable[..., Any], *args: Any, mesh: Mesh, rules: Rules = None) -> Any:
     """`init_fn(*args)`, with each array made where `shardings_for` puts it, and never whole on one device.
@@ -62,10 +69,9 @@ class ShardedInit:
             return jitted.trace(self._input_shapes)
 
     def compile(self) -> jax.stages.Compiled:
-        # This runs once, and LLVM's full effort on random number generators takes longer than a step's.
         is_cpu = self._mesh.devices.flat[0].platform == "cpu"
         with jax.set_mesh(None):
-            return self.trace().lower().compile({"xla_backend_optimization_level": 1} if is_cpu else None)
+            return self.trace().lower().compile(_CPU_OPTIONS if is_cpu else None)
 
     def run(self) -> Any:
         pairs = zip(self._inputs.leaves, self._input_specs, strict=True)

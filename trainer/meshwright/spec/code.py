@@ -27,7 +27,7 @@ class EntrySpec(Section):
             entry = f"{getattr(entry, '__module__', '__main__')}:{getattr(entry, '__qualname__', '<object>')}"
         if isinstance(entry, str) and (entry.startswith("__main__:") or "<" in entry.partition(":")[2]):
             raise ValueError(
-                f"{entry[:200]} exists only in this notebook or script, so workers cannot import it. "
+                f"{entry[:200]} exists only in this notebook or script, out of the workers' reach. "
                 "Move it to the top level of a .py file, set code to that file's folder, and use file:function"
             )
         if isinstance(entry, str) and (not _ENTRY.fullmatch(entry) or ".py:" in entry):
