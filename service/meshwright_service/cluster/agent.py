@@ -16,7 +16,7 @@ from meshwright.events import Event, Exited, Failed, FailureCode
 from meshwright.launch import Assignment, WorkerProcess, free_port
 from meshwright.spec import InputError
 from meshwright_service.cluster.archive import unpack
-from meshwright_service.cluster.environment import hide_local_paths, worker_environment
+from meshwright_service.cluster.environment import worker_environment
 from meshwright_service.cluster.scratch import node_folder
 from meshwright_service.cluster.spool import Spool, Spooled
 
@@ -82,7 +82,6 @@ class Agent:
             self._code = tempfile.mkdtemp(prefix="code-", dir=node_folder())
             self._authors_code = assignment.spec["code"]
             unpack(code, Path(self._code))
-            variables = {**variables, **hide_local_paths(self._code)}
         environment = worker_environment(os.environ, {**asked["variables"], **secrets, **variables})
         assignment = dataclasses.replace(assignment, code=self._code)
         self._worker = WorkerProcess(assignment, self._report, environment, secrets=list(secrets))

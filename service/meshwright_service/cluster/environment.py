@@ -1,7 +1,5 @@
 """The environment that a worker gets."""
 
-import re
-import sys
 from collections.abc import Mapping
 
 USER_HOME = "MESHWRIGHT_USER_HOME"
@@ -23,11 +21,3 @@ def worker_environment(inherited: Mapping[str, str], added: Mapping[str, str]) -
     elif USER_HOME in inherited:
         environment.pop("HOME", None)
     return {**environment, **added}
-
-
-def hide_local_paths(code: str) -> dict[str, str]:
-    """The variable that keeps a rank's own folders, of code and of packages, out of what JAX compiles.
-
-    Source paths are part of a program, and CPU hosts whose programs differ never meet in a collective.
-    """
-    return {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": f"^({re.escape(code)}|{re.escape(sys.prefix)})"}

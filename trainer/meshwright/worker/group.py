@@ -30,9 +30,10 @@ def join(group: Group | None, platform: Platform, devices_per_host: int | None) 
             if "coordinator_address" not in str(error):  # JAX found no pod, so this TPU is alone.
                 raise
     if platform == "cpu" and jax.distributed.is_initialized():
-        # Only process 0 writes to the cache. A CPU program read from there orders its collectives otherwise
-        # than the same one compiled afresh on the other hosts, and the group deadlocks.
+        # CPU hosts deadlock in their first collective unless their programs are alike to the letter. One read
+        # from the cache, which only process 0 writes, is not; nor is one whose source is in another folder.
         jax.config.update("jax_enable_compilation_cache", False)
+        jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
 
 
 def from_lead(value: Any) -> Any:

@@ -19,7 +19,6 @@ def enter_code(folder: str | None) -> None:
         raise InputError(f"code: {folder} is not a folder.")
     os.chdir(folder)
     sys.path.insert(0, folder)
-    sys.dont_write_bytecode = True
 
 
 def user_failure(error: BaseException, folder: str | None) -> Failed:
