@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ def main() -> None:
     decay = importlib.import_module("decay")
 
     problems, in_axes = decay.problems(arguments.fits), (0, None, 0)
-    ways = {
+    ways: dict[str, Any] = {
         "vmap": jax.jit(jax.vmap(decay.fit, in_axes)),
         "sharded_vmap": mw.sharded_vmap(decay.fit, in_axes),
     }
@@ -38,7 +39,7 @@ def main() -> None:
             way(*problems).block_until_ready()
             seconds[name].append(time.perf_counter() - start)
     plain, ours = (statistics.median(times) for times in seconds.values())
-    ratios = np.divide(*seconds.values())
+    ratios = np.divide(seconds["vmap"], seconds["sharded_vmap"])
     print(f"{arguments.fits} fits, jax {jax.__version__}, {jax.device_count()} devices")
     print(f"vmap {plain:.3f} s, sharded_vmap {ours:.3f} s: {plain / ours:.2f} times as fast", end=" ")
     print(f"({ratios.min():.2f} to {ratios.max():.2f} over rounds)")

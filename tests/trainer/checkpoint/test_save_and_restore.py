@@ -54,6 +54,21 @@ def test_a_flipped_bit_in_the_data_never_gives_wrong_values(program, tmp_path):
         restore_arrays(checkpoint, program.states.abstract)
 
 
+def test_copies_that_differ_are_saved_as_the_first_and_can_be_restored(program, tmp_path):
+    sharding, events = program.layout.sharding(), []
+    copies = [
+        jax.device_put(np.arange(8.0) + 10 * i, device) for i, device in enumerate(program.mesh.devices.flat)
+    ]
+    saver = Saver(claim := CheckpointDirectory(tmp_path).claim(), program.spec, "", events.append)
+
+    saver.save(1, 0, {"w": jax.make_array_from_single_device_arrays((8,), sharding, copies)})
+    saver.wait()
+
+    restored = restore_arrays(claim.checkpoint(1), {"w": jax.ShapeDtypeStruct((8,), "f4", sharding=sharding)})
+    np.testing.assert_array_equal(restored["w"], np.arange(8))
+    assert "The copies of w differ" in events[0].text
+
+
 def test_an_attempt_that_was_replaced_commits_nothing(program, tmp_path):
     directory = CheckpointDirectory(tmp_path)
     old = directory.claim()

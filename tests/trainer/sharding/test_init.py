@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from flax.training.train_state import TrainState
 
 import meshwright as mw
 from meshwright.sharding.init import ShardedInit
@@ -101,6 +102,22 @@ def test_the_compiled_init_of_3_gb_needs_little_more_than_a_devices_share(shapes
 
     share = 3 * 4 * sum(rows * columns for rows, columns in shapes) / 8
     assert share <= memory.output_size_in_bytes + memory.temp_size_in_bytes <= 1.3 * share
+
+
+def test_each_of_two_like_train_states_keeps_its_own_layout_through_a_step():
+    mesh, rules = mw.make_mesh(fsdp=4, tensor=2), {"d/params": ("fsdp",), "g/params": ("tensor",)}
+
+    def init():
+        return {name: TrainState.create(apply_fn=len, params={"w": jnp.ones(8)}, tx=adam) for name in "dg"}
+
+    def step(states):
+        return {name: state.apply_gradients(grads=state.params) for name, state in states.items()}
+
+    adam = optax.adam(1e-3)
+    states = mw.init_sharded(init, mesh=mesh, rules=rules)
+    states = jax.jit(step, out_shardings=mw.shardings_for(states, mesh, rules))(states)
+
+    assert [shard_shape(states[name].opt_state[0].mu["w"]) for name in "dg"] == [(2,), (4,)]
 
 
 def test_weights_that_pass_through_take_the_rules_of_the_result():

@@ -78,6 +78,14 @@ def test_a_second_call_is_not_traced_again():
     assert (results, len(traces)) == ([-1, -2, 4], 2)
 
 
+def test_what_would_not_give_vmaps_result_is_refused():
+    with pytest.raises(ValueError, match="a Python number has no axis"):
+        mw.sharded_vmap(lambda x, k: x * k[0])(jnp.ones(3), [1.0, 2.0, 3.0])
+    weights = mw.reshard(np.ones((256, 256), "f4"), mw.make_mesh(mode="explicit"))
+    with pytest.raises(ValueError, match="closes over an array on an Explicit mesh"):
+        mw.sharded_vmap(lambda x: x @ weights)(np.ones((5, 256), "f4"))
+
+
 def test_batches_of_different_sizes_are_named():
     with pytest.raises(ValueError, match="argument 0 has 3, argument 1/y has 4"):
         mw.sharded_vmap(lambda x, rest: x)(jnp.ones(3), {"y": jnp.ones(4)})

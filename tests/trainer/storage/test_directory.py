@@ -94,6 +94,14 @@ def test_a_step_with_no_checkpoint_is_refused_with_those_that_have_one(directory
         directory.starting_point(15)
 
 
+def test_a_checkpoints_own_folder_is_never_taken_for_an_empty_directory(directory):
+    checkpoint = run(directory, 0, 10).checkpoint(10).path
+
+    for path in (checkpoint, checkpoint.parent):
+        with pytest.raises(InputError, match="only a part of a job's directory"):
+            CheckpointDirectory(path).starting_point()
+
+
 def test_an_altered_manifest_is_refused(directory):
     path = run(directory, 0, 10).checkpoint(10).path / "manifest.json"
     path.write_text(path.read_text().replace('"data_position": 80', '"data_position": 81'))

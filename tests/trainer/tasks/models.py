@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +25,7 @@ def squared_error(predicted, batch):
 class Normed(linen.Module):
     @linen.compact
     def __call__(self, x):
-        init = linen.with_logical_partitioning(linen.initializers.lecun_normal(), ("embed", "mlp"))
+        init = linen.with_partitioning(linen.initializers.lecun_normal(), ("fsdp", "tensor"))
         x = linen.BatchNorm(use_running_average=False, momentum=0.5)(
             linen.Dense(16, False, kernel_init=init)(x)
         )
@@ -110,7 +111,7 @@ def mixed_task():
         loss=lambda model, batch, keys: squared_error(batch["x"] @ model["w"], batch),
         batch=points,
         trainable=lambda path: path == "w",
-        optimizer=optax.MultiSteps(optax.sgd(0.1, 0.9), 2).gradient_transformation(),
+        optimizer=optax.MultiSteps(optax.sgd(0.1, 0.9), 2),
     )
 
 
@@ -132,6 +133,31 @@ def text_task():
     return mw.Task(init=Bigram, loss=loss)
 
 
+def equinox_state_task():
+    def loss(pair, batch, keys):
+        normed, state = jax.vmap(pair[0], (0, None), (0, None), axis_name="rows")(batch["x"] + 5, pair[1])
+        return mw.Loss(*squared_error(normed[:, 0], batch), model=(pair[0], state))
+
+    return plain_task(
+        init=lambda key: eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, "rows", mode="batch"), loss=loss
+    )
+
+
+def straying_task(how):
+    def loss(model, batch, keys):
+        hidden = mw.contract(batch["x"], model["w"]) if how == "loss" else batch["x"]
+        return mw.Loss(
+            (hidden**2).sum(),
+            1,
+            model=model | {"seen": model["seen"] + (batch["x"] > 0).sum() * (how == "state")},
+        )
+
+    def init(key):
+        return {"w": mw.Weight(jax.random.normal(key, (8, 16)), axes=("embed", "mlp")), "seen": jnp.int32(0)}
+
+    return mw.Task(init=init, loss=loss, batch=points)
+
+
 def faulty_task(fault):
     faults = {
         "mean": {"loss": lambda model, batch, keys: jnp.mean(model["up"])},
@@ -140,6 +166,8 @@ def faulty_task(fault):
         "unknown weight": {"weights": lambda: {"upp": np.zeros((8, 16))}},
         "misshapen weight": {"weights": lambda: {"up": np.zeros((16, 8))}},
         "frozen": {"trainable": lambda path: False},
+        "ragged": {"batch": lambda rows: points(rows) | {"ids": np.zeros((len(rows), 1 + rows.max()))}},
+        "state": {"loss": lambda model, batch, keys: mw.Loss(1.0, 1, model=model | {"up": model["up"] + 1})},
         "optimizer": {"optimizer": "adam"},
         "no batch": {"batch": None, "eval_batch": None, "eval_rows": None},
     }

@@ -4,6 +4,16 @@ import optax
 from jax.sharding import Mesh
 
 import meshwright as mw
+from tests.trainer.tasks.models import plain_task
+
+
+def only_the_lead_returns():
+    spread = mw.shard_batch(np.arange(8), jax.sharding.get_mesh())
+    return spread if jax.process_index() == 0 else None
+
+
+def unseeded_task():
+    return plain_task(weights=lambda: {"up": np.random.default_rng().normal(size=(8, 16))})
 
 
 def across_hosts():

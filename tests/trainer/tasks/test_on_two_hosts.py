@@ -76,6 +76,16 @@ def test_the_library_works_across_hosts_in_a_script():
     )
 
 
+@pytest.mark.slow
+def test_hosts_that_part_ways_fail_instead_of_hanging_or_training_on(tmp_path):
+    place = {"code": str(ROOT), "resources": TWO_HOSTS}
+    script = {"script": {"entry": "tests.trainer.tasks.scripts:only_the_lead_returns"}, **place}
+    task = task_document("tests.trainer.tasks.scripts:unseeded_task", tmp_path, place)
+
+    assert "must be returned by every host" in list(local_run(script).events())[-1].message
+    assert "different values for parameters.up" in list(local_run(task).events())[-1].message
+
+
 def test_an_error_in_user_code_comes_back_with_its_traceback_and_without_secrets(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "import os\n\ndef main():\n    print(os.environ['GREETING'], os.environ['KEY'])\n"

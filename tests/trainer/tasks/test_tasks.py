@@ -22,7 +22,7 @@ def plain_on_one_device(tmp_path_factory):
     ("task", "mode"),
     [
         ("split_task", "auto"),
-        ("tensor_split_task", "explicit"),
+        ("split_task", "explicit"),
         ("split_task", "manual"),
         ("collective_task", "manual"),
         ("operations_task", "explicit"),
@@ -73,6 +73,27 @@ def test_given_weights_stay_frozen_without_moments_and_batch_norm_keeps_its_aver
     np.testing.assert_allclose(
         restored["batch_stats"]["BatchNorm_0"]["mean"], hidden.mean(axis=0) / 2, atol=1e-6
     )
+
+
+def test_equinoxs_state_is_kept_and_not_trained(tmp_path):
+    attempt(task_job("equinox_state_task", tmp_path))
+
+    norm, state = mw.restore(tmp_path, like=models.equinox_state_task().init(None))
+
+    mean, _ = state.get(norm.batch_state_index)
+    np.testing.assert_allclose(mean, 5 * (1 - 0.99**12), atol=0.05)
+
+
+@pytest.mark.parametrize("how", ["loss", "state"])
+def test_devices_that_stray_apart_in_manual_mode_fail_the_job_before_it_saves(tmp_path, how):
+    spec = task_job(
+        "straying_task", tmp_path, {"task.args.how": how, "parallelism.mode": "manual"}, data=2, tensor=2
+    )
+
+    with pytest.raises(InputError, match="devices that should agree do not"):
+        attempt(spec)
+
+    assert not CheckpointDirectory(tmp_path).checkpoints()
 
 
 def test_a_tree_of_every_kind_goes_through_checkpoints_unchanged(tmp_path):
@@ -126,6 +147,8 @@ def test_a_task_reads_the_jobs_text_in_bf16_and_keeps_tied_weights_and_its_rando
         ),
         ("faulty_task", {"fault": "misshapen weight"}, r"up is \(16, 8\), and \(8, 16\) in the model"),
         ("faulty_task", {"fault": "frozen"}, "the model has no array to train"),
+        ("faulty_task", {"fault": "ragged"}, r"a row of ids is \(8,\) here, and \(1,\) in row 0"),
+        ("faulty_task", {"fault": "state"}, "it changes up, which is trained"),
         ("faulty_task", {"fault": "optimizer"}, "expected an Optax optimizer, got a str"),
         ("faulty_task", {"fault": "no batch"}, "data: give data.train, or give the task a batch function"),
     ],

@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 import orbax.checkpoint as ocp
 
-from meshwright.checkpoint.checksum import checksums
+from meshwright.checkpoint.replicas import checksums_and_strays, first_copy
 from meshwright.checkpoint.stored import dtype_name, to_stored
-from meshwright.events import Report, Saved
+from meshwright.events import Notice, Report, Saved
 from meshwright.spec import JobSpec
 from meshwright.storage import ArrayRecord, Checkpoint, CheckpointError, Claim, Manifest
 from meshwright.storage.files import flush
@@ -33,15 +33,17 @@ class Saver:
         self.wait()
         checkpoint = self._claim.checkpoint(step)
         stored = to_stored(arrays)
-        sums = checksums(stored)
+        sums, strays = checksums_and_strays(stored)
+        if strays:  # As where a GPU adds in a different order on each replica.
+            self._report(Notice(f"The copies of {strays[0]} differ at step {step}, so the first is saved."))
+            stored |= {name: first_copy(stored[name]) for name in strays}
+            sums, _ = checksums_and_strays(stored)
         try:
             self._orbax.save(checkpoint.arrays, args=ocp.args.PyTreeSave(stored))
         except OSError as error:
             raise _failure(checkpoint, error) from error
-        sums = jax.device_get(sums)
         records = {
-            name: ArrayRecord(list(x.shape), dtype_name(x), int(sums.get(name, 0)))
-            for name, x in arrays.items()
+            name: ArrayRecord(list(x.shape), dtype_name(x), sums.get(name, 0)) for name, x in arrays.items()
         }
         self._pending = self._committer.submit(self._commit, checkpoint, data_position, records)
 

@@ -85,6 +85,7 @@ class Feed:
     def _batches(
         self, row_at: Callable[[int], int], count: int, size: int, sharding: NamedSharding
     ) -> Batches:
+        first = self.first_row()
         # The sharding says which rows this host's devices hold. Its rank does not.
         shares = {
             device: range(size)[index[0]]
@@ -92,13 +93,18 @@ class Feed:
             if index is not None
         }
 
-        def place(*parts: np.ndarray) -> jax.Array:
+        def place(path: Any, row: np.ndarray, *parts: np.ndarray) -> jax.Array:
+            for part in (part for part in parts if part.shape[1:] != row.shape):
+                raise InputError(
+                    f"Task.batch: a row of {jax.tree_util.keystr(path, simple=True, separator='/')} is "
+                    f"{part.shape[1:]} here, and {row.shape} in row 0. Pad all rows to one shape."
+                )
             on_devices = jax.device_put(list(parts), list(shares))
             return jax.make_array_from_single_device_arrays((size, *parts[0].shape[1:]), sharding, on_devices)
 
         def load(number: int) -> Any:
             blocks = {s: self._checked([row_at(number * size + i) for i in s]) for s in set(shares.values())}
-            return jax.tree.map(place, *(blocks[share] for share in shares.values()))
+            return jax.tree.map_with_path(place, first, *(blocks[share] for share in shares.values()))
 
         dataset = grain.MapDataset.range(count).map(load).to_iter_dataset(_PREFETCH)
         with contextlib.closing(iter(dataset)) as batches:

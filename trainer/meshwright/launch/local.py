@@ -74,6 +74,7 @@ class LocalRun:
         # In another launcher's group the lead is elsewhere, so `Started` may never come here.
         has_started, is_stopping = self._assignments[0].group is None, False
         finished: dict[int, Finished] = {}
+        failed: dict[int, Failed] = {}
         running = len(workers)
         while running:
             if (item := self._inbox.get()) is None:
@@ -87,14 +88,16 @@ class LocalRun:
             match item:
                 case rank, Finished() as event:
                     finished[rank] = event
-                case rank, Exited() if rank in finished:
+                case rank, Exited() if rank in failed:  # Only now has all that it printed come.
+                    yield next(iter(failed.values()))
+                    return
+                case rank, Exited() if rank in finished or failed:
                     running -= 1
                 case rank, Exited(status):
                     yield Failed(FailureCode.WORKER_ERROR, f"Worker {rank} {describe_exit(status)}.")
                     return
-                case _, Failed() as event:
-                    yield event
-                    return
+                case rank, Failed() as event:
+                    failed[rank] = event
                 case _, event:
                     has_started = has_started or isinstance(event, Started)
                     yield event

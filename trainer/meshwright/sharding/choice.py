@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.annotations import axes_of
@@ -28,8 +29,13 @@ def shardings_for(tree: Any, mesh: Mesh, rules: Rules = None, min_bytes: int = M
 
     >>> shardings_for(weights, mesh, {"up/kernel": ("fsdp", "tensor"), "bias": ()})
     """
-    skeleton, chooser = Skeleton(tree), Chooser(mesh, rules, min_bytes)
-    return skeleton.fill([NamedSharding(mesh, spec) for spec in chooser.choose(skeleton.leaves)])
+    chooser = Chooser(mesh, rules, min_bytes)
+    # To `jit` a Python number is an array too, as a new `TrainState`'s step is.
+    skeleton = Skeleton(tree)
+    placed = skeleton.fill([NamedSharding(mesh, spec) for spec in chooser.choose(skeleton.leaves)])
+    return jax.tree.map(
+        lambda leaf: chooser.layout.sharding() if type(leaf) in (int, float) else leaf, placed
+    )
 
 
 class Chooser:
@@ -83,7 +89,9 @@ class Chooser:
         if not shape:
             return PartitionSpec()
         if (axes := self._known_axes(leaf)) is not None:
-            return self.layout.spec((None,) * (len(shape) - len(axes)) + axes, shape)
+            spec = self.layout.spec((None,) * (len(shape) - len(axes)) + axes, shape)
+            if any(spec) or all(name in self.layout.table for part in axes for name in names_in(part)):
+                return spec
         for pattern, axes in self._by_path:
             if pattern.search(leaf.name):
                 return self._ruled_spec(leaf, pattern.pattern, axes)

@@ -45,7 +45,7 @@ class Layout:
             return tuple(name for name in names if name in mesh.axis_names)
 
         tensor = present("tensor", "model")[:1]
-        batch = present("batch", "data", "fsdp") or tuple(n for n in mesh.axis_names[:1] if n not in tensor)
+        batch = present("batch", "data", "fsdp") or tuple(mesh.axis_names[:1])
         table: dict[str, tuple[str, ...]] = {name: (name,) for name in mesh.axis_names}
         table |= dict.fromkeys(("layers", "sequence", "head", "norm"), ())
         table |= dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), tensor)

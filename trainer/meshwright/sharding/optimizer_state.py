@@ -1,6 +1,8 @@
 """Lays each array of an Optax state like the parameter that it belongs to."""
 
 import collections
+import itertools
+import operator
 from collections.abc import Iterable
 
 import numpy as np
@@ -25,8 +27,13 @@ class Parameters:
         """None if no parameter has the state's path and a shape that it could come from."""
         field, *ending = state.path[state.optax_depth - 1 :]
         shape = state.value.shape
-        # The shortest path first, so that the state of `w` does not go with `decoder/w`.
-        for parameter, spec in sorted(self._by_ending.get(tuple(ending), ()), key=lambda p: len(p[0].path)):
+
+        def distance(pair: tuple[Leaf, PartitionSpec]) -> tuple[int, int]:
+            """A state goes with the model beside it, and that of `w` does not go with `decoder/w`."""
+            shared = itertools.takewhile(bool, map(operator.eq, pair[0].path, state.path))
+            return -sum(shared), len(pair[0].path)
+
+        for parameter, spec in sorted(self._by_ending.get(tuple(ending), ()), key=distance):
             sizes = list(parameter.value.shape)
             parts = [*spec, *[None] * (len(sizes) - len(spec))]
             if field in _FACTORED and len(sizes) > 1:

@@ -23,7 +23,7 @@ def sharded_vmap(
 ) -> Callable[..., Any]:
     """`jax.vmap(fn, in_axes, out_axes)`, with the batch shared out over a mesh, or over all devices.
 
-    The batch may have any size, and what is no array passes through unmapped. It compiles, as `jit` does.
+    The batch may have any size, and it compiles as `jit` does, with all that is no array as static.
     Across hosts, each gives the whole batch and gets the whole result.
 
     >>> sharded_vmap(lambda x, power: x**power, in_axes=(0, None))(jnp.arange(3), 2)
@@ -91,6 +91,8 @@ class _Structure:
         flat_axes: list[int | None] = []
 
         def spread(axis: int | None, subtree: Any) -> None:
+            if axis is not None and any(type(leaf) in (int, float) for leaf in jax.tree.leaves(subtree)):
+                raise ValueError("a Python number has no axis to map. Use an array, or None for its axis")
             flat_axes.extend(axis for leaf in jax.tree.leaves(subtree) if is_array(leaf))
 
         try:
@@ -141,6 +143,8 @@ def _run(
 
     arrays = list(map(batch_first, arrays, inputs.axes))
     program, outputs = _trace_one_share(fn, out_axes, inputs, arrays, share)
+    if any(jax.typeof(constant).sharding.mesh.explicit_axes for constant in program.consts):
+        raise ValueError("fn closes over an array on an Explicit mesh. Pass it in, with None in in_axes.")
     results = jax.shard_map(
         lambda constants, arrays: jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))(*arrays),
         mesh=mesh,

@@ -28,7 +28,7 @@ class EntrySpec(Section):
         if isinstance(entry, str) and (entry.startswith("__main__:") or "<" in entry.partition(":")[2]):
             raise ValueError(
                 f"{entry[:200]} exists only in this notebook or script, out of the workers' reach. "
-                "Move it to the top level of a .py file, set code to that file's folder, and use file:function"
+                "Move it to the top level of a .py file, set code to its folder, and use file:function"
             )
         if isinstance(entry, str) and (not _ENTRY.fullmatch(entry) or ".py:" in entry):
             raise ValueError(f"expected module:function, such as my_model:build, got {entry[:80]!r}")
@@ -50,11 +50,20 @@ class EnvironmentSpec(Section):
     def _as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @field_validator("pip")
+    @classmethod
+    def _are_not_files(cls, requirements: tuple[str, ...]) -> tuple[str, ...]:
+        for name in (name for name in requirements if name.endswith(".txt")):
+            raise ValueError(f"{name} is a file of requirements. List the requirements themselves")
+        return requirements
+
     @field_validator("variables", mode="before")
     @classmethod
     def _as_text(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        for name in (name for name, value in values.items() if isinstance(value, float)):
+            raise ValueError(f"put quotes around the value of {name}, or 1.10 would become 1.1")
         return {k: str(v).lower() if isinstance(v, bool) else v for k, v in values.items() if v is not None}
 
     @field_validator("variables", "secrets")

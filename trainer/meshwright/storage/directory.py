@@ -71,6 +71,11 @@ class CheckpointDirectory:
 
     def starting_point(self, step: int | None = None) -> Checkpoint | None:
         """The checkpoint at `step`, or the newest. None only where no work was ever saved."""
+        if (self.path / MANIFEST).exists() or (self.path / _START).exists() or _numbered(self.path, "step"):
+            raise InputError(
+                f"checkpoint.directory: {self.path} is only a part of a job's directory. Use the folder that "
+                "holds attempt-NNNNNN/step-NNNNNNNNN, or put the checkpoint in such folders."
+            )
         checkpoints = {checkpoint.step: checkpoint for checkpoint in self.checkpoints()}
         if step is not None and step not in checkpoints:
             choices = f"Use {one_of(checkpoints)}." if checkpoints else "It has none."

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
+from flax.core import meta
 from jax.sharding import PartitionSpec
 
 from meshwright.ops.weights import gather_share
@@ -23,6 +25,8 @@ class Sums(NamedTuple):
     """The loss's count."""
     metrics: dict[str, Any]
     gradients: State
+    disagreements: Any = 0.0
+    """In manual mode, how many values differ between devices that must have the same."""
 
 
 Result = tuple[Sums, State]
@@ -50,7 +54,7 @@ class Objective:
         if self.mode == "manual":
             gradients = {name: specs[name] for name in self.states.trained if self.is_training}
             whole = PartitionSpec()
-            results = (Sums(whole, whole, whole, gradients), whole)  # type: ignore[arg-type]
+            results = (Sums(whole, whole, whole, gradients, whole), whole)  # type: ignore[arg-type]
             mapped = jax.shard_map(
                 self._by_hand, mesh=mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
             )
@@ -89,15 +93,20 @@ class Objective:
             for name, gradient in sums.gradients.items()
         }
         totals = jax.tree.map(lambda x: psum(x * share, everywhere), sums._replace(gradients={}))
+        same_rows = tuple(name for name in everywhere if name not in layout.mesh_axes("batch"))
+        disagreements = _spread(sums.total, same_rows) > 1e-3 * jnp.abs(sums.total)
         for name, array in changed.items():
             if array.shape != self.states.abstract[name].shape:
                 raise InputError(f"Task.loss: in manual mode it cannot change {name}, which is split.")
             if jnp.issubdtype(array.dtype, jnp.inexact):
                 changed[name] = jax.lax.pmean(array, everywhere)
-        return totals._replace(gradients=gradients), changed
+            elif jnp.issubdtype(array.dtype, jnp.integer):
+                disagreements |= jnp.any(_spread(array, everywhere))
+        disagreements = jax.lax.pmax(jnp.float32(disagreements), everywhere)
+        return totals._replace(gradients=gradients, disagreements=disagreements), changed
 
     def _as_given(self, model: State) -> State:
-        """In manual mode, the all-gathers for each array that no operation of ours will gather."""
+        """Outside auto mode, the all-gathers for each array that no operation of ours will gather."""
         over = self.layout.mesh.axis_names
         over = tuple(name for name in over if name != "tensor" or not self.own_collectives)
         given, parameters = {}, set(self.states.parameters)
@@ -108,6 +117,10 @@ class Objective:
                     array = array.astype(self.cast_to)
                 if self.mode == "manual":
                     array = gather_share(array, self._split(name), over)
+                elif self.mode == "explicit":
+                    batch = self.layout.table["batch"]
+                    kept = (tuple(axis for axis in axes if axis not in batch) for axes in self._split(name))
+                    array = self.layout.pin(array, PartitionSpec(*(axes or None for axes in kept)))
             given[name] = array
         return given
 
@@ -123,6 +136,9 @@ class Objective:
                         f"parallelism.mesh.tensor: in manual mode it must divide the heads of {leaf.label}."
                     )
                 weight.set_metadata(split=split)
+        if self.mode == "manual" and any(_is_partitioned(leaf.box) for leaf in self.states.model.leaves):
+            # Linen's boxes would ask for a sharding, which `shard_map` refuses.
+            return jax.tree.map(lambda x: x.value if _is_partitioned(x) else x, tree, is_leaf=_is_partitioned)
         return tree
 
     def _changed(self, given: State, tree: Any) -> State:
@@ -133,11 +149,25 @@ class Objective:
                 raise InputError(
                     f"Task.loss: the model that it returns lacks {leaf.label}. Return all of it."
                 )
-            if name not in parameters and leaves[leaf.path] is not given[name]:
-                array = leaves[leaf.path]
+            if (array := leaves[leaf.path]) is given[name]:
+                continue
+            if name not in parameters:
                 changed[name] = array if array.dtype == leaf.value.dtype else array.astype(leaf.value.dtype)
+            elif not isinstance(leaf.box, nnx.Variable):  # NNX's transforms renew what they do not change.
+                raise InputError(
+                    f"Task.loss: it changes {leaf.label}, which is trained. If that is state, leave it out "
+                    "with Task.trainable."
+                )
         return changed
 
     def _split(self, name: str) -> list[tuple[str, ...]]:
         spec, rank = self.states.shardings[name].spec, self.states.abstract[name].ndim
         return [names_in(part) for part in spec] + [()] * (rank - len(spec))
+
+
+def _is_partitioned(node: Any) -> bool:
+    return isinstance(node, meta.Partitioned)
+
+
+def _spread(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    return jax.lax.pmax(x, mesh_axes) - jax.lax.pmin(x, mesh_axes)

@@ -24,7 +24,7 @@ def learning_rate(spec: JobSpec, step: jax.Array) -> jax.Array:
 
 def logged_rate(spec: JobSpec, task: Task, step: jax.Array) -> jax.Array:
     """NaN for a task's ready-made optimizer, whose rate is its own secret."""
-    is_ready_made = isinstance(task.optimizer, optax.GradientTransformation)
+    is_ready_made = _is_optimizer(task.optimizer)
     return jnp.float32(jnp.nan) if is_ready_made else learning_rate(spec, step)
 
 
@@ -38,11 +38,16 @@ def make_optimizer(spec: JobSpec, task: Task) -> optax.GradientTransformation:
         rule = optax.adamw(
             schedule, settings.beta1, settings.beta2, weight_decay=settings.weight_decay, mask=_is_matrix
         )
-    elif not isinstance(rule := own(schedule) if callable(own) else own, optax.GradientTransformation):
+    elif not _is_optimizer(rule := own(schedule) if callable(own) else own):
         raise InputError(f"Task.optimizer: expected an Optax optimizer, got a {type(rule).__name__}.")
     return optax.chain(
         optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), rule
     )
+
+
+def _is_optimizer(value: Any) -> bool:
+    """`optax.MultiSteps` has the two methods, and is no `GradientTransformation`."""
+    return hasattr(value, "init") and hasattr(value, "update") and not isinstance(value, type)
 
 
 def _is_matrix(parameters: Any) -> Any:

@@ -8,8 +8,11 @@ from collections.abc import Callable
 import jax
 
 from meshwright.checkpoint import Saver, restore_arrays
+from meshwright.checkpoint.replicas import checksums_and_strays
+from meshwright.checkpoint.stored import to_stored
 from meshwright.data import Splits, fingerprint_of
 from meshwright.events import Finished, Report, Started
+from meshwright.spec import InputError
 from meshwright.storage import Checkpoint, Claim
 from meshwright.training.evaluation import Evaluator
 from meshwright.training.loading import load_feeds
@@ -17,6 +20,12 @@ from meshwright.training.loop import run_steps
 from meshwright.training.metrics import Meter
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
+from meshwright.training.state import State
+
+_SPLIT_LOSS = (
+    "Task.loss: in manual mode, devices that should agree do not. Sum what is split over tensor with "
+    "mw.contract or a psum, and integer state with a psum over data and fsdp. Or use auto mode."
+)
 
 
 class NotFiniteError(ArithmeticError):
@@ -33,7 +42,7 @@ def run_attempt(
 ) -> Finished:
     """Every host calls this with the same claim and start. `report` hears the same on each, but for saves."""
     spec, training = program.spec, program.spec.training
-    state = restore_arrays(start, program.states.abstract) if start else program.init()
+    state = restore_arrays(start, program.states.abstract) if start else _init(program)
     first, position = (start.step, start.manifest().data_position) if start else (0, 0)
     if jax.process_index() == 0:
         claim.start_from(first)
@@ -68,8 +77,10 @@ def run_attempt(
                 saver.wait()
                 raise NotFiniteError(
                     f"The loss or its gradient is not finite at step {done.step}. "
-                    "Resume with a lower optimizer.learning_rate, or a longer optimizer.warmup_steps."
+                    "Resume with a lower learning rate, or a longer warm-up."
                 )
+            if done.outcome.disagreements:
+                raise InputError(_SPLIT_LOSS)
             evaluation = {}
             if done.state and evaluate and is_due(done.step, training.eval_every_steps):
                 evaluation = evaluate(done.state)
@@ -82,3 +93,13 @@ def run_attempt(
                 break
         saver.wait()
     return Finished(done.step, stopped=done.step < training.steps)
+
+
+def _init(program: Program) -> State:
+    state = program.init()
+    if program.spec.task and jax.process_count() > 1:
+        for name in checksums_and_strays(to_stored(state))[1]:
+            raise InputError(
+                f"Task.init: the hosts made different values for {name}. Draw them from the key."
+            )
+    return state

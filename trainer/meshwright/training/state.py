@@ -1,5 +1,6 @@
 """The train state. It is the flat map that a checkpoint holds, whose names owe nothing to Flax or Optax."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from meshwright.training.task import Task
 State = dict[str, Any]
 
 _MOMENTS = {"mu": "first_moment", "nu": "second_moment"}
+_LINEN_STATE = {"batch_stats", "cache", "constants", "intermediates"}
 
 
 class StateLayout:
@@ -32,9 +34,8 @@ class StateLayout:
         )
         self.layout, self.model = self.model_init.layout, self.model_init.result
         self.names = [array_name("parameters", *leaf.path) for leaf in self.model.leaves]
-        has_collections = any(leaf.path[:1] == ("params",) for leaf in self.model.leaves)
         leaves = dict(zip(self.names, self.model.leaves, strict=True))
-        self.parameters = [name for name, leaf in leaves.items() if _is_parameter(leaf, has_collections)]
+        self.parameters = list(itertools.compress(self.names, _parameter_flags(self.model)))
         self.trained = [
             name for name in self.parameters if not task.trainable or task.trainable(leaves[name].name)
         ]
@@ -128,10 +129,18 @@ class StateLayout:
         return given
 
 
-def _is_parameter(leaf: Leaf, has_collections: bool) -> bool:
-    """NNX marks its parameters by type, and Linen keeps them under `params`."""
-    if not jnp.issubdtype(leaf.value.dtype, jnp.inexact):
-        return False
-    if isinstance(leaf.box, nnx.Variable):
-        return isinstance(leaf.box, nnx.Param)
-    return not has_collections or leaf.path[0] == "params"
+def _parameter_flags(model: Skeleton) -> list[bool]:
+    """Every floating-point array, but for what NNX, Linen and Equinox each mark as state."""
+
+    def is_equinox_state(node: Any) -> bool:
+        return type(node).__name__ == "State" and type(node).__module__.startswith("equinox")
+
+    nodes = jax.tree.leaves(model.fill(model.arrays), is_leaf=is_equinox_state)
+    in_equinox_state = set(map(id, jax.tree.leaves(list(filter(is_equinox_state, nodes)))))
+    return [
+        jnp.issubdtype(leaf.value.dtype, jnp.inexact)
+        and (isinstance(leaf.box, nnx.Param) or not isinstance(leaf.box, nnx.Variable))
+        and _LINEN_STATE.isdisjoint(leaf.path[:-1])
+        and id(leaf.value) not in in_equinox_state
+        for leaf in model.leaves
+    ]

@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     """Each request that any host made."""
     tokens: Any
     metrics: dict[str, Any]
+    disagreements: Any = 0
 
 
 def train_step(
@@ -31,7 +32,9 @@ def train_step(
     per_token = 1 / jnp.where(sums.tokens > 0, sums.tokens, 1)
     means: Sums = jax.tree.map(lambda total: (total * per_token).astype(total.dtype), sums)
     norm = optax.tree.norm(means.gradients)
-    outcome = Outcome(means.total, norm, rate, requests.any(axis=0), sums.tokens, means.metrics)
+    outcome = Outcome(
+        means.total, norm, rate, requests.any(axis=0), sums.tokens, means.metrics, sums.disagreements
+    )
     return objective.states.update(state, means.gradients) | changed, outcome
 
 

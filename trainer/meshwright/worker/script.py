@@ -1,9 +1,12 @@
 """Runs a user's function on every host, under the job's mesh."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,23 +31,38 @@ def run_script(spec: JobSpec, report: Report) -> Finished:
     report(Prepared(spec.document()))
     report(Started(0))
     with jax.set_mesh(make_mesh(sizes.data, sizes.fsdp, sizes.tensor, mode=spec.parallelism.mode)):
-        value = function(**spec.script.args)
-    result = as_json(value)
+        try:
+            value = function(**spec.script.args)
+        except SystemExit as leaving:
+            if leaving.code:
+                raise
+            value = None
+    _check_hosts_gather_alike(value)
+    result = as_json(value, lambda array: multihost_utils.process_allgather(array, tiled=True))
     if len(json.dumps(result)) > MOST_RESULT_BYTES:
         raise InputError(_TOO_LARGE)
     report(Result(result))
     return Finished(0, stopped=False)
 
 
-def as_json(value: Any) -> Any:
-    """Arrays become lists. One that is spread over hosts is gathered, so every host must call this."""
+def _check_hosts_gather_alike(value: Any) -> None:
+    """A host that gathers an array alone would wait for ever."""
+    shapes = []
+    as_json(value, lambda array: shapes.append(array.shape) or np.zeros(0))  # type: ignore[func-returns-value]
+    if len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(str(shapes).encode()))).flat)) > 1:
+        raise InputError("script: an array that is spread over the hosts must be returned by every host.")
+
+
+def as_json(value: Any, gather: Callable[[jax.Array], np.ndarray]) -> Any:
+    """Arrays become lists. `gather` fetches one that is spread over hosts."""
+    convert = functools.partial(as_json, gather=gather)
     match value:
         case jax.Array() | np.ndarray() | np.generic():
             if value.size > MOST_RESULT_BYTES:
                 raise InputError(_TOO_LARGE)
             if isinstance(value, jax.Array) and not value.is_fully_addressable:
-                value = multihost_utils.process_allgather(value, tiled=True)
-            return as_json(value.tolist())
+                value = gather(value)
+            return convert(value.tolist())
         case float():
             return value if math.isfinite(value) else None
         case None | int() | str():
@@ -52,13 +70,13 @@ def as_json(value: Any) -> Any:
         case os.PathLike():
             return os.fspath(value)
         case dict():
-            return {str(key): as_json(item) for key, item in value.items()}
+            return {str(key): convert(item) for key, item in value.items()}
         case tuple() if hasattr(value, "_asdict"):
-            return as_json(value._asdict())
+            return convert(value._asdict())
         case list() | tuple():
-            return [as_json(item) for item in value]
+            return [convert(item) for item in value]
     if dataclasses.is_dataclass(value):
-        return as_json({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+        return convert({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     raise InputError(
         f"script: its result holds a {type(value).__name__}. Return numbers, text and arrays, in lists and "
         "dictionaries."
