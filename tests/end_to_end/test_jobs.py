@@ -72,6 +72,7 @@ def test_a_job_stopped_twice_and_taken_up_by_an_empty_store_has_the_uninterrupte
     assert pieces == [(row.step, row.loss) for row in whole.metrics()]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_fails_the_job_by_its_rank_and_frees_the_hosts(serve):
     job = serve.client.submit(tiny_job())
     workers = [psutil.Process(worker.pid) for worker in wait_past(job, 0).workers]

@@ -14,6 +14,7 @@ from tests.service.fakes import wait_for
 pytestmark = pytest.mark.processes
 
 
+@pytest.mark.slow
 def test_with_an_embedded_ray_sigterm_saves_and_kill_9_leaves_no_process(tmp_path):
     with Serve(tmp_path) as serve:
         job = serve.client.submit(tiny_job(hosts=1))
@@ -32,6 +33,7 @@ def test_with_an_embedded_ray_sigterm_saves_and_kill_9_leaves_no_process(tmp_pat
         wait_for(lambda: not survivors(family))
 
 
+@pytest.mark.slow
 def test_on_an_external_ray_the_next_service_adopts_running_workers(tmp_path):
     with mock.patch.dict(os.environ), contextlib.closing(EmbeddedRay(2, accelerators=False)) as ray:
         flags = ("--ray-address", ray.address())

@@ -54,23 +54,27 @@ def test_the_classifier_tells_the_spirals_apart(example, tmp_path):
     assert train("classifier", tmp_path).metrics["eval_accuracy"] > 0.95
 
 
+def assert_are_the_rates(rates, decay, count):
+    np.testing.assert_allclose(rates, np.linspace(0.1, 0.8, count), atol=1e-4)
+    plain = jax.jit(jax.vmap(decay.fit, in_axes=(0, None, 0)))(*decay.problems(count))
+    np.testing.assert_allclose(rates, plain, rtol=1e-6)
+
+
 @pytest.mark.parametrize("count", [8, pytest.param(13, marks=pytest.mark.slow)])
 def test_the_fits_find_the_rates_and_equal_vmaps(example, count):
     decay = example("decay")
 
     rates = decay.main(count)["rates"]
 
-    np.testing.assert_allclose(rates, np.linspace(0.1, 0.8, count), atol=1e-4)
-    plain = jax.jit(jax.vmap(decay.fit, in_axes=(0, None, 0)))(*decay.problems(count))
-    np.testing.assert_allclose(rates, plain, rtol=1e-6)
+    assert_are_the_rates(rates, decay, count)
 
 
 @pytest.mark.slow
 @pytest.mark.processes
-def test_the_fits_run_as_a_script_on_two_hosts():
+def test_the_fits_run_as_a_script_on_two_hosts(example):
     events = list(
         LocalRun(load_job(EXAMPLES / "decay/job.yaml"), os.environ["JAX_COMPILATION_CACHE_DIR"]).events()
     )
 
     [result] = [event.value for event in events if isinstance(event, Result)] or pytest.fail(str(events))
-    np.testing.assert_allclose(result["rates"], np.linspace(0.1, 0.8, 13), atol=1e-4)
+    assert_are_the_rates(result["rates"], example("decay"), 13)
