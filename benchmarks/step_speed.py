@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from meshwright.hardware import cpu_has_bf16
 from meshwright.spec import JobSpec, load_job, resolve, resolve_resources
 
 _ROOT = Path(__file__).parent.parent
@@ -102,9 +103,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", help="a job file, which gives the model, the batch and the optimizer")
     parser.add_argument("--torch-python", help="a Python that has PyTorch; without it, only JAX runs")
-    parser.add_argument("--precision", nargs="+", choices=["f32", "bf16"], default=["f32", "bf16"])
+    # Without bf16 instructions, one of PyTorch's bf16 steps can take minutes.
+    native = ["f32", "bf16"] if cpu_has_bf16() else ["f32"]
+    parser.add_argument("--precision", nargs="+", choices=["f32", "bf16"], default=native)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in a round")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in a round")
     arguments = parser.parse_args()
     print(f"{_processor()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     for precision in arguments.precision:
