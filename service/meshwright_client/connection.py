@@ -96,6 +96,16 @@ class Connection:
             finally:
                 responses.cancel()
 
+    def stream_once(self, method: "_Streaming[_Response]", request: object) -> Iterator[_Response]:
+        """For a stream that cannot go on from where it broke."""
+        responses = method(self._stub)(request, metadata=self._metadata())
+        try:
+            yield from responses
+        except grpc.RpcError as error:
+            raise explain(error, self._endpoint) from None
+        finally:
+            responses.cancel()
+
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self._endpoint.token}"),) if self._endpoint.token else ()
 

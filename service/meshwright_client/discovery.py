@@ -10,6 +10,7 @@ from pathlib import Path
 DEFAULT_ADDRESS = "127.0.0.1:7450"
 ADDRESS_FILE = "address"
 TOKEN_FILE = "token"
+VIEW_TOKEN_FILE = "view-token"
 CA_FILE = "ca.pem"
 IDENTITY_FILE = "identity.json"
 """The `name` and `certificate` of the service that runs on this home with TLS."""

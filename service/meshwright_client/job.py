@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from meshwright.events import Step
@@ -33,6 +35,7 @@ class Job:
 
     def __init__(self, connection: Connection, id: str) -> None:
         self._call, self._stream = connection.call, connection.stream
+        self._stream_once = connection.stream_once
         self.id = id.encode(errors="backslashreplace").decode()
 
     def __repr__(self) -> str:
@@ -130,6 +133,17 @@ class Job:
         deadline: dict[str, Any] = {"timeout": None} if verify else {}
         response = self._call(lambda stub: stub.ListCheckpoints, request, True, **deadline)
         return list(map(messages.checkpoint_of, response.checkpoints))
+
+    def profile(self, folder: str | os.PathLike[str], *, seconds: float | None = None, rank: int = 0) -> Path:
+        """Profiles one worker of the running job, for three steps by default, into XProf's log `folder`.
+
+        Returns the folder in it that holds this profile's files.
+        """
+        from meshwright_client.profiles import save_profile
+
+        request = pb.ProfileJobRequest(id=self.id, seconds=seconds or 0, rank=rank)
+        chunks = self._stream_once(lambda stub: stub.ProfileJob, request)
+        return save_profile((chunk.data for chunk in chunks), Path(folder), rank)
 
     def _status(self, patience: float) -> JobStatus:
         request = pb.GetJobRequest(id=self.id)

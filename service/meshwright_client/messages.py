@@ -97,6 +97,8 @@ def step_of(step: pb.Step) -> Step:
         mfu=step.mfu if step.HasField("mfu") else None,
         eval_loss=step.eval_loss if step.HasField("eval_loss") else None,
         metrics=dict(sorted(step.metrics.items())),
+        step_seconds=step.step_seconds if step.HasField("step_seconds") else None,
+        memory_bytes=step.memory_bytes if step.HasField("memory_bytes") else None,
     )
 
 

@@ -14,7 +14,7 @@ def plan_summary(plan: Plan) -> str:
     verdict = "" if plan.fits else ", which does not fit"
     return (
         f"{_mesh(plan)}, remat {plan.remat}, microbatch {plan.microbatch_size}: about "
-        f"{_duration(plan.step_seconds)} a step and {_use(plan)} a device{verdict}."
+        f"{duration_text(plan.step_seconds)} a step and {_use(plan)} a device{verdict}."
     )
 
 
@@ -52,7 +52,11 @@ def _verdict(plan: Plan) -> str:
 def _memory(plan: Plan) -> list[str]:
     sizes = {**plan.memory, "peak": plan.peak_bytes, "limit": plan.limit_bytes}
     rows = [
-        [kind, _size(size), f"{size / plan.limit_bytes:.0%}" if plan.limit_bytes and kind != "limit" else ""]
+        [
+            kind,
+            size_text(size),
+            f"{size / plan.limit_bytes:.0%}" if plan.limit_bytes and kind != "limit" else "",
+        ]
         for kind, size in sizes.items()
         if size is not None
     ]
@@ -60,20 +64,20 @@ def _memory(plan: Plan) -> list[str]:
 
 
 def _time(plan: Plan) -> list[str]:
-    parts = f"{_duration(plan.compute_seconds)} computing, {_duration(plan.waiting_seconds)} waiting"
-    rows = [["step", f"{_duration(plan.step_seconds)} ({parts})"]]
+    parts = f"{duration_text(plan.compute_seconds)} computing, {duration_text(plan.waiting_seconds)} waiting"
+    rows = [["step", f"{duration_text(plan.step_seconds)} ({parts})"]]
     if plan.tokens_per_second is not None:
         rows.append(["tokens/s", f"{plan.tokens_per_second:,.0f}"])
     if plan.mfu is not None:
         rows.append(["MFU", f"{plan.mfu:.1%}"])
-    return ["Estimated time", *_table([*rows, ["to finish", _duration(plan.total_seconds)]], "<<")]
+    return ["Estimated time", *_table([*rows, ["to finish", duration_text(plan.total_seconds)]], "<<")]
 
 
 def _compiled(plan: Plan) -> list[str]:
     figures = [
-        ("peak memory", plan.peak_bytes, plan.compiled_peak_bytes, _size),
+        ("peak memory", plan.peak_bytes, plan.compiled_peak_bytes, size_text),
         ("FLOPs", plan.flops, plan.compiled_flops, "{:.3g}".format),
-        ("bytes sent", plan.collective_bytes, plan.compiled_collective_bytes, _size),
+        ("bytes sent", plan.collective_bytes, plan.compiled_collective_bytes, size_text),
     ]
     rows = [
         [name, show(ours), show(theirs), f"{ours / theirs - 1:+.0%}" if theirs else ""]
@@ -88,7 +92,13 @@ def _compiled(plan: Plan) -> list[str]:
 
 def _collectives(plan: Plan) -> list[str]:
     rows = [
-        [each.kind, ", ".join(each.axes), f"{each.count:,}", _size(each.bytes), _duration(each.seconds)]
+        [
+            each.kind,
+            ", ".join(each.axes),
+            f"{each.count:,}",
+            size_text(each.bytes),
+            duration_text(each.seconds),
+        ]
         for each in plan.collectives
     ]
     header = ["kind", "over", "count", "sent", "time"]
@@ -99,7 +109,7 @@ def _alternatives(plan: Plan) -> list[str]:
     rows = [
         [
             *(_mesh(each), each.remat, str(each.microbatch_size)),
-            *(_size(each.peak_bytes), _duration(each.step_seconds), each.why),
+            *(size_text(each.peak_bytes), duration_text(each.step_seconds), each.why),
         ]
         for each in plan.alternatives
     ]
@@ -118,14 +128,16 @@ def _mesh(setup: Setup) -> str:
 
 
 def _use(plan: Plan) -> str:
-    return _size(plan.peak_bytes) + ("" if plan.limit_bytes is None else f" of {_size(plan.limit_bytes)}")
+    return size_text(plan.peak_bytes) + (
+        "" if plan.limit_bytes is None else f" of {size_text(plan.limit_bytes)}"
+    )
 
 
-def _size(size: float) -> str:
+def size_text(size: float) -> str:
     return next((f"{size / unit:,.2f} {name}" for name, unit in _SIZES if size >= unit), f"{size:.0f} B")
 
 
-def _duration(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     name, unit = next(((name, unit) for name, start, unit in _TIMES if seconds >= start), ("us", 1e-6))
     number = seconds / unit
     return f"{number:,.0f} {name}" if number >= 100 else f"{number:.3g} {name}" if number else "0 s"

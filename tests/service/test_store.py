@@ -5,6 +5,7 @@ import sqlite3
 import pytest
 
 from meshwright.events import Notice, Output, Saved, Started
+from meshwright.spec import parse_job
 from meshwright_service.store import Gang, Job, Order, Rank, Store, StoreError, Update, database, volume
 from meshwright_service.store.migrations import MIGRATIONS
 from tests.service.fakes import document, step
@@ -13,7 +14,8 @@ from tests.service.fakes import document, step
 @pytest.fixture
 def store(tmp_path):
     with contextlib.closing(Store(tmp_path / "store")) as store:
-        store.create(Update(Job("j", document(), document(), "/checkpoints", 1.0, 1.0), 1.0))
+        spec = parse_job(document()).document()
+        store.create(Update(Job("j", document(), spec, "/checkpoints", 1.0, 1.0), 1.0))
         yield store
 
 

@@ -93,6 +93,11 @@ class JobsStub:
                 request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.PlanJobRequest.SerializeToString,
                 response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.Plan.FromString,
                 _registered_method=True)
+        self.ProfileJob = channel.unary_stream(
+                '/meshwright.v1.Jobs/ProfileJob',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ProfileJobRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ProfileChunk.FromString,
+                _registered_method=True)
         self.GetCluster = channel.unary_unary(
                 '/meshwright.v1.Jobs/GetCluster',
                 request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetClusterRequest.SerializeToString,
@@ -115,20 +120,22 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetJob(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """One job, with its spec, its plan and a script's result.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """Newest first.
+        """The jobs, newest first, a page at a time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchJob(self, request, context):
-        """What has happened to a job, and then what happens, until it has ended.
+        """What has happened to a job, and then what happens, until it has ended. A client that stops reading
+        holds up no other.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -170,7 +177,8 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListCheckpoints(self, request, context):
-        """Oldest first.
+        """A job's checkpoints, oldest first: from its directory if the service can see that, and else as its
+        workers reported them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -184,8 +192,16 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ProfileJob(self, request, context):
+        """A JAX profile of one worker of a running job, as the pieces of a ZIP archive. The job goes on meanwhile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCluster(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """The nodes, and whether more can join.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -247,6 +263,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.PlanJob,
                     request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.PlanJobRequest.FromString,
                     response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.Plan.SerializeToString,
+            ),
+            'ProfileJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.ProfileJob,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ProfileJobRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ProfileChunk.SerializeToString,
             ),
             'GetCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCluster,
@@ -555,6 +576,33 @@ class Jobs:
             '/meshwright.v1.Jobs/PlanJob',
             meshwright__protos_dot_v1_dot_jobs__pb2.PlanJobRequest.SerializeToString,
             meshwright__protos_dot_v1_dot_jobs__pb2.Plan.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProfileJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/meshwright.v1.Jobs/ProfileJob',
+            meshwright__protos_dot_v1_dot_jobs__pb2.ProfileJobRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.ProfileChunk.FromString,
             options,
             channel_credentials,
             insecure,

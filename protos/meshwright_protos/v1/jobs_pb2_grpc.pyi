@@ -40,10 +40,13 @@ class JobsStub:
     SubmitJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SubmitJobRequest, _jobs_pb2.Job]
     """Returns once the job is stored durably."""
     GetJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]
+    """One job, with its spec, its plan and a script's result."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]
-    """Newest first."""
+    """The jobs, newest first, a page at a time."""
     WatchJob: _grpc.UnaryStreamMultiCallable[_jobs_pb2.WatchJobRequest, _jobs_pb2.JobEvent]
-    """What has happened to a job, and then what happens, until it has ended."""
+    """What has happened to a job, and then what happens, until it has ended. A client that stops reading
+    holds up no other.
+    """
     StreamLogs: _grpc.UnaryStreamMultiCallable[_jobs_pb2.StreamLogsRequest, _jobs_pb2.LogLine]
     """What the workers printed."""
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetMetricsRequest, _jobs_pb2.GetMetricsResponse]
@@ -55,12 +58,17 @@ class JobsStub:
     DeleteJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]
     """Forgets an ended job."""
     ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListCheckpointsRequest, _jobs_pb2.ListCheckpointsResponse]
-    """Oldest first."""
+    """A job's checkpoints, oldest first: from its directory if the service can see that, and else as its
+    workers reported them.
+    """
     PlanJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.PlanJobRequest, _jobs_pb2.Plan]
     """How a job would run, whether or not the cluster has its chips. It takes no accelerator and stores nothing.
     A job that does not fit is an answer, not an error. Cancelling the call ends the work.
     """
+    ProfileJob: _grpc.UnaryStreamMultiCallable[_jobs_pb2.ProfileJobRequest, _jobs_pb2.ProfileChunk]
+    """A JAX profile of one worker of a running job, as the pieces of a ZIP archive. The job goes on meanwhile."""
     GetCluster: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetClusterRequest, _jobs_pb2.Cluster]
+    """The nodes, and whether more can join."""
 
 @_typing.type_check_only
 class JobsAsyncStub(JobsStub):
@@ -74,10 +82,13 @@ class JobsAsyncStub(JobsStub):
     SubmitJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SubmitJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     """Returns once the job is stored durably."""
     GetJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
+    """One job, with its spec, its plan and a script's result."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]  # type: ignore[assignment]
-    """Newest first."""
+    """The jobs, newest first, a page at a time."""
     WatchJob: _aio.UnaryStreamMultiCallable[_jobs_pb2.WatchJobRequest, _jobs_pb2.JobEvent]  # type: ignore[assignment]
-    """What has happened to a job, and then what happens, until it has ended."""
+    """What has happened to a job, and then what happens, until it has ended. A client that stops reading
+    holds up no other.
+    """
     StreamLogs: _aio.UnaryStreamMultiCallable[_jobs_pb2.StreamLogsRequest, _jobs_pb2.LogLine]  # type: ignore[assignment]
     """What the workers printed."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetMetricsRequest, _jobs_pb2.GetMetricsResponse]  # type: ignore[assignment]
@@ -89,12 +100,17 @@ class JobsAsyncStub(JobsStub):
     DeleteJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]  # type: ignore[assignment]
     """Forgets an ended job."""
     ListCheckpoints: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListCheckpointsRequest, _jobs_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
-    """Oldest first."""
+    """A job's checkpoints, oldest first: from its directory if the service can see that, and else as its
+    workers reported them.
+    """
     PlanJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.PlanJobRequest, _jobs_pb2.Plan]  # type: ignore[assignment]
     """How a job would run, whether or not the cluster has its chips. It takes no accelerator and stores nothing.
     A job that does not fit is an answer, not an error. Cancelling the call ends the work.
     """
+    ProfileJob: _aio.UnaryStreamMultiCallable[_jobs_pb2.ProfileJobRequest, _jobs_pb2.ProfileChunk]  # type: ignore[assignment]
+    """A JAX profile of one worker of a running job, as the pieces of a ZIP archive. The job goes on meanwhile."""
     GetCluster: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetClusterRequest, _jobs_pb2.Cluster]  # type: ignore[assignment]
+    """The nodes, and whether more can join."""
 
 class JobsServicer(metaclass=_abc_1.ABCMeta):
     """Training jobs. Every call needs the metadata `authorization: Bearer TOKEN`.
@@ -116,7 +132,8 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _jobs_pb2.GetJobRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_jobs_pb2.Job, _abc.Awaitable[_jobs_pb2.Job]]: ...
+    ) -> _typing.Union[_jobs_pb2.Job, _abc.Awaitable[_jobs_pb2.Job]]:
+        """One job, with its spec, its plan and a script's result."""
 
     @_abc_1.abstractmethod
     def ListJobs(
@@ -124,7 +141,7 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         request: _jobs_pb2.ListJobsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ListJobsResponse, _abc.Awaitable[_jobs_pb2.ListJobsResponse]]:
-        """Newest first."""
+        """The jobs, newest first, a page at a time."""
 
     @_abc_1.abstractmethod
     def WatchJob(
@@ -132,7 +149,9 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         request: _jobs_pb2.WatchJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_jobs_pb2.JobEvent], _abc.AsyncIterator[_jobs_pb2.JobEvent]]:
-        """What has happened to a job, and then what happens, until it has ended."""
+        """What has happened to a job, and then what happens, until it has ended. A client that stops reading
+        holds up no other.
+        """
 
     @_abc_1.abstractmethod
     def StreamLogs(
@@ -180,7 +199,9 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         request: _jobs_pb2.ListCheckpointsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ListCheckpointsResponse, _abc.Awaitable[_jobs_pb2.ListCheckpointsResponse]]:
-        """Oldest first."""
+        """A job's checkpoints, oldest first: from its directory if the service can see that, and else as its
+        workers reported them.
+        """
 
     @_abc_1.abstractmethod
     def PlanJob(
@@ -193,10 +214,19 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def ProfileJob(
+        self,
+        request: _jobs_pb2.ProfileJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_jobs_pb2.ProfileChunk], _abc.AsyncIterator[_jobs_pb2.ProfileChunk]]:
+        """A JAX profile of one worker of a running job, as the pieces of a ZIP archive. The job goes on meanwhile."""
+
+    @_abc_1.abstractmethod
     def GetCluster(
         self,
         request: _jobs_pb2.GetClusterRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_jobs_pb2.Cluster, _abc.Awaitable[_jobs_pb2.Cluster]]: ...
+    ) -> _typing.Union[_jobs_pb2.Cluster, _abc.Awaitable[_jobs_pb2.Cluster]]:
+        """The nodes, and whether more can join."""
 
 def add_JobsServicer_to_server(servicer: JobsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

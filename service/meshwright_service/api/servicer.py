@@ -74,6 +74,10 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
     async def PlanJob(self, request: pb.PlanJobRequest, context: Any) -> pb.Plan:
         return plan_message(await self._jobs.plan(request.spec_json, request.code, request.compile))
 
+    async def ProfileJob(self, request: pb.ProfileJobRequest, context: Any) -> AsyncIterator[pb.ProfileChunk]:
+        async for data in self._jobs.profile(request.id, request.rank, request.seconds):
+            yield pb.ProfileChunk(data=data)
+
     async def GetCluster(self, request: pb.GetClusterRequest, context: Any) -> pb.Cluster:
         nodes, can_grow = self._jobs.cluster()
         return pb.Cluster(nodes=map(messages.node_message, nodes), can_grow=can_grow)

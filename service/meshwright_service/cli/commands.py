@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from meshwright_service.cli.completion import job_ids
+
 app = typer.Typer(
     name="meshwright",
     help="Train JAX models on TPU and GPU clusters.",
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -17,7 +18,7 @@ app = typer.Typer(
 )
 
 JobFile = Annotated[Path, Argument(metavar="JOB.yaml", help="The job file, in YAML or JSON.", readable=False)]
-JobId = Annotated[str, Argument(metavar="ID", help="The job's id.")]
+JobId = Annotated[str, Argument(metavar="ID", help="The job's id.", autocompletion=job_ids)]
 Source = Annotated[
     str, Argument(metavar="SOURCE", help="A job's id or directory, a checkpoint, or a Hugging Face model.")
 ]
@@ -146,11 +147,15 @@ def logs(
 
 
 @app.command()
-def metrics(id: JobId, json: Json = False) -> None:
+def metrics(
+    id: JobId,
+    csv: Annotated[bool, Option("--csv", help="Print CSV, with every digit.")] = False,
+    json: Json = False,
+) -> None:
     """Show a job's logged steps."""
     from meshwright_service.cli import views
 
-    views.metrics(id, json)
+    views.metrics(id, csv, json)
 
 
 @app.command()
@@ -163,6 +168,31 @@ def checkpoints(
     from meshwright_service.cli import views
 
     raise typer.Exit(views.checkpoints(id, verify, json))
+
+
+@app.command()
+def profile(
+    id: JobId,
+    seconds: Annotated[
+        float | None,
+        Option(min=0.01, max=60, metavar="S", help="How long. Default: three steps, and at least 2."),
+    ] = None,
+    rank: Annotated[int, Option(min=0, max=2**24, metavar="N", help="The worker to profile.")] = 0,
+    out: Annotated[Path | None, Option(metavar="FOLDER", help="Where it goes. Default: profile-ID.")] = None,
+    json: Json = False,
+) -> None:
+    """Record a JAX profile of a running job, for XProf or Perfetto."""
+    from meshwright_service.cli import control
+
+    control.profile(id, seconds, rank, out, json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the job file's JSON Schema, for an editor."""
+    from importlib.resources import files
+
+    print((files("meshwright_protos.v1") / "job.schema.json").read_text(encoding="utf-8"), end="")
 
 
 @app.command()

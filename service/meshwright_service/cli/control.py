@@ -1,9 +1,11 @@
 """The commands that start, follow and end jobs on a service. Those that return an int give an exit status."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 from meshwright_client import Client, Job
+from meshwright_client.profiles import PERFETTO_FILE
 from meshwright_service.cli.following import follow, report_end, report_outcome
 from meshwright_service.cli.terminal import say, say_json, tell
 from meshwright_service.cli.views import say_status_json
@@ -70,6 +72,18 @@ def delete(job_id: str, checkpoints: bool, json_output: bool) -> None:
         say(f"Deleted job {job_id} and its checkpoints.")
     else:
         say(f"Deleted job {job_id}. Its checkpoints stay in {directory}")
+
+
+def profile(job_id: str, seconds: float | None, rank: int, out: Path | None, json_output: bool) -> None:
+    with Client() as client:
+        job = client.job(job_id)
+        logs = out or Path(f"profile-{job.status().id}")
+        folder = job.profile(logs, seconds=seconds, rank=rank)
+    if json_output:
+        say_json({"id": job_id, "rank": rank, "logdir": str(logs), "perfetto": str(folder / PERFETTO_FILE)})
+    else:
+        say(f"XProf:    xprof --logdir {shlex.quote(str(logs))}")
+        say(f"Perfetto: open {folder / PERFETTO_FILE}")
 
 
 def _watch(job: Job, json_output: bool) -> int:

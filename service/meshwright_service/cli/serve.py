@@ -55,6 +55,7 @@ def serve(
             port, dashboard_port = restart.port, restart.dashboard_port
         ports = stack.enter_context(Ports(host, port, dashboard_port, tls, allow_unencrypted))
         token = folder.token()
+        view_token = folder.view_token(token)
 
         def start_again(error: Exception, was_steady: bool) -> NoReturn:
             with contextlib.suppress(OSError):
@@ -72,7 +73,7 @@ def serve(
                 start_again(error, was_steady=False)
             raise
         stack.enter_context(on_interrupt(interrupted))
-        service = stack.enter_context(Service(folder.store, cluster, root, ports, token))
+        service = stack.enter_context(Service(folder.store, cluster, root, ports, token, view_token))
         # What is loaded by now stays, and walking it in each full collection would hold up every call.
         gc.freeze()
         folder.publish(ports.api_url, tls)

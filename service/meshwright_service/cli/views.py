@@ -1,11 +1,15 @@
 """The commands that look."""
 
+import csv
 import dataclasses
 import json
 import math
+import sys
 
+from meshwright.events.series import series_of, table_header, table_row
 from meshwright_client import Client, JobStatus, plan_summary
-from meshwright_service.cli.terminal import say, say_json, say_table, step_json, tell
+from meshwright_client.discovery import input_error
+from meshwright_service.cli.terminal import plain, say, say_json, say_table, step_json, tell
 
 
 def list_jobs(json_output: bool) -> None:
@@ -82,9 +86,17 @@ def logs(job_id: str, follow: bool, rank: int | None, json_output: bool) -> None
                 say(f"{line.time.astimezone():%Y-%m-%d %H:%M:%S} [rank {line.rank}] {line.text}")
 
 
-def metrics(job_id: str, json_output: bool) -> None:
+def metrics(job_id: str, csv_output: bool, json_output: bool) -> None:
+    if csv_output and json_output:
+        raise input_error("--csv: it cannot go with --json. Use one.")
     with Client() as client:
         steps = client.job(job_id).metrics()
+    if csv_output:
+        header = table_header(name for step in steps for name in series_of(step))
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(map(plain, header))
+        writer.writerows(table_row(step, header) for step in steps)
+        return
     if json_output:
         for step in steps:
             say_json(step_json(step))

@@ -20,6 +20,7 @@ from meshwright.launch.sources import Sources
 from meshwright.spec import InputError
 from meshwright_service.cluster.archive import unpack
 from meshwright_service.cluster.environment import worker_environment
+from meshwright_service.cluster.profiles import Profiles
 from meshwright_service.cluster.scratch import node_folder, node_standbys
 from meshwright_service.cluster.spool import Spool, Spooled
 
@@ -31,6 +32,7 @@ class Agent:
     def __init__(self, is_spare: bool = False) -> None:
         self._lock = threading.Lock()
         self._spool = Spool()
+        self._profiles = Profiles()
         self._port: int | None = None
         self._worker: WorkerProcess | None = None
         self._code: str | None = None
@@ -78,6 +80,13 @@ class Agent:
         with self._lock:
             if self._worker:
                 self._worker.request_stop()
+
+    def profile(self, seconds: float) -> tuple[int, str]:
+        """The number under which `read_profile` has it, or else why there is none."""
+        return self._profiles.take(self._worker, seconds)
+
+    def read_profile(self, number: int, offset: int) -> bytes | None:
+        return self._profiles.read(number, offset)
 
     def kill(self) -> None:
         self._killed = True  # Before the lock, which `start` holds while it waits for a standby.

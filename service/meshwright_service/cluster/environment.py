@@ -5,7 +5,7 @@ from collections.abc import Mapping
 USER_HOME = "MESHWRIGHT_USER_HOME"
 """The embedded Ray runs with a HOME of its own, and keeps the real one here. Empty means there was none."""
 
-_WITHHELD = ("MESHWRIGHT_TOKEN", "RAY_AUTH_TOKEN", USER_HOME)
+_WITHHELD = ("MESHWRIGHT_TOKEN", "MESHWRIGHT_VIEW_TOKEN", "RAY_AUTH_TOKEN", USER_HOME)
 _SLICE_VARIABLES = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
 
 

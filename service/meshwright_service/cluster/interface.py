@@ -1,6 +1,6 @@
 """A cluster as the scheduler sees it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -87,7 +87,7 @@ class Work:
 
 
 class Cluster(Protocol):
-    """No method waits for the cluster: each leaves an order, or returns what is already known."""
+    """Only `profile` waits for the cluster. Other methods leave an order, or return what is known."""
 
     @property
     def embedded(self) -> bool:
@@ -109,6 +109,9 @@ class Cluster(Protocol):
 
     def ask_for(self, wishes: Sequence[Wish]) -> None:
         """Shows an autoscaler all that live jobs want, in place of what it was shown before."""
+
+    def profile(self, gang: Gang, rank: int, seconds: float) -> AsyncIterator[bytes]:
+        """The pieces of a ZIP archive of one worker's profile. Raises ProfileError."""
 
     def check(self) -> None:
         """Raises ClusterError if the cluster is gone for good."""

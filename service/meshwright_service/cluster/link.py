@@ -82,6 +82,9 @@ class GangLink:
         is_young = time.monotonic() - self._opened_at < _START_SECONDS
         return is_young and not (self._news.is_under_way or self._closed.is_set())
 
+    def agent(self, rank: int) -> AgentHandle | None:
+        return self._agents.get(rank)
+
     def follow(self, gang: Gang) -> Sighting:
         before, self.gang = self.gang, gang
         if gang.order is not before.order:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 
 from ray.autoscaler.sdk import request_resources
 
@@ -12,6 +12,7 @@ from meshwright_service.cluster.embedded import EmbeddedRay
 from meshwright_service.cluster.interface import Capacity, ClusterError, Sighting, Wish, Work
 from meshwright_service.cluster.link import GangLink
 from meshwright_service.cluster.lookout import Lookout
+from meshwright_service.cluster.profiles import fetch_profile
 from meshwright_service.cluster.resources import demand_of
 from meshwright_service.cluster.spares import Spares
 from meshwright_service.cluster.survey import Survey
@@ -75,6 +76,10 @@ class RayCluster:
     def ask_for(self, wishes: Sequence[Wish]) -> None:
         if not self.embedded:
             self._wishes = tuple(wishes)
+
+    def profile(self, gang: Gang, rank: int, seconds: float) -> AsyncIterator[bytes]:
+        link = self._links.get(self._prefix + gang.name)
+        return fetch_profile(link.agent(rank) if link else None, seconds)
 
     def check(self) -> None:
         if self._head is not None:

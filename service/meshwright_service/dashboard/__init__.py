@@ -1,6 +1,7 @@
-"""The dashboard: pages rendered on the server, and one script that keeps them live."""
+"""The dashboard: pages rendered on the server, scripts that keep them live, and metrics for Prometheus."""
 
+from meshwright_service.dashboard.access import Keys, viewing_key
 from meshwright_service.dashboard.app import make_dashboard
-from meshwright_service.dashboard.sign_in import viewing_key
+from meshwright_service.dashboard.prometheus import Health
 
-__all__ = ["make_dashboard", "viewing_key"]
+__all__ = ["Health", "Keys", "make_dashboard", "viewing_key"]

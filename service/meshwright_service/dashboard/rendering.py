@@ -2,23 +2,44 @@
 
 import base64
 import json
+import math
 import time
 from datetime import UTC, datetime
 from pathlib import Path
 
 import jinja2
 from fastapi.responses import HTMLResponse
-from rich.filesize import decimal
 
 from meshwright_client import Plan, plan_report
+from meshwright_client.report import duration_text, size_text
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
 _LONGEST_RESULT = 20_000
+_NOTHING = "\N{EN DASH}"
 
 
 def _ago(moment: float) -> str:
     seconds = time.time() - moment
     return next((f"{seconds // size:.0f} {unit} ago" for unit, size in _UNITS if seconds >= size), "just now")
+
+
+def _span(seconds: float | None) -> str:
+    """In the two largest units."""
+    if seconds is None or not math.isfinite(seconds):
+        return _NOTHING
+    for (unit, size), (smaller, part) in zip(_UNITS, (*_UNITS[1:], ("s", 1)), strict=True):
+        if seconds >= size:
+            return f"{seconds // size:,.0f} {unit} {seconds % size // part:.0f} {smaller}"
+    return f"{seconds:.0f} s" if seconds >= 10 or not seconds else f"{seconds:.1f} s"
+
+
+def _short(number: float) -> str:
+    unit, size = next((pair for pair in (("B", 1e9), ("M", 1e6), ("k", 1e3)) if number >= pair[1]), ("", 1))
+    return f"{number / size:.{1 if number / size < 100 else 0}f}{unit}"
+
+
+def _loss(value: float | None) -> str:
+    return _NOTHING if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
 
 
 def _readable(result: str) -> str:
@@ -44,13 +65,22 @@ _TEMPLATES.globals.update(
 _TEMPLATES.filters.update(
     ago=_ago,
     count=lambda number: f"{number:,}",
-    loss=lambda value: "\N{EN DASH}" if value is None else f"{value:.4f}",
+    duration=duration_text,
+    loss=_loss,
+    percent=lambda share: _NOTHING if share is None else f"{share:.1%}",
     plan_figures=lambda plan: "\n".join(plan_report(Plan.of(plan.model_dump(exclude={"notes"})))),
     readable=_readable,
-    size=decimal,
+    short=_short,
+    size=size_text,
+    span=_span,
     utc=lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC",
 )
 
 
 def page(template: str, status_code: int = 200, **values: object) -> HTMLResponse:
-    return HTMLResponse(_TEMPLATES.get_template(template).render(values), status_code)
+    return HTMLResponse(fragment(template, **values), status_code)
+
+
+def fragment(template: str, **values: object) -> str:
+    """A file's name, and so a spec, may hold what UTF-8 cannot."""
+    return _TEMPLATES.get_template(template).render(values).encode(errors="backslashreplace").decode()

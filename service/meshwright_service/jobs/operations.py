@@ -17,7 +17,7 @@ from meshwright.spec import Document, InputError, JobPlan, JobSpec, apply_overri
 from meshwright.storage import CheckpointError, StorageError, StorageRoot, check_sources
 from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Cluster, Node
-from meshwright_service.jobs import admission, checkpoints
+from meshwright_service.jobs import admission, checkpoints, profiling
 from meshwright_service.jobs.errors import Conflict, DuplicateRequest, PlanFailed, UnknownJob
 from meshwright_service.jobs.feed import Feed
 from meshwright_service.scheduler import (
@@ -45,6 +45,7 @@ class Jobs:
     def __init__(self, store: Store, cluster: Cluster, storage: StorageRoot) -> None:
         self._store, self._cluster, self._storage = store, cluster, storage
         self._feed = Feed(store)
+        self.reports = store.reports
         self.planning = Planning(cluster)
         # Held from checking who uses a directory, or that a job has ended, until acting on it.
         self._claiming = asyncio.Lock()
@@ -73,6 +74,10 @@ class Jobs:
             update.add(StateChange(State.PREPARING))
             self._store.create(update, request_id or None, digest, code)
             return update.job
+
+    def check(self, spec_json: str) -> None:
+        """Refuses a job that is wrong in itself, or that this cluster could never run."""
+        admission.fit(admission.parse_object("spec_json", spec_json), self._cluster.capacity())
 
     async def plan(self, spec_json: str, code: bytes = b"", compile: bool = False) -> JobPlan:
         spec = admission.suppose(admission.parse_object("spec_json", spec_json), self._cluster.capacity())
@@ -176,6 +181,13 @@ class Jobs:
     async def checkpoints(self, job_id: str, verify: bool = False) -> list[StoredCheckpoint]:
         """With `verify`, every file is read and checked."""
         return await self._on_disk(functools.partial(checkpoints.list_checkpoints, verify), self.get(job_id))
+
+    def profile(self, job_id: str, rank: int, seconds: float) -> AsyncIterator[bytes]:
+        return profiling.profile(self._cluster, self.reports, self.get(job_id), rank, seconds)
+
+    def live(self) -> list[Job]:
+        """Those that have not ended, in their order in line."""
+        return sorted(self._store.live_jobs(), key=lambda job: -job.priority)
 
     def cluster(self) -> tuple[list[NodeUse], bool]:
         """The nodes, and whether more can join."""

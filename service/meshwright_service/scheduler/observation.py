@@ -12,6 +12,7 @@ from meshwright.events import (
     Finished,
     Notice,
     Output,
+    Placed,
     Planned,
     Prepared,
     Progress,
@@ -73,7 +74,12 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
                 update.set(plan=None)
                 return rank
             update.set_gang(planned=True)
+        case Placed():
+            update.placed = event
+            return rank
         case Progress():
+            if gang.action == "train":
+                update.heartbeats[update.job.attempt, record.rank] = (rank.host, event)
             if event.preempted:
                 _note_preemption(update, record.rank)
             position = (event.stage, event.step, event.part)

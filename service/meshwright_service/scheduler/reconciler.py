@@ -38,6 +38,8 @@ class Scheduler:
         self._other_gangs = other_gangs
         self._store, self._cluster, self._compile_cache, self._clock = store, cluster, compile_cache, clock
         self._watching_since = self._last_pass = clock()
+        self.passed_at = time.monotonic()
+        """When a pass last went through."""
         self.draining = False
         """Set it to have every job save and give up its hosts, to go on under the next service."""
 
@@ -75,6 +77,7 @@ class Scheduler:
             due.clear()
             try:
                 self.reconcile()
+                self.passed_at = time.monotonic()
             except Exception:
                 # A full disk, say. Nothing was acknowledged, so the next pass sees the same news.
                 _LOG.exception("The scheduler will try again.")

@@ -8,8 +8,10 @@ import secrets
 from pathlib import Path
 from typing import Self
 
+from meshwright.spec import InputError
 from meshwright.storage.files import write_whole
-from meshwright_client.discovery import ADDRESS_FILE, IDENTITY_FILE, TOKEN_FILE, check_token
+from meshwright_client.discovery import ADDRESS_FILE, IDENTITY_FILE, TOKEN_FILE, VIEW_TOKEN_FILE, check_token
+from meshwright_service.dashboard import viewing_key
 from meshwright_service.server.tls import Tls
 from meshwright_service.store import Store
 
@@ -58,6 +60,22 @@ class Home:
             path.touch(mode=0o600)
             path.write_text(secrets.token_urlsafe(32) + "\n")
         return check_token(path.read_text(errors="replace").strip(), str(path))
+
+    def view_token(self, token: str) -> str:
+        """MESHWRIGHT_VIEW_TOKEN, or else one that follows from the token, which is put in this folder."""
+        path = self.path / VIEW_TOKEN_FILE
+        if given := os.environ.get("MESHWRIGHT_VIEW_TOKEN", "").strip():
+            if given == token:
+                raise InputError(
+                    "MESHWRIGHT_VIEW_TOKEN: it is the token itself, which may do more. Use another."
+                )
+            path.unlink(missing_ok=True)
+            return check_token(given, "MESHWRIGHT_VIEW_TOKEN")
+        line = f"{viewing_key(token)}\n".encode()
+        path.touch(mode=0o600)
+        if path.read_bytes() != line:
+            path.write_bytes(line)
+        return viewing_key(token)
 
     def publish(self, address: str, tls: Tls | None = None) -> None:
         """Tells clients on this machine where the service listens, and how to know it."""

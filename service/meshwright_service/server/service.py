@@ -11,7 +11,7 @@ import uvicorn
 from meshwright.storage import StorageRoot
 from meshwright_service.api import make_server
 from meshwright_service.cluster import Cluster
-from meshwright_service.dashboard import make_dashboard
+from meshwright_service.dashboard import Health, Keys, make_dashboard, viewing_key
 from meshwright_service.jobs import Jobs
 from meshwright_service.scheduler import Scheduler
 from meshwright_service.server.home import ServeError
@@ -27,9 +27,16 @@ class Service:
     """Serves from entering until leaving. Meanwhile no other thread may use the store."""
 
     def __init__(
-        self, store: Store, cluster: Cluster, storage: StorageRoot, ports: Ports, token: str
+        self,
+        store: Store,
+        cluster: Cluster,
+        storage: StorageRoot,
+        ports: Ports,
+        token: str,
+        view_token: str | None = None,
     ) -> None:
         self._store, self._ports, self._token = store, ports, token
+        self._view_token = view_token or viewing_key(token)
         self._jobs = Jobs(store, cluster, storage)
         self._scheduler = Scheduler(
             store, cluster, storage.compile_cache, other_gangs=self._jobs.planning.gangs
@@ -84,7 +91,8 @@ class Service:
             other = " If it is free, gRPC cannot use --tls-key: use an RSA or P-256 key." if tls else ""
             raise ServeError(f"--port: {self._ports.api_binding} is taken. Choose another.{other}") from None
         await api.start()
-        pages = make_dashboard(self._jobs, self._token)
+        health = Health(lambda: self._scheduler.passed_at, tls.expires_at if tls else None)
+        pages = make_dashboard(self._jobs, Keys(self._token, self._view_token), health)
         # No access log: a sign-in link has the token in it.
         config = uvicorn.Config(
             pages,

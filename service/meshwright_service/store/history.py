@@ -4,7 +4,19 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshwright.events import Failed, Notice, Output, Planned, Result, Saved, Started, Step, Tokenizing
+from meshwright.events import (
+    Failed,
+    Notice,
+    Output,
+    Placed,
+    Planned,
+    Progress,
+    Result,
+    Saved,
+    Started,
+    Step,
+    Tokenizing,
+)
 from meshwright_service.store.records import Job, State
 
 
@@ -37,6 +49,9 @@ class Update:
     entries: list[Entry] = field(default_factory=list)
     blamed: list[str] = field(default_factory=list)
     """The ids of the nodes that were the first cause of a fault."""
+    heartbeats: dict[tuple[int, int], tuple[str, Progress]] = field(default_factory=dict)
+    """By attempt and rank, each with its host."""
+    placed: Placed | None = None
 
     def set(self, **fields: Any) -> None:
         self.job = dataclasses.replace(self.job, **fields)

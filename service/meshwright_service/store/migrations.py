@@ -100,4 +100,48 @@ MIGRATIONS = [
         PRIMARY KEY (job, step)
     ) WITHOUT ROWID;
     """,
+    """
+    ALTER TABLE metrics ADD COLUMN step_seconds REAL;
+    ALTER TABLE metrics ADD COLUMN memory_bytes INTEGER;
+    CREATE INDEX events_by_kind ON events (job, kind, cursor);
+
+    -- Of the rows of `metrics` that are not hidden.
+    CREATE TABLE summaries (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        level INTEGER NOT NULL,
+        last_step INTEGER NOT NULL,
+        first_step INTEGER NOT NULL,
+        series BLOB NOT NULL,
+        PRIMARY KEY (job, level, last_step)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE attempts (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        attempt INTEGER NOT NULL,
+        hosts INTEGER NOT NULL,
+        devices INTEGER NOT NULL,
+        accelerator TEXT NOT NULL,
+        mesh TEXT NOT NULL DEFAULT '{}',
+        first_step INTEGER,
+        last_step INTEGER,
+        seconds REAL NOT NULL DEFAULT 0,
+        PRIMARY KEY (job, attempt)
+    ) WITHOUT ROWID;
+
+    -- Each rank's last heartbeat in each attempt.
+    CREATE TABLE paces (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        attempt INTEGER NOT NULL,
+        rank INTEGER NOT NULL,
+        host TEXT NOT NULL,
+        process INTEGER,
+        step INTEGER NOT NULL,
+        step_seconds REAL NOT NULL,
+        host_seconds REAL NOT NULL,
+        spent TEXT NOT NULL,
+        PRIMARY KEY (job, attempt, rank)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE placements (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, body TEXT NOT NULL);
+    """,
 ]

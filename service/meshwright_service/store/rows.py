@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from meshwright.events import Notice, Planned, Saved, Started, Step, Tokenizing
+from meshwright.events.series import MEASURES
 from meshwright.spec import Document, JobPlan
 from meshwright_service.store.history import Entry, Happening, StateChange
 from meshwright_service.store.records import Gang, Job, Recovery, State
@@ -118,9 +119,8 @@ def _listed_number(value: float | str | None) -> float | None:
 
 
 def step_columns(step: Step) -> dict[str, Any]:
-    names = ("step", "loss", "learning_rate", "gradient_norm", "tokens_per_second", "mfu", "eval_loss")
     return {
-        **{name: getattr(step, name) for name in names},
+        **{name: getattr(step, name) for name in ("step", *MEASURES)},
         "evaluated": step.eval_loss is not None,
         "task_metrics": json.dumps(step.metrics),
     }
@@ -136,6 +136,8 @@ def step_of(row: sqlite3.Row) -> Step:
         mfu=row["mfu"],
         eval_loss=_number(row["eval_loss"]) if row["evaluated"] else None,
         metrics=json.loads(row["task_metrics"]),
+        step_seconds=row["step_seconds"],
+        memory_bytes=row["memory_bytes"],
     )
 
 

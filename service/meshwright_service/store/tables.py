@@ -1,4 +1,4 @@
-"""Every query. One thread uses a store, and each method is one transaction."""
+"""Every change, and the quick reads. One thread uses a store, and each method is one transaction."""
 
 import dataclasses
 import heapq
@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.events import Failed, Notice, Output, Result, Saved, Started, Step
-from meshwright_service.store import rows, volume
+from meshwright_service.store import attempts, listing, rows, summaries, volume
 from meshwright_service.store.database import open_database
 from meshwright_service.store.history import Entry, Update
+from meshwright_service.store.listing import EVALUATIONS, METRICS
 from meshwright_service.store.records import Job, State, StoredCheckpoint
+from meshwright_service.store.reports import Reports
 
 _OF_JOB = "job = (SELECT number FROM jobs WHERE id = ?)"
 _LIVE = ", ".join(f"'{state}'" for state in State if not state.ended)
-# Without statistics SQLite prefers the primary key to these indexes, and reads all of a job's rows.
-_METRICS = "metrics INDEXED BY metrics_by_step"
-_EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
 _FIRST_OUTPUT = "logs INDEXED BY first_output WHERE printed AND rank <= 0"
 _STEPS_AT_ONCE = 5_000
 
@@ -27,6 +26,7 @@ _STEPS_AT_ONCE = 5_000
 class Store:
     def __init__(self, path: Path) -> None:
         self._database = open_database(path)
+        self.reports = Reports(path)
         self._listeners: list[Callable[[str], None]] = []
         # The scheduler reads these on every pass, and in a long queue few have changed.
         self._live: dict[str, Job] = {}
@@ -34,6 +34,7 @@ class Store:
         """Tells this store's workers from those of other services on the same cluster."""
 
     def close(self) -> None:
+        self.reports.close()
         self._database.close()
 
     def listen(self, listener: Callable[[str], None]) -> None:
@@ -61,6 +62,12 @@ class Store:
         if row := self._query(query, job_id, _STEPS_AT_ONCE).fetchone():
             with self._database:
                 self._query(f"DELETE FROM metrics WHERE {_OF_JOB} AND cursor < ?", job_id, row[0])
+                blocks = f"SELECT job, level, last_step FROM summaries WHERE {_OF_JOB} LIMIT ?"
+                self._query(
+                    f"DELETE FROM summaries WHERE (job, level, last_step) IN ({blocks})",
+                    job_id,
+                    _STEPS_AT_ONCE // 10,
+                )
         return row is not None
 
     def delete(self, job_id: str) -> None:
@@ -90,21 +97,7 @@ class Store:
         return self._jobs("directory = ?", directory)
 
     def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
-        """Jobs from the newest down, and the `before` of the next page if there is one.
-
-        They have only what a list shows: no plan, no task's metrics, and a few keys of the spec.
-        """
-        newest = "job = jobs.number AND hidden = 0 ORDER BY step DESC LIMIT 1"
-        query = f"""
-            SELECT {rows.LISTED_COLUMNS},
-                (SELECT ifnull(loss, 'nan') FROM {_METRICS} WHERE {newest}) AS loss,
-                (SELECT ifnull(eval_loss, 'nan') FROM {_EVALUATIONS} WHERE evaluated = 1 AND {newest})
-                    AS eval_loss
-            FROM jobs WHERE number < ? ORDER BY number DESC LIMIT ?
-        """
-        found = self._query(query, before or 2**63 - 1, limit + 1).fetchall()
-        following = found[limit - 1]["number"] if len(found) > limit else None
-        return [rows.listed_job_of(row) for row in found[:limit]], following
+        return listing.page(self._database, before, limit)
 
     def request(self, request_id: str) -> tuple[str, str] | None:
         """The id of the job that a request made, and the digest of its spec."""
@@ -136,8 +129,7 @@ class Store:
         return list(itertools.islice(heapq.merge(*sources, key=lambda entry: entry.cursor), limit))
 
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
-        query = f"SELECT * FROM {_METRICS} WHERE {_OF_JOB} AND hidden = 0 AND step > ? ORDER BY step LIMIT ?"
-        return [rows.step_of(row) for row in self._query(query, job_id, after_step, limit)]
+        return listing.steps(self._database, listing.number_of(self._database, job_id), after_step, limit)
 
     def logs(self, job_id: str, cursor: int, limit: int) -> list[Entry]:
         query = f"SELECT * FROM logs WHERE {_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
@@ -145,9 +137,7 @@ class Store:
         return [rows.entry_of(row, Output(row["text"]), row["rank"]) for row in found]
 
     def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
-        """Those that the job's workers reported and have not removed, oldest first."""
-        query = f"SELECT step, path, bytes FROM checkpoints WHERE {_OF_JOB} ORDER BY step"
-        return [StoredCheckpoint(*row) for row in self._query(query, job_id)]
+        return listing.checkpoints(self._database, listing.number_of(self._database, job_id))
 
     def _write(self, update: Update) -> None:
         self._live.pop(update.job.id, None)
@@ -155,6 +145,10 @@ class Store:
         counted = cursor
         for entry in (line for whole in update.entries for line in _by_line(whole)):
             self._append(number, cursor := cursor + 1, entry)
+            attempts.note_entry(self._database, number, update.job, entry)
+        attempts.note_workers(self._database, number, update)
+        if any(isinstance(entry.event, Step) for entry in update.entries):
+            summaries.extend(self._database, number)
         if any(isinstance(entry.event, Output | Notice | Failed) for entry in update.entries):
             volume.trim_log(self._database, number, counted)
         if notices := sum(isinstance(entry.event, Notice) for entry in update.entries):
@@ -193,16 +187,18 @@ class Store:
             self._insert("events", **place, **rows.event_columns(event))
 
     def _hide(self, job: int, past: int) -> None:
-        self._query(f"UPDATE {_METRICS} SET hidden = 1 WHERE job = ? AND hidden = 0 AND step > ?", job, past)
+        hiding = f"UPDATE {METRICS} SET hidden = 1 WHERE job = ? AND hidden = 0 AND step > ?"
+        if self._query(hiding, job, past).rowcount:
+            summaries.forget(self._database, job, past)
 
     def _jobs(self, condition: str, *values: object) -> list[Job]:
         return [self._job(row) for row in self._query(f"SELECT * FROM jobs WHERE {condition}", *values)]
 
     def _job(self, row: sqlite3.Row) -> Job:
         newest = "job = ? AND hidden = 0 ORDER BY step DESC LIMIT 1"
-        logged = self._query(f"SELECT step, loss, task_metrics FROM {_METRICS} WHERE {newest}", row["number"])
+        logged = self._query(f"SELECT step, loss, task_metrics FROM {METRICS} WHERE {newest}", row["number"])
         evaluated = self._query(
-            f"SELECT eval_loss, task_metrics FROM {_EVALUATIONS} WHERE evaluated = 1 AND {newest}",
+            f"SELECT eval_loss, task_metrics FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}",
             row["number"],
         )
         return rows.job_of(row, logged.fetchone(), evaluated.fetchone())

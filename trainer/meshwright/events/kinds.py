@@ -44,6 +44,17 @@ class Tokenizing:
 
 
 @dataclass(frozen=True)
+class Placed:
+    """Where things lie. From the lead, before `Started`."""
+
+    mesh: dict[str, int]
+    processes: list[int]
+    """JAX's process index of each device, with the mesh's last axis moving fastest."""
+    arrays: list[dict[str, Any]]
+    """Each has a `name`, `shape` and `bytes`, and in `axes` the mesh axes that split each dimension."""
+
+
+@dataclass(frozen=True)
 class Started:
     """The state is on the devices as of `step`, which is 0 for a new run. From the lead."""
 
@@ -66,6 +77,10 @@ class Step:
     eval_loss: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     """A task's own, and where it was evaluated also each as `eval_NAME`."""
+    step_seconds: float | None = None
+    """The mean since the row before, without pauses to evaluate or save."""
+    memory_bytes: int | None = None
+    """The most that any of the lead's chips has held. On CPU, a device's share of what its process holds."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,14 @@ class Progress:
     part: int = 0
     preempted: bool = False
     """Whether a signal has told it to leave."""
+    spent: dict[str, float] = field(default_factory=dict)
+    """The seconds in each stage so far."""
+    step_seconds: float = 0.0
+    """The mean of its last steps."""
+    host_seconds: float = 0.0
+    """The part of that in which it did not wait for the devices, and through them for other ranks."""
+    process: int | None = None
+    """Its index in JAX's group."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +162,7 @@ Event = (
     Prepared
     | Planned
     | Tokenizing
+    | Placed
     | Started
     | Step
     | Saved

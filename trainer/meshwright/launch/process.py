@@ -1,18 +1,21 @@
 """One worker process, as its parent sees it."""
 
 import contextlib
+import json
 import os
 import re
 import signal
 import socket
 import threading
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import IO
 
 from meshwright.events import Exited, Output, Report, decode
 from meshwright.hardware.pool import POOL_VARIABLES, pool_setting
 from meshwright.launch.assignment import Assignment
 from meshwright.launch.child import Child, FreshChild, Pipes
+from meshwright.launch.profiles import take_profile
 from meshwright.launch.redaction import Redactor
 
 _LONGEST_OUTPUT_LINE = 16 * 1024
@@ -54,6 +57,15 @@ class WorkerProcess:
     def request_stop(self) -> None:
         """Asks the whole group to save at one step and leave. It is enough to ask one rank."""
         self._send("stop")
+
+    def profile(self, seconds: float, scratch: Path) -> IO[bytes]:
+        """A ZIP file of the worker's next `seconds`, as JAX's profiler sees them."""
+        return take_profile(
+            lambda folder: self._send(f"profile {json.dumps([folder, seconds])}"),
+            lambda: not self._follower.is_alive(),
+            seconds,
+            scratch,
+        )
 
     def kill(self) -> None:
         """Ends the worker at once, and returns when `Exited` has been reported. Not for use in `report`."""

@@ -44,11 +44,16 @@ def read_document(path: str | os.PathLike[str]) -> Document:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    document = _parse(text, str(path))
+    return anchor_paths(parse_document(text, str(path)), path.absolute().parent)
+
+
+def parse_document(text: str, where: str) -> Document:
+    """The text of a job file, with its paths as they are."""
+    document = _parse(text, where)
     if not isinstance(document, dict):
         found = "is empty" if document is None else "holds no keys"
-        raise InputError(f"{path}: the job file {found}. It needs model, data and training.")
-    return anchor_paths(document, path.absolute().parent)
+        raise InputError(f"{where}: the job file {found}. It needs model, data and training.")
+    return document
 
 
 def parse_override(text: str) -> tuple[str, Any]:

@@ -101,8 +101,11 @@ class BucketPath:
             return bytes(store.get_range(self.key, start=start, length=size)) if size else b""
 
     def write_whole(self, text: str) -> None:
+        self.write_bytes(text.encode())
+
+    def write_bytes(self, data: bytes) -> None:
         with self._store() as store:
-            store.put(self.key, text.encode())
+            store.put(self.key, data)
 
     def create(self, text: str) -> None:
         with self._store() as store:

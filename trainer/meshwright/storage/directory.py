@@ -7,6 +7,7 @@ attempt-000002/            written by the attempt that claimed this number, and 
     step-000000250/
         arrays/            Orbax's files
         manifest.json      written last: without it there is no checkpoint
+tensorboard/               the logged steps
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from meshwright.spec import InputError
 from meshwright.spec.errors import one_of
 from meshwright.storage.checkpoint import Checkpoint
 from meshwright.storage.errors import CheckpointError, StorageError
+from meshwright.storage.event_files import delete_event_files
 from meshwright.storage.locations import Location, locate
 from meshwright.storage.manifest import MANIFEST, Manifest
 from meshwright.storage.threads import in_parallel
@@ -106,6 +108,7 @@ class CheckpointDirectory:
                 save.delete()
             attempt.remove([_CLAIM, _SAVED, *(name for _, name in _numbered(names, "start"))])
             attempt.remove_empty_folders()
+        delete_event_files(self.path)
         if not self.path.names():
             self.path.remove_empty_folders()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from meshwright.events.progress import Stage, mark
+from meshwright.events.progress import Stage, mark, note_step
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
 from meshwright.training.state import State
@@ -44,16 +44,20 @@ def run_steps(
     compiled = program.compile_step()
     placed = functools.cache(lambda requests: requests.place(program.requests_sharding))
     in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
-    agreed, clock = Requests(), time.perf_counter()
+    agreed, clock, waited = Requests(), time.perf_counter(), 0.0
     for step, batch in enumerate(batches, int(state["step"]) + 1):
         mark(Stage.STEPPING, step)  # Before the call, which may wait for a rank that has no batch yet.
-        state, outcome = compiled(state, batch, placed(own_requests()))
+        requests, began = placed(own_requests()), time.perf_counter()
+        with jax.profiler.StepTraceAnnotation("train", step_num=step):
+            state, outcome = compiled(state, batch, requests)
+        waited += time.perf_counter() - began
         in_flight.append((step, outcome))
         while len(in_flight) > (0 if any(agreed) or pauses_at(step) else STEPS_IN_FLIGHT):
-            oldest, outcome = in_flight.popleft()
+            (oldest, outcome), began = in_flight.popleft(), time.perf_counter()
             outcome = jax.device_get(outcome)
-            agreed = agreed.merge(Requests(*outcome.requests))
-            seconds, clock = time.perf_counter() - clock, time.perf_counter()
+            agreed, now = agreed.merge(Requests(*outcome.requests)), time.perf_counter()
+            note_step(seconds := now - clock, host_seconds=began - clock - waited)
+            clock, waited = now, 0.0
             if in_flight:
                 yield FinishedStep(oldest, outcome, seconds)
             else:

@@ -1,5 +1,8 @@
 """Turns finished steps into the rows that users see."""
 
+import jax
+import psutil
+
 from meshwright.events import Step
 from meshwright.spec import JobSpec
 from meshwright.training.loop import FinishedStep
@@ -12,16 +15,20 @@ class Meter:
         self._spec = spec
         self._tokens = 0.0
         self._seconds = 0.0
+        self._steps = 0
+        self._process = psutil.Process()
 
     def count(self, finished: FinishedStep) -> None:
         """Text counts padding too, since that is computed. A task's own batches count as its loss does."""
         data, rows = self._spec.data, self._spec.training.batch_size
         self._tokens += rows * data.sequence_length if data else float(finished.outcome.tokens)
         self._seconds += finished.seconds
+        self._steps += 1
 
     def row(self, finished: FinishedStep, evaluation: dict[str, float]) -> Step:
         outcome, speed = finished.outcome, self._tokens / self._seconds
-        self._tokens = self._seconds = 0.0
+        step_seconds = self._seconds / self._steps
+        self._tokens, self._seconds, self._steps = 0.0, 0.0, 0
         metrics = {name: float(value) for name, value in outcome.metrics.items()} | evaluation
         return Step(
             step=finished.step,
@@ -32,7 +39,16 @@ class Meter:
             mfu=self._mfu(speed),
             eval_loss=metrics.pop("eval_loss", None),
             metrics=metrics,
+            step_seconds=step_seconds,
+            memory_bytes=self._memory(),
         )
+
+    def _memory(self) -> int:
+        devices = jax.local_devices()
+        if not all(counts := [device.memory_stats() for device in devices]):
+            return self._process.memory_info().rss // len(devices)
+        # A TPU counts a program's temporary arrays apart, as reserved.
+        return max(each.get("peak_bytes_in_use", 0) + each.get("peak_bytes_reserved", 0) for each in counts)
 
     def _mfu(self, speed: float) -> float | None:
         model, data, resources = self._spec.model, self._spec.data, self._spec.resources

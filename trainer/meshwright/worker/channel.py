@@ -1,16 +1,18 @@
 """The worker's end of the pipes to its parent."""
 
+import json
 import os
 import signal
 import threading
 import time
 from typing import Any
 
-from meshwright.events import Event, Progress, encode
-from meshwright.events.progress import position
+from meshwright.events import Event, encode
+from meshwright.events.progress import heartbeat
 from meshwright.launch import Assignment
 from meshwright.launch.assignment import EVENTS_DESCRIPTOR
 from meshwright.launch.child import die_with_parent
+from meshwright.worker.profiling import profile
 
 _HEARTBEAT_SECONDS = 5.0
 _TICK_SECONDS = 0.05
@@ -40,7 +42,7 @@ class Channel:
         return Assignment.decode(line)
 
     def listen(self, shortest_deadline: float) -> None:
-        """From now on, one thread waits for a stop and for the parent's death, and one sends heartbeats."""
+        """From now on, one thread waits for orders and for the parent's death, and one sends heartbeats."""
         threading.Thread(target=self._listen, daemon=True).start()
         seconds = min(max(shortest_deadline / 8, _TICK_SECONDS), _HEARTBEAT_SECONDS)
         threading.Thread(target=self._beat, args=[seconds], daemon=True).start()
@@ -48,6 +50,9 @@ class Channel:
     def report(self, event: Event) -> None:
         with self._lock:
             self._events.write(encode(event) + "\n")
+
+    def beat(self) -> None:
+        self.report(heartbeat(self._preempted))
 
     def wants_to_stop(self) -> bool:
         return self._stop
@@ -61,11 +66,14 @@ class Channel:
         while True:
             if time.monotonic() >= due or told != self._preempted:
                 told, due = self._preempted, time.monotonic() + seconds
-                self.report(Progress(*position(), preempted=told))
+                self.beat()
             time.sleep(_TICK_SECONDS)
 
     def _listen(self) -> None:
         for line in self._orders:
-            if line.strip() == "stop":
+            order, _, arguments = line.strip().partition(" ")
+            if order == "stop":
                 self._stop = True
+            elif order == "profile":
+                threading.Thread(target=profile, args=json.loads(arguments), daemon=True).start()
         os._exit(1)  # The parent is gone, and nobody else would free the devices.

@@ -1,5 +1,6 @@
 """A worker that runs a job, from joining its group to leaving it."""
 
+import contextlib
 import os
 import re
 import traceback
@@ -10,7 +11,7 @@ from jax.experimental import multihost_utils
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data.tokenizing import Share
 from meshwright.events import Event, FailureCode, Finished, Prepared, Report
-from meshwright.events.progress import Stage, mark
+from meshwright.events.progress import Stage, mark, note_process
 from meshwright.launch import Assignment
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
@@ -25,6 +26,7 @@ from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.planning import settle
 from meshwright.worker.prepare import checkpoint_directory, open_inputs, prepare
 from meshwright.worker.script import run_script
+from meshwright.worker.tensorboard import also_to_tensorboard
 
 # A step that is dispatched by JAX's fast path raises XLA's errors as a plain ValueError.
 _XLA_STATUS = re.compile(
@@ -56,6 +58,7 @@ def _in_group(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         last_claim = 0 if spec.script else checkpoint_directory(spec).highest()
     mark(Stage.JOINING)
     spec = open_devices(spec, assignment.group)
+    note_process(jax.process_index())
     mark(Stage.LOADING)
 
     def report(event: Event) -> None:
@@ -70,6 +73,7 @@ def _in_group(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         _wait_for_lead()
         raise WorkerFailure(FailureCode.NOT_FINITE, str(error)) from None
     _wait_for_lead()
+    channel.beat()
     channel.report(finished)
     jax.distributed.shutdown()
 
@@ -86,7 +90,9 @@ def _train(
     spec, claim, start = agree_on_start(spec, splits, assignment, last_claim, report)
     report(Prepared(spec.document()))
     program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor), task)
-    return run_attempt(program, splits, claim, start, report, channel.wants_to_stop, assignment.logged_step)
+    is_lead = jax.process_index() == 0
+    with also_to_tensorboard(report, claim) if is_lead else contextlib.nullcontext(report) as tell:
+        return run_attempt(program, splits, claim, start, tell, channel.wants_to_stop, assignment.logged_step)
 
 
 def _wait_for_lead() -> None:

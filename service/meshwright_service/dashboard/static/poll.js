@@ -1,20 +1,42 @@
-const PAUSE_MS = 1000;
+const failing = new Set();
 
 // Runs `refresh` again and again while the page can be seen, and says so on the page when it fails.
-export async function poll(refresh) {
-  for (;;) {
-    if (!document.hidden) {
-      const offline = document.getElementById("offline");
-      await refresh().then(() => (offline.hidden = true), () => (offline.hidden = false));
+// It returns a function that cuts the next pause short.
+export function poll(refresh, pause, { startsAtOnce = true } = {}) {
+  let isDue = startsAtOnce;
+  let wake = () => {};
+  const hurry = () => {
+    isDue = true;
+    wake();
+  };
+  (async () => {
+    for (let took = 0; ; ) {
+      // A slow answer is asked for less often, so that open pages cannot keep the service busy.
+      if (!isDue) await new Promise((resolve) => setTimeout((wake = resolve), Math.min(pause + 4 * took, 15_000)));
+      isDue = false;
+      if (document.hidden) continue;
+      const began = performance.now();
+      await refresh().then(
+        () => failing.delete(refresh),
+        (error) => {
+          failing.add(refresh);
+          if (!(error instanceof Unanswered)) reportError(error);
+        },
+      );
+      took = performance.now() - began;
+      document.getElementById("offline").hidden = failing.size === 0;
     }
-    await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
-  }
+  })();
+  document.addEventListener("visibilitychange", hurry);
+  return hurry;
 }
 
+class Unanswered extends Error {}
+
 export async function get(url) {
-  const response = await fetch(url);
+  const response = await fetch(url, { signal: AbortSignal.timeout(30_000) }).catch(() => null);
   // The token has changed or the job is deleted, and the server has a page for each.
-  if (response.status === 401 || response.status === 404) location.reload();
-  if (!response.ok) throw new Error(`${url}: ${response.status}`);
+  if (response?.status === 401 || response?.status === 404) location.reload();
+  if (!response?.ok) throw new Unanswered(url);
   return response;
 }

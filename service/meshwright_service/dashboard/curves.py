@@ -1,0 +1,100 @@
+"""A job's logged steps: reduced to what a chart can show, or whole as CSV."""
+
+import csv
+import io
+import itertools
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Response
+from fastapi.responses import StreamingResponse
+
+from meshwright.events.series import table_header, table_row
+from meshwright_service.dashboard.pages import Position
+from meshwright_service.jobs import Jobs
+from meshwright_service.store import Snapshot
+from meshwright_service.store.summaries import Block, merged
+
+_COLUMNS = 600
+_MOST_MARKS = 200
+_ROWS_AT_ONCE = 2_000
+_NO_END = 2**62
+
+
+def add_routes(app: FastAPI, jobs: Jobs) -> None:
+    @app.get("/jobs/{job_id}/curves")
+    async def curves(job_id: str, first: Position = 0, last: Position = _NO_END, seen: int = -1) -> Response:
+        """Nothing, if the job's `version` is still the one `seen`."""
+        jobs.get(job_id)
+
+        def read(snapshot: Snapshot) -> bytes:
+            if (version := snapshot.version(job_id)) == seen:
+                return b""
+            return orjson.dumps({"version": version, **_curves(snapshot, job_id, first, last)})
+
+        body = await jobs.reports.read(read)
+        return Response(body, 200 if body else 204, media_type="application/json")
+
+    @app.get("/jobs/{job_id}/metrics.csv")
+    async def table(job_id: str) -> Response:
+        name = f'attachment; filename="{jobs.get(job_id).id}.csv"'
+        return StreamingResponse(
+            _csv(jobs, job_id), media_type="text/csv", headers={"Content-Disposition": name}
+        )
+
+
+def _curves(snapshot: Snapshot, job_id: str, first: int, last: int) -> dict[str, Any]:
+    blocks = _columns(snapshot.blocks(job_id, first, last))
+    names = dict.fromkeys(name for block in blocks for name in block.series)
+    starts = [attempt for attempt in snapshot.attempts(job_id) if attempt.first_step is not None]
+    saves = [
+        checkpoint.step for checkpoint in snapshot.checkpoints(job_id) if first <= checkpoint.step <= last
+    ]
+    return {
+        "series": {name: _series(name, blocks) for name in names},
+        "restarts": [attempt.first_step for attempt in starts[1:][-_MOST_MARKS:]],
+        "checkpoints": saves[:: len(saves) // _MOST_MARKS + 1],
+    }
+
+
+def _columns(blocks: Sequence[Block]) -> Sequence[Block]:
+    """About one for every two pixels."""
+    if len(blocks) <= 2 * _COLUMNS:
+        return blocks
+    width = (blocks[-1].last_step - blocks[0].first_step) // _COLUMNS + 1
+    return [merged(list(group)) for _, group in itertools.groupby(blocks, lambda b: b.last_step // width)]
+
+
+def _series(name: str, blocks: Sequence[Block]) -> dict[str, Any]:
+    """`points` are steps as they were logged. Where some are left out, `means` stand for all."""
+    points: list[tuple[int, float | None]] = []
+    means, is_reduced = [], False
+    for block in (block for block in blocks if name in block.series):
+        if (spread := block.series[name]) is None:
+            points.append((block.last_step, None))
+            continue
+        points += sorted({(spread.low_step, spread.low), (spread.high_step, spread.high)})
+        middle = (block.first_step + block.last_step) // 2 if spread.values > 1 else spread.low_step
+        means.append((middle, spread.mean))
+        is_reduced |= spread.values > 1
+    return {"points": points, "means": means if is_reduced else None}
+
+
+async def _csv(jobs: Jobs, job_id: str) -> AsyncIterator[str]:
+    blocks = await jobs.reports.read(lambda snapshot: snapshot.blocks(job_id, 0, _NO_END))
+    header, after = table_header(name for block in blocks for name in block.series), 0
+
+    def read(snapshot: Snapshot) -> tuple[str, int]:
+        steps = snapshot.steps(job_id, after, _ROWS_AT_ONCE)
+        return _lines(table_row(step, header) for step in steps), steps[-1].step if steps else 0
+
+    text = _lines([header])
+    while text:
+        yield text
+        text, after = await jobs.reports.read(read)
+
+
+def _lines(rows: Iterable[Sequence[object]]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue()

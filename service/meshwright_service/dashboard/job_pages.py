@@ -1,0 +1,77 @@
+"""One job's pages."""
+
+import time
+from typing import Annotated
+
+from fastapi import FastAPI, Query, Response
+
+from meshwright_service.dashboard.differences import flattened
+from meshwright_service.dashboard.mesh_picture import picture
+from meshwright_service.dashboard.pages import Position, Words
+from meshwright_service.dashboard.rendering import page
+from meshwright_service.jobs import Conflict, Jobs
+from meshwright_service.jobs.vitals import Vitals, vitals_of
+from meshwright_service.store import Job
+
+_LINES_ON_A_PAGE = 300
+
+
+def add_routes(app: FastAPI, jobs: Jobs) -> None:
+    async def vitals(job: Job) -> Vitals:
+        return await jobs.reports.read(lambda snapshot: vitals_of(snapshot, job, time.time()))
+
+    @app.get("/jobs/{job_id}")
+    async def overview(job_id: str) -> Response:
+        job = jobs.get(job_id)
+        return page("job/overview.html", job=job, result=jobs.result(job), vitals=await vitals(job))
+
+    @app.get("/jobs/{job_id}/time")
+    async def timeline(job_id: str) -> Response:
+        job = jobs.get(job_id)
+        return page("job/time.html", job=job, vitals=await vitals(job))
+
+    @app.get("/jobs/{job_id}/logs")
+    async def logs(
+        job_id: str,
+        q: Words = "",
+        rank: Annotated[str, Query(pattern=r"^[0-9]{0,8}$")] = "",
+        before: Position = 0,
+    ) -> Response:
+        job, only = jobs.get(job_id), int(rank) if rank else None
+        lines, attempts = await jobs.reports.read(
+            lambda snapshot: (
+                snapshot.log(job.id, only, q, before, _LINES_ON_A_PAGE + 1),
+                snapshot.attempts(job.id),
+            )
+        )
+        return page(
+            "job/logs.html",
+            job=job,
+            lines=lines[-_LINES_ON_A_PAGE:],
+            has_older=len(lines) > _LINES_ON_A_PAGE,
+            is_last=not before,
+            ranks=max([job.spec["resources"]["hosts"], *(attempt.hosts for attempt in attempts)]),
+            rank=only,
+            q=q,
+        )
+
+    @app.get("/jobs/{job_id}/mesh")
+    async def mesh(job_id: str, array: str = "") -> Response:
+        job = jobs.get(job_id)
+        drawn = await jobs.reports.read(
+            lambda snapshot: picture(job, snapshot.placement(job.id), snapshot.paces(job.id), array)
+        )
+        return page("job/mesh.html", job=job, picture=drawn)
+
+    @app.get("/jobs/{job_id}/checkpoints")
+    async def checkpoints(job_id: str) -> Response:
+        try:
+            found, problem = await jobs.checkpoints(job_id), None
+        except Conflict as error:
+            found, problem = [], str(error)
+        return page("job/checkpoints.html", job=jobs.get(job_id), checkpoints=found, problem=problem)
+
+    @app.get("/jobs/{job_id}/spec")
+    async def spec(job_id: str) -> Response:
+        job = jobs.get(job_id)
+        return page("job/spec.html", job=job, keys=flattened(job.spec), given=dict(flattened(job.requested)))

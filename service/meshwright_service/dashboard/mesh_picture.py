@@ -1,0 +1,98 @@
+"""What to draw of a mesh: each host's devices, and the part of one array that each holds."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from meshwright.events import Placed
+from meshwright_service.store import Job, Pace
+
+_MOST_DEVICES = 256
+
+
+@dataclass(frozen=True)
+class Device:
+    place: dict[str, int]
+    """Its index along each axis."""
+    shard: int
+    ranges: str
+    """What it holds of the array, as a NumPy index."""
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    rank: int | None
+    devices: list[Device]
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    shape: list[int]
+    bytes: int
+    axes: list[list[str]]
+    parts: list[int]
+    """How many each dimension is cut into."""
+
+    @property
+    def shards(self) -> int:
+        return math.prod(self.parts)
+
+    @property
+    def columns(self) -> int:
+        """Of a drawing in which the last dimension runs across."""
+        return self.parts[-1] if len(self.parts) > 1 else self.shards
+
+
+@dataclass(frozen=True)
+class Picture:
+    mesh: dict[str, int]
+    hosts: list[Host]
+    hosts_left_out: int
+    names: list[str]
+    split: Split | None
+
+
+def picture(job: Job, placed: Placed | None, paces: Sequence[Pace], array: str) -> Picture | None:
+    """Until workers have placed the job's mesh, devices are drawn in the order of their hosts."""
+    if not job.mesh:
+        return None
+    resources = job.spec["resources"]
+    if placed is None or placed.mesh != job.mesh or len(set(placed.processes)) != resources["hosts"]:
+        count = min(math.prod(job.mesh.values()), _MOST_DEVICES)
+        placed = Placed(job.mesh, [index // resources["devices_per_host"] for index in range(count)], [])
+        paces = []
+    split = None
+    if placed.arrays:
+        chosen = next((each for each in placed.arrays if each["name"] == array), placed.arrays[0])
+        parts = [math.prod(placed.mesh[axis] for axis in axes) for axes in chosen["axes"]]
+        split = Split(chosen["name"], chosen["shape"], chosen["bytes"], chosen["axes"], parts)
+    shown = sorted(set(placed.processes))[: max(_MOST_DEVICES // resources["devices_per_host"], 1)]
+    known = {pace.process: pace for pace in paces}
+    hosts = {
+        process: Host(pace.host, pace.rank, [])
+        if (pace := known.get(process))
+        else Host(f"Host {process}", None, [])
+        for process in shown
+    }
+    places = itertools.product(*map(range, placed.mesh.values()))
+    for process, indices in zip(placed.processes, places, strict=False):
+        if process in hosts:
+            hosts[process].devices.append(
+                _device(dict(zip(placed.mesh, indices, strict=True)), placed.mesh, split)
+            )
+    names = sorted(each["name"] for each in placed.arrays)
+    return Picture(placed.mesh, list(hosts.values()), resources["hosts"] - len(hosts), names, split)
+
+
+def _device(place: dict[str, int], mesh: dict[str, int], split: Split | None) -> Device:
+    shard, ranges = 0, []
+    for size, axes, parts in zip(split.shape, split.axes, split.parts, strict=True) if split else ():
+        index = 0
+        for axis in axes:
+            index = index * mesh[axis] + place[axis]
+        shard = shard * parts + index
+        ranges.append(f"{index * size // parts}:{(index + 1) * size // parts}" if parts > 1 else ":")
+    return Device(place, shard, f"[{', '.join(ranges)}]")

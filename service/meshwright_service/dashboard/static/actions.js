@@ -1,0 +1,56 @@
+// Sends the forms that change something, with the key that signing in with the token left in this browser.
+const KEY = "meshwright_key";
+const NOTES = "meshwright_notes";
+
+const handedOver = document.cookie.match(new RegExp(`(?:^|; )${KEY}=(\\w+)`));
+if (handedOver) {
+  localStorage.setItem(KEY, handedOver[1]);
+  document.cookie = `${KEY}=; Max-Age=0; Path=/`;
+}
+const showRole = () => (document.getElementById("view-only").hidden = KEY in localStorage);
+showRole();
+document.getElementById("sign-out").addEventListener("submit", () => localStorage.removeItem(KEY));
+
+// What the last action had to say, such as that a resume reshapes the schedule.
+const notes = document.getElementById("notes");
+notes.textContent = sessionStorage.getItem(NOTES);
+notes.hidden = !notes.textContent;
+sessionStorage.removeItem(NOTES);
+
+addEventListener("submit", async (event) => {
+  const { target: form, submitter: button } = event;
+  const path = button?.getAttribute("formaction") ?? form.getAttribute("action");
+  if (!path?.startsWith("/actions/")) return;
+  event.preventDefault();
+  if (form.ariaBusy || (button?.dataset.ask && !confirm(button.dataset.ask))) return;
+  const alert = form.querySelector("[role=alert]");
+  const label = button?.textContent;
+  const fields = Object.fromEntries(new FormData(form, button));
+  [alert.hidden, form.ariaBusy] = [true, "true"];
+  if (button?.dataset.busy) button.textContent = button.dataset.busy;
+  const answer = await send(path, fields);
+  form.ariaBusy = null;
+  if (button?.dataset.busy) button.textContent = label;
+  if (answer.error) {
+    [alert.textContent, alert.hidden] = [answer.error, false];
+    alert.scrollIntoView({ block: "nearest" });
+  } else if (answer.location) {
+    sessionStorage.setItem(NOTES, answer.notes.join("\n"));
+    location.assign(answer.location);
+  } else {
+    dispatchEvent(new CustomEvent("acted", { detail: { fields, answer } }));
+  }
+});
+
+async function send(path, fields) {
+  try {
+    const headers = { "X-Meshwright-Key": localStorage.getItem(KEY) ?? "" };
+    const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(fields) });
+    if (response.status === 401) return { error: "You are signed out. Sign in again in another tab, and repeat this." };
+    if (response.status === 403) localStorage.removeItem(KEY);
+    showRole();
+    return await response.json();
+  } catch {
+    return { error: "The service did not answer. Try again." };
+  }
+}

@@ -1,0 +1,119 @@
+// One chart: its lines, the marks of restarts and checkpoints, and dragging across it to zoom.
+const LEAST_DRAG = 8;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const isOrdinary = (value) => value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e15);
+const short = (value) => (isOrdinary(value) ? compact.format(value) : Number(value.toPrecision(3)).toExponential());
+const color = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
+
+export function drawChart(canvas, measure, lines, marks, view, zoom) {
+  const { scale = 1, unit = "" } = measure;
+  const asPoints = (pairs) => pairs.map(([x, y]) => ({ x, y: y === null || (view.isLog && y <= 0) ? NaN : y * scale }));
+  const datasets = lines.flatMap((line) => {
+    const tone = color(`--tone${line.tone}`);
+    const style = { label: line.label, borderColor: tone, backgroundColor: tone, borderWidth: 1.75, borderJoinStyle: "round" };
+    const data = asPoints(line.points);
+    if (line.isEvaluation) return [{ ...style, data, borderDash: [4, 4], borderWidth: 1.25, pointRadius: data.length < 80 ? 3 : 0 }];
+    if (!line.means && !view.smoothing) return [{ ...style, data, pointRadius: data.length === 1 ? 3 : 0 }];
+    // Behind the smooth line stay the steps themselves, or each column's extremes, so no spike is hidden.
+    const smooth = smoothed(line.means ? asPoints(line.means) : data, view.smoothing);
+    return [
+      { ...style, data: smooth, label: `${line.label}, ${view.smoothing ? "smoothed" : "mean"}`, pointRadius: 0 },
+      { ...style, data, borderColor: `${tone}66`, borderWidth: 1, pointRadius: 0 },
+    ];
+  });
+  const axis = { grid: { color: color("--line") }, border: { display: false } };
+  const ticks = { color: color("--quiet"), maxRotation: 0, autoSkipPadding: 16, includeBounds: false };
+  const options = {
+    animation: false,
+    parsing: false,
+    maintainAspectRatio: false,
+    interaction: { mode: "nearestOfEach", intersect: false },
+    scales: {
+      x: { ...axis, type: "linear", bounds: "data", min: view.first, max: view.last, ticks: { ...ticks, precision: 0, maxTicksLimit: 9, callback: (step) => step.toLocaleString("en") } },
+      y: {
+        ...axis,
+        type: view.isLog ? "logarithmic" : "linear",
+        beginAtZero: Boolean(measure.fromZero) && !view.isLog,
+        ticks: { ...ticks, autoSkipPadding: 6, maxTicksLimit: 7, callback: (value) => short(value) + unit },
+      },
+    },
+    plugins: {
+      legend: { display: false },
+      tooltip: {
+        position: "nearest",
+        callbacks: {
+          title: () => "",
+          label: ({ dataset, raw }) => `${dataset.label}: ${short(raw.y)}${unit} at step ${raw.x.toLocaleString("en")}`,
+        },
+      },
+    },
+  };
+  const chart = Chart.getChart(canvas) ?? create(canvas, options, zoom);
+  Object.assign(chart, { options, marks });
+  chart.data.datasets = datasets;
+  chart.update();
+  canvas.ariaLabel = describe(measure.title, unit, asPoints(lines[0].points));
+}
+
+// An exponential mean, corrected for its start as TensorBoard's is.
+function smoothed(points, weight) {
+  let [sum, total] = [0, 0];
+  return points.map(({ x, y }) => {
+    if (Number.isNaN(y)) return { x, y };
+    [sum, total] = [sum * weight + y, total * weight + 1];
+    return { x, y: sum / total };
+  });
+}
+
+function describe(title, unit, points) {
+  const finite = points.filter(({ y }) => !Number.isNaN(y));
+  if (!finite.length) return `${title} by step: nothing to draw`;
+  const at = ({ x, y }) => `${short(y)}${unit} at step ${x.toLocaleString("en")}`;
+  const highest = finite.reduce((high, point) => (point.y > high.y ? point : high));
+  return `${title} by step: from ${at(finite[0])} to ${at(finite.at(-1))}, and highest ${at(highest)}`;
+}
+
+function create(canvas, options, zoom) {
+  const chart = new Chart(canvas, { type: "line", data: { datasets: [] }, options, plugins: [overlay] });
+  const inside = (event) => Math.min(Math.max(event.offsetX, chart.chartArea.left), chart.chartArea.right);
+  const drag = (ends) => Object.assign(chart, { drag: ends }).draw();
+  canvas.addEventListener("pointerdown", (event) => {
+    if (event.button) return;
+    canvas.setPointerCapture(event.pointerId);
+    drag([inside(event), inside(event)]);
+  });
+  canvas.addEventListener("pointermove", (event) => chart.drag && drag([chart.drag[0], inside(event)]));
+  canvas.addEventListener("pointercancel", () => drag(null));
+  canvas.addEventListener("pointerup", () => {
+    const [left, right] = chart.drag?.sort((a, b) => a - b) ?? [0, 0];
+    drag(null);
+    const step = (pixel) => chart.scales.x.getValueForPixel(pixel);
+    if (right - left >= LEAST_DRAG) zoom(Math.max(Math.floor(step(left)), 0), Math.ceil(step(right)));
+  });
+  canvas.addEventListener("dblclick", () => zoom());
+  return chart;
+}
+
+// Lines have their points at different steps, which none of the built-in modes allows for.
+Chart.Interaction.modes.nearestOfEach = (chart, event) =>
+  chart.getSortedVisibleDatasetMetas().flatMap(({ data, index: datasetIndex }) => {
+    const distance = (point) => (point.skip ? Infinity : Math.abs(point.x - event.x) + Math.abs(point.y - event.y) / 50);
+    const element = data.reduce((best, point) => (distance(point) < distance(best) ? point : best), data[0]);
+    return element && distance(element) < 80 ? [{ element, datasetIndex, index: data.indexOf(element) }] : [];
+  });
+
+const overlay = {
+  id: "overlay",
+  beforeDatasetsDraw({ ctx, chartArea: { top, bottom, left, right }, scales: { x }, marks, drag }) {
+    const pixels = (steps) => steps.map((step) => x.getPixelForValue(step)).filter((pixel) => pixel >= left - 1 && pixel <= right + 1);
+    ctx.save();
+    ctx.fillStyle = color("--good");
+    for (const pixel of pixels(marks?.checkpoints ?? [])) ctx.fill(new Path2D(`M${pixel} ${bottom - 8} l5 8 h-10 z`));
+    ctx.strokeStyle = color("--bad");
+    ctx.setLineDash([3, 3]);
+    for (const pixel of pixels(marks?.restarts ?? [])) ctx.stroke(new Path2D(`M${pixel} ${top} V${bottom}`));
+    ctx.fillStyle = `${color("--accent")}22`;
+    if (drag) ctx.fillRect(drag[0], top, drag[1] - drag[0], bottom - top);
+    ctx.restore();
+  },
+};

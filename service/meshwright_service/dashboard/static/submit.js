@@ -1,0 +1,23 @@
+// Only a plan has a button to submit, and a plan lasts only as long as the text that it is for.
+const [text, file, answer] = ["job", "file", "answer"].map((id) => document.getElementById(id));
+const unplanned = answer.firstElementChild;
+const forgetPlan = () => answer.replaceChildren(unplanned);
+
+text.addEventListener("input", forgetPlan);
+document.querySelector("[data-busy]").addEventListener("click", forgetPlan);
+
+file.addEventListener("change", async () => {
+  if (!file.files.length) return;
+  // The service refuses a file that is too large, so there is no need to read all of one.
+  const bytes = new Uint8Array(await file.files[0].slice(0, 2 ** 20).arrayBuffer());
+  const encoding = { 255: "utf-16le", 254: "utf-16be" }[bytes[0]] ?? "utf-8";
+  text.value = new TextDecoder(encoding).decode(bytes);
+  file.value = "";
+  forgetPlan();
+});
+
+addEventListener("acted", ({ detail }) => {
+  if (detail.fields.job !== text.value) return;
+  answer.innerHTML = detail.answer.html; // The service has escaped all that is the user's.
+  answer.scrollIntoView({ block: "nearest" });
+});

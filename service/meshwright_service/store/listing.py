@@ -1,0 +1,57 @@
+"""The lists that both the store and its reports give."""
+
+import sqlite3
+from collections.abc import Collection
+
+from meshwright.events import Step
+from meshwright_service.store import rows
+from meshwright_service.store.records import Job, State, StoredCheckpoint
+
+# Without statistics SQLite prefers the primary key to these indexes, and reads all of a job's rows.
+METRICS = "metrics INDEXED BY metrics_by_step"
+EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
+
+
+def page(
+    database: sqlite3.Connection,
+    before: int | None,
+    limit: int,
+    text: str = "",
+    states: Collection[State] = (),
+) -> tuple[list[Job], int | None]:
+    """Jobs from the newest down, and the `before` of the next page if there is one.
+
+    They have only what a list shows: no plan, no task's metrics, and a few keys of the spec.
+    Each word of `text` must be in the job's name or id.
+    """
+    words = text.casefold().split()
+    conditions = ["instr(folded(id || ' ' || json_extract(outline, '$[0].name')), ?)"] * len(words)
+    if states:
+        conditions.append(f"+state IN ({', '.join('?' * len(states))})")
+    newest = "job = jobs.number AND hidden = 0 ORDER BY step DESC LIMIT 1"
+    query = f"""
+        SELECT {rows.LISTED_COLUMNS},
+            (SELECT ifnull(loss, 'nan') FROM {METRICS} WHERE {newest}) AS loss,
+            (SELECT ifnull(eval_loss, 'nan') FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}) AS eval_loss
+        FROM jobs WHERE {" AND ".join([*conditions, "number < ?"])} ORDER BY number DESC LIMIT ?
+    """
+    found = database.execute(query, (*words, *states, before or 2**63 - 1, limit + 1)).fetchall()
+    following = found[limit - 1]["number"] if len(found) > limit else None
+    return [rows.listed_job_of(row) for row in found[:limit]], following
+
+
+def number_of(database: sqlite3.Connection, job_id: str) -> int:
+    """0, which has no rows, for a job that is not there."""
+    row = database.execute("SELECT number FROM jobs WHERE id = ?", (job_id,)).fetchone()
+    return row[0] if row else 0
+
+
+def steps(database: sqlite3.Connection, job: int, after: int, limit: int) -> list[Step]:
+    query = f"SELECT * FROM {METRICS} WHERE job = ? AND hidden = 0 AND step > ? ORDER BY step LIMIT ?"
+    return [rows.step_of(row) for row in database.execute(query, (job, after, limit))]
+
+
+def checkpoints(database: sqlite3.Connection, job: int) -> list[StoredCheckpoint]:
+    """Those that the job's workers reported and have not removed, oldest first."""
+    query = "SELECT step, path, bytes FROM checkpoints WHERE job = ? ORDER BY step"
+    return [StoredCheckpoint(*row) for row in database.execute(query, (job,))]

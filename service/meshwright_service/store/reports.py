@@ -1,0 +1,122 @@
+"""The long reads of the dashboard and of Prometheus. They have a connection and a thread of their own."""
+
+import asyncio
+import concurrent.futures
+import sqlite3
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+from meshwright.events import Output, Placed, Step
+from meshwright_service.store import listing, rows, summaries
+from meshwright_service.store.attempts import Attempt, Pace, attempts_of, paces_of, placement_of
+from meshwright_service.store.history import Entry
+from meshwright_service.store.records import Job, State, StoredCheckpoint
+from meshwright_service.store.volume import EVERY_RANK
+
+_Result = TypeVar("_Result")
+
+
+class Snapshot:
+    """The store at one moment. A job that is not there has no rows."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def page(
+        self, before: int | None, limit: int, text: str, states: Collection[State]
+    ) -> tuple[list[Job], int | None]:
+        return listing.page(self._database, before, limit, text, states)
+
+    def counts(self) -> dict[State, int]:
+        found = dict(self._query("SELECT state, count(*) FROM jobs GROUP BY state"))
+        return {state: found.get(state, 0) for state in State}
+
+    def failures(self, since: float) -> list[tuple[str, str, str]]:
+        """The id, name and reason code of each job that has failed since then, and is still failed."""
+        query = """
+            SELECT id, json_extract(outline, '$[0].name'), reason_code FROM jobs WHERE state = 'failed' AND (
+                SELECT time FROM events INDEXED BY events_by_kind
+                WHERE job = number AND kind = 'state' ORDER BY cursor DESC LIMIT 1
+            ) > ?
+        """
+        return [tuple(row) for row in self._query(query, since)]
+
+    def version(self, job_id: str) -> int:
+        """It rises with each step, checkpoint and change of state."""
+        newest = "ifnull((SELECT max(cursor) FROM {} WHERE job = ?), 0)"
+        query = f"SELECT max({newest.format('metrics')}, {newest.format('events')})"
+        return self._query(query, *[self._number(job_id)] * 2).fetchone()[0]
+
+    def events(self, job_id: str, kind: str, last: int = -1) -> list[Entry]:
+        """All of one kind, or the `last` few, in order."""
+        query = (
+            "SELECT * FROM events INDEXED BY events_by_kind WHERE job = ? AND kind = ? ORDER BY cursor DESC"
+        )
+        found = self._query(f"{query} LIMIT ?", self._number(job_id), kind, last).fetchall()
+        return [rows.entry_of(row, rows.event_of(row)) for row in reversed(found)]
+
+    def last_steps(self, job_id: str, count: int) -> list[Entry]:
+        query = f"SELECT * FROM {listing.METRICS} WHERE job = ? AND hidden = 0 ORDER BY step DESC LIMIT ?"
+        found = self._query(query, self._number(job_id), count).fetchall()
+        return [rows.entry_of(row, rows.step_of(row)) for row in reversed(found)]
+
+    def steps(self, job_id: str, after: int, limit: int) -> list[Step]:
+        return listing.steps(self._database, self._number(job_id), after, limit)
+
+    def blocks(self, job_id: str, first: int, last: int) -> list[summaries.Block]:
+        return summaries.blocks(self._database, self._number(job_id), first, last)
+
+    def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
+        return listing.checkpoints(self._database, self._number(job_id))
+
+    def attempts(self, job_id: str) -> list[Attempt]:
+        return attempts_of(self._database, self._number(job_id))
+
+    def paces(self, job_id: str) -> list[Pace]:
+        return paces_of(self._database, self._number(job_id))
+
+    def placement(self, job_id: str) -> Placed | None:
+        return placement_of(self._database, self._number(job_id))
+
+    def log(self, job_id: str, rank: int | None, text: str, before: int | None, limit: int) -> list[Entry]:
+        """The last lines before that cursor which hold `text`, in any case."""
+        query = "SELECT * FROM logs WHERE job = ? AND cursor < ?"
+        values: list[object] = [self._number(job_id), before or 2**63 - 1]
+        if rank is not None:
+            query, values = f"{query} AND rank IN (?, {EVERY_RANK})", [*values, rank]
+        if text:
+            # SQLite folds only ASCII, and does that many times faster.
+            fold = "lower" if text.isascii() else "folded"
+            query, values = f"{query} AND instr({fold}(text), ?)", [*values, text.casefold()]
+        found = self._query(f"{query} ORDER BY cursor DESC LIMIT ?", *values, limit).fetchall()
+        return [rows.entry_of(row, Output(row["text"]), row["rank"]) for row in reversed(found)]
+
+    def _number(self, job_id: str) -> int:
+        return listing.number_of(self._database, job_id)
+
+    def _query(self, statement: str, *values: object) -> sqlite3.Cursor:
+        return self._database.execute(statement, values)
+
+
+class Reports:
+    def __init__(self, path: Path) -> None:
+        self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+        self._database.execute("PRAGMA query_only = ON")
+        self._database.row_factory = sqlite3.Row
+        self._database.create_function("folded", 1, str.casefold, deterministic=True)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "reports")
+
+    async def read(self, work: Callable[[Snapshot], _Result]) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._read, work)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._database.close()
+
+    def _read(self, work: Callable[[Snapshot], _Result]) -> _Result:
+        self._database.execute("BEGIN")
+        try:
+            return work(Snapshot(self._database))
+        finally:
+            self._database.rollback()
