@@ -52,6 +52,7 @@ bench: $(VENV)/.installed-dev .venv-torch/.installed-torch
 	$(BIN)/python -m benchmarks.data_speed
 	$(BIN)/python -m benchmarks.flipped_bits
 	$(BIN)/python -m benchmarks.service_scale
+	$(BIN)/python -m benchmarks.service_scale.pages
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.chaos.elastic
 	$(INSTALL) "ray[train]"

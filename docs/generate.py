@@ -1,57 +1,23 @@
-"""Writes the tables of keys in job-file.md from the schema. With --check, fails if they are stale."""
+"""Writes the ends of the reference pages from the code. With --check, fails if they are stale."""
 
-import json
 import sys
-import typing
-from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import BaseModel
-from pydantic.fields import FieldInfo
+from generated import api, commands, job_keys, metrics
 
-from meshwright.hardware import CHIPS
-from meshwright.spec import JobSpec
-from meshwright.spec.loading import section_in
-
-PAGE = Path(__file__).with_name("job-file.md")
 MARKER = "<!-- `make generate` writes all that follows. -->\n"
-
-
-def tables(section: type[BaseModel], path: str = "") -> Iterator[str]:
-    yield f"\n### {f'`{path[:-1]}`' if path else 'Top level'}\n\n{section.__doc__}\n\n"
-    yield "| key | default | meaning |\n|---|---|---|\n"
-    nested = {}
-    for name, field in section.model_fields.items():
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        if (inner := section_in(field.annotation)) and f"{path}{name}" != "data.eval":  # As `data.train`.
-            nested[name] = inner
-        if field.description:
-            yield f"| `{name}` | {_default(field)} | {field.description}{_choices(name, kinds)} |\n"
-    for name, kind in nested.items():
-        yield from tables(kind, f"{path}{name}.")
-
-
-def _default(field: FieldInfo) -> str:
-    if field.is_required():
-        return "required"
-    if field.default_factory or field.default is None:
-        return ""
-    return "`" + json.dumps(field.default).strip('"') + "`"
-
-
-def _choices(name: str, kinds: tuple[object, ...]) -> str:
-    literals = [kind for kind in kinds if typing.get_origin(kind) is typing.Literal]
-    values = list(CHIPS) if name == "accelerator" else [v for kind in literals for v in typing.get_args(kind)]
-    return " One of " + ", ".join(f"`{value}`" for value in values) + "." if len(values) > 1 else ""
+PAGES = {"job-file.md": job_keys, "commands.md": commands, "api.md": api, "monitoring.md": metrics}
 
 
 def main() -> None:
-    present = PAGE.read_text(encoding="utf-8")
-    wanted = present[: present.index(MARKER)] + MARKER + "".join(tables(JobSpec))
-    if "--check" not in sys.argv:
-        PAGE.write_text(wanted, encoding="utf-8")
-    elif present != wanted:
-        sys.exit(f"{PAGE} is stale. Run `make generate`.")
+    for name, module in PAGES.items():
+        page = Path(__file__).with_name(name)
+        present = page.read_text(encoding="utf-8")
+        wanted = present[: present.index(MARKER)] + MARKER + "".join(module.parts())
+        if "--check" not in sys.argv:
+            page.write_text(wanted, encoding="utf-8")
+        elif present != wanted:
+            sys.exit(f"{page} is stale. Run `make generate`.")
 
 
 if __name__ == "__main__":

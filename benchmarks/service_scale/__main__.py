@@ -3,9 +3,7 @@
 import argparse
 import contextlib
 import multiprocessing
-import os
 import secrets
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +16,7 @@ import grpc
 import numpy as np
 
 from benchmarks.service_scale import history, watchers
+from benchmarks.service_scale.launching import serving
 from meshwright_protos.v1 import jobs_pb2 as pb
 from meshwright_protos.v1.jobs_pb2_grpc import JobsStub
 
@@ -42,32 +41,13 @@ def main() -> None:
             history.fill(Path(scratch, str(jobs)), jobs, arguments.rows)
         for jobs in SIZES * arguments.rounds:
             with (
-                _service(Path(scratch, str(jobs)), token, arguments.rows) as address,
+                serving(Path(scratch, str(jobs)), token, arguments.rows) as (address, _),
                 _watchers(address, token, arguments.rows) as watching,
             ):
                 _measure(address, token, watching, arguments.seconds, samples[jobs])
     print(f"{arguments.rows:,} rows; {LIVE} live watchers, {REPLAYING} replaying, 1 that has stopped reading")
     if failures := _report(samples):
         sys.exit("\n".join(failures))
-
-
-@contextlib.contextmanager
-def _service(store: Path, token: str, rows: int) -> Iterator[str]:
-    with tempfile.TemporaryDirectory(dir=store.parent) as home:
-        Path(home, "store.sqlite").write_bytes(store.read_bytes())
-        os.sync()  # Or the service's first commits would wait for the copy to reach the disk.
-        command = [sys.executable, "-m", f"{__package__}.service", "serve", "--port=0", "--dashboard-port=0"]
-        variables = {
-            **os.environ,
-            "MESHWRIGHT_HOME": home,
-            "MESHWRIGHT_TOKEN": token,
-            "FIRST_STEP": str(rows),
-        }
-        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                yield next(line for line in process.stdout or () if line.startswith("Serving on")).split()[-1]
-            finally:
-                process.kill()
 
 
 @contextlib.contextmanager

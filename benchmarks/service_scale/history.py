@@ -7,10 +7,11 @@ from pathlib import Path
 
 from meshwright.events import Saved, Started, Step
 from meshwright.spec import JobPlan, parse_job, resolve, resolve_resources
-from meshwright_service.store import Job, Recovery, State, Store, Update
+from meshwright_service.store import Job, Recovery, State, Store, Update, listing, summaries
 
 BUSY_JOB = "busy"
 QUEUED_JOBS = 10
+SPIKE = 12
 
 _REQUEST = {
     "name": "sweep",
@@ -45,7 +46,11 @@ _PLAN = {
 
 
 def step(number: int) -> Step:
-    return Step(number, 1 / number, 1e-3, 0.5, 1e4, mfu=0.4)
+    return Step(number, 2 + 8 / number**0.2, 1e-3, 0.5, 1e4, 0.4, step_seconds=0.1, memory_bytes=2**32)
+
+
+def spike_step(rows: int) -> int:
+    return rows * 2 // 3
 
 
 def fill(path: Path, jobs: int, rows: int) -> None:
@@ -65,10 +70,13 @@ def fill(path: Path, jobs: int, rows: int) -> None:
             store.create(Update(dataclasses.replace(job, id=f"q{number}", state=State.QUEUED), 1.0))
     with contextlib.closing(sqlite3.connect(path)) as database, database:
         # The rows that `Store.save` would write for `step`, many times faster.
+        database.create_function("loss", 1, lambda n: SPIKE if n == spike_step(rows) else step(n).loss)
         database.execute(
             "WITH RECURSIVE steps(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM steps WHERE n < ?) "
-            "INSERT INTO metrics SELECT number, n, 1.0, 1, n, 1.0 / n, 1e-3, 0.5, 1e4, 0.4, NULL, 0, '{}', 0 "
-            "FROM jobs CROSS JOIN steps WHERE id = ?",
+            "INSERT INTO metrics SELECT number, n, 1.0, 1, n, loss(n), 1e-3, 0.5, 1e4, 0.4, NULL, 0, '{}', "
+            "0, 0.1, 4294967296 FROM jobs CROSS JOIN steps WHERE id = ?",
             (rows, BUSY_JOB),
         )
         database.execute("UPDATE jobs SET cursor = ? WHERE id = ?", (rows, BUSY_JOB))
+        database.row_factory = sqlite3.Row
+        summaries.extend(database, listing.number_of(database, BUSY_JOB))

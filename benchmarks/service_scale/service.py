@@ -4,11 +4,12 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from unittest import mock
 
 from benchmarks.service_scale.history import step
 from meshwright.events import Event, Progress, Started
+from meshwright.launch.profiles import ProfileError
 from meshwright_service.cli import main, serve
 from meshwright_service.cluster import Capacity, Node, Record, Sighting, Wish, Work
 from meshwright_service.store import Gang
@@ -43,6 +44,9 @@ class Stepping:
 
     def ask_for(self, wishes: Sequence[Wish]) -> None:
         """There is no autoscaler."""
+
+    def profile(self, gang: Gang, rank: int, seconds: float) -> AsyncIterator[bytes]:
+        raise ProfileError("There is no worker.")
 
     def check(self) -> None:
         """It cannot be lost."""

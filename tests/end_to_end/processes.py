@@ -74,6 +74,7 @@ class Serve:
 
     def __enter__(self):
         try:
+            self.dashboard = next(x for x in self.process.stdout if x.startswith("Dashboard:")).split()[-1]
             line = next(line for line in self.process.stdout if line.startswith("Serving on"))
         except BaseException:
             self.process.kill()

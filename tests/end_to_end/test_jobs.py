@@ -1,6 +1,8 @@
 """Jobs on one shared service with an embedded Ray."""
 
+import gzip
 import hashlib
+import json
 import os
 import signal
 import subprocess
@@ -9,11 +11,13 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from jax.profiler import ProfileData
 
 from meshwright_client import JobError
 from tests.end_to_end.processes import Serve, agent_of, survivors, tiny_job, wait_past, write_job
 from tests.service.command_line import COMMAND, meshwright, objects, one_line
 from tests.service.fakes import document, wait_for, write_files
+from tests.trainer.worker.test_tensorboard import scalars
 
 pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("shared-service")]
 
@@ -41,6 +45,8 @@ def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
     job = serve.client.job(job["id"])
     assert (job.status().state, job.status().mesh) == ("succeeded", {"data": 1, "fsdp": 2, "tensor": 1})
     assert [checkpoint.step for checkpoint in job.checkpoints()] == [60]
+    logged = scalars(serve.home / "checkpoints" / job.id / "tensorboard")
+    assert logged == [(step["step"], step["loss"]) for step in steps]
     job.delete(checkpoints=True)
     assert list((serve.home / "checkpoints").glob(job.id)) == []
 
@@ -232,3 +238,37 @@ def test_run_shows_its_dashboard_and_on_ctrl_c_saves_and_leaves_no_process(tmp_p
     (manifest,) = tmp_path.glob("checkpoints/*/*/*/manifest.json")
     assert f"stopped at step {int(manifest.parent.name.removeprefix('step-'))} " in output
     assert f"--set checkpoint.directory={manifest.parents[2]}" in output
+
+
+@pytest.mark.slow
+def test_a_rank_with_slow_input_is_named_and_profiled_while_the_job_goes_on(serve, tmp_path):
+    source = """
+        import time, jax, jax.numpy as jnp, meshwright as mw
+
+        def batch(rows):
+            time.sleep(0.2 * jax.process_index())
+            return rows.astype("float32")
+
+        def build():
+            def loss(weight, x, keys):
+                return mw.Loss(jnp.sum((weight["w"] - jnp.sin(x)) ** 2), len(x))
+
+            return mw.Task(init=lambda key: {"w": jnp.ones(())}, loss=loss, batch=batch)
+    """
+    job = document(task={"entry": "slow:build"}, code=write_files(tmp_path, {"slow.py": source}))
+    job = serve.client.submit(job | {key: tiny_job()[key] for key in ("training", "resources")})
+    before = wait_past(job, 30).step
+    token = {"authorization": f"Bearer {(serve.home / 'view-token').read_text().strip()}"}
+    wait_for(lambda: "rank 1 is slow" in httpx.get(serve.dashboard, headers=token, trust_env=False).text)
+
+    command = ["profile", job.id, "--rank", 1, "--out", tmp_path / "logs", "--json"]
+    (written,) = objects(meshwright(*command, MESHWRIGHT_HOME=serve.home))
+
+    (planes,) = Path(written["logdir"]).glob("plugins/profile/*/*.xplane.pb")
+    events = [
+        e for plane in ProfileData.from_file(str(planes)).planes for line in plane.lines for e in line.events
+    ]
+    steps = sorted(int(dict(event.stats)["step_num"]) for event in events if event.name == "train")
+    assert before < steps[0] < steps[-1] <= wait_past(job, steps[-1]).step
+    trace = json.loads(gzip.decompress(Path(written["perfetto"]).read_bytes()))
+    assert str(steps[0]) in {event.get("args", {}).get("step_num") for event in trace["traceEvents"]}

@@ -58,7 +58,10 @@ def test_a_wheel_runs_a_job_from_outside_the_checkout(tmp_path):
         assert run(python, "-c", f"import {name}; print({name}.__file__)", **outside).stdout.startswith(
             str(packages)
         )
-    for data in ("meshwright_service/dashboard/templates/job.html", "meshwright_protos/v1/job.schema.json"):
+    for data in (
+        "meshwright_service/dashboard/templates/job/overview.html",
+        "meshwright_protos/v1/job.schema.json",
+    ):
         assert (packages / data).exists()
     result = run(
         python.with_name("meshwright"), "run", write_job(tmp_path, tiny_job(steps=5)), "--json", **outside

@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 
-from meshwright_service.store import Store
-from tests.service.fakes import serving
+from meshwright.spec import parse_job
+from meshwright_service.store import Job, Store, Update
+from tests.service.fakes import document, serving
 from tests.service.world import World
 
 
@@ -16,3 +19,11 @@ def world(tmp_path):
     store = Store(tmp_path / "store")
     yield World(store)
     store.close()
+
+
+@pytest.fixture
+def store(tmp_path):
+    with contextlib.closing(Store(tmp_path / "store")) as store:
+        spec = parse_job(document()).document()
+        store.create(Update(Job("j", document(), spec, "/checkpoints", 1.0, 1.0), 1.0))
+        yield store

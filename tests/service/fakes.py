@@ -152,6 +152,13 @@ class FakeCluster:
     def keep_only(self, names):
         self.gangs = {name: fake for name, fake in self.gangs.items() if name in names}
 
+    async def profile(self, gang, rank, seconds):
+        self.profiled = (rank, seconds)
+        if isinstance(self.profile_pieces, Exception):
+            raise self.profile_pieces
+        for piece in self.profile_pieces:
+            yield piece
+
     def ask_for(self, wishes):
         self.wishes = list(wishes)
 

@@ -161,7 +161,8 @@ def test_a_tasks_metrics_reach_every_view(served):
     lines = command(served, "watch", job.id).stdout
     assert ("accuracy 0.75  eval_accuracy 0.625" in lines, "nan" in lines) == (True, False)
     assert "<dd>0.625</dd>" in page(served, f"jobs/{job.id}").text
-    assert page(served, f"jobs/{job.id}/curve").json()["changes"][-1]["metrics"] == last["metrics"]
+    series = page(served, f"jobs/{job.id}/curves").json()["series"]
+    assert {name: series[f"metrics.{name}"]["points"][-1][1] for name in own} == last["metrics"]
 
 
 def test_slow_installs_do_not_keep_another_job_from_preparing(served):

@@ -5,18 +5,9 @@ import sqlite3
 import pytest
 
 from meshwright.events import Notice, Output, Saved, Started
-from meshwright.spec import parse_job
-from meshwright_service.store import Gang, Job, Order, Rank, Store, StoreError, Update, database, volume
+from meshwright_service.store import Gang, Order, Rank, Store, StoreError, Update, database, volume
 from meshwright_service.store.migrations import MIGRATIONS
-from tests.service.fakes import document, step
-
-
-@pytest.fixture
-def store(tmp_path):
-    with contextlib.closing(Store(tmp_path / "store")) as store:
-        spec = parse_job(document()).document()
-        store.create(Update(Job("j", document(), spec, "/checkpoints", 1.0, 1.0), 1.0))
-        yield store
+from tests.service.fakes import step
 
 
 def add(store, *events, **fields):

@@ -65,13 +65,18 @@ def plan(
 def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="For gRPC. 0 takes a free one.")] = 7450,
-    dashboard_port: Annotated[int, Option(min=0, max=65535, help="For the dashboard.")] = 7451,
+    dashboard_port: Annotated[
+        int, Option(min=0, max=65535, help="For the dashboard. 0 takes a free one.")
+    ] = 7451,
     ray_address: Annotated[
         str | None, Option(metavar="HOST:PORT", help="A Ray cluster's head, or auto. Default: embed one.")
     ] = None,
     cpu_hosts: Annotated[
         int | None,
-        Option(metavar="N", help="How many cpu hosts the embedded Ray offers. Default: one a core."),
+        Option(
+            metavar="N",
+            help="How many cpu hosts the embedded Ray offers. Default: one a core, and at least 2.",
+        ),
     ] = None,
     storage: Annotated[
         str | None,

@@ -61,7 +61,8 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         drawn = await jobs.reports.read(
             lambda snapshot: picture(job, snapshot.placement(job.id), snapshot.paces(job.id), array)
         )
-        return page("job/mesh.html", job=job, picture=drawn)
+        last = jobs.metrics(job.id, job.logged_step - 1, 1)
+        return page("job/mesh.html", job=job, picture=drawn, measured=last and last[0].memory_bytes)
 
     @app.get("/jobs/{job_id}/checkpoints")
     async def checkpoints(job_id: str) -> Response:

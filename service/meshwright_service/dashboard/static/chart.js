@@ -1,5 +1,6 @@
 // One chart: its lines, the marks of restarts and checkpoints, and dragging across it to zoom.
 const LEAST_DRAG = 8;
+Chart.defaults.font.family = "system-ui, sans-serif";
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
 const isOrdinary = (value) => value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e15);
 const short = (value) => (isOrdinary(value) ? compact.format(value) : Number(value.toPrecision(3)).toExponential());
@@ -29,7 +30,14 @@ export function drawChart(canvas, measure, lines, marks, view, zoom) {
     maintainAspectRatio: false,
     interaction: { mode: "nearestOfEach", intersect: false },
     scales: {
-      x: { ...axis, type: "linear", bounds: "data", min: view.first, max: view.last, ticks: { ...ticks, precision: 0, maxTicksLimit: 9, callback: (step) => step.toLocaleString("en") } },
+      x: {
+        ...axis,
+        type: "linear",
+        min: view.first,
+        max: view.last,
+        afterBuildTicks: roundTicks,
+        ticks: { ...ticks, callback: (step) => step.toLocaleString("en") },
+      },
       y: {
         ...axis,
         type: view.isLog ? "logarithmic" : "linear",
@@ -53,6 +61,15 @@ export function drawChart(canvas, measure, lines, marks, view, zoom) {
   chart.data.datasets = datasets;
   chart.update();
   canvas.ariaLabel = describe(measure.title, unit, asPoints(lines[0].points));
+}
+
+// Chart.js would count from the first step shown, which is seldom a round one.
+function roundTicks(scale) {
+  const least = Math.max((scale.max - scale.min) / Math.max(scale.chart.width / 110, 3), 1);
+  const size = [1, 2, 5, 10].map((each) => each * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
+  const first = Math.ceil(scale.min / size);
+  const length = Math.floor(scale.max / size) - first + 1;
+  scale.ticks = Array.from({ length }, (_, index) => ({ value: (first + index) * size }));
 }
 
 // An exponential mean, corrected for its start as TensorBoard's is.

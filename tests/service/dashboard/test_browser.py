@@ -1,0 +1,133 @@
+"""In Chromium, with workers that say what the test tells them to."""
+
+import math
+
+import pytest
+from playwright.sync_api import expect
+
+from meshwright.events import Exited, Failed, Output, Saved, Started
+from meshwright_service.dashboard import viewing_key
+from tests.browsers import lines, signed_in, wait_until
+from tests.service.dashboard.test_pages import MARKUP, TABS
+from tests.service.fakes import TOKEN, step
+
+pytestmark = pytest.mark.system
+
+# How far down the plot, from 0 to 1, the first bluish pixel is at a step.
+HEIGHT_OF_LINE = """(canvas, step) => {
+  const { scales, chartArea: { top, height }, ctx } = Chart.getChart(canvas);
+  const { data } = ctx.getImageData(scales.x.getPixelForValue(step) - 1, top, 3, height);
+  const index = data.findIndex((red, i) => i % 4 === 0 && data[i + 3] > 30 && data[i + 2] > red + 60);
+  return index / data.length;
+}"""
+
+
+@pytest.fixture
+def page(served):
+    with signed_in(served.ports.dashboard_url, TOKEN) as page:
+        yield page
+
+
+def test_the_curve_grows_and_goes_back_with_the_job_and_markup_stays_text(served, page):
+    job, gang = served.start(name=MARKUP)
+    page.get_by_role("link", name=MARKUP).click()
+    gang.emit(Started(0), step(1, 5), step(2, 4), Saved(2, "/the/path", 10, [2]))
+    wait_until(page, lambda: lines(page)["training"] == {1: 5, 2: 4})
+    gang.emit(step(3, 3, metrics={MARKUP: 0.25, f"eval_{MARKUP}": 0.5}), Output(MARKUP))
+    assert lines(page, MARKUP) == {"training": {3: 0.25}, "evaluation": {3: 0.5}}
+    gang.finish(3, stopped=True)
+    expect(page.locator("#summary")).to_contain_text("starting")
+    served.gang(job).emit(Started(2))
+    wait_until(page, lambda: lines(page)["training"] == {1: 5, 2: 4})
+    marks = page.get_by_role("img", name="Loss by step").evaluate("canvas => Chart.getChart(canvas).marks")
+    assert (marks["restarts"], marks["checkpoints"]) == ([2], [2])
+
+    page.get_by_role("link", name="Logs").click()
+    expect(page.locator("#log span")).to_have_text(MARKUP)
+    served.gang(job).emit(step(3, math.nan), Failed("user_error", MARKUP), Exited(1))
+    expect(page.locator("#summary .reason.failed")).to_contain_text(MARKUP)
+    assert page.locator("main img").count() == 0
+
+
+def test_a_spike_of_one_step_shows_and_zooming_finds_the_steps_around_it(served, page):
+    job, gang = served.start(training={"steps": 9000})
+    gang.emit(Started(0), *(step(number, 8.0 if number == 4321 else 2.0) for number in range(1, 6001)))
+    page.goto(f"{served.ports.dashboard_url}jobs/{job.id}")
+    chart = page.get_by_role("img", name="to 2 at step 5,985, and highest 8 at step 4,321")
+    page.get_by_label("Smoothing").fill("0.99")
+    wait_until(page, lambda: "training, smoothed" in lines(page))
+    assert chart.evaluate(HEIGHT_OF_LINE, 4321) < 0.1 < 0.9 < chart.evaluate(HEIGHT_OF_LINE, 1000)
+    assert len(lines(page)["training"]) < 1300
+
+    box = chart.bounding_box()
+    for step_number, action in ((4000, page.mouse.down), (4600, page.mouse.up)):
+        x = chart.evaluate("(c, step) => Chart.getChart(c).scales.x.getPixelForValue(step)", step_number)
+        page.mouse.move(box["x"] + x, box["y"] + 50)
+        action()
+    wait_until(page, lambda: {4320, 4321, 4322} < lines(page)["training"].keys())
+    page.get_by_label("Log scale").check()
+    page.reload()
+    assert 3980 < min(lines(page)["training"]) < 4020
+    assert page.locator("canvas").first.evaluate("c => Chart.getChart(c).scales.y.type") == "logarithmic"
+    page.get_by_role("button", name="Show all").click()
+    wait_until(page, lambda: min(lines(page)["training"]) == 1)
+
+
+def test_the_keyboard_alone_searches_compares_and_stops_while_the_page_changes(served, page):
+    def tab_to(locator):
+        expect(locator).to_be_visible()
+        for _ in range(40):
+            if locator.evaluate("element => element === document.activeElement"):
+                return
+            page.keyboard.press("Tab")
+        raise AssertionError("Tab never got there")
+
+    served.finished(name="other")
+    served.finished(name="run one")
+    job, gang = served.start(name="run two")
+    tab_to(page.get_by_role("searchbox"))
+    page.keyboard.type("run")
+    expect(page.locator("#jobs tbody tr")).to_have_count(2)
+    for name in ("run two", "run one"):
+        tab_to(box := page.get_by_label(f"Compare {name}"))
+        page.keyboard.press("Space")
+    served.finished(name="run three")
+    gang.emit(Started(0), step(7))
+    expect(page.locator("#jobs")).to_contain_text("run three")
+    expect(page.locator("#jobs")).to_contain_text("7 / 10")
+    assert box.evaluate("element => element === document.activeElement && element.checked")
+    tab_to(page.get_by_role("button", name="Compare"))
+    page.keyboard.press("Enter")
+    tab_to(page.get_by_role("link", name="run two"))
+    assert page.locator("#compared tbody tr").count() == 2
+    page.keyboard.press("Enter")
+    tab_to(page.get_by_role("button", name="Stop"))
+    page.keyboard.press("Enter")
+    wait_until(page, lambda: job.status().state == "stopping")
+
+
+def test_no_page_is_wider_than_a_phone_and_dark_is_dark(served):
+    job = served.finished(Started(0), step(1), Output("x" * 500), Saved(1, "/y" * 99, 1, [1]), name="n" * 80)
+    paths = ["", "queue", "cluster", "submit", f"compare?job={job.id}&job={served.start()[0].id}"]
+    options = {"viewport": {"width": 360, "height": 640}, "color_scheme": "dark"}
+    with signed_in(served.ports.dashboard_url, TOKEN, **options) as page:
+        for path in paths + [f"jobs/{job.id}{tab}" for tab in TABS]:
+            page.goto(served.ports.dashboard_url + path, wait_until="load")
+            assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"
+
+
+def test_a_viewer_is_told_to_sign_in_and_can_then_act(served):
+    job, _ = served.start()
+    with signed_in(served.ports.dashboard_url, viewing_key(TOKEN)) as page:
+        page.get_by_role("link", name="tiny").click()
+        page.get_by_role("button", name="Stop").click()
+        expect(page.get_by_role("alert")).to_contain_text("may only look")
+        assert "403" in page.problems.pop()
+        page.get_by_role("link", name="sign in").click()
+        page.get_by_label("Token").fill(TOKEN)
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="tiny").click()
+        assert page.evaluate("document.cookie") == ""
+        page.get_by_role("button", name="Stop").click()
+        wait_until(page, lambda: job.status().state == "stopping")

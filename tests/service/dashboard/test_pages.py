@@ -1,0 +1,222 @@
+import csv
+import html
+import json
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from meshwright.events import Exited, Failed, Output, Placed, Planned, Progress, Saved, Started
+from meshwright.training.placing import placement
+from meshwright_service.dashboard.mesh_picture import picture
+from meshwright_service.store import Job
+from tests.service.fakes import document, gpu_node, plan, step, wait_for
+from tests.trainer.jobs import program_for, tiny_job
+
+MARKUP = "\"'><img src=x onerror=alert(1)>"
+TABS = ("", "/time", "/logs", "/mesh", "/checkpoints", "/spec")
+
+
+def text(response):
+    assert response.status_code == 200, response.text
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def names(owner, **query):
+    return re.findall(r'aria-label="Compare (.*?)"', html.unescape(owner.get("/", params=query).text))
+
+
+def test_markup_stays_text_on_every_page(served, owner):
+    job = served.client.submit(document(name=MARKUP, environment={"variables": {"A": MARKUP}}))
+    preparing = served.gang(job, "prepare")
+    preparing.emit(Planned(plan(notes=[MARKUP], memory={MARKUP: 1})))
+    preparing.prepare()
+    array = {"name": MARKUP, "shape": [4], "bytes": 16, "axes": [[]]}
+    served.gang(job).emit(
+        Placed({"data": 1, "fsdp": 1, "tensor": 1}, [0], [array]),
+        Started(0),
+        Output(MARKUP),
+        Saved(1, MARKUP, 1, [1]),
+    )
+    wait_for(job.checkpoints)
+    waiting = served.client.submit(document(name=MARKUP, resources={"hosts": 8}))
+    served.gang(waiting, "prepare").prepare()
+    wait_for(lambda: waiting.status().state == "queued")
+    pages = [
+        owner.get(path) for path in ("/", "/queue", "/cluster", f"/compare?job={job.id}&job={waiting.id}")
+    ]
+    served.gang(job).emit(Failed("user_error", MARKUP, MARKUP), Exited(1))
+    job.wait(60)
+    pages += [owner.get(f"/jobs/{job.id}{tab}", params={"q": MARKUP, "array": MARKUP}) for tab in TABS]
+    pages += [owner.get("/", params={"q": MARKUP}), owner.get("/compare", params={"job": MARKUP})]
+    for page in pages:
+        assert "&lt;img src=x" in page.text, page.url
+        assert "<img src=x" not in page.text, page.url
+
+
+@pytest.mark.parametrize(
+    "sections", [{}, {"script": {"entry": "mine:main"}}, {"task": {"entry": "mine:task"}}]
+)
+def test_every_page_of_a_job_opens_before_it_is_prepared(served, owner, sections):
+    job = served.client.submit(document(**sections))
+    for tab in TABS:
+        assert "preparing" in text(owner.get(f"/jobs/{job.id}{tab}"))
+
+
+def test_the_list_is_searched_by_words_in_any_case_and_filtered_by_state(served, owner):
+    first = served.finished(name="Große Läufe 100%")
+    served.finished(name="sweep_1")
+    served.start(name="sweep 2")
+    assert names(owner) == ["sweep 2", "sweep_1", "Große Läufe 100%"]
+    assert (
+        names(owner, q="LÄUFE grosse")
+        == names(owner, q="%")
+        == names(owner, q=first.id)
+        == ["Große Läufe 100%"]
+    )
+    assert names(owner, q="_") == names(owner, q="sweep", state="succeeded") == ["sweep_1"]
+    assert names(owner, state="running") == ["sweep 2"]
+    assert names(owner, q="' OR 1 --") == []
+    refused = owner.get("/?state=odd")
+    assert (refused.status_code, "state: Input should be" in refused.text) == (400, True)
+
+
+def test_a_running_job_shows_its_speed_and_the_time_left(served, owner):
+    job, gang = served.start(training={"steps": 1000})
+    gang.emit(Started(0), *(step(number, step_seconds=2.0, mfu=0.42) for number in (10, 20, 100)))
+    wait_for(lambda: job.status().step == 100)
+    for path in ("/", f"/jobs/{job.id}"):
+        assert all(part in text(owner.get(path)) for part in ("30 min 0 s", "42.0% MFU"))
+
+
+def test_the_queue_is_in_the_order_of_the_line_with_each_reason(served, owner):
+    served.start(resources={"hosts": 2}, priority=9)
+    for name, hosts, priority in [("huge", 4, 0), ("urgent", 1, 5)]:
+        job = served.client.submit(document(name=name, priority=priority, resources={"hosts": hosts}))
+        served.gang(job, "prepare").prepare()
+        wait_for(lambda job=job: job.status().reason)
+    pattern = "1 urgent queued .* waits for 1 cpu host to be free.* 2 huge queued .* waits for nodes to join"
+    assert re.search(pattern, text(owner.get("/queue")))
+
+
+def test_the_cluster_shows_who_holds_which_chips(served, owner):
+    served.cluster.nodes = [gpu_node("g")]
+    served.start(name="holder", resources={"accelerator": "h100", "hosts": 1, "devices_per_host": 2})
+    shown = text(owner.get("/cluster"))
+    assert "h100 chips in use 2 / 8" in shown
+    assert "host-g 6 of 8 h100 free holder · 2 chips" in shown
+
+
+def test_logs_are_searched_by_rank_and_paged(served, owner):
+    job, gang = served.start(resources={"hosts": 2})
+    gang.emit(*(Output(f"line {number}.") for number in range(301)))
+    gang.emit(Output("Überlauf in LINE 7_"), rank=1)
+    wait_for(lambda: len(list(job.logs())) == 302)
+
+    def lines(**query):
+        return re.findall(r"</b><span>(.*?)</span>", owner.get(f"/jobs/{job.id}/logs", params=query).text)
+
+    assert lines(rank=1) == lines(q="überlauf") == lines(q="7_") == ["Überlauf in LINE 7_"]
+    assert lines(q="Line 30", rank=0) == ["line 30.", "line 300."]
+    before = re.search(r"before=(\d+)", owner.get(f"/jobs/{job.id}/logs?rank=0").text)[1]
+    assert lines(rank=0, before=before) + lines(rank=0) == [f"line {number}." for number in range(301)]
+
+
+def test_the_rank_that_waits_least_is_named(served, owner):
+    job, gang = served.start(resources={"hosts": 2})
+    gang.emit(Started(0), step(1), Progress("stepping", 9, step_seconds=1.0, host_seconds=0.01))
+    gang.emit(Progress("stepping", 9, step_seconds=1.0, host_seconds=0.05), rank=1)
+    wait_for(lambda: "50 ms" in text(owner.get(f"/jobs/{job.id}/time")))
+    assert "holds the others up" not in text(owner.get(f"/jobs/{job.id}/time"))
+    gang.emit(Progress("stepping", 19, step_seconds=1.0, host_seconds=0.8), rank=1)
+    wait_for(lambda: "rank 1 is slow" in text(owner.get("/")))
+    assert "Rank 1 on host-b holds the others up" in text(owner.get(f"/jobs/{job.id}"))
+
+
+def test_the_picture_of_a_mesh_gives_each_device_the_part_that_jax_does():
+    spec = tiny_job(data=2, fsdp=2, tensor=2)
+    program = program_for(spec, jax.devices()[::-1])
+    placed, job = placement(program), Job("j", {}, spec.document(), "", 0, 0)
+    shards = set()
+    for name in program.states.names:
+        array = program.states.abstract[name]
+        drawn = picture(job, placed, [], name.removeprefix("parameters."))
+        parts = array.sharding.devices_indices_map(array.shape)
+        whole = np.arange(math.prod(array.shape)).reshape(array.shape)
+        for device in drawn.hosts[0].devices:
+            expected = whole[parts[program.mesh.devices[tuple(device.place.values())]]]
+            np.testing.assert_array_equal(eval(f"whole{device.ranges}"), expected)
+        assert len({(each.shard, each.ranges) for each in drawn.hosts[0].devices}) == drawn.split.shards
+        shards.add(drawn.split.shards)
+    assert max(shards) == 4
+
+
+def test_a_jobs_mesh_page_sets_the_plan_against_the_limit(served, owner):
+    shown = text(owner.get(f"/jobs/{served.planned(plan()).id}/mesh"))
+    assert "6.00 GiB on a device at its fullest, which is 75.0% of the limit of 8.00 GiB" in shown
+    assert "has no plan" in text(owner.get(f"/jobs/{served.finished().id}/mesh"))
+
+
+def test_comparing_lists_only_the_keys_that_differ(served, owner):
+    ids = [served.finished(optimizer={"beta1": value}).id for value in (0.8, 0.85)]
+    shown = text(owner.get("/compare", params={"job": ids}))
+    assert "optimizer.beta1 0.8 0.85" in shown
+    assert "optimizer.beta2" not in shown
+    assert owner.get("/compare", params={"job": list("abcdefghi")}).status_code == 400
+
+
+def test_csv_has_every_step_with_every_digit(served, owner):
+    last = step(2501, math.nan, eval_loss=0.1 + 0.2, metrics={'=a,"b"': 0.5})
+    job = served.finished(Started(0), *(step(number, 1 / number) for number in range(1, 2501)), last)
+    rows = list(csv.DictReader(owner.get(f"/jobs/{job.id}/metrics.csv").text.splitlines()))
+    assert [float(row["loss"]) for row in rows[:-1]] == [1 / number for number in range(1, 2501)]
+    assert [rows[-1][key] for key in ("loss", "eval_loss", 'metrics.=a,"b"')] == [
+        "nan",
+        repr(0.1 + 0.2),
+        "0.5",
+    ]
+    assert rows[0]["eval_loss"] == ""
+
+
+@pytest.mark.parametrize(
+    ("job_file", "message"),
+    [
+        ("name: [", "The job, line 1: not valid YAML"),
+        ("", "The job: the job file is empty"),
+        ("a: " + "b" * 300_000, "A job file may have at most 256 KiB"),
+        ("a: " + "b" * 900_000, "A job file may have at most 256 KiB"),
+        (json.dumps(document(training={"stesp": 1})), "training.stesp: unknown key. Did you mean steps?"),
+        (json.dumps(document(data={"train": "mine.txt"})), "data.train: mine.txt is relative"),
+        (json.dumps(document(code="/src")), "code: a page cannot send a folder"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_wrong_job_file_is_refused_by_its_field_or_line(served, owner, job_file, message):
+    for action in ("plan", "submit"):
+        response = owner.post(f"/actions/{action}", json={"job": job_file})
+        assert (response.status_code, response.json()["error"][: len(message)]) == (400, message)
+    assert list(served.client.jobs()) == []
+
+
+def test_submitting_one_plan_twice_makes_one_job(served, owner):
+    fields = {"job": json.dumps(document()), "request_id": "of-the-plan"}
+    assert len({owner.post("/actions/submit", json=fields).json()["location"] for _ in range(2)}) == 1
+
+
+def test_resuming_on_other_hardware_leaves_an_empty_mesh_to_the_planner(served, owner):
+    saves = [Saved(number, f"/{number}", 1, [4, 8]) for number in (4, 8)]
+    job = served.finished(Started(0), *saves, resources={"hosts": 2}, parallelism={"mesh": {"fsdp": 2}})
+    path = f"/actions/resume/{job.id}"
+    assert (
+        owner.post(path, json={"step": "5"}).json()["error"].endswith("no checkpoint at step 5. Use 4 or 8.")
+    )
+    assert (
+        owner.post(path, json={"fsdp": "1.5"}).json()["error"] == "fsdp: expected a whole number, got '1.5'."
+    )
+    fields = {"step": "4", "resources.hosts": "1", "fsdp": "", "more": "\r\noptimizer.beta1=0.5\r\n"}
+    assert owner.post(path, json=fields).json()["location"] == f"/jobs/{job.id}"
+    work = served.gang(job, "prepare").assignment
+    assert (work.from_step, work.spec["resources"]["hosts"], work.spec["optimizer"]["beta1"]) == (4, 1, 0.5)
+    assert not work.spec["parallelism"].get("mesh")
