@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import meshwright as mw
-from meshwright.worker.loopback import keep_cpu_collectives_on
+from meshwright.worker.gloo import keep_cpu_collectives_on
 from tests.trainer.planner.programs import layer, normal, on_slow_chips
 
 

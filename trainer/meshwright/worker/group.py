@@ -1,6 +1,7 @@
 """Joining the `jax.distributed` group."""
 
 import ipaddress
+import socket
 
 import jax
 
@@ -8,7 +9,7 @@ from meshwright.hardware import Platform, visible_gpus
 from meshwright.launch import Group
 from meshwright.launch.ambient import ambient_group
 from meshwright.worker.compile_cache import cache_on_every_rank
-from meshwright.worker.loopback import keep_cpu_collectives_on
+from meshwright.worker.gloo import keep_cpu_collectives_on
 
 
 def join(group: Group | None, platform: Platform, devices_per_host: int | None) -> None:
@@ -32,7 +33,8 @@ def join(group: Group | None, platform: Platform, devices_per_host: int | None) 
 def _join_assigned(group: Group) -> None:
     if group.size == 1:
         return
-    host = group.coordinator.rpartition(":")[0].strip("[]")
+    host, _, port = group.coordinator.rpartition(":")
+    host = host.strip("[]")
     is_local = _is_loopback(host)
     jax.distributed.initialize(
         group.coordinator,
@@ -41,8 +43,14 @@ def _join_assigned(group: Group) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=group.coordinator if is_local else None,
     )
-    if is_local:
-        keep_cpu_collectives_on(host)
+    keep_cpu_collectives_on(host if is_local else _address_toward(host, int(port)))
+
+
+def _address_toward(host: str, port: int) -> str:
+    """This machine's address on the way to `host`. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))
+        return probe.getsockname()[0]
 
 
 def _is_loopback(host: str) -> bool:

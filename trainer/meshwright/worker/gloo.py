@@ -6,7 +6,7 @@ from jax.extend.backend import register_backend_factory
 
 
 def keep_cpu_collectives_on(address: str) -> None:
-    """By default Gloo listens wherever the host's name resolves to, which is often the network."""
+    """By default Gloo listens wherever the host's name resolves to: the network, or on Debian loopback."""
 
     def make_client() -> object:
         client = distributed.global_state.client
