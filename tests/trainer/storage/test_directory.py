@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from meshwright.spec import InputError, parse_job
-from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest, StorageError, StorageRoot, home
+from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest, StorageError, StorageRoot
 from meshwright.storage import manifest as manifests
 
 
@@ -157,7 +157,7 @@ def test_leftovers_of_a_killed_save_go_and_other_peoples_files_stay(directory):
     assert listed(directory) == [(1, 10)]
 
 
-def test_storage_in_a_bucket_keeps_compiled_programs_in_a_folder():
+def test_storage_in_a_bucket_keeps_compiled_programs_in_each_hosts_home():
     root = StorageRoot("gs://bucket/team/")
     spec = root.with_default_paths(
         parse_job({"model": {}, "data": {"train": "/a"}, "training": {"steps": 1}}), "j1"
@@ -167,4 +167,4 @@ def test_storage_in_a_bucket_keeps_compiled_programs_in_a_folder():
         "gs://bucket/team/checkpoints/j1",
         "gs://bucket/team/cache/data",
     )
-    assert root.compile_cache == str(home() / "cache" / "compiled")
+    assert root.compile_cache == "cache/compiled"

@@ -36,7 +36,8 @@ class Assignment:
     from_step: int | None = None
     """Go on from this checkpoint instead of the newest, and set later ones aside."""
     compile_cache: str | None = None
-    """The folder for compiled programs. JAX's own JAX_COMPILATION_CACHE_DIR wins over it."""
+    """The folder for compiled programs. A relative one is in this host's MESHWRIGHT_HOME.
+    JAX's own JAX_COMPILATION_CACHE_DIR wins over it."""
     code: str | None = None
     """Where the job's `code` folder is on this host. The spec has the path that it had for its author."""
     is_prepared: bool = True

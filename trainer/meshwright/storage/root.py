@@ -22,8 +22,8 @@ class StorageRoot:
 
     @property
     def compile_cache(self) -> str:
-        """Always a folder."""
-        return str((self.path if isinstance(self.path, Path) else home()) / "cache" / "compiled")
+        """Always a folder. With a bucket it is relative, since each host has a `home()` of its own."""
+        return str((self.path if isinstance(self.path, Path) else Path()) / "cache" / "compiled")
 
     def with_default_paths(self, spec: JobSpec, job_id: str) -> JobSpec:
         """Sets `checkpoint.directory` and `data.cache` where the job leaves them open."""

@@ -1,5 +1,6 @@
 """Reads an assignment, carries it out, and reports how it ended."""
 
+import dataclasses
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ from meshwright.events.progress import Stage, mark
 from meshwright.hardware import local_platform
 from meshwright.launch import Assignment
 from meshwright.spec import InputError, JobSpec, parse_job
-from meshwright.storage import CheckpointError, StorageError
+from meshwright.storage import CheckpointError, StorageError, home
 from meshwright.worker.allocator import keep_freed_memory
 from meshwright.worker.channel import Channel
 from meshwright.worker.failures import WorkerFailure
@@ -24,6 +25,8 @@ def main() -> int:
     runs_user_code, code = False, None
     try:
         assignment = channel.receive()
+        if (cache := assignment.compile_cache) and not os.path.isabs(cache):
+            assignment = dataclasses.replace(assignment, compile_cache=str(home() / cache))
         spec = parse_job(assignment.spec)
         runs_user_code, code = spec.model is None, assignment.code
         if (spec.resources.accelerator or local_platform()) == "cpu":
