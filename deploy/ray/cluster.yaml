@@ -1,0 +1,42 @@
+# For `ray up`, from the root of the clone: machines or TPU VMs that exist already, reached over SSH.
+# Each needs rsync and the same release of Python 3.12. Change the addresses, the user, the extras and --storage.
+cluster_name: meshwright
+auth_mode: token
+
+provider:
+  type: local
+  head_ip: 10.0.0.2
+  # Every host of every slice.
+  worker_ips: [10.0.0.3, 10.0.0.4]
+
+auth:
+  ssh_user: ubuntu
+  # The head gets a copy, with which it starts the workers.
+  ssh_private_key: ~/.ssh/meshwright
+
+file_mounts:
+  ~/meshwright: .
+rsync_exclude: [.git, .venv*, deploy/secrets]
+
+setup_commands:
+  - python3.12 -m venv ~/meshwright-env
+  - cd ~/meshwright && ~/meshwright-env/bin/pip install --constraint constraints.txt ".[tpu,gcs]"
+
+head_start_ray_commands:
+  - ~/meshwright-env/bin/ray stop
+  - >-
+    ulimit -S -n hard;
+    RAY_worker_niceness=0 RAY_memory_monitor_refresh_ms=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1
+    ~/meshwright-env/bin/ray start --head --port=6379 --num-cpus=0 --object-store-memory=500000000
+    --include-dashboard=false --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  # On loopback, for an SSH tunnel. If one runs already it keeps its lock, and joins the new Ray by itself.
+  - >-
+    setsid --fork ~/meshwright-env/bin/meshwright serve --ray-address=127.0.0.1:6379 --storage=gs://my-bucket/meshwright
+    </dev/null >>~/meshwright.log 2>&1
+
+worker_start_ray_commands:
+  - ~/meshwright-env/bin/ray stop
+  - >-
+    ulimit -S -n hard;
+    RAY_worker_niceness=0 RAY_memory_monitor_refresh_ms=0
+    ~/meshwright-env/bin/ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=500000000
