@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "$(SELECT)" $(PYTEST_FLAGS)
 
-# Also the slow tests, and those that need Chromium, strace, SeaweedFS, network namespaces or a download. A skip fails.
+# Also the slow tests, and those that need the programs in .ci/run, namespaces, root or a download. A skip fails.
 test-all:
 	$(MAKE) test SELECT="not gpu and not peers" PYTEST_FLAGS="--no-skips $(PYTEST_FLAGS)"
 

@@ -1,0 +1,201 @@
+"""What `kubectl kustomize` makes of the manifests, with a test machine for each container."""
+
+import base64
+import json
+import math
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from meshwright_service.cluster import Wish
+from meshwright_service.cluster.resources import demand_of
+from tests.deploy.guide import ROOT, Block
+from tests.deploy.images import container
+from tests.deploy.machines import Network, need
+
+pytestmark = pytest.mark.system
+
+HOSTS = {"head": "10.0.0.2", "base": "10.0.0.3", "gpu": "10.0.0.4", "gke-tpu": "10.0.0.5"}
+# What GKE and its webhook give the first host of a slice.
+TPU = {"TPU_NAME": "v6e-0", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "4x4", "TPU_ACCELERATOR_TYPE": "v6e-16"}
+
+
+def built(overlay, kind):
+    need("kubectl")
+    command = ["kubectl", "kustomize", ROOT / "deploy/kubernetes" / overlay]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    return [each for each in yaml.safe_load_all(output) if each["kind"] == kind]
+
+
+def groups(overlay):
+    spec = built(overlay, "RayCluster")[0]["spec"]
+    return spec["headGroupSpec"], *spec["workerGroupSpecs"]
+
+
+@pytest.fixture
+def secrets(checkout):
+    need("kubectl")
+    script = 'kubectl() { command kubectl "$@" --dry-run=client --output=yaml; echo ---; }\n'
+    output = subprocess.check_output(
+        ["bash", "-ec", script + Block.KUBERNETES_SECRETS.text],
+        cwd=checkout,
+        env=os.environ | {"KUBECONFIG": os.devnull},
+    )
+    namespace, *made = filter(None, yaml.safe_load_all(output))
+    names = {each["metadata"]["namespace"] for each in [*made, *built(".", "RayCluster")]}
+    assert names == {namespace["metadata"]["name"]}
+    return {
+        each["metadata"]["name"]: {key: base64.b64decode(text).decode() for key, text in each["data"].items()}
+        for each in made
+    }
+
+
+def variables(spec, secrets):
+    found = {}
+    for source in spec.get("envFrom", []):
+        found |= secrets[source["secretRef"]["name"]]
+    for each in spec["env"]:
+        secret = each.get("valueFrom", {}).get("secretKeyRef")
+        found[each["name"]] = secrets[secret["name"]][secret["key"]] if secret else each["value"]
+    return found
+
+
+def ray_start(group, *flags):
+    """The command that KubeRay makes of a group."""
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    settings = dict(group["rayStartParams"])
+    if "nvidia.com/gpu" in limits:
+        settings["num-gpus"] = limits["nvidia.com/gpu"]
+    if "google.com/tpu" in limits:
+        settings["resources"] = json.dumps({"TPU": int(limits["google.com/tpu"])})
+    if "labels" in group:
+        settings["labels"] = ",".join(map("=".join, group["labels"].items()))
+    return ["ray", "start", "--block", *flags, *(f"--{name}={value}" for name, value in settings.items())]
+
+
+def probes(spec):
+    """A command for each."""
+    for probe in (spec[name] for name in spec if name.endswith("Probe")):
+        match probe:
+            case {"exec": {"command": command}}:
+                yield command
+            case {"tcpSocket": {"port": port}}:
+                yield f": </dev/tcp/$HOSTNAME/{port}"
+            case {"httpGet": {"scheme": scheme, "port": port, "path": path}}:
+                yield f"curl --fail --insecure {scheme}://$HOSTNAME:{port}{path}"
+            case _:
+                raise AssertionError(probe)
+
+
+def start(network, name, pod, spec, secrets, **options):
+    """The container `spec` of `pod`, with its volumes as the kubelet leaves them."""
+    folders = {each["name"]: network.folder / f"volume-{each['name']}" for each in pod.get("volumes", [])}
+    for folder in folders.values():
+        folder.mkdir(exist_ok=True)
+    mounts = [(folders[x["name"]], x["mountPath"], "rw") for x in spec.get("volumeMounts", [])]
+    machine = container(network, name, spec["image"], variables(spec, secrets), mounts=mounts, **options)
+    assert machine.user == pod["securityContext"]["runAsUser"]
+    for volume in pod.get("volumes", []):
+        modes = {folders[volume["name"]]: 0o2770}
+        for key, text in secrets[volume["secret"]["secretName"]].items() if "secret" in volume else ():
+            (folders[volume["name"]] / key).write_text(text)
+            modes[folders[volume["name"]] / key] = volume["secret"]["defaultMode"]
+        for path, mode in modes.items():
+            os.chown(path, 0, pod["securityContext"]["fsGroup"])
+            path.chmod(mode)
+    return machine
+
+
+@pytest.mark.processes
+def test_the_pods_make_a_cluster_and_pass_their_probes(secrets, tmp_path):
+    need("curl")
+    group = groups(".")[0]
+    pod = group["template"]["spec"]
+    (ray,), (sidecar,) = pod["containers"], pod["initContainers"]
+    with Network(tmp_path, HOSTS) as network:
+        head = start(network, "head", pod, ray, secrets)
+        shares = ["net", "uts", "ipc", *["pid"] * pod["shareProcessNamespace"]]
+        service = start(network, "service", pod, sidecar, secrets, beside=head, shares=shares)
+        service.start(sidecar["command"] + sidecar["args"])
+        head.start(ray_start(group, "--head", "--no-monitor", "--dashboard-host=0.0.0.0"))
+        running = [(head, ray), (service, sidecar)]
+        for overlay in ("base", "gpu", "gke-tpu"):
+            group = groups(overlay)[1]
+            pod = group["template"]["spec"]
+            worker = start(network, overlay, pod, pod["containers"][0], secrets)
+            assert "MESHWRIGHT_TOKEN" not in worker.environment
+            worker.environment |= TPU if overlay == "gke-tpu" else {}
+            worker.until("ray health-check --address head:6379")
+            worker.start(ray_start(group, "--address=head:6379"))
+            running.append((worker, pod["containers"][0]))
+
+        for machine, spec in running:
+            assert {"livenessProbe", "readinessProbe"} <= spec.keys()
+            for probe in probes(spec):
+                machine.until(probe)
+        nodes = service.until("meshwright cluster --json", lambda *nodes: len(nodes) == 4)
+        keys = ("host", "accelerator", "chips", "cpu_hosts", "slice", "topology")
+        assert sorted(tuple(node[key] or None for key in keys) for node in nodes) == [
+            ("10.0.0.2", "cpu", None, None, None, None),
+            ("10.0.0.3", "cpu", None, 1, None, None),
+            ("10.0.0.4", "h100", 8, 1, None, None),
+            ("10.0.0.5", "v6e", 4, 1, "v6e-0", "4x4"),
+        ]
+        assert (tmp_path / "volume-store/store.sqlite").exists()
+
+
+@pytest.mark.parametrize(
+    ("overlay", "wish"),
+    [("base", Wish("cpu", 8, 1)), ("gpu", Wish("h100", 8, 8)), ("gke-tpu", Wish("v6e", 8, 4, "4x4", 2))],
+)
+def test_rays_autoscaler_finds_the_hosts_that_the_service_asks_for(overlay, wish):
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+
+    (cluster,) = built(overlay, "RayCluster")
+    _, workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    bundles, selectors = demand_of([wish])
+
+    assert (workers["min_workers"], workers["max_workers"]) == (0, len(bundles))
+    assert bundles[0].items() <= workers["resources"].items()
+    assert selectors[0] == workers["labels"]
+    assert variables(cluster["spec"]["autoscalerOptions"], {"meshwright-ray": {"RAY_AUTH_TOKEN": "it"}}) == {
+        "RAY_AUTH_TOKEN": "it"
+    }
+
+
+def test_a_tpu_replica_is_one_whole_slice():
+    _, group = groups("gke-tpu")
+    pod = group["template"]["spec"]
+    topology = pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"]
+    chips = int(pod["containers"][0]["resources"]["limits"]["google.com/tpu"])
+
+    assert group["numOfHosts"] * chips == math.prod(map(int, topology.split("x")))
+    assert group["labels"]["ray.io/tpu-topology"] == topology
+
+
+@pytest.mark.parametrize("overlay", [".", "gpu", "gke-tpu"])
+def test_outsiders_reach_only_the_services_ports(overlay):
+    ours = {"ray.io/cluster": built(overlay, "RayCluster")[0]["metadata"]["name"]}
+    policies = [each["spec"] for each in built(overlay, "NetworkPolicy")]
+    (service,) = (each["spec"] for each in built(overlay, "Service"))
+    (sidecar,) = groups(overlay)[0]["template"]["spec"]["initContainers"]
+    ports = [each["containerPort"] for each in sidecar["ports"]]
+
+    assert [(each["podSelector"]["matchLabels"], each["ingress"]) for each in policies] == [
+        (ours, [{"from": [{"podSelector": {"matchLabels": ours}}]}]),
+        (service["selector"], [{"ports": [{"protocol": "TCP", "port": port} for port in ports]}]),
+    ]
+    assert [each["port"] for each in service["ports"]] == ports == [7450, 7451]
+
+
+def test_the_site_names_every_image_and_the_store_has_its_claim():
+    head, workers = (group["template"]["spec"] for group in groups("."))
+    images = [each["image"] for each in head["containers"] + head["initContainers"] + workers["containers"]]
+    claims = [
+        x["persistentVolumeClaim"]["claimName"] for x in head["volumes"] if "persistentVolumeClaim" in x
+    ]
+
+    assert images == ["registry.example.com/meshwright:cpu"] * 3
+    assert claims == [each["metadata"]["name"] for each in built(".", "PersistentVolumeClaim")]
