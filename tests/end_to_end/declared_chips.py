@@ -1,4 +1,4 @@
-"""Prints the environment of each worker on Ray nodes that declare GPUs and TPUs. Run it with no network."""
+"""Prints what each worker gets on Ray nodes that declare GPUs and TPUs. Run it with no network."""
 
 import contextlib
 import json
@@ -14,19 +14,21 @@ from tests.end_to_end.processes import Serve
 from tests.service.fakes import document, wait_for
 
 JOBS = {
-    "gpu": {"accelerator": "h100", "hosts": 2, "devices_per_host": 2},
+    "gpu": {"accelerator": "h100", "hosts": 3, "devices_per_host": 2},
+    "slice": {"accelerator": "v5e", "topology": "2x4"},
     "tpu": {"accelerator": "v5e", "topology": "2x4", "slices": 2},
 }
 HOSTS = (f"127.0.0.{number}" for number in range(2, 255))
 # The kernel does not see what a forked worker adds to its environment. So one that is given chips writes
-# that down as it takes its pipe of events, and waits there, since the chips do not exist.
+# that down with its assignment as it takes its pipe of events, and waits, since the chips do not exist.
 SITECUSTOMIZE = """
 import json, os, pathlib, sys, time
 
 def note(event, arguments):
     if event == "os.unsetenv" and arguments == (b"MESHWRIGHT_EVENTS_FD",):
-        if os.environ.get("CUDA_VISIBLE_DEVICES") or "MEGASCALE_NUM_SLICES" in os.environ:
-            pathlib.Path(__file__).with_name(str(os.getpid())).write_text(json.dumps(dict(os.environ)))
+        if os.environ.get("CUDA_VISIBLE_DEVICES") != "":  # Only one that prepares is kept from all chips.
+            found = {"group": json.loads(sys.stdin.readline())["group"], "variables": dict(os.environ)}
+            pathlib.Path(__file__).with_name(str(os.getpid())).write_text(json.dumps(found))
             time.sleep(1000)
 
 sys.addaudithook(note)
@@ -36,7 +38,8 @@ sys.addaudithook(note)
 def start_node(address, home, *flags, **variables):
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # The embedded head turns several nodes off.
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
-    flags += (f"--node-ip-address={next(HOSTS)}",)
+    variables["NODE"] = next(HOSTS)  # Its workers inherit this, which shows where they really run.
+    flags += (f"--node-ip-address={variables['NODE']}",)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}"]
     command += ["--num-cpus=0", "--object-store-memory=90000000", "--disable-usage-stats", *flags]
     command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
@@ -46,20 +49,24 @@ def start_node(address, home, *flags, **variables):
 
 
 def environments(client, resources, home):
-    job = client.submit(document(resources=resources))
+    job = client.submit(document(resources=resources, training={"batch_size": 48}))
 
     def workers():
         status = job.status()
         assert not status.ended, status.reason
         notes = [home / str(worker.pid) for worker in status.workers]
-        return len(notes) == status.hosts and all(n.exists() and n.read_text() for n in notes) and notes
+        if len(notes) == status.hosts and all(note.exists() and note.read_text() for note in notes):
+            return list(zip(status.workers, notes, strict=True))
+        return None
 
-    found = [json.loads(note.read_text()) for note in wait_for(workers, seconds=240)]
+    found = []
+    for worker, path in wait_for(workers, seconds=240):
+        note = json.loads(path.read_text())
+        kept = {k: v for k, v in note["variables"].items() if k.startswith(("CUDA_", "TPU_", "MEGA", "NODE"))}
+        found.append({"reported": [worker.rank, worker.host], **note["group"], **kept})
     job.stop(now=True)
     job.wait(120)
-    return [
-        {k: v for k, v in each.items() if k.startswith(("CUDA_", "TPU_", "MEGASCALE_"))} for each in found
-    ]
+    return found
 
 
 def main(home):
@@ -76,7 +83,8 @@ def main(home):
         Serve(home, "--ray-address", address := ray.address()) as serve,
     ):
         try:
-            add_node("--num-gpus=4", "--labels=ray.io/accelerator-type=H100")
+            for count, kind in [(4, "H100"), (8, "A100"), (2, "H100")]:
+                add_node(f"--num-gpus={count}", f"--labels=ray.io/accelerator-type={kind}")
             for name, worker in [("b", "1"), ("a", "1"), ("a", "0"), ("b", "0")]:
                 variables = {"TPU_NAME": name, "TPU_WORKER_ID": worker, "TPU_TOPOLOGY": "2x4"}
                 variables |= {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "MEGASCALE_SLICE_ID": "stale"}

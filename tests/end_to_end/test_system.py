@@ -72,8 +72,33 @@ def test_a_wheel_runs_a_job_from_outside_the_checkout(tmp_path):
 def test_workers_get_the_gpus_and_tpu_slices_that_ray_declares(tmp_path):
     result = run(*LOOPBACK_ONLY, sys.executable, "-m", "tests.end_to_end.declared_chips", tmp_path, cwd=ROOT)
     found = json.loads(result.stdout.splitlines()[-1])
-    gpus = [worker["CUDA_VISIBLE_DEVICES"].split(",") for worker in found["gpu"]]
-    assert ([len(each) for each in gpus], sorted(gpus[0] + gpus[1])) == ([2, 2], ["0", "1", "2", "3"])
-    keys = ("TPU_NAME", "TPU_WORKER_ID", "MEGASCALE_SLICE_ID", "MEGASCALE_NUM_SLICES")
-    places = [" ".join(worker[key] for key in keys) for worker in found["tpu"]]
-    assert places == ["a 0 0 2", "a 1 0 2", "b 0 1 2", "b 1 1 2"]
+    for workers in found.values():
+        assert [(each["rank"], each["size"]) for each in workers] == [
+            (n, len(workers)) for n in range(len(workers))
+        ]
+        assert [each["reported"] for each in workers] == [[each["rank"], each["NODE"]] for each in workers]
+        (coordinator,) = {each["coordinator"] for each in workers}
+        assert re.fullmatch(re.escape(workers[0]["NODE"]) + r":\d+", coordinator)
+
+    # Node .2 has four H100s, .3 eight A100s and .4 two H100s. Then come the TPU hosts b1, a1, a0 and b0.
+    gpus = [[(each["NODE"], gpu) for gpu in each["CUDA_VISIBLE_DEVICES"].split(",")] for each in found["gpu"]]
+    assert [len(each) for each in gpus] == [2, 2, 2]
+    assert sorted(gpu for each in gpus for gpu in each) == [
+        *(("127.0.0.2", gpu) for gpu in "0123"),
+        *(("127.0.0.4", gpu) for gpu in "01"),
+    ]
+    keys = ("NODE", "TPU_NAME", "TPU_WORKER_ID", "MEGASCALE_SLICE_ID", "MEGASCALE_NUM_SLICES")
+    assert [" ".join(each[key] for key in keys) for each in found["tpu"]] == [
+        "127.0.0.7 a 0 0 2",
+        "127.0.0.6 a 1 0 2",
+        "127.0.0.8 b 0 1 2",
+        "127.0.0.5 b 1 1 2",
+    ]
+    assert {each["MEGASCALE_COORDINATOR_ADDRESS"] for each in found["tpu"]} == {"127.0.0.7"}
+    assert [each["NODE"] for each in found["slice"]] in (
+        ["127.0.0.7", "127.0.0.6"],
+        ["127.0.0.8", "127.0.0.5"],
+    )
+    # A job on one slice does not inherit its node's stale slice id.
+    assert [name for each in found["slice"] + found["gpu"] for name in each if "MEGASCALE" in name] == []
+    assert {each["TPU_VISIBLE_CHIPS"] for each in found["slice"] + found["tpu"]} == {"0,1,2,3"}
