@@ -62,6 +62,7 @@ class Network:
         if os.geteuid() != 0:
             pytest.skip("needs root, for namespaces that have several users")
         self.folder, self.hosts, self._stack = folder, hosts, contextlib.ExitStack()
+        self._stack.callback(os.umask, os.umask(0o022))  # The machines' users must get into their folders.
         self._switch = self.hold("unshare", "--net", "bash", "-c", _SWITCH)
         self._machines = []
 
@@ -164,7 +165,7 @@ class Machine:
 
     def attempt(self, command):
         options = {"env": self.environment, "stdin": subprocess.DEVNULL, "text": True, "timeout": 300}
-        return subprocess.run(self._command(command), capture_output=True, **options)
+        return subprocess.run(self._command(command), capture_output=True, errors="replace", **options)
 
     def run(self, command):
         result = self.attempt(command)
