@@ -28,7 +28,8 @@ def test_the_tutorial_runs(tmp_path):
     (tmp_path / "job.yaml").write_text(*blocks("yaml", page))
     (client,) = blocks("python", ROOT / "docs" / "api.md")
     (tmp_path / "client.py").write_text(client.replace("examples/", f"{ROOT}/examples/"))
-    start = f'{serve.strip()} > served & trap "kill $!; wait" EXIT; until grep -qs Serving served; do sleep 1; done'
+    start = f'{serve.strip()} > served & trap "kill $!; wait" EXIT\n'
+    start += "until grep -qs Serving served; do sleep 1; done"
     script = "\n".join([start, submit, WATCH, look, resume, WATCH, clean_up, "python client.py > printed"])
     variables = {
         "MESHWRIGHT_HOME": str(tmp_path),

@@ -105,7 +105,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
             r"\]\((?!http)([^)]+)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
         ):
             path, _, anchor = target.partition("#")
-            assert (linked := page.parent / path if path else page).exists(), (page.name, target)
+            linked = page.parent / path if path else page
+            assert linked.exists(), (page.name, target)
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
             anchors = {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
             assert not anchor or anchor in anchors, (page.name, target)

@@ -78,7 +78,9 @@ def test_prometheus_scrapes_the_service_as_the_guide_says_and_answers_every_pane
     guide = (MONITORING.parents[1] / "docs" / "monitoring.md").read_text()
     config = re.search(r"```yml\n(.*?)```", guide, re.S)[1].replace("scheme: https", "scheme: http")
     config = config.replace("train.example.com:7451", served.ports.dashboard_url.split("/")[2])
-    (tmp_path / "prometheus.yml").write_text(config.replace("15s", "1s"))
+    (tmp_path / "prometheus.yml").write_text(
+        "global: {evaluation_interval: 1s}\n" + config.replace("15s", "1s")
+    )
     (tmp_path / "view-token").write_text(viewing_key(TOKEN))
     shutil.copy(MONITORING / "alerts.yaml", tmp_path)
     promtool("check", "config", tmp_path / "prometheus.yml")
