@@ -94,7 +94,7 @@ def _overrides(fields: dict[str, str], job: Job) -> dict[str, Any]:
         key: number for key in (*_HARDWARE, "training.steps") if (number := _number(fields, key)) is not None
     }
     if mesh := {axis: size for axis in _AXES if (size := _number(fields, axis)) is not None}:
-        overrides["parallelism.mesh"] = mesh
+        overrides["parallelism.mesh"] = job.mesh | mesh
     elif (job.requested.get("parallelism") or {}).get("mesh") and _changes_hardware(overrides, job):
         overrides["parallelism.mesh"] = None
     if len(lines := [line for line in fields.get("more", "").splitlines() if line.strip()]) > _MOST_OVERRIDES:

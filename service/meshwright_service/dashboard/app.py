@@ -75,6 +75,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case RequestValidationError():
             first = error.errors()[0]
             message = f"{first['loc'][-1]}: {first['msg']}."
+        case UnknownJob():
+            message = f"{message.partition('. `')[0]}. It may have been deleted."
         case HTTPException():
             status, message = error.status_code, f"{error.detail}."
         case sqlite3.Error():

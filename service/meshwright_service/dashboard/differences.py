@@ -18,5 +18,7 @@ def flattened(section: dict[str, Any], path: str = "") -> Iterator[tuple[str, st
     for key, value in section.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{path}{key}.")
+        elif isinstance(value, float):
+            yield path + key, f"{value:.15g}"
         elif value is not None:
             yield path + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -37,6 +37,7 @@ class Try:
     began: float
     seconds: float
     """For which it held its hosts."""
+    last_step: int
     lost_steps: int
     outcome: StateChange | None
     """None while it goes on."""
@@ -103,7 +104,7 @@ def account(job: Job, changes: Sequence[Entry], attempts: Sequence[Attempt], now
             kept_until = min(kept_until, first)
         if own:
             total = sum(span.seconds for span in own)
-            tries.append(Try(attempt, own[0].began, total, lost, outcomes.get(attempt.number)))
+            tries.append(Try(attempt, own[0].began, total, max(last, first + kept), lost, outcomes.get(attempt.number)))
     return Account(spans, tries[::-1], seconds)
 
 
