@@ -7,7 +7,7 @@ from pathlib import Path
 
 from meshwright.events import Saved, Started, Step
 from meshwright.spec import JobPlan, parse_job, resolve, resolve_resources
-from meshwright_service.store import Job, Recovery, State, Store, Update, listing, summaries
+from meshwright_service.store import Job, Recovery, State, Store, Update
 
 BUSY_JOB = "busy"
 QUEUED_JOBS = 10
@@ -78,5 +78,4 @@ def fill(path: Path, jobs: int, rows: int) -> None:
             (rows, BUSY_JOB),
         )
         database.execute("UPDATE jobs SET cursor = ? WHERE id = ?", (rows, BUSY_JOB))
-        database.row_factory = sqlite3.Row
-        summaries.extend(database, listing.number_of(database, BUSY_JOB))
+    Store(path).close()  # It summarises them.

@@ -9,8 +9,8 @@ import sqlite3
 import pytest
 
 from meshwright.events import Started
-from meshwright.spec import parse_job
-from meshwright_service.store import Job, Store, Update, database, summaries
+from meshwright.spec import parse_job, resolve_resources
+from meshwright_service.store import Job, Store, Update, summaries
 from meshwright_service.store.migrations import MIGRATIONS
 from tests.service.fakes import document, step
 from tests.service.test_store import add
@@ -47,14 +47,15 @@ def test_after_any_restarts_the_blocks_tile_the_steps_with_their_extremes_and_me
             assert [n for n in covered if n >= first] == [n for n in losses if first <= n <= last]
 
 
-def test_a_store_of_format_1_opens_with_its_steps_and_summarises_them_at_the_next(tmp_path, monkeypatch):
+def test_a_store_of_format_1_opens_with_its_steps_summarised(tmp_path):
     with contextlib.closing(Store(tmp_path / "new")) as new:
-        new.create(Update(Job("j", document(), parse_job(document()).document(), "/c", 1.0, 1.0), 1.0))
+        spec = resolve_resources(
+            parse_job(document(resources={"hosts": 2, "devices_per_host": 4}))
+        ).document()
+        new.create(Update(Job("j", document(), spec, "/c", 1.0, 1.0, attempt=1, step=3999), 1.0))
         add(new, *(step(number, number) for number in range(1, 4000)))
-    with monkeypatch.context() as patch:
-        patch.setattr(database, "MIGRATIONS", MIGRATIONS[:1])
-        Store(tmp_path / "old").close()
     with contextlib.closing(sqlite3.connect(tmp_path / "old")) as old, old:
+        old.executescript(f"{MIGRATIONS[0]}; PRAGMA user_version = 1")
         old.execute("ATTACH ? AS new", [str(tmp_path / "new")])
         for table in ("jobs", "metrics"):
             columns = ", ".join(column[1] for column in old.execute(f"PRAGMA main.table_info({table})"))
@@ -62,6 +63,7 @@ def test_a_store_of_format_1_opens_with_its_steps_and_summarises_them_at_the_nex
 
     with contextlib.closing(Store(tmp_path / "old")) as migrated:
         assert migrated.metrics("j", 0, 5000) == [step(number, number) for number in range(1, 4000)]
-        assert len(blocks(migrated)) == 3999
-        add(migrated, step(4000))
-        assert len(blocks(migrated)) == 4000 // 16
+        assert len(blocks(migrated)) == 3999 // 16 + 3999 % 16
+        add(migrated, step(4000, step_seconds=2.0))
+        (attempt,) = asyncio.run(migrated.reports.read(lambda snapshot: snapshot.attempts("j")))
+        assert (attempt.devices, attempt.last_step, attempt.seconds) == (8, 4000, 2.0)

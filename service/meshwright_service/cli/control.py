@@ -75,10 +75,17 @@ def delete(job_id: str, checkpoints: bool, json_output: bool) -> None:
 
 
 def profile(job_id: str, seconds: float | None, rank: int, out: Path | None, json_output: bool) -> None:
+    from meshwright.launch.profiles import NOTE
+    from meshwright.spec import InputError
+
+    if out and out.exists() and not out.is_dir():
+        raise InputError(f"--out: {out} is a file. Use a folder.")
     with Client() as client:
         job = client.job(job_id)
         logs = out or Path(f"profile-{job.status().id}")
         folder = job.profile(logs, seconds=seconds, rank=rank)
+    if (folder / NOTE).exists():
+        tell((folder / NOTE).read_text())
     if json_output:
         say_json({"id": job_id, "rank": rank, "logdir": str(logs), "perfetto": str(folder / PERFETTO_FILE)})
     else:

@@ -5,6 +5,7 @@ import json
 import secrets
 from typing import Any
 
+import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
@@ -61,14 +62,14 @@ async def _fields(request: Request) -> dict[str, str]:
     if (body := await read_body(request, 2 * MOST_BYTES)) is None:
         raise InputError(f"A job file may have at most {MOST_BYTES // 1024} KiB.")
     try:
-        return {name: text for name, text in json.loads(body or "{}").items() if text.strip()}
-    except (ValueError, AttributeError, RecursionError):
+        return {name: text for name, text in orjson.loads(body or "{}").items() if text.strip()}
+    except (ValueError, AttributeError):
         raise InputError("Expected a JSON object of texts.") from None
 
 
 async def _job_file(fields: dict[str, str]) -> dict[str, Any]:
     text = fields.get("job", "").removeprefix("\N{BYTE ORDER MARK}")
-    if len(text.encode(errors="replace")) > MOST_BYTES:
+    if len(text.encode()) > MOST_BYTES:
         raise InputError(f"A job file may have at most {MOST_BYTES // 1024} KiB.")
     document = await asyncio.to_thread(parse_document, text, "The job")
     if document.get("code") is not None:

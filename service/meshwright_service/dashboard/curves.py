@@ -52,6 +52,7 @@ def _curves(snapshot: Snapshot, job_id: str, first: int, last: int) -> dict[str,
         checkpoint.step for checkpoint in snapshot.checkpoints(job_id) if first <= checkpoint.step <= last
     ]
     return {
+        "end": blocks[-1].last_step if blocks else 0,
         "series": {name: _series(name, blocks) for name in names},
         "restarts": [attempt.first_step for attempt in starts[1:][-_MOST_MARKS:]],
         "checkpoints": saves[:: len(saves) // _MOST_MARKS + 1],

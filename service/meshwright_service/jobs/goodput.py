@@ -104,7 +104,9 @@ def account(job: Job, changes: Sequence[Entry], attempts: Sequence[Attempt], now
             kept_until = min(kept_until, first)
         if own:
             total = sum(span.seconds for span in own)
-            tries.append(Try(attempt, own[0].began, total, max(last, first + kept), lost, outcomes.get(attempt.number)))
+            tries.append(
+                Try(attempt, own[0].began, total, max(last, first + kept), lost, outcomes.get(attempt.number))
+            )
     return Account(spans, tries[::-1], seconds)
 
 

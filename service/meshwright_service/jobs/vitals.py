@@ -31,15 +31,7 @@ class Vitals:
     account: Account
     paces: list[Pace]
     saved_at: float | None
-
-    @property
-    def straggler(self) -> Pace | None:
-        """All ranks take equally long over a step. The one that holds them up is the one that waits least."""
-        if len(paces := sorted(self.paces, key=lambda pace: pace.host_seconds)) < 2:
-            return None
-        *others, slowest = paces
-        excess = slowest.host_seconds - statistics.median(pace.host_seconds for pace in others)
-        return slowest if excess > _STRAGGLING * slowest.step_seconds > 0 else None
+    straggler: Pace | None
 
 
 def vitals_of(snapshot: Snapshot, job: Job, now: float) -> Vitals:
@@ -50,7 +42,9 @@ def vitals_of(snapshot: Snapshot, job: Job, now: float) -> Vitals:
         stepping = spent.seconds[Use.KEPT] + spent.seconds[Use.LOST]
         pauses = (spent.seconds[Use.SAVING] + spent.seconds[Use.EVALUATING]) / stepping if stepping else 0
         seconds_left = max(job.total_steps - job.step, 0) * speed.step_seconds * (1 + pauses)
-    return Vitals(speed, seconds_left, spent, snapshot.paces(job.id), saves[0].time if saves else None)
+    paces = snapshot.paces(job.id)
+    present = [pace for pace in paces if pace.attempt == job.attempt and job.state is State.RUNNING]
+    return Vitals(speed, seconds_left, spent, paces, saves[0].time if saves else None, _straggler(present))
 
 
 def _speed(snapshot: Snapshot, job: Job) -> Speed | None:
@@ -71,3 +65,12 @@ def _speed(snapshot: Snapshot, job: Job) -> Speed | None:
 def _median(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.median(known) if known else None
+
+
+def _straggler(paces: Sequence[Pace]) -> Pace | None:
+    """All ranks take equally long over a step. The one that holds them up is the one that waits least."""
+    if len(paces) < 2:
+        return None
+    *others, slowest = sorted(paces, key=lambda pace: pace.host_seconds)
+    excess = slowest.host_seconds - statistics.median(pace.host_seconds for pace in others)
+    return slowest if excess > _STRAGGLING * slowest.step_seconds > 0 else None

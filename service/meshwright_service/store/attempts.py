@@ -30,6 +30,7 @@ class Attempt:
 class Pace:
     """One rank's last steps, as `Progress` describes them."""
 
+    attempt: int
     rank: int
     host: str
     process: int | None
@@ -63,10 +64,10 @@ def note_entry(database: sqlite3.Connection, number: int, job: Job, entry: Entry
 
 def note_workers(database: sqlite3.Connection, number: int, update: Update) -> None:
     for (attempt, rank), (host, beat) in update.heartbeats.items():
-        pace = Pace(rank, host, beat.process, beat.step, beat.step_seconds, beat.host_seconds)
+        pace = Pace(attempt, rank, host, beat.process, beat.step, beat.step_seconds, beat.host_seconds)
         database.execute(
             "INSERT OR REPLACE INTO paces VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (number, attempt, *dataclasses.astuple(pace), json.dumps(beat.spent)),
+            (number, *dataclasses.astuple(pace), json.dumps(beat.spent)),
         )
     if update.placed:
         body = json.dumps(dataclasses.asdict(update.placed))
@@ -91,7 +92,7 @@ def attempts_of(database: sqlite3.Connection, job: int) -> list[Attempt]:
 def paces_of(database: sqlite3.Connection, job: int) -> list[Pace]:
     """Of the last attempt that has taken a step, or else of the last one."""
     query = """
-        SELECT rank, host, process, step, step_seconds, host_seconds FROM paces
+        SELECT attempt, rank, host, process, step, step_seconds, host_seconds FROM paces
         WHERE job = :job AND attempt = (
             SELECT attempt FROM paces WHERE job = :job ORDER BY step_seconds > 0 DESC, attempt DESC LIMIT 1
         ) ORDER BY rank

@@ -3,6 +3,7 @@
 import sqlite3
 from pathlib import Path
 
+from meshwright_service.store import summaries
 from meshwright_service.store.migrations import MIGRATIONS
 
 
@@ -14,14 +15,15 @@ def open_database(path: Path) -> sqlite3.Connection:
     try:
         # Opened by the thread that starts the service, and from then on used by the event loop alone.
         database = sqlite3.connect(path, check_same_thread=False)
+        database.row_factory = sqlite3.Row
         try:
             _migrate(database, path)
+            summaries.catch_up(database)
         except BaseException:
             database.close()
             raise
     except sqlite3.Error as error:
         raise StoreError(f"Cannot open the store {path}: {error}.") from None
-    database.row_factory = sqlite3.Row
     return database
 
 

@@ -127,6 +127,12 @@ MIGRATIONS = [
         seconds REAL NOT NULL DEFAULT 0,
         PRIMARY KEY (job, attempt)
     ) WITHOUT ROWID;
+    INSERT INTO attempts (job, attempt, hosts, devices, accelerator, first_step, last_step)
+    SELECT
+        number, attempt, json_extract(spec, '$.resources.hosts'),
+        json_extract(spec, '$.resources.hosts') * json_extract(spec, '$.resources.devices_per_host'),
+        json_extract(spec, '$.resources.accelerator'), step, step
+    FROM jobs WHERE attempt > 0;
 
     -- Each rank's last heartbeat in each attempt.
     CREATE TABLE paces (

@@ -73,6 +73,16 @@ def extend(database: sqlite3.Connection, job: int) -> None:
             )
 
 
+def catch_up(database: sqlite3.Connection) -> None:
+    """For steps that were stored with no summaries, as in format 1. A million take about half a minute."""
+    query = """
+        SELECT number FROM jobs WHERE cursor > ? AND NOT EXISTS (SELECT 1 FROM summaries WHERE job = number)
+    """
+    for (job,) in database.execute(query, (_MOST_STEPS,)).fetchall():
+        with database:
+            extend(database, job)
+
+
 def forget(database: sqlite3.Connection, job: int, past: int) -> None:
     """Drops the blocks that hold a step past this one."""
     for level in range(1, _LEVELS + 1):

@@ -73,7 +73,11 @@ class Store:
     def delete(self, job_id: str) -> None:
         with self._database:
             self._query("DELETE FROM jobs WHERE id = ?", job_id)
-        self._query("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # Only this makes the files shrink.
+        # Only this makes the files shrink at once. It is not worth waiting for a report that is being read.
+        (patience,) = self._query("PRAGMA busy_timeout").fetchone()
+        self._database.executescript(
+            f"PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = {patience};"
+        )
         self._announce(job_id)
 
     def job(self, job_id: str) -> Job | None:

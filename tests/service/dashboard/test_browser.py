@@ -1,6 +1,7 @@
 """In Chromium, with workers that say what the test tells them to."""
 
 import math
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -43,7 +44,7 @@ def test_the_curve_grows_and_goes_back_with_the_job_and_markup_stays_text(served
     assert (marks["restarts"], marks["checkpoints"]) == ([2], [2])
 
     page.get_by_role("link", name="Logs").click()
-    expect(page.locator("#log span")).to_have_text(MARKUP)
+    expect(page.locator(".log span")).to_have_text(MARKUP)
     served.gang(job).emit(step(3, math.nan), Failed("user_error", MARKUP), Exited(1))
     expect(page.locator("#summary .reason.failed")).to_contain_text(MARKUP)
     assert page.locator("main img").count() == 0
@@ -104,6 +105,33 @@ def test_the_keyboard_alone_searches_compares_and_stops_while_the_page_changes(s
     tab_to(page.get_by_role("button", name="Stop"))
     page.keyboard.press("Enter")
     wait_until(page, lambda: job.status().state == "stopping")
+
+
+def test_ticks_outlast_a_search(served, page):
+    for name in ("alpha", "beta"):
+        served.finished(name=name)
+    for name in ("alpha", "beta"):
+        page.get_by_role("searchbox").fill(name)
+        expect(page.locator("#jobs tbody tr")).to_have_text([re.compile(name)])
+        page.get_by_label(f"Compare {name}").check()
+    page.get_by_role("button", name="Compare 2").click()
+    expect(page.locator("#compared tbody a")).to_have_text(["alpha", "beta"])
+
+
+def test_a_log_that_is_being_read_stays_and_a_selection_holds_up_nothing(served, page):
+    job, gang = served.start()
+    gang.emit(*(Output(f"old {number}") for number in range(200)))
+    page.goto(f"{served.ports.dashboard_url}jobs/{job.id}/logs")
+    expect(page.get_by_text("old 199")).to_be_in_viewport()
+    page.get_by_text("old 7", exact=True).scroll_into_view_if_needed()
+    page.get_by_text(job.id).dblclick()
+    gang.emit(*(Output(f"new {number}") for number in range(300)), Started(0))
+    expect(page.locator("h1")).to_contain_text("running")
+    assert page.evaluate("String(getSelection())") == job.id
+    expect(page.get_by_text("It is paused")).to_be_visible()
+    expect(page.get_by_text("old 7", exact=True)).to_be_in_viewport()
+    page.get_by_text("old 199").scroll_into_view_if_needed()
+    expect(page.get_by_text("new 299")).to_be_in_viewport()
 
 
 def test_no_page_is_wider_than_a_phone_and_dark_is_dark(served):

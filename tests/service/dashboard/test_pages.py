@@ -133,6 +133,11 @@ def test_the_rank_that_waits_least_is_named(served, owner):
     gang.emit(Progress("stepping", 19, step_seconds=1.0, host_seconds=0.8), rank=1)
     wait_for(lambda: "rank 1 is slow" in text(owner.get("/")))
     assert "Rank 1 on host-b holds the others up" in text(owner.get(f"/jobs/{job.id}"))
+    gang.finish(19, stopped=True)
+    wait_for(lambda: job.status().attempt == 2)
+    served.gang(job).emit(Started(19))
+    wait_for(lambda: job.status().state == "running")
+    assert "holds the others up" not in text(owner.get(f"/jobs/{job.id}"))
 
 
 def test_the_picture_of_a_mesh_gives_each_device_the_part_that_jax_does():
@@ -203,6 +208,12 @@ def test_a_wrong_job_file_is_refused_by_its_field_or_line(served, owner, job_fil
 def test_submitting_one_plan_twice_makes_one_job(served, owner):
     fields = {"job": json.dumps(document()), "request_id": "of-the-plan"}
     assert len({owner.post("/actions/submit", json=fields).json()["location"] for _ in range(2)}) == 1
+
+
+def test_an_empty_axis_keeps_its_size_when_another_is_given(served, owner):
+    job = served.finished(resources={"hosts": 2}, parallelism={"mesh": {"fsdp": 2}})
+    owner.post(f"/actions/resume/{job.id}", json={"resources.hosts": "4", "data": "2"}).raise_for_status()
+    assert job.status().mesh == {"data": 2, "fsdp": 2, "tensor": 1}
 
 
 def test_resuming_on_other_hardware_leaves_an_empty_mesh_to_the_planner(served, owner):

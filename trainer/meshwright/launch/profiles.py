@@ -9,6 +9,8 @@ from typing import IO
 
 OUTCOME = "outcome"
 """The worker writes this file last. It is empty, or says what went wrong."""
+NOTE = "note.txt"
+"""What the user should know about the profile, if anything. It is in the archive too."""
 
 _WRITING_SECONDS = 300
 _POLL_SECONDS = 0.1
@@ -35,6 +37,6 @@ def take_profile(
             raise ProfileError(problem)
         file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (the caller closes it)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            for path in Path(folder).glob("plugins/profile/*/*"):
+            for path in (*Path(folder).glob("plugins/profile/*/*"), *Path(folder).glob(NOTE)):
                 archive.write(path, path.name)
         return file

@@ -16,3 +16,9 @@ def keep_freed_memory() -> None:
         return
     for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
         ctypes.CDLL(None).mallopt(setting, value)
+
+
+def return_freed_memory() -> None:
+    """After something other than a step has needed a lot."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

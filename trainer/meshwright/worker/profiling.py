@@ -4,11 +4,18 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from meshwright.events.progress import Stage, position
-from meshwright.launch.profiles import OUTCOME
+from meshwright.hardware.cpu import cpu_memory
+from meshwright.launch.profiles import NOTE, OUTCOME
 from meshwright.storage.files import write_whole
+from meshwright.worker.allocator import return_freed_memory
 
 _TOO_EARLY = (Stage.STARTING, Stage.PREPARING, Stage.JOINING)
+# Writing a trace takes several times the memory that recording it did.
+_MOST_GROWTH_BYTES = 2**27
+_TICK_SECONDS = 0.05
 
 
 def profile(folder: str, seconds: float) -> None:
@@ -32,7 +39,19 @@ def _trace(folder: str, seconds: float) -> str:
     options.python_tracer_level = 0  # It slows every call, and would hide how the job really runs.
     jax.profiler.start_trace(folder, profiler_options=options)
     try:
-        time.sleep(seconds)
+        recorded = _wait(seconds)
     finally:
         jax.profiler.stop_trace()
+        return_freed_memory()
+    if recorded < seconds:
+        note = f"It was cut short after {recorded:.1f} seconds, to spare the worker's memory."
+        Path(folder, NOTE).write_text(note)
     return ""
+
+
+def _wait(seconds: float) -> float:
+    process, began = psutil.Process(), time.monotonic()
+    limit = process.memory_info().rss + min(_MOST_GROWTH_BYTES, cpu_memory() // 16)
+    while (passed := time.monotonic() - began) < seconds and process.memory_info().rss <= limit:
+        time.sleep(min(_TICK_SECONDS, seconds - passed))
+    return passed

@@ -59,7 +59,7 @@ function drawNext() {
     { ...series[evaluation], label: `${name ?? ""} evaluation`.trim(), tone: isComparing ? index : 1, isEvaluation: true },
   ]);
   const marks = isComparing ? { restarts: [], checkpoints: [] } : jobs[0];
-  const end = Math.max(...jobs.map((job) => job.series?.loss?.points.at(-1)[0] ?? 0), ...marks.checkpoints);
+  const end = Math.max(...jobs.map((job) => job.end ?? 0), ...marks.checkpoints);
   const { first = 0, last = Math.max(end, first + 1) } = range();
   const settings = { first, last, isLog: view.log.checked, smoothing: Number(view.smoothing.value) };
   drawChart(card.canvas, card, lines.filter((line) => line.points), marks, settings, zoom);

@@ -5,22 +5,21 @@ import { morph } from "./morph.js";
 
 const parts = () => document.querySelectorAll("[data-live]");
 
+let shown = location.href;
+
 async function refresh() {
   const address = location.href;
   const fresh = new DOMParser().parseFromString(await (await get(address)).text(), "text/html");
   if (address !== location.href) return;
-  const selection = getSelection();
   for (const part of parts()) {
+    // Old lines leave a log as new ones come, which must not happen to the one being read.
+    const isHeld = address === shown && part.querySelector(".log")?.scrollTop < -4;
+    part.classList.toggle("held", isHeld);
     const next = fresh.getElementById(part.id);
-    const isBeingCopied = !selection.isCollapsed && selection.containsNode(part, true);
-    if (next && !isBeingCopied) morph(part, next);
+    if (next && !isHeld) morph(part, next);
   }
-  offerToCompare();
-}
-
-function offerToCompare() {
-  const form = document.getElementById("compare");
-  if (form) form.querySelector("button").disabled = new FormData(form).getAll("job").length < 2;
+  shown = address;
+  dispatchEvent(new Event("refreshed"));
 }
 
 function filter(event) {
@@ -35,5 +34,4 @@ const pause = 1000 * (document.querySelector("main").dataset.pause ?? 1);
 const refreshNow = parts().length ? poll(refresh, pause, { startsAtOnce: false }) : () => {};
 addEventListener("input", filter);
 addEventListener("submit", filter);
-addEventListener("change", offerToCompare);
 addEventListener("acted", refreshNow);
