@@ -6,6 +6,7 @@ import pytest
 
 from meshwright.events import Exited, Progress, Saved, Started
 from meshwright_service.jobs.vitals import vitals_of
+from meshwright_service.store import State, StateChange, Update
 from tests.service.fakes import step
 
 
@@ -24,6 +25,9 @@ def after(world, seconds, *events, action="train"):
 def first_attempt(world):
     """It is prepared for 4 s, starts in 6 and compiles in 10. Then come 40 steps of 0.5 s, and two pauses."""
     world.submit("a", hosts=1, sections={"training": {"steps": 100}})
+    update = Update(world.store.job("a"), world.now)
+    update.add(StateChange(State.PREPARING))  # As submitting does.
+    world.store.save(update)
     world.now += 4
     world.cluster.gang_of("a", "prepare").prepare()
     world.settle()

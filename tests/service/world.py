@@ -3,7 +3,7 @@
 from meshwright.events import Progress, Started
 from meshwright.spec import parse_job, resolve_resources
 from meshwright_service.scheduler import Scheduler, request_stop
-from meshwright_service.store import Job, StateChange, Update
+from meshwright_service.store import Job, Update
 from tests.service.fakes import FakeCluster, document, step
 
 
@@ -27,9 +27,7 @@ class World:
         }
         sections |= {} if "script" in sections else {"checkpoint": {"directory": f"/{name}"}}
         spec = resolve_resources(parse_job(document(**sections))).document()
-        update = Update(Job(name, spec, spec, f"/{name}", self.now, self.now, **fields), self.now)
-        update.add(StateChange(update.job.state))
-        self.store.create(update)
+        self.store.create(Update(Job(name, spec, spec, f"/{name}", self.now, self.now, **fields), self.now))
         self.settle()
 
     def queue(self, name, hosts=2, **fields):

@@ -134,6 +134,25 @@ def test_a_log_that_is_being_read_stays_and_a_selection_holds_up_nothing(served,
     expect(page.get_by_text("new 299")).to_be_in_viewport()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_job_file_from_windows_is_planned_and_submitted_and_an_edit_takes_the_plan_back(
+    served, page, encoding
+):
+    text = "name: Läufe\r\nscript: {entry: 'mine:main'}\r\n"
+    page.get_by_role("link", name="Submit", exact=True).click()
+    file = {"name": "job.yaml", "mimeType": "text/plain", "buffer": text.encode(encoding)}
+    page.wait_for_load_state("load")
+    page.get_by_label("Open a job file").set_input_files(file)
+    expect(page.locator("textarea")).to_have_value(re.compile("Läufe"))
+    for _ in range(2):
+        page.locator("textarea").press("Enter")
+        assert page.get_by_role("button", name="Submit").count() == 0
+        page.get_by_role("button", name="Show the plan").click()
+        expect(page.get_by_role("button", name="Submit")).to_be_visible()
+    page.get_by_role("button", name="Submit").click()
+    expect(page.locator("h1")).to_contain_text("Läufe")
+
+
 def test_no_page_is_wider_than_a_phone_and_dark_is_dark(served):
     job = served.finished(Started(0), step(1), Output("x" * 500), Saved(1, "/y" * 99, 1, [1]), name="n" * 80)
     paths = ["", "queue", "cluster", "submit", f"compare?job={job.id}&job={served.start()[0].id}"]

@@ -22,7 +22,6 @@ from meshwright.training.history import History
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.metrics import Meter
-from meshwright.training.placing import placement
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
 from meshwright.training.starting import starting_state, unbounded_arrays
@@ -54,7 +53,6 @@ def run_attempt(
     history = History(start.checkpoint if start and not start.is_borrowed else None)
     for row in [] if logged_step is None else history.after(logged_step):
         report(row)
-    report(placement(program))
     report(Started(first, bool(start and start.is_borrowed)))
     if first >= training.steps:
         return Finished(first, stopped=False)

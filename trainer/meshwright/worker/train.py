@@ -17,6 +17,7 @@ from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
 from meshwright.storage import reaching
 from meshwright.training.loading import load_task
+from meshwright.training.placing import placement
 from meshwright.training.program import Program
 from meshwright.training.run import run_attempt
 from meshwright.worker.channel import Channel
@@ -90,6 +91,7 @@ def _train(
     spec, claim, start = agree_on_start(spec, splits, assignment, last_claim, report)
     report(Prepared(spec.document()))
     program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor), task)
+    report(placement(program))
     is_lead = jax.process_index() == 0
     with also_to_tensorboard(report, claim) if is_lead else contextlib.nullcontext(report) as tell:
         return run_attempt(program, splits, claim, start, tell, channel.wants_to_stop, assignment.logged_step)
