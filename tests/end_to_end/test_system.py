@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, **options)
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=800, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
 

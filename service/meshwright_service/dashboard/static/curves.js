@@ -5,7 +5,7 @@ import { get, poll } from "./poll.js";
 const MEASURES = {
   loss: { title: "Loss" },
   gradient_norm: { title: "Gradient norm" },
-  learning_rate: { title: "Learning rate" },
+  learning_rate: { title: "Learning rate", fromZero: true },
   tokens_per_second: { title: "Tokens a second", fromZero: true },
   mfu: { title: "MFU", scale: 100, unit: "%", fromZero: true },
   step_seconds: { title: "Step time", unit: " s", fromZero: true },
