@@ -34,3 +34,14 @@ def test_flipped_bits_swapped_rows_and_pairs_of_signs_all_show():
 
     assert len({checksum(array) for array in [VALUES, *changed]}) == 35
     assert checksum(jnp.bfloat16([1, 2])) != checksum(jnp.bfloat16([2, 1]))
+
+
+def test_it_is_the_same_under_explicit_axes():
+    sharding = NamedSharding(make_mesh(2, 2, 2, mode="explicit"), PartitionSpec("data", None, "tensor"))
+    assert checksum(jax.device_put(VALUES, sharding)) == checksum(VALUES)
+
+
+def test_it_needs_no_copy_of_an_array_or_of_its_shards():
+    sharding = NamedSharding(make_mesh(fsdp=8), PartitionSpec(None, "fsdp"))
+    array = jax.ShapeDtypeStruct((4, 1024, 1024), jnp.float32, sharding=sharding)
+    assert checksums.lower({"array": array}).compile().memory_analysis().temp_size_in_bytes < 2**14

@@ -30,4 +30,12 @@ def _checksum(array: jax.Array) -> jax.Array:
     hashed = words ^ salt
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         hashed = (hashed ^ (hashed >> 16)) * jnp.uint32(multiplier)
-    return jnp.sum(hashed ^ (hashed >> 16), dtype=jnp.uint32)
+    mixed, zero = hashed ^ (hashed >> 16), jnp.uint32(0)
+    # For a single sum, XLA's CPU backend would first write out every hash, a second copy of the state.
+    high, low = jax.lax.reduce(
+        (mixed >> 16, mixed & 0xFFFF),
+        (zero, zero),
+        lambda a, b: (a[0] + b[0], a[1] + b[1]),
+        range(mixed.ndim),
+    )
+    return (high << 16) + low

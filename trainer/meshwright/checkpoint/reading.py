@@ -1,4 +1,4 @@
-"""Restores onto any mesh. Each host reads only its own shards, and every file and value is checked."""
+"""Restores onto any mesh. Each host reads only its own shards, and every value is checked."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -25,7 +25,7 @@ def restore_arrays(checkpoint: Checkpoint, like: Shapes, prefix: str = "") -> di
     """
     is_shared = any(not array.sharding.is_fully_addressable for array in like.values())
     together: Callable[[Callable[[], Any]], Any] = on_every_host if is_shared else lambda work: work()
-    arrays, manifest = together(lambda: _read(checkpoint, like, prefix))
+    arrays, manifest, unchecked = together(lambda: _read(checkpoint, like, prefix))
     sums = checksums(arrays)
 
     def compare() -> None:
@@ -34,6 +34,8 @@ def restore_arrays(checkpoint: Checkpoint, like: Shapes, prefix: str = "") -> di
             if any(
                 int(shard.data) != manifest.arrays[name].checksum for shard in checksum.addressable_shards
             ):
+                with reaching("checkpoint"):
+                    checkpoint.fetch(manifest, unchecked)  # It names the file, if that is where the fault is.
                 raise checkpoint.damage(f"{name} does not match its checksum")
 
     together(compare)
@@ -45,19 +47,26 @@ def restore_arrays(checkpoint: Checkpoint, like: Shapes, prefix: str = "") -> di
     }
 
 
-def _read(checkpoint: Checkpoint, like: Shapes, prefix: str) -> tuple[dict[str, jax.Array], Manifest]:
+def _read(
+    checkpoint: Checkpoint, like: Shapes, prefix: str
+) -> tuple[dict[str, jax.Array], Manifest, list[str]]:
+    """Also gives the files that were read in place. Checking those first would read them twice."""
     wanted = {name: stored.abstract_stored(array) for name, array in like.items() if array.size}
     with reaching("checkpoint"), checkpoint.reading() as folder:
         manifest = checkpoint.manifest()
         _check_arrays(checkpoint, {n: r for n, r in manifest.arrays.items() if n.startswith(prefix)}, like)
         checkpoint.fetch(manifest, [name for name in manifest.files if not CHUNK.fullmatch(name)], folder)
         chunks = {path for item in wanted.items() for path in shards.needed_chunks(folder / ARRAYS, *item)}
-        checkpoint.fetch(manifest, [f"{ARRAYS}/{path}" for path in sorted(chunks)], folder)
+        unchecked = [f"{ARRAYS}/{path}" for path in sorted(chunks)]
+        if folder != checkpoint.path:
+            checkpoint.fetch(manifest, unchecked, folder)
+            unchecked = []
         try:
-            return shards.read(folder / ARRAYS, wanted, is_part=bool(prefix)), manifest
+            return shards.read(folder / ARRAYS, wanted, is_part=bool(prefix)), manifest, unchecked
         except jax.errors.JaxRuntimeError:
             raise
-        except Exception as error:  # The files were whole a moment ago, so this is no damage.
+        except Exception as error:
+            checkpoint.fetch(manifest, unchecked)  # If the files are whole, this is no damage.
             raise StorageError(f"checkpoint: cannot read {checkpoint.path}: {repr(error)[:200]}") from error
 
 
