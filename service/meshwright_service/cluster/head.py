@@ -40,6 +40,7 @@ def main(folder: str, cpu_hosts: int, accelerators: bool) -> None:
         )
         with answer:
             print(ray.get_runtime_context().gcs_address, file=answer)
+        _end_log_monitor()
         vital = [child for child in psutil.Process().children() if child.name() in _VITAL]
         while all(map(_is_alive, vital)) and not select.select([sys.stdin], [], [], 1)[0]:
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -54,6 +55,14 @@ def _adopt_orphans() -> None:
     """Standbys outlive the agents that start them, and would otherwise leave this family."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _end_log_monitor() -> None:
+    """It polls Ray's log files with a twentieth of a core, for drivers that print them. Ours do not."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any(part.endswith("log_monitor.py") for part in child.cmdline()):
+                child.kill()
 
 
 def _end_descendants() -> None:
