@@ -39,8 +39,11 @@ generate: $(VENV)/.installed-dev
 	$(BIN)/python protos/generate.py
 	$(BIN)/python docs/generate.py
 
-bench: $(VENV)/.installed-dev .venv-torch/.installed-torch
+bench: $(VENV)/.installed-dev .venv-torch/.installed-torch .venv-maxtext/.installed
 	$(BIN)/python -m benchmarks.step_speed benchmarks/step_speed.yaml --torch-python $(abspath .venv-torch/bin/python)
+	$(BIN)/python -m benchmarks.service_overhead benchmarks/step_speed.yaml
+	$(BIN)/python -m benchmarks.checkpoint_speed
+	$(BIN)/python -m benchmarks.tpu_compile --maxtext-python $(abspath .venv-maxtext/bin/python)
 	$(BIN)/python -m benchmarks.many_fits
 	$(BIN)/python -m benchmarks.init_memory
 	$(BIN)/python -m benchmarks.random_programs
@@ -72,4 +75,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 .venv-torch/.installed-torch:
 	$(or $(TORCH_PYTHON),$(PYTHON)) -m venv .venv-torch
 	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy
+	touch $@
+
+# MaxText needs Python 3.12. It gets the JAX and the TPU compiler that we are tested with.
+.venv-maxtext/.installed:
+	$(or $(MAXTEXT_PYTHON),$(PYTHON)) -m venv .venv-maxtext
+	.venv-maxtext/bin/python -m pip install --quiet "maxtext[tpu]==0.2.7" jax==0.12.1 libtpu==0.0.53.3
 	touch $@
