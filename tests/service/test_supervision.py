@@ -308,3 +308,11 @@ def test_a_fault_while_stopping_stops_and_one_while_preparing_prepares_again(wor
     assert [world.state("a"), world.state("b")] == ["stopped worker_died", "preparing worker_died"]
     world.cluster.gang_of("b", "prepare").prepare()
     assert world.state("b") == "starting"
+
+
+def test_an_attempt_whose_node_leaves_before_it_starts_has_lost_a_host_and_no_retry(world):
+    world.queue("a")
+    world.cluster.nodes, world.cluster.gangs = [cpu_node("other")], {}
+
+    assert world.state("a") == "starting host_lost"
+    assert (world.store.job("a").attempt, world.store.job("a").recovery.retries) == (2, 0)

@@ -117,6 +117,10 @@ def _conclude(update: Update, gang: Gang, has_lost_node: bool) -> None:
             *gang.leaves_for,
             is_setback=gang.leaves_for[0] == Reason.PREEMPTED and not _finished(gang),
         )
+    elif has_lost_node and job.state is State.STARTING and gang.order is Order.RUN:
+        # Ray is slow to give up a node that was cut off, so the next attempt may be placed on it.
+        why = f"A node of attempt {job.attempt} left before its workers had started."
+        _restart(update, gang, Reason.HOST_LOST, why, is_setback=True)
     else:
         why = "was interrupted, and saved first" if _finished(gang) else "was interrupted"
         is_gone = gang.order is Order.RUN and not _finished(gang)
