@@ -14,7 +14,6 @@ PERFETTO_FILE = "perfetto.json.gz"
 
 
 def save_profile(archive_pieces: Iterable[bytes], logs: Path, rank: int) -> Path:
-
     is_new = not logs.exists()
     logs.mkdir(parents=True, exist_ok=True)  # First, so that a folder that cannot be used costs no wait.
     try:

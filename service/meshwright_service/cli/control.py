@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from meshwright_client import Client, Job
-from meshwright_client.profiles import PERFETTO_FILE
 from meshwright_service.cli.following import follow, report_end, report_outcome
 from meshwright_service.cli.terminal import say, say_json, tell
 from meshwright_service.cli.views import say_status_json
@@ -77,6 +76,7 @@ def delete(job_id: str, checkpoints: bool, json_output: bool) -> None:
 def profile(job_id: str, seconds: float | None, rank: int, out: Path | None, json_output: bool) -> None:
     from meshwright.launch.profiles import NOTE
     from meshwright.spec import InputError
+    from meshwright_client.profiles import PERFETTO_FILE
 
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out: {out} is a file. Use a folder.")

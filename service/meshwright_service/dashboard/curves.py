@@ -14,17 +14,16 @@ from meshwright.events.series import table_header, table_row
 from meshwright_service.dashboard.pages import Position
 from meshwright_service.jobs import Jobs
 from meshwright_service.store import Snapshot
-from meshwright_service.store.summaries import Block, merged
+from meshwright_service.store.summaries import NO_END, Block, merged
 
 _COLUMNS = 600
 _MOST_MARKS = 200
 _ROWS_AT_ONCE = 2_000
-_NO_END = 2**62
 
 
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/jobs/{job_id}/curves")
-    async def curves(job_id: str, first: Position = 0, last: Position = _NO_END, seen: int = -1) -> Response:
+    async def curves(job_id: str, first: Position = 0, last: Position = NO_END, seen: int = -1) -> Response:
         """Nothing, if the job's `version` is still the one `seen`."""
         jobs.get(job_id)
 
@@ -83,7 +82,7 @@ def _series(name: str, blocks: Sequence[Block]) -> dict[str, Any]:
 
 
 async def _csv(jobs: Jobs, job_id: str) -> AsyncIterator[str]:
-    blocks = await jobs.reports.read(lambda snapshot: snapshot.blocks(job_id, 0, _NO_END))
+    blocks = await jobs.reports.read(lambda snapshot: snapshot.blocks(job_id, 0, NO_END))
     header, after = table_header(name for block in blocks for name in block.series), 0
 
     def read(snapshot: Snapshot) -> tuple[str, int]:

@@ -21,7 +21,6 @@ class Speed:
     tokens_per_second: float
     mfu: float | None
     last: Step
-    logged_at: float
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,6 @@ def _speed(snapshot: Snapshot, job: Job) -> Speed | None:
         statistics.median(step.tokens_per_second for step in steps),
         _median([step.mfu for step in steps]),
         steps[-1],
-        entries[-1].time,
     )
 
 

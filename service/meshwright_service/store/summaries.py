@@ -20,7 +20,7 @@ _SIZE = 4
 _LEVELS = 12
 _MOST_STEPS = 3_000
 _MOST_BLOCKS = 1_200
-_NO_END = 2**62
+NO_END = 2**62
 
 
 class Spread(NamedTuple):
@@ -61,9 +61,9 @@ def extend(database: sqlite3.Connection, job: int) -> None:
             "SELECT ifnull(max(last_step), 0) FROM summaries WHERE job = ? AND level = ?", (job, level)
         ).fetchone()
         size = _FIRST_SIZE if level == 1 else _SIZE
-        if _count(database, job, level - 1, covered + 1, _NO_END, size) < size:
+        if _count(database, job, level - 1, covered + 1, NO_END, size) < size:
             return
-        below = _read(database, job, level - 1, covered + 1, _NO_END)
+        below = _read(database, job, level - 1, covered + 1, NO_END)
         while len(group := list(itertools.islice(below, size))) == size:
             block = merged(group)
             series = orjson.dumps(block.series, default=tuple)
