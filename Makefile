@@ -39,27 +39,9 @@ generate: $(VENV)/.installed-dev
 	$(BIN)/python protos/generate.py
 	$(BIN)/python docs/generate.py
 
-bench: $(VENV)/.installed-dev .venv-torch/.installed-torch .venv-maxtext/.installed
-	$(BIN)/python -m benchmarks.step_speed benchmarks/step_speed.yaml --torch-python $(abspath .venv-torch/bin/python)
-	$(BIN)/python -m benchmarks.service_overhead benchmarks/step_speed.yaml
-	$(BIN)/python -m benchmarks.checkpoint_speed
-	$(BIN)/python -m benchmarks.tpu_compile --maxtext-python $(abspath .venv-maxtext/bin/python)
-	$(BIN)/python -m benchmarks.many_fits
-	$(BIN)/python -m benchmarks.init_memory
-	$(BIN)/python -m benchmarks.random_programs
-	$(BIN)/python -m benchmarks.layouts
-	$(BIN)/python -m benchmarks.layouts --cpu
-	$(BIN)/python -m benchmarks.planned_jobs.memory
-	$(BIN)/python -m benchmarks.planned_jobs.speed
-	$(BIN)/python -m benchmarks.planned_jobs.times
-	$(BIN)/python -m benchmarks.data_speed
-	$(BIN)/python -m benchmarks.flipped_bits
-	$(BIN)/python -m benchmarks.service_scale
-	$(BIN)/python -m benchmarks.service_scale.pages
-	$(BIN)/python -m benchmarks.chaos
-	$(BIN)/python -m benchmarks.chaos.elastic
-	$(INSTALL) "ray[train]"
-	$(BIN)/python -m benchmarks.recovery_speed
+# `make bench PARTS="step fsdp"` runs some of it. Those two need no Ray.
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks $(if $(PARTS),--parts $(PARTS))
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Meshwright needs Python 3.11 or newer: set PYTHON.")'
@@ -70,15 +52,4 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev]"
-	touch $@
-
-.venv-torch/.installed-torch:
-	$(or $(TORCH_PYTHON),$(PYTHON)) -m venv .venv-torch
-	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy
-	touch $@
-
-# MaxText needs Python 3.12. It gets the JAX and the TPU compiler that we are tested with.
-.venv-maxtext/.installed:
-	$(or $(MAXTEXT_PYTHON),$(PYTHON)) -m venv .venv-maxtext
-	.venv-maxtext/bin/python -m pip install --quiet "maxtext[tpu]==0.2.7" jax==0.12.1 libtpu==0.0.53.3
 	touch $@

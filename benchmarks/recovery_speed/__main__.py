@@ -69,7 +69,7 @@ def race(job: Path, rounds: int, folder: Path) -> list[tuple[Timing, Timing]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", nargs="?", type=Path, default=Path(__file__).with_name("job.yaml"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.environ.update(JAX_PLATFORMS="cpu", RAY_USAGE_STATS_ENABLED="0")
     for name in ("MESHWRIGHT_TOKEN", "JAX_COMPILATION_CACHE_DIR"):

@@ -1,23 +1,26 @@
 """Meshwright's own loop, input pipeline included."""
 
-import sys
-
 import jax
 
-from benchmarks.contestants.protocol import serve
+from benchmarks.step_speed.contestants.protocol import Entry
 from meshwright.data import open_splits
 from meshwright.data.skipping import Positions
+from meshwright.launch import Group
 from meshwright.sharding import make_mesh
-from meshwright.spec import JobSpec
+from meshwright.spec import parse_job
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
+from meshwright.worker.group import join
 
 
-def main() -> None:
-    spec = JobSpec.model_validate_json(sys.argv[1])
-    program, training = Program(spec, make_mesh(devices=jax.devices()[:1])), spec.training
+def main(entry: Entry) -> None:
+    spec = parse_job(entry.job)
+    group = Group(rank=entry.rank, size=entry.ranks, coordinator=f"127.0.0.1:{entry.port}")
+    join(group, spec.resources.chip.platform, 1)
+    mesh = make_mesh(fsdp=entry.ranks, devices=jax.devices()[: entry.ranks])
+    program, training = Program(spec, mesh), spec.training
     feed, _ = load_feeds(spec, program.task, open_splits(spec))
     positions = Positions(0, 0, training.batch_size)
     batches = feed.for_training(training.seed, positions, training.steps, program.batch_sharding)
@@ -30,8 +33,8 @@ def main() -> None:
         return float(next(done for done in finished if done.step == goal).outcome.loss)
 
     parameters = sum(array.size for array in program.states.model.arrays)
-    serve(f"jax {jax.__version__}", parameters, run)
+    entry.serve(f"jax {jax.__version__}", parameters, run)
 
 
 if __name__ == "__main__":
-    main()
+    main(Entry.given())

@@ -1,0 +1,82 @@
+"""Runs the benchmarks in turn, each peer from an environment of its own. A part that fails stops no other."""
+
+import argparse
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.environments import python_of
+from benchmarks.machine import describe_machine
+from meshwright.hardware import local_chips
+
+Commands = list[list[str]]
+
+_JOBS = Path(__file__).parent / "step_speed" / "jobs"
+_WITHOUT_PEERS = """
+    many_fits, init_memory, random_programs, layouts, layouts --cpu, planned_jobs.memory, planned_jobs.speed,
+    planned_jobs.times, data_speed, flipped_bits, service_scale, service_scale.pages, chaos, chaos.elastic
+"""
+
+
+def _module(name: str, *arguments: object, python: str = sys.executable) -> list[str]:
+    return [python, "-m", f"benchmarks.{name}", *map(str, arguments)]
+
+
+def _step(job: str, *arguments: object, peers: tuple[str, ...]) -> list[str]:
+    pythons = (f"--{peer}-python={python_of(peer)}" for peer in peers)
+    return _module("step_speed", _JOBS / f"{job}.yaml", *arguments, *pythons)
+
+
+def steps() -> Commands:
+    """It needs no Ray."""
+    match local_chips()[0].platform:
+        case "cpu":
+            return [_step(job, peers=("torch", "jax", "maxtext")) for job in ("small", "smollm2")]
+        case "gpu":
+            peers = ("torch", "jax")
+            return [_step("gpt2", peers=peers), _step("llama-1b", "--document-tokens=1000", peers=peers)]
+    return [_step("smollm2", peers=("jax", "maxtext"))]
+
+
+def fsdp() -> Commands:
+    chip, count = local_chips()
+    if chip.platform == "tpu" or (chip.platform == "gpu" and count == 1):
+        print("FSDP2 needs a CPU or two GPUs, so this part is left out.")
+        return []
+    return [_step("small" if chip.platform == "cpu" else "llama-1b", "--processes=2", peers=("torch",))]
+
+
+_PARTS: dict[str, Callable[[], Commands]] = {
+    "step": steps,
+    "fsdp": fsdp,
+    "service": lambda: [_module("service_overhead", _JOBS / "small.yaml")],
+    "checkpoints": lambda: [_module("checkpoint_speed")],
+    "recovery": lambda: [_module("recovery_speed", python=python_of("ray"))],
+    "tpu": lambda: [_module("tpu_compile", f"--maxtext-python={python_of('maxtext')}")],
+    "others": lambda: [_module(*line.split()) for line in _WITHOUT_PEERS.split(",")],
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=[x for x in _PARTS if x != "others"])
+    print(describe_machine(), flush=True)
+    failed = []
+    for part in parser.parse_args().parts:
+        try:
+            commands = _PARTS[part]()
+        except subprocess.CalledProcessError:
+            failed.append(f"{part} (a peer did not install)")
+            continue
+        for command in commands:
+            print(f"\n## {' '.join(command[2:])}\n", flush=True)
+            if subprocess.run(command).returncode:
+                failed.append(command[2])
+    if failed:
+        print(f"\nFailed: {', '.join(failed)}.", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,1 +1,0 @@
-"""The programs that `step_speed` times. Only `ours` imports Meshwright."""

@@ -1,0 +1,1 @@
+"""The programs that `step_speed` times. The peers import nothing of Meshwright."""
