@@ -5,6 +5,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 SELECT ?= not slow and not system and not gpu and not peers
+# Set it to 1 where the TPU compiler cannot be installed. The tests that need it are then skipped.
+WITHOUT_LIBTPU ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),,1)
+export WITHOUT_LIBTPU
+comma := ,
 
 .PHONY: demo test test-all test-peers test-gpu lint generate bench
 
@@ -51,5 +55,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --editable ".[dev$(if $(WITHOUT_LIBTPU),,$(comma)tpu)]"
 	touch $@

@@ -1,5 +1,6 @@
 """Settings that must be in place before JAX or Ray is imported. Child processes inherit them."""
 
+import importlib.util
 import os
 import tempfile
 
@@ -28,9 +29,15 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("libtpu") and not importlib.util.find_spec("libtpu"):
+        pytest.skip("libtpu is not installed")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips"):
+    is_excused = item.get_closest_marker("libtpu") and os.environ.get("WITHOUT_LIBTPU")
+    if report.skipped and item.config.getoption("--no-skips") and not is_excused:
         report.outcome = "failed"
     return report

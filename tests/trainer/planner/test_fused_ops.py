@@ -1,7 +1,5 @@
 """Meshwright's own operations inside `parallelize`, against plain formulas on one device."""
 
-import importlib.util
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,14 +60,11 @@ def test_they_can_be_differentiated_from_outside():
     assert_close(got, jax.jit(with_gradients(plain))(*arguments))
 
 
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
-
-
 def v5e():
     return topologies.get_topology_desc(platform="tpu", topology_name="v5e:2x4").devices
 
 
-@needs_libtpu
+@pytest.mark.libtpu
 @pytest.mark.slow
 @pytest.mark.xdist_group("libtpu")
 def test_on_a_tpu_each_device_runs_splash_attention_on_its_own_rows():
@@ -82,7 +77,7 @@ def test_on_a_tpu_each_device_runs_splash_attention_on_its_own_rows():
     assert work.collective_bytes == 0
 
 
-@needs_libtpu
+@pytest.mark.libtpu
 @pytest.mark.xdist_group("libtpu")
 def test_the_tpu_compiler_does_the_work_and_sends_the_bytes_that_the_plan_says():
     def loss(w, xs):
