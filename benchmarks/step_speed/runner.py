@@ -39,7 +39,7 @@ class ContestantFailed(Exception):
 
 
 class Runner(contextlib.ExitStack):
-    """They compile once and then wait. Each has an equal share of the cores, and a GPU of its own."""
+    """They compile once and then wait. With several, each has its share of threads, or a GPU of its own."""
 
     def __init__(self, contestant: Contestant, work: Work) -> None:
         super().__init__()
@@ -68,18 +68,16 @@ class Runner(contextlib.ExitStack):
         reading, writing = os.pipe()
         job, rows = work.spec.document(), str(work.rows)
         entry = Entry(job, contestant.setting, platform, rows, work.is_packed, rank, ranks, port, writing)
-        cores = sorted(os.sched_getaffinity(0))
-        cores = cores[rank::ranks] or cores
         variables = os.environ | _SETTINGS | {"JAX_PLATFORMS": _JAX_PLATFORMS[platform]}
         if ranks > 1:
-            variables["OMP_NUM_THREADS"] = str(len(cores))
+            variables["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // ranks, 1))
         if platform == "gpu":
             gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
             variables["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[rank] if gpus else str(rank)
         module = f"{__package__}.contestants.{contestant.module}"
         command = [contestant.python, "-m", module, json.dumps(dataclasses.asdict(entry))]
         process = subprocess.Popen(
-            ["taskset", "--cpu-list", ",".join(map(str, cores)), *command],
+            command,
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
