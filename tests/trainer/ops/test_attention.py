@@ -3,8 +3,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from meshwright.ops.attention import splash, xla
+from meshwright.planner.compiled import count_work
 from tests.trainer import reference
 
 
@@ -40,6 +42,20 @@ def assert_attends_within_documents(kernel, length, dtype=jnp.float32, tolerance
 
 def test_xla_attends_within_documents():
     assert_attends_within_documents(xla.attend, length=301)
+
+
+@pytest.mark.parametrize("window", [None, 1, 129, 300])
+def test_xla_skips_the_blocks_that_no_query_sees(window):
+    query, key, value = np.random.default_rng(0).normal(size=(3, 1, 515, 1, 64)).astype("f4")
+    arrays = query, key, value, np.ones((1, 515), "i4")
+    compiled = jax.jit(functools.partial(xla.attend, window=window)).lower(*arrays).compile()
+
+    reach = window and (window - 1, 0)
+    expected = jax.nn.dot_product_attention(query, key, value, is_causal=True, local_window_size=reach)
+    np.testing.assert_allclose(compiled(*arrays), expected, atol=1e-5)
+    share = count_work(compiled).flops / (4 * 515**2 * 64)
+    assert share == pytest.approx(xla.visited_share(515, window), rel=0.01)
+    assert share < (0.63 if window in (None, 300) else 0.45)
 
 
 def test_splash_attends_within_documents_at_a_length_that_needs_padding():

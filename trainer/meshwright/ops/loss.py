@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from meshwright.hardware import Platform
 from meshwright.ops.target import active_target, is_manual
 from meshwright.ops.weights import gather_share
 from meshwright.planner.fused import Kernel, Split, active_planning
@@ -27,7 +28,7 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
     """
     target = active_target()
     if active_planning():
-        return _declared(_CHUNK_LOGITS[target.platform], x, table[...].astype(x.dtype), targets, weights)
+        return _declared(target.platform, x, table[...].astype(x.dtype), targets, weights)
     vocab, columns = target.split_of(table)
     batch = target.layout.mesh_axes("batch")
     # In manual mode a loss is that of the device's own rows, and the step sums them.
@@ -37,7 +38,7 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
         table = gather_share(table.astype(x.dtype), [(), columns], columns)
         if vocab:
             targets = targets - jax.lax.axis_index(vocab) * len(table)
-        loss = _loss(vocab, _CHUNK_LOGITS[target.platform], x, table, targets, weights)
+        loss = _loss(vocab, target.platform, x, table, targets, weights)
         return jax.lax.psum(loss, summed)
 
     rows, matrix = PartitionSpec(batch or None), PartitionSpec(vocab or None, columns or None)
@@ -46,11 +47,11 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _loss(vocab: tuple[str, ...], chunk_logits: int, *arrays: jax.Array) -> jax.Array:
-    return _walk(False, vocab, chunk_logits, *arrays)[0]
+def _loss(vocab: tuple[str, ...], platform: Platform, *arrays: jax.Array) -> jax.Array:
+    return _walk(False, vocab, platform, *arrays)[0]
 
 
-def _backward(vocab: tuple[str, ...], _: int, gradients: Any, scale: jax.Array) -> tuple[Any, ...]:
+def _backward(vocab: tuple[str, ...], _: Platform, gradients: Any, scale: jax.Array) -> tuple[Any, ...]:
     # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
     scale = jax.lax.psum(scale, vocab)
     return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
@@ -59,15 +60,18 @@ def _backward(vocab: tuple[str, ...], _: int, gradients: Any, scale: jax.Array) 
 def _walk(
     with_gradients: bool,
     vocab: tuple[str, ...],
-    chunk_logits: int,
+    platform: Platform,
     x: jax.Array,
     table: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
     tokens = targets.size
-    chunks = min(-(-tokens * len(table) // chunk_logits), tokens)
+    chunks = min(-(-tokens * len(table) // _chunk_logits(platform, table.size)), tokens)
     size = -(-tokens // chunks)
+    # Summing the table's gradient as its transpose spares transposing the logits. A CPU then loses more
+    # in turning the sum back.
+    is_transposed = platform != "cpu"
 
     def in_chunks(array: jax.Array) -> jax.Array:
         flat = array.reshape(tokens, *array.shape[targets.ndim :])
@@ -79,35 +83,45 @@ def _walk(
         loss, slope = _chunk_loss(vocab, x, table, targets, weights)
         if not with_gradients:
             return None, (loss, None)
-        # Summed as its transpose, so that the chunk of `x` is what gets transposed, and not the logits.
-        table_gradient += jnp.matmul(x.T, slope, preferred_element_type=jnp.float32)
+        left, right = (x, slope) if is_transposed else (slope, x)
+        table_gradient += jnp.matmul(left.T, right, preferred_element_type=jnp.float32)
         return table_gradient, (loss, slope @ table)
 
-    start = jnp.zeros(table.shape[::-1], jnp.float32) if with_gradients else None
+    start = (
+        jnp.zeros(table.shape[::-1] if is_transposed else table.shape, jnp.float32)
+        if with_gradients
+        else None
+    )
     table_gradient, (losses, x_gradient) = jax.lax.scan(
         visit, start, (in_chunks(x), in_chunks(targets), in_chunks(weights))
     )
     if table_gradient is None:
         return losses.sum(), None
     x_gradient = x_gradient.reshape(chunks * size, -1)[:tokens].reshape(x.shape)
-    return losses.sum(), (x_gradient, table_gradient.astype(table.dtype).T)
+    loss, table_gradient = losses.sum(), table_gradient.astype(table.dtype)
+    return loss, (x_gradient, table_gradient.T if is_transposed else table_gradient)
+
+
+def _chunk_logits(platform: Platform, table_size: float) -> int:
+    """Each chunk reads the table and its gradient again, which on a CPU takes long beside few logits."""
+    return max(_CHUNK_LOGITS[platform], int(table_size) if platform == "cpu" else 0)
 
 
 _loss.defvjp(functools.partial(_walk, True), _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _declared(chunk_logits: int, *arrays: jax.Array) -> jax.Array:
+def _declared(platform: Platform, *arrays: jax.Array) -> jax.Array:
     """The loss as the planner sees it: one kernel, which splits by tokens and by vocabulary."""
-    return _as_kernel(False, chunk_logits, *arrays)[0]
+    return _as_kernel(False, platform, *arrays)[0]
 
 
-def _as_kernel(with_gradients: bool, chunk_logits: int, *arrays: jax.Array) -> tuple[jax.Array, Any]:
+def _as_kernel(with_gradients: bool, platform: Platform, *arrays: jax.Array) -> tuple[jax.Array, Any]:
     def on_device(split: Split, x: jax.Array, table: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         vocab, (targets, weights) = split.get("v", ()), rest
         if vocab:
             targets = targets - jax.lax.axis_index(vocab) * len(table)
-        loss, gradients = _walk(with_gradients, vocab, chunk_logits, x, table, targets, weights)
+        loss, gradients = _walk(with_gradients, vocab, platform, x, table, targets, weights)
         return [loss / jax.lax.psum(1, vocab), *(gradients or ())]
 
     (entries, width), tokens = arrays[1].shape, arrays[2].size
@@ -115,7 +129,7 @@ def _as_kernel(with_gradients: bool, chunk_logits: int, *arrays: jax.Array) -> t
 
     def scratch(ways: Mapping[str, int]) -> float:
         own = entries / ways["v"]
-        logits = min(own * tokens / ways["b"] / ways.get("s", 1), chunk_logits)
+        logits = min(own * tokens / ways["b"] / ways.get("s", 1), _chunk_logits(platform, own * width))
         # The table's gradient is summed in f32, and the compiler keeps the table in two orders.
         return 4 * logits + (4 + arrays[1].dtype.itemsize) * own * width * with_gradients
 

@@ -20,8 +20,8 @@ _OPERANDS = (_HEADS, _HEADS, _HEADS, "b.")
 
 @dataclass(frozen=True)
 class _Habits:
-    visited: float
-    """The share of the scores that it computes."""
+    visited: float | None
+    """The share of the scores that it computes. XLA's depends on the length."""
     backward: float
     """The FLOPs of the backward pass, for each of the forward pass."""
     efficiency: float
@@ -34,7 +34,7 @@ class _Habits:
 
 
 _HABITS: dict[Attend, _Habits] = {
-    xla.attend: _Habits(visited=1, backward=2, efficiency=0.7, score_bytes=4, mask_bytes=1),
+    xla.attend: _Habits(visited=None, backward=2, efficiency=0.7, score_bytes=4, mask_bytes=1),
     cudnn.attend: _Habits(visited=0.5, backward=2.5, efficiency=0.6, mask_bytes=3),
     # Its softmax statistics are f32, and padded to 128 lanes.
     splash.attend: _Habits(visited=0.53, backward=3.5, efficiency=0.7, row_bytes=512),
@@ -45,14 +45,19 @@ def declared(attend: Attend, window: int | None, will_run: bool, *arrays: jax.Ar
     """`attend(*arrays)`. Unless it `will_run`, the kernel itself is never traced, which takes seconds."""
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     habits, (rows, length, heads, width) = _HABITS[attend], types[0].shape
-    flops = 4.0 * rows * heads * length**2 * width * habits.visited
+    visited = habits.visited or xla.visited_share(length, window)
+    flops = 4.0 * rows * heads * length**2 * width * visited
 
     def scratch(ways: Mapping[str, int]) -> float:
-        for_heads = heads / ways["h"] * (length * habits.score_bytes + habits.row_bytes)
+        for_heads = heads / ways["h"] * (length * visited * habits.score_bytes + habits.row_bytes)
         return rows / ways["b"] * length * (for_heads + length * habits.mask_bytes)
 
     kernel = functools.partial(Kernel, efficiency=habits.efficiency, scratch=scratch, uneven=not will_run)
-    passes = _Passes(functools.partial(attend, window=window), types) if will_run else _Outline(attend, types)
+    passes = (
+        _Passes(functools.partial(attend, window=window), types)
+        if will_run
+        else _Outline(attend, types, visited)
+    )
 
     @jax.custom_vjp
     def run(*arrays: jax.Array) -> jax.Array:
@@ -115,15 +120,15 @@ class _Outline:
     """The shapes of the two passes.
 
     Each kernel saves its result in its own order. A flash kernel adds a number for each row of scores, and
-    XLA's adds all the scores.
+    XLA's adds the scores that it computes.
     """
 
     results = (_HEADS, _HEADS, "bh..")
 
-    def __init__(self, attend: Attend, types: Sequence[Any]) -> None:
+    def __init__(self, attend: Attend, types: Sequence[Any], visited: float) -> None:
         query = types[0]
         rows, length, heads, _ = query.shape
-        kept = length if attend is xla.attend else math.ceil(4 / query.dtype.itemsize)
+        kept = round(length * visited) if attend is xla.attend else math.ceil(4 / query.dtype.itemsize)
         self._saved = (rows, heads, length, kept)
 
     def alone(self, _: Any, query: jax.Array, *rest: jax.Array) -> list[jax.Array]:

@@ -1,7 +1,10 @@
 """Attention in plain XLA, for CPUs and for what the fused kernels refuse.
 
-The gradient is written out so that the scores are kept once and never transposed.
+Queries go in blocks, each against only the keys that it may see. The gradient is written out so that the
+scores are kept once and never transposed.
 """
+
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +12,40 @@ from jax.lax import optimization_barrier
 
 _Saved = tuple[jax.Array, ...]
 
+# More blocks skip more, but their products are slower and take longer to compile.
+_SHORTEST_BLOCK, _MOST_BLOCKS = 128, 4
+
 
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array, window: int | None = None
 ) -> jax.Array:
     batch, length, heads, width = query.shape
     kv_heads = key.shape[2]
-    query, key, value = optimization_barrier([x.swapaxes(1, 2) for x in (query * width**-0.5, key, value)])
-    # The queries that share a KV head are laid end to end, as one longer sequence.
-    visible = jnp.tri(length, dtype=bool) & (segment_ids[:, :, None] == segment_ids[:, None, :])
-    visible = visible & ~jnp.tri(length, k=-window, dtype=bool) if window else visible
-    visible = jnp.tile(visible[:, None], (1, 1, heads // kv_heads, 1))
-    mixed = _attend(query.reshape(batch, kv_heads, -1, width), key, value, visible)
-    return mixed.reshape(batch, heads, length, width).swapaxes(1, 2)
+    query, key, value = (x.swapaxes(1, 2) for x in (query * width**-0.5, key, value))
+
+    def mix(queries: slice, keys: slice) -> jax.Array:
+        distance = jnp.arange(length)[queries, None] - jnp.arange(length)[keys]
+        visible = (distance >= 0) & (segment_ids[:, queries, None] == segment_ids[:, None, keys])
+        visible = visible & (distance < window) if window else visible
+        # The queries that share a KV head are laid end to end, as one longer sequence.
+        visible = jnp.tile(visible[:, None], (1, 1, heads // kv_heads, 1))
+        own, *seen = optimization_barrier([query[:, :, queries], key[:, :, keys], value[:, :, keys]])
+        mixed = _attend(own.reshape(batch, kv_heads, -1, width), *seen, visible)
+        return mixed.reshape(batch, heads, -1, width).swapaxes(1, 2)
+
+    return jnp.concatenate([mix(*block) for block in _blocks(length, window)], axis=1)
+
+
+def visited_share(length: int, window: int | None) -> float:
+    """Of all pairs of tokens, those whose score is computed."""
+    return sum((q.stop - q.start) * (k.stop - k.start) for q, k in _blocks(length, window)) / length**2
+
+
+def _blocks(length: int, window: int | None) -> list[tuple[slice, slice]]:
+    """Each block's queries, and its keys."""
+    count = max(min(length // _SHORTEST_BLOCK, _MOST_BLOCKS), 1)
+    edges = itertools.pairwise(length * index // count for index in range(count + 1))
+    return [(slice(start, end), slice(max(start + 1 - (window or length), 0), end)) for start, end in edges]
 
 
 @jax.custom_vjp
