@@ -1,5 +1,6 @@
 """What the planner chooses for a job, and what it says of it."""
 
+import itertools
 import re
 
 import jax
@@ -44,7 +45,7 @@ def test_a_large_model_gets_fsdp_and_remat_and_nothing_is_allocated():
     decision = decide(llama())
     plan, spec = decision.plan, decision.spec
 
-    assert (spec.mesh.fsdp, spec.training.remat, spec.training.microbatch_size) == (16, "full", 1)
+    assert (spec.mesh.fsdp, spec.training.remat, spec.training.microbatch_size) == (16, "attention", 1)
     assert (plan.fits, plan.notes, decision.refusal) == (True, (), None)
     assert plan.memory["parameters"] == pytest.approx(4 * spec.model.parameter_count / 16, rel=1e-3)
     assert plan.memory["optimizer"] == pytest.approx(2 * plan.memory["parameters"], rel=1e-6)
@@ -54,6 +55,7 @@ def test_a_large_model_gets_fsdp_and_remat_and_nothing_is_allocated():
     reasons = {(way.mesh["tensor"], way.remat): way.why for way in plan.alternatives}
     assert "waits longer on collectives over tensor" in reasons[2, "full"]
     assert "more than a device has" in reasons[1, "none"]
+    assert "more of the forward pass twice" in reasons[1, "full"]
     assert sum(array.nbytes for array in jax.live_arrays()) - before < 2**20
 
 
@@ -81,9 +83,21 @@ def test_a_job_that_cannot_fit_is_refused_with_the_smallest_request_that_does():
     decision = decide(document)
 
     assert not decision.plan.fits
-    assert "smallest request that fits is resources.topology: 8x16 (128 chips," in decision.refusal
-    assert decide(apply_overrides(document, {"resources.topology": "8x16"})).plan.fits
-    assert not decide(apply_overrides(document, {"resources.topology": "8x8"})).plan.fits
+    assert "smallest request that fits is resources.topology: 8x8 (64 chips," in decision.refusal
+    least = decide(apply_overrides(document, {"resources.topology": "8x8"})).plan
+    assert (least.fits, least.remat) == (True, "offload")
+    assert not decide(apply_overrides(document, {"resources.topology": "4x8"})).plan.fits
+
+
+def test_each_remat_policy_gives_time_for_memory():
+    policies = ["none", "projections", "attention", "full", "offload"]
+    plans = [decide(llama({"training.remat": x, "parallelism.mesh.fsdp": 16})).plan for x in policies]
+
+    for faster, smaller in itertools.pairwise(plans):
+        assert faster.step_seconds < smaller.step_seconds
+        assert faster.peak_bytes > smaller.peak_bytes
+    # A block's input is 8,192 tokens of width 4,096 in bf16, and there are 32.
+    assert plans[-2].peak_bytes - plans[-1].peak_bytes == pytest.approx(2 * GIB, rel=0.05)
 
 
 def test_a_choice_that_keeps_a_job_from_fitting_is_named():

@@ -1,6 +1,6 @@
 """The TPU and GPU paths, compiled or lowered for chips that need not be here."""
 
-import importlib.util
+import importlib
 import re
 import types
 
@@ -10,14 +10,13 @@ import pytest
 from jax.experimental import topologies
 
 from meshwright.sharding import make_mesh
-from meshwright.spec import parse_job, resolve, resolve_resources
+from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright.training.program import Program
 from meshwright.worker.devices import match_devices
 from meshwright.worker.failures import WorkerFailure
 from tests.trainer.jobs import every_mode, program_for, tiny_document, tiny_job
 from tests.trainer.training.hlo import collectives
 
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 one_libtpu_at_a_time = pytest.mark.xdist_group("libtpu")
 
 
@@ -25,7 +24,7 @@ def v6e(slices=1):
     return topologies.get_topology_desc(platform="tpu", topology_name="v6e:4x4", num_slices=slices).devices
 
 
-@needs_libtpu
+@pytest.mark.libtpu
 @one_libtpu_at_a_time
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
@@ -57,7 +56,7 @@ def test_the_step_compiles_for_a_v6e_slice_with_splash_attention(mode):
     assert compiled.memory_analysis().alias_size_in_bytes > 0
 
 
-@needs_libtpu
+@pytest.mark.libtpu
 @one_libtpu_at_a_time
 def test_only_data_crosses_slices_and_tensor_joins_neighbours():
     grid = make_mesh(data=2, fsdp=8, tensor=2, devices=v6e(slices=2)).devices
@@ -67,7 +66,7 @@ def test_only_data_crosses_slices_and_tensor_joins_neighbours():
         assert np.abs(np.subtract(first.coords, second.coords)).sum() == 1
 
 
-@needs_libtpu
+@pytest.mark.libtpu
 @one_libtpu_at_a_time
 def test_a_tpu_job_takes_its_open_resources_from_the_slice_and_refuses_another_chip():
     resources = match_devices(
@@ -90,6 +89,22 @@ def test_a_gpu_job_fails_if_the_devices_are_not_those_asked_for():
         WorkerFailure, match=r"resources\.devices_per_host: the job asks for 8, but there are 4"
     ):
         match_devices(parse_job(tiny_document({"resources": {"devices_per_host": 8}})), gpus)
+
+
+@pytest.mark.parametrize(("accelerator", "platform"), [("h100", "cuda"), ("v6e", "tpu")])
+def test_offload_keeps_the_inputs_of_the_blocks_in_the_hosts_memory(accelerator, platform):
+    resources = {"accelerator": accelerator} | ({"topology": "2x2"} if platform == "tpu" else {})
+    traced = program_for(tiny_job({"resources": resources, "training.remat": "offload"}, fsdp=4)).trace_step()
+
+    assert set(re.findall(r"f32<host>\[([\d,]+)\]", str(traced.jaxpr))) == {"8,23,32", "2,8,23,32"}
+    assert "pinned_host" in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_a_policy_that_a_job_cannot_have_is_refused():
+    with pytest.raises(InputError, match=r"training\.remat: offload needs a TPU or a GPU"):
+        tiny_job({"training.remat": "offload"})
+    with pytest.raises(InputError, match=r"training\.remat: only a built-in model has attention"):
+        parse_job({"task": {"entry": "mine:task"}, "training": {"steps": 1, "remat": "attention"}})
 
 
 def lowered_for_cuda(monkeypatch, precision, mode="auto"):

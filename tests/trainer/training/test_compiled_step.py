@@ -113,5 +113,9 @@ def test_remat_and_microbatches_each_lower_the_memory():
         return compiled_step(spec).memory_analysis().temp_size_in_bytes
 
     full = temporary_bytes({})
-    assert full < 0.7 * temporary_bytes({"training.remat": "none"})
+    none, projections, attention = (
+        temporary_bytes({"training.remat": policy}) for policy in ("none", "projections", "attention")
+    )
+    assert full < attention < projections < none
+    assert full < 0.7 * none
     assert temporary_bytes({"training.microbatch_size": 2}) < 0.4 * full

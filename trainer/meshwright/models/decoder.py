@@ -28,7 +28,8 @@ def keep_all(x: jax.Array, place: int) -> jax.Array:
 class Decoder(nnx.Module):
     """A family has `embedding`, `unembedding` unless tied, and `layers`: one block with stacked weights.
 
-    A block is called with `x`, what `enter` gave beside it, an `Attend` and a `Drop`.
+    A block is called with `x`, what `enter` gave beside it, an `Attend` and a `Drop`. From `enter` to
+    `leave`, `x` is split along the sequence.
     """
 
     spec: ModelSpec
@@ -57,7 +58,7 @@ class Decoder(nnx.Module):
 
         x, context = self.enter(batch.tokens, batch.positions, drop_in(spec.layers))
         numbers = jnp.arange(spec.layers) if spec.dropout else None
-        return self.leave(ops.apply_stack(apply, (self.layers, numbers), x))
+        return ops.join_sequence(self.leave(ops.apply_stack(apply, (self.layers, numbers), x)))
 
     def loss(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         """The sum of the tokens' weighted losses."""

@@ -23,10 +23,10 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array, _: None, attend: Attend, drop: Drop) -> jax.Array:
         attention, mlp = self.attention, self.mlp
-        h = ops.layer_norm(x, self.attention_norm, self.attention_norm_bias, self.epsilon)
+        h = ops.join_sequence(ops.layer_norm(x, self.attention_norm, self.attention_norm_bias, self.epsilon))
         x += drop(attention("output", attend(*(attention(name, h) for name in ("query", "key", "value")))), 0)
-        h = ops.layer_norm(x, self.mlp_norm, self.mlp_norm_bias, self.epsilon)
-        return x + drop(mlp("down", jax.nn.gelu(mlp("up", h), approximate=True)), 1)
+        h = ops.join_sequence(ops.layer_norm(x, self.mlp_norm, self.mlp_norm_bias, self.epsilon))
+        return x + drop(mlp("down", ops.activate(jax.nn.gelu, mlp("up", h))), 1)
 
 
 class Gpt2(Decoder):
@@ -41,7 +41,8 @@ class Gpt2(Decoder):
             self.unembedding = init.normal("unembedding", vocab=spec.vocab_size, embed=spec.width)
 
     def enter(self, tokens: jax.Array, positions: jax.Array, drop: Drop) -> tuple[jax.Array, None]:
-        return drop(ops.embed(tokens, self.embedding) + ops.embed(positions, self.positions), 0), None
+        x = ops.embed(tokens, self.embedding) + ops.embed(positions, self.positions)
+        return drop(ops.split_sequence(x), 0), None
 
     def leave(self, x: jax.Array) -> jax.Array:
         return ops.layer_norm(x, self.final_norm, self.final_norm_bias, self.spec.norm_epsilon)

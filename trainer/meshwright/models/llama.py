@@ -25,11 +25,12 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array, rotation: ops.Rotation, attend: Attend, drop: Drop) -> jax.Array:
         attention, mlp = self.attention, self.mlp
-        h = ops.rms_norm(x, self.attention_norm, self.epsilon)
+        h = ops.join_sequence(ops.rms_norm(x, self.attention_norm, self.epsilon))
         query, key = (ops.rotate(attention(name, h), rotation) for name in ("query", "key"))
         x += drop(attention("output", attend(query, key, attention("value", h))), 0)
-        h = ops.rms_norm(x, self.mlp_norm, self.epsilon)
-        return x + drop(mlp("down", jax.nn.silu(mlp("gate", h)) * mlp("up", h)), 1)
+        h = ops.join_sequence(ops.rms_norm(x, self.mlp_norm, self.epsilon))
+        h = ops.activate(lambda gate, up: jax.nn.silu(gate) * up, mlp("gate", h), mlp("up", h))
+        return x + drop(mlp("down", h), 1)
 
 
 class Llama(Decoder):
@@ -44,7 +45,7 @@ class Llama(Decoder):
     def enter(self, tokens: jax.Array, positions: jax.Array, drop: Drop) -> tuple[jax.Array, ops.Rotation]:
         amplitude = self.spec.rope_scaling.amplitude if self.spec.rope_scaling else 1.0
         rotation = ops.rotation(positions, rotary_frequencies(self.spec), amplitude)
-        return ops.embed(tokens, self.embedding), rotation
+        return ops.split_sequence(ops.embed(tokens, self.embedding)), rotation
 
     def leave(self, x: jax.Array) -> jax.Array:
         return ops.rms_norm(x, self.final_norm, self.spec.norm_epsilon)

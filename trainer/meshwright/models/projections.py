@@ -4,6 +4,7 @@ import math
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from meshwright import ops
 from meshwright.models.initializers import STANDARD_DEVIATION, Initializer
@@ -38,13 +39,14 @@ class Projections(nnx.Module):
 
     def __call__(self, name: str, x: jax.Array) -> jax.Array:
         spec, inputs = self.spec, 2 if name == "output" else 1
-        y = ops.contract(x, getattr(self, name), inputs)
+        contract = ops.contract_and_split if name in ("output", "down") else ops.contract
+        y = contract(x, getattr(self, name), inputs)
         if spec.lora and name in spec.adapted:
             down, up = (getattr(self, name + suffix) for suffix in LORA)
-            y += ops.contract(ops.contract(x, down, inputs) * (spec.lora.alpha / spec.lora.rank), up)
+            y += contract(ops.contract(x, down, inputs) * (spec.lora.alpha / spec.lora.rank), up)
         if spec.has_bias(name):
             y = ops.add_bias(y, getattr(self, f"{name}_bias"))
-        norm = getattr(self, f"{name}_norm", None)
+        y, norm = checkpoint_name(y, name), getattr(self, f"{name}_norm", None)
         return y if norm is None else ops.rms_norm(y, norm, spec.norm_epsilon)
 
 

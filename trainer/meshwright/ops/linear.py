@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from meshwright.ops import cpu
+from meshwright.ops.sequence import split_sequence
 from meshwright.ops.target import Target, active_target, is_manual
 from meshwright.ops.weights import gather
 from meshwright.sharding import Weight
@@ -17,6 +18,15 @@ def contract(x: jax.Array, weight: Weight, inputs: int = 1) -> jax.Array:
 
     >>> contract(x, Weight(w, axes=("embed", "mlp")))  # [batch, sequence, embed] to [batch, sequence, mlp]
     """
+    return _contract(x, weight, inputs, ())
+
+
+def contract_and_split(x: jax.Array, weight: Weight, inputs: int = 1) -> jax.Array:
+    """`split_sequence(contract(...))`, with a reduce-scatter for the sum across devices."""
+    return _contract(x, weight, inputs, active_target().sequence_axes)
+
+
+def _contract(x: jax.Array, weight: Weight, inputs: int, sequence_axes: tuple[str, ...]) -> jax.Array:
     target = active_target()
     layout, kept = target.layout, x.ndim - inputs
     value = gather(weight, target.dtype or weight.dtype)
@@ -27,8 +37,12 @@ def contract(x: jax.Array, weight: Weight, inputs: int = 1) -> jax.Array:
         ]
         if "kv_heads" in weight.axes[inputs:] and not split[dimension := weight.axes.index("kv_heads")]:
             value = _own_kv_heads(target, value, dimension)
-        return jax.lax.psum(tensordot(x, value, inputs), sum(split[:inputs], ()))
-    axes = ("batch", *[None] * (kept - 1), *weight.axes[inputs:])
+        product, summed = tensordot(x, value, inputs), sum(split[:inputs], ())
+        if summed and summed == sequence_axes:
+            return jax.lax.psum_scatter(product, summed, scatter_dimension=1, tiled=True)
+        product = jax.lax.psum(product, summed)
+        return split_sequence(product) if sequence_axes else product
+    axes = ("batch", *[sequence_axes or None] * (kept - 1), *weight.axes[inputs:])
     spec = (
         layout.gathered()
         .with_axes(batch=layout.table["batch"])

@@ -26,9 +26,11 @@ class Target:
     platform: Platform
     dtype: DTypeLike | None = None
     """What to compute in. None is each weight's own type."""
-    remat: bool = False
+    remat: str = "none"
     exact: bool = False
     """Left alone, TPUs multiply f32 as bf16, and GPUs as TF32."""
+    sequence_axes: tuple[str, ...] = ()
+    """The mesh axes that split a built-in model's residual stream along the sequence."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -101,6 +101,18 @@ def early_casts(graph: Graph) -> list[EarlyCast]:
     return list(found.values())
 
 
+def stacked_carries(graph: Graph) -> list[int]:
+    """The stacks in which a `scan` keeps what each trip was handed by the one before."""
+    stores = [op for op in graph.ops if op.signature.kind is Kind.STORE and op.serves is not None]
+    carries = {graph.results_of(op)[0] for op in stores if op.name == "enter"}
+    ends = ((graph.operands_of(op)[0], graph.results_of(op)[0]) for op in stores if op.name == "leave")
+    return [
+        place
+        for value, place in ends
+        if value in carries and len(graph.values[place].shape) > len(graph.values[value].shape)
+    ]
+
+
 def _fusion(graph: Graph) -> tuple[np.ndarray, list[frozenset[int]]]:
     """Which values never get a buffer, and for each value the buffers that are read in its place."""
     readers, outputs = graph.readers(), set(graph.outputs)

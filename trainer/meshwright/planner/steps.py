@@ -11,7 +11,7 @@ from meshwright.planner.collectives import KINDS, Moves, Network
 from meshwright.planner.cost import EFFICIENCY, Costs
 from meshwright.planner.following import DATA, FSDP, MICROBATCH, TENSOR, Follower
 from meshwright.planner.graph import Graph
-from meshwright.planner.memory import early_casts
+from meshwright.planner.memory import early_casts, stacked_carries
 from meshwright.planner.space import WHOLE, Choice, Space
 from meshwright.sharding.layout import names_in
 from meshwright.spec.plan import Traffic
@@ -42,6 +42,8 @@ class StepEstimate:
     memory: dict[str, int]
     unsplit_bytes: int
     """Of the activations in which no rows were found. The compiler may yet split them."""
+    carried_bytes: int
+    """Of the inputs to each trip of a loop that the backward pass keeps, on the device or off it."""
     compute_seconds: float
     waiting_seconds: float
     flops: float
@@ -71,15 +73,24 @@ class StepCosts:
         types = {(graph.values[value].shape, graph.values[value].dtype) for value in roles.trained}
         self._is_gradient = np.array([(value.shape, value.dtype) in types for value in graph.values])
         self._is_gradient &= self._by_batch & ~self._follower.has_rows
+        self._carries = [stack for stack in stacked_carries(graph) if self._follower.has_rows[stack]]
 
     @property
     def total_flops(self) -> float:
         return float(self._costs.flops @ self._costs.scope_runs[self._costs.op_scope])
 
     def estimate(
-        self, machine: Machine, mesh: Sequence[int], specs: Mapping[str, PartitionSpec], microbatches: int
+        self,
+        machine: Machine,
+        mesh: Sequence[int],
+        specs: Mapping[str, PartitionSpec],
+        microbatches: int,
+        carried_share: float,
     ) -> StepEstimate:
-        """`mesh` has the sizes of `AXES`, and `specs` the layout of each parameter."""
+        """`mesh` has the sizes of `AXES`, and `specs` the layout of each parameter.
+
+        `carried_share` is the part of `carried_bytes` that stays on the device.
+        """
         space, costs, parameters = self._space, self._costs, self._roles.parameters
         pins = {
             axis: {parameters[name]: _dimension(spec, AXES[axis]) for name, spec in specs.items()}
@@ -102,22 +113,26 @@ class StepCosts:
         scopes = costs.op_scope[space.use_op[space.edges]]
         hideable = np.bincount(scopes, (seconds * can_hide).sum(axis=0), len(compute))
         hidden = np.minimum(hideable * (1 - _NEVER_HIDDEN), compute).sum()
-        memory, unsplit_bytes = self._memory(in_turn, at_once, moves.copy_bytes / parts)
+        sizes = costs.lifetimes.sizes(in_turn, moves.copy_bytes / parts)
+        carried_bytes = round(sizes[self._carries].sum())
+        sizes[self._carries] *= carried_share
+        memory, unsplit_bytes = self._memory(sizes, at_once, microbatches)
         return StepEstimate(
             memory=memory,
             unsplit_bytes=unsplit_bytes,
+            carried_bytes=carried_bytes,
             compute_seconds=float(compute.sum()),
             waiting_seconds=float(seconds.sum() - hidden),
             flops=float(costs.flops / in_turn.ways(in_turn.of_ops()) @ runs),
             traffic=_traffic(moves, counts, moves.bytes * counts / parts, seconds),
         )
 
-    def _memory(self, in_turn: Choice, at_once: Choice, copy_bytes: np.ndarray) -> tuple[dict[str, int], int]:
+    def _memory(self, sizes: np.ndarray, at_once: Choice, microbatches: int) -> tuple[dict[str, int], int]:
         lifetimes, roles = self._costs.lifetimes, self._roles
-        sizes, stored = lifetimes.sizes(in_turn, copy_bytes), lifetimes.value_bytes(at_once)
+        stored = lifetimes.value_bytes(at_once)
         sizes[list(roles.batch)] = stored[list(roles.batch)]
         profile = lifetimes.profile(sizes)
-        sums = stored[list(roles.trained)].sum() * (in_turn.shape[MICROBATCH] > 1)
+        sums = stored[list(roles.trained)].sum() * (microbatches > 1)
         profile[: self._update] += sums
         for cast in self._early_casts:
             profile[cast.start : cast.end] += cast.share * stored[cast.stack]

@@ -29,6 +29,8 @@ def check_job(spec: JobSpec) -> None:
         _check_model(spec.known_model)
     if spec.data:
         _check_data(spec, spec.data)
+    if spec.task and spec.training.remat not in ("auto", "none", "full"):
+        raise InputError(f"training.remat: only a built-in model has {spec.training.remat}. Use full.")
     optimizer = spec.optimizer
     if optimizer.final_learning_rate > optimizer.learning_rate and optimizer.schedule != "constant":
         raise InputError(

@@ -98,6 +98,16 @@ def plain_mesh(spec: JobSpec) -> MeshSpec:
     return mesh
 
 
+def sequence_shards(spec: JobSpec, mesh: MeshSpec) -> int:
+    """The ways that `tensor` splits the residual stream along the sequence.
+
+    XLA's CPU backend has no reduce-scatter, so there it would send more. It is not checked on TPUs.
+    """
+    if not (spec.model and spec.data) or spec.resources.chip.platform != "gpu":
+        return 1
+    return 1 if spec.data.sequence_length % mesh.tensor else mesh.tensor
+
+
 def _same_work(spec: JobSpec, previous: JobSpec) -> bool:
     def work(job: JobSpec) -> object:
         return (

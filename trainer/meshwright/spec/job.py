@@ -36,8 +36,8 @@ class TrainingSpec(Section):
     """The most rows that a device works on at once. Default: all of its rows, or the most that fit."""
     precision: Literal["auto", "bf16", "f32"] = "auto"
     """Weights stay f32. `auto` is `bf16` unless the CPU lacks it, and leaves a task as it is written."""
-    remat: Literal["auto", "none", "full"] = "auto"
-    """`full` recomputes each block in the backward pass. With `auto`, the planner chooses."""
+    remat: Literal["auto", "none", "projections", "attention", "full", "offload"] = "auto"
+    """What the backward pass [keeps and recomputes](planner.md#remat). With `auto`, the planner chooses."""
     eval_every_steps: Count | None = None
     """How often to evaluate. The last step is always evaluated, if there is held-out data."""
     log_every_steps: Count = 10

@@ -26,6 +26,8 @@ def resolve_resources(spec: JobSpec, offer: Offer | None = None) -> JobSpec:
     """Sets `accelerator`, `hosts` and `devices_per_host`, and checks that a mesh fits them."""
     offer, asked = offer or Offer(), spec.resources
     chip = asked.chip if asked.accelerator else CHIPS[offer.accelerator]
+    if chip.platform == "cpu" and spec.training.remat == "offload":
+        raise InputError("training.remat: offload needs a TPU or a GPU. Use full.")
     if chip.platform == "tpu":
         topology = asked.topology or offer.topology
         hosts, devices_per_host = _tpu_hosts(asked, chip, topology)

@@ -16,10 +16,10 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 
 from meshwright.spec import JobSpec
+from meshwright.training.compiler import FLAG_VARIABLES
 
 _UNREAD = {"name", "priority", "checkpoint", "recovery"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
-_COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
 class Shelf(Protocol):
@@ -80,7 +80,7 @@ def _digest(spec: JobSpec, mesh: Mesh) -> str:
         jax.process_index(),
         mesh.devices.flat[0].client.platform_version,
         sorted((name, str(value)) for name, value in jax.config.values.items()),
-        [os.environ.get(name) for name in _COMPILER_VARIABLES],
+        [os.environ.get(name) for name in FLAG_VARIABLES],
         [sys.version, *(__import__(name).__version__ for name in _LIBRARIES)],
         _OWN_SOURCE,
     )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from meshwright.ops import Target
 from meshwright.sharding import Layout
 from meshwright.sharding.mesh import as_auto
 from meshwright.spec import InputError, JobSpec
+from meshwright.spec.choices import sequence_shards
+from meshwright.training.compiler import compile_for
 from meshwright.training.loading import load_task
 from meshwright.training.objective import Objective, Sums
 from meshwright.training.optimizer import logged_rate, make_optimizer
@@ -54,11 +57,14 @@ class Program:
         return self.states.init()
 
     def compile_step(self) -> jax.stages.Compiled:
-        return precompiled("step", self.spec, self.mesh, lambda: self.trace_step().lower().compile())
+        return self._compile("step", self.trace_step)
 
     def compile_evaluation(self, size: int) -> jax.stages.Compiled:
+        return self._compile(f"evaluate-{size}", lambda: self.trace_evaluation(size))
+
+    def _compile(self, name: str, trace: Callable[[], jax.stages.Traced]) -> jax.stages.Compiled:
         return precompiled(
-            f"evaluate-{size}", self.spec, self.mesh, lambda: self.trace_evaluation(size).lower().compile()
+            name, self.spec, self.mesh, lambda: compile_for(self.spec.resources, trace().lower())
         )
 
     def rows_sharding(self, rows: int) -> NamedSharding:
@@ -120,7 +126,10 @@ class Program:
 
     def _target(self, layout: Layout) -> Target:
         training, platform = self.spec.training, self.spec.resources.chip.platform
-        return Target(layout, platform, self._dtype, training.remat == "full", training.precision == "f32")
+        sequence_axes = ("tensor",) if sequence_shards(self.spec, self.spec.mesh) > 1 else ()
+        return Target(
+            layout, platform, self._dtype, training.remat, training.precision == "f32", sequence_axes
+        )
 
     def _objective(self, layout: Layout, is_training: bool) -> Objective:
         task, cast_to = self.task, None if self._dtype == jnp.float32 else self._dtype

@@ -12,6 +12,7 @@ from meshwright.hardware import local_platform
 from meshwright.planner.compiled import count_work
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, JobPlan, JobSpec
+from meshwright.training.compiler import compile_for
 from meshwright.training.planning.plan import Decision
 from meshwright.training.program import Program
 from meshwright.training.task import Task
@@ -58,7 +59,7 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
     mesh = make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor, devices=devices)
     lowered = Program(spec, mesh, task).trace_step().lower()
     try:
-        compiled = lowered.compile()
+        compiled = compile_for(spec.resources, lowered)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -22,7 +22,7 @@ def smallest_request(traced: TracedJob, spec: JobSpec) -> str:
     training = spec.training
     given = {
         "parallelism.mesh": spec.parallelism.mesh is not None,
-        "training.remat": training.remat == "none",
+        "training.remat": training.remat in ("none", "projections", "attention"),
         "training.microbatch_size": (training.microbatch_size or 1) > 1,
     }
     fixed = [key for key, is_given in given.items() if is_given]

@@ -18,6 +18,8 @@ HEADROOM = 0.95
 ASSUMED_BYTES = 14 * 2**30
 """For choosing, on a GPU whose memory is not known."""
 
+_MESHES_TO_REFINE = 2
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -28,7 +30,7 @@ class Candidate:
 
 
 def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
-    """One for each mesh and remat policy that the job leaves possible."""
+    """At most one for each mesh and remat policy that the job leaves possible."""
     machine, training = machine_of(spec), spec.training
     room = HEADROOM * (limit_of(machine) or ASSUMED_BYTES)
 
@@ -49,23 +51,35 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
         sizes = divisors(rows)[:-1]
         return at(sizes[bisect.bisect_left(sizes, True, key=is_over) - 1])
 
-    found = []
-    for mesh in possible_meshes(spec):
-        if not _suits(traced, spec, mesh):
-            continue
-        for remat in filter(
-            traced.allows, ("none", "full") if training.remat == "auto" else (training.remat,)
-        ):
-            found.append(last := largest_microbatch(mesh, remat))
-            if (
-                last.estimate.peak_bytes <= room
-                and last.microbatch_size * mesh.batch_shards == training.batch_size
-            ):
-                break
+    def is_roomy(way: Candidate) -> bool:
+        is_whole = way.microbatch_size * way.mesh.batch_shards == training.batch_size
+        return is_whole and way.estimate.peak_bytes <= room
 
     def rank(way: Candidate) -> tuple[float, bool, float]:
         return max(way.estimate.peak_bytes, room), changes_the_loss(spec, way), way.estimate.seconds
 
+    found = []
+    meshes = [mesh for mesh in possible_meshes(spec) if _suits(traced, spec, mesh)]
+    for mesh in meshes:
+        for remat in filter(
+            traced.allows, ("none", "full") if training.remat == "auto" else (training.remat,)
+        ):
+            found.append(largest_microbatch(mesh, remat))
+            if is_roomy(found[-1]):
+                break
+    found.sort(key=rank)
+    if not (found and spec.model and training.remat == "auto") or (
+        found[0].remat == "none" and is_roomy(found[0])
+    ):
+        return found
+    # Each policy takes a trace, so the finer ones are tried only where they can help.
+    fitting = [way.mesh for way in found if way.remat == "full" and way.estimate.peak_bytes <= room]
+    for mesh in fitting[:_MESHES_TO_REFINE]:
+        found += [largest_microbatch(mesh, remat) for remat in ("projections", "attention")]
+    if found[0].estimate.peak_bytes > room and machine.chip.platform != "cpu":
+        # A host's memory is not known. It is taken to have as much for each chip as the chip has.
+        ways = (largest_microbatch(mesh, "offload") for mesh in meshes)
+        found += [way for way in ways if way.estimate.carried_bytes <= room]
     return sorted(found, key=rank)
 
 

@@ -122,11 +122,13 @@ def _why(spec: JobSpec, way: Candidate, best: Candidate, limit: int | None) -> s
         is_partial = changes_the_loss(spec, way) and not changes_the_loss(spec, best)
         flaw = "the loss would see only part of the batch" if is_partial else "too near the limit"
         return f"{1 - its.seconds / ours.seconds:.1%} quicker, but {flaw}"
-    if its.waiting_seconds - ours.waiting_seconds > its.compute_seconds - ours.compute_seconds:
+    if way.remat == "offload" and best.remat != "offload":
+        reason = "it waits for copies to the host and back"
+    elif its.waiting_seconds - ours.waiting_seconds > its.compute_seconds - ours.compute_seconds:
         axis = max(way.mesh.sizes, key=lambda axis: _seconds_over(its, axis) - _seconds_over(ours, axis))
         reason = f"it waits longer on collectives over {axis}"
-    elif way.remat == "full" and best.remat != "full":
-        reason = "it computes the forward pass twice"
+    elif way.remat != best.remat and its.flops > 1.001 * ours.flops:
+        reason = "it computes more of the forward pass twice"
     elif its.flops > 1.001 * ours.flops:
         reason = "devices repeat each other's work"
     else:

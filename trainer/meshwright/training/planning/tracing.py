@@ -1,5 +1,6 @@
 """Traces a job's real step once, for the planner to cost on any mesh."""
 
+import dataclasses
 import functools
 import os
 
@@ -15,9 +16,13 @@ from meshwright.planner.steps import Roles, StepCosts, StepEstimate
 from meshwright.sharding import make_mesh
 from meshwright.sharding.choice import Chooser
 from meshwright.spec import InputError, JobSpec
+from meshwright.spec.choices import sequence_shards
 from meshwright.spec.job import MeshSpec
 from meshwright.training.program import Program
 from meshwright.training.task import Task
+
+_HOST_BANDWIDTH = 16e9
+"""Assumed: bytes a second between a chip and its host, with none of the time hidden."""
 
 
 class TracedJob:
@@ -59,7 +64,7 @@ class TracedJob:
     def _allows(self, remat: str) -> bool:
         """Not every task can be rematerialized."""
         try:
-            self._costs(remat)
+            self._costs("full" if remat == "offload" else remat)
         except InputError:
             if remat == self._first_remat:
                 raise
@@ -72,13 +77,21 @@ class TracedJob:
         return sum(array.size * array.dtype.itemsize for array in arrays)
 
     def estimate(self, machine: Machine, mesh: MeshSpec, remat: str, microbatches: int) -> StepEstimate:
-        return self._costs(remat).estimate(
-            machine, tuple(mesh.sizes.values()), self.specs(mesh), microbatches
+        """`offload` is `full` with the blocks' inputs in the host's memory."""
+        sizes, specs, share = (
+            tuple(mesh.sizes.values()),
+            self.specs(mesh),
+            1 / sequence_shards(self._spec, mesh),
         )
+        if remat != "offload":
+            return self._costs(remat).estimate(machine, sizes, specs, microbatches, share)
+        estimate = self._costs("full").estimate(machine, sizes, specs, microbatches, 0)
+        copying = 2 * microbatches * share * estimate.carried_bytes / _HOST_BANDWIDTH
+        return dataclasses.replace(estimate, waiting_seconds=estimate.waiting_seconds + copying)
 
     @property
     def _first_remat(self) -> str:
-        return "full" if self._spec.training.remat == "full" else "none"
+        return {"auto": "none", "offload": "full"}.get(self._spec.training.remat, self._spec.training.remat)
 
     def _specs(self, mesh: MeshSpec) -> dict[str, PartitionSpec]:
         """Raises `ValueError` if the task's rules cannot split its arrays on this mesh."""

@@ -1,0 +1,36 @@
+import jax
+import pytest
+from jax._src import config
+
+from meshwright.spec import parse_job, resolve_resources
+from meshwright.training.compiler import compile_for, compiler_options
+from tests.trainer.jobs import tiny_document
+
+GPUS = {"accelerator": "h100", "devices_per_host": 8}
+V5E_SLICES = {"accelerator": "v5e", "topology": "2x2", "slices": 2}
+
+
+def resolved(resources):
+    return resolve_resources(parse_job(tiny_document({"resources": resources}))).resources
+
+
+def test_several_gpus_get_the_effort_level_that_overlaps_collectives():
+    levels = getattr(jax, "CompilerEffortLevel", None) or config.EffortLevel
+
+    assert compiler_options(resolved(GPUS)) == {"optimization_level": levels.O1.value}
+    assert not compiler_options(resolved(GPUS | {"devices_per_host": 1}))
+    assert not compiler_options(resolved({"accelerator": "cpu", "devices_per_host": 8}))
+
+
+def test_the_users_flags_win(monkeypatch):
+    assert len(compiler_options(resolved(V5E_SLICES))) == 2
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=false")
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--noxla_tpu_enable_async_collective_fusion_fuse_all_reduce")
+
+    assert not compiler_options(resolved(GPUS))
+    assert list(compiler_options(resolved(V5E_SLICES))) == ["xla_tpu_enable_data_parallel_all_reduce_opt"]
+
+
+@pytest.mark.parametrize("resources", [GPUS, V5E_SLICES], ids=["known", "unknown"])
+def test_a_step_compiles_whether_or_not_the_compiler_knows_the_options(resources):
+    assert compile_for(resolved(resources), jax.jit(lambda x: x + 1).lower(1.0))(1.0) == 2

@@ -1,0 +1,43 @@
+"""The options that a step is compiled with on each kind of chip. docs/hardware.md gives their source."""
+
+import os
+import re
+from typing import Any
+
+import jax
+
+from meshwright.spec.job import ResourcesSpec
+
+FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+_O1 = 19  # JAX 0.10 takes an effort level only as its number.
+_PARTS_OF_O1 = re.compile("latency_hiding_scheduler|pipeline|double_buffering|latency_estimator")
+_UNKNOWN = re.compile(r"No such compile option: '(\w+)'")
+
+_V5E = {"xla_tpu_enable_async_collective_fusion_fuse_all_reduce": True}
+_SLICES = {"xla_tpu_enable_data_parallel_all_reduce_opt": True}
+
+
+def compiler_options(resources: ResourcesSpec) -> dict[str, Any]:
+    """An option would override a flag, so none is given for what the user's own flags speak of."""
+    chip, flags = resources.chip, " ".join(os.environ.get(name, "") for name in FLAG_VARIABLES)
+    options: dict[str, Any] = {}
+    if chip.platform == "gpu" and resources.devices > 1:
+        is_chosen = jax.config.values["jax_optimization_level"] != "UNKNOWN" or _PARTS_OF_O1.search(flags)
+        options |= {} if is_chosen else {"optimization_level": _O1}
+    if chip.offered_as == "v5e":
+        options |= _V5E
+    if resources.slices > 1:
+        options |= _SLICES
+    return {name: value for name, value in options.items() if not re.search(rf"--(no)?{name}\b", flags)}
+
+
+def compile_for(resources: ResourcesSpec, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Options come and go between XLA's versions. One that this version lacks is left out."""
+    options = compiler_options(resources)
+    while True:
+        try:
+            return lowered.compile(options or None)
+        except jax.errors.JaxRuntimeError as error:
+            if not (unknown := _UNKNOWN.search(str(error))) or options.pop(unknown[1], None) is None:
+                raise
