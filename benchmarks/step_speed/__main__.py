@@ -32,10 +32,10 @@ def peers_for(work: Work, arguments: argparse.Namespace) -> dict[str, Contestant
         }
     for how in ("unrolled", "scanned") if is_alone else ():
         peers[f"plain JAX, {how}"] = Contestant(arguments.jax_python, "plain_jax", how)
-        # Its fused attention for GPUs needs Transformer Engine, and its synthetic rows are single documents.
-        is_fair = platform != "gpu" and not work.is_packed and work.spec.model.family == "llama"
-        if arguments.maxtext_python and is_fair:
-            peers[f"MaxText, {how}"] = Contestant(arguments.maxtext_python, "maxtext_step", how)
+    # Its fused attention for GPUs needs Transformer Engine, and its synthetic rows are single documents.
+    is_fair = platform != "gpu" and not work.is_packed and work.spec.model.family == "llama"
+    for how in ("unrolled", "fused", "scanned") if arguments.maxtext_python and is_alone and is_fair else ():
+        peers[f"MaxText, {how}"] = Contestant(arguments.maxtext_python, "maxtext_step", how)
     peers["matrix products alone"] = Contestant(sys.executable, "products")
     return {name: peer for name, peer in peers.items() if any(part in name for part in arguments.only)}
 

@@ -41,6 +41,8 @@ def settings(entry: Entry) -> dict[str, Any]:
         "dtype": "bfloat16" if training["precision"] == "bf16" else "float32",
         "remat_policy": "none",
         "scan_layers": entry.setting == "scanned",
+        "fused_mlp": entry.setting == "fused",
+        "fused_qkv": entry.setting == "fused" and model["heads"] == model["kv_heads"],
     }
 
 
