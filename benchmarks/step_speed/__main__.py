@@ -24,7 +24,7 @@ _ROUND_SECONDS = 3
 def peers_for(work: Work, arguments: argparse.Namespace) -> dict[str, Contestant]:
     assert work.spec.model is not None
     platform, is_alone = local_platform(), arguments.processes == 1
-    peers = {}
+    peers: dict[str, Contestant] = {}
     if arguments.torch_python and platform != "tpu":
         name = "PyTorch" if is_alone else "PyTorch FSDP2"
         peers |= {
