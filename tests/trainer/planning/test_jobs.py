@@ -102,6 +102,24 @@ def test_each_remat_policy_gives_time_for_memory():
 
 def test_a_choice_that_keeps_a_job_from_fitting_is_named():
     assert "devices_per_host: 4) without training.remat," in decide(llama({"training.remat": "none"})).refusal
+    large = {"model.preset": "llama3.1-70b", "training.batch_size": 256, "resources.topology": "8x8"}
+    assert "without training.remat, at" in decide(llama(large | {"training.remat": "full"})).refusal
+
+
+def test_a_gpu_of_unknown_memory_does_not_offload():
+    assert decide(llama({"resources": {"accelerator": "gpu", "devices_per_host": 8}})).plan.remat == "full"
+
+
+def test_what_remat_keeps_on_gpus_is_split_along_the_sequence():
+    gpus = {"resources": {"accelerator": "h100", "devices_per_host": 8}, "parallelism.mesh.tensor": 8}
+    attention, full, offload = (
+        decide(llama(gpus | {"training.remat": remat, "training.microbatch_size": 8})).plan.peak_bytes
+        for remat in ("attention", "full", "offload")
+    )
+
+    # The inputs take 2 GiB. So do the queries and the outputs, and the keys and values a quarter each.
+    assert full - offload == pytest.approx(2 * GIB, rel=0.1)
+    assert attention - full == pytest.approx(5 * GIB, rel=0.15)
 
 
 def test_on_gpus_the_limit_is_the_pool_and_near_it_a_job_is_only_warned_about():

@@ -24,6 +24,8 @@ def test_several_gpus_get_the_effort_level_that_overlaps_collectives():
 
 def test_the_users_flags_win(monkeypatch):
     assert len(compiler_options(resolved(V5E_SLICES))) == 2
+    monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_pipeline_re=.*")
+    assert compiler_options(resolved(GPUS))
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=false")
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--noxla_tpu_enable_async_collective_fusion_fuse_all_reduce")
 
@@ -31,6 +33,7 @@ def test_the_users_flags_win(monkeypatch):
     assert list(compiler_options(resolved(V5E_SLICES))) == ["xla_tpu_enable_data_parallel_all_reduce_opt"]
 
 
-@pytest.mark.parametrize("resources", [GPUS, V5E_SLICES], ids=["known", "unknown"])
-def test_a_step_compiles_whether_or_not_the_compiler_knows_the_options(resources):
+@pytest.mark.parametrize(("resources", "left_out"), [(GPUS, 0), (V5E_SLICES, 2)], ids=["known", "unknown"])
+def test_only_options_that_the_compiler_lacks_are_left_out_and_each_is_named(resources, left_out, capsys):
     assert compile_for(resolved(resources), jax.jit(lambda x: x + 1).lower(1.0))(1.0) == 2
+    assert capsys.readouterr().err.count("has no option ") == left_out

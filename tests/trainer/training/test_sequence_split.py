@@ -3,7 +3,7 @@
 import pytest
 
 from tests.trainer.jobs import assert_same_gradients, every_mode, program_for, tiny_job, trajectory
-from tests.trainer.training.hlo import collectives
+from tests.trainer.training.hlo import collectives, shapes
 
 GPT2 = {"model.family": "gpt2", "model.kv_heads": 4, "model.dropout": 0.2, "model.max_length": 24}
 LORA = {"model.family": "qwen3", "model.attention_bias": True, "model.lora": {"rank": 3}}
@@ -19,11 +19,12 @@ def job(overrides, **mesh):
     [
         pytest.param(GPT2, id="gpt2"),
         pytest.param({"training.remat": "attention"}, id="llama", marks=pytest.mark.slow),
+        pytest.param({"training.remat": "offload"}, id="offload", marks=pytest.mark.slow),
         pytest.param(LORA, id="lora", marks=pytest.mark.slow),
     ],
 )
 def test_it_follows_one_device(model, mode):
-    expected = trajectory(program_for(job(model)))
+    expected = trajectory(program_for(job(model | {"training.remat": "none"})))
     on_gpus = model | {"resources.accelerator": "h100", "parallelism.mode": mode}
     actual = trajectory(program_for(job(on_gpus, fsdp=2, tensor=2)))
 
@@ -32,6 +33,15 @@ def test_it_follows_one_device(model, mode):
     # A new LoRA's first factors have no gradient yet, and a key's bias never has one.
     names = [name for name in expected.gradients if not name.endswith(("lora_a", "key_bias"))]
     assert_same_gradients(*({name: x.gradients[name] for name in names} for x in (actual, expected)))
+
+
+@every_mode
+def test_a_device_keeps_only_its_share_of_each_blocks_input(mode):
+    settings = {"resources.accelerator": "h100", "parallelism.mode": mode, "training.remat": "full"}
+    held = shapes(program_for(job(settings | {"model.layers": 3}, tensor=4)).compile_step().as_text())
+
+    assert (3, 8, 6, 32) in held
+    assert (3, 8, 24, 32) not in held
 
 
 @pytest.mark.parametrize(("length", "is_split"), [(24, True), (23, False)])

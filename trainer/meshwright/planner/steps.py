@@ -74,6 +74,8 @@ class StepCosts:
         self._is_gradient = np.array([(value.shape, value.dtype) in types for value in graph.values])
         self._is_gradient &= self._by_batch & ~self._follower.has_rows
         self._carries = [stack for stack in stacked_carries(graph) if self._follower.has_rows[stack]]
+        shapes = {graph.values[stack].shape for stack in self._carries}
+        self._like_carries = [number for number, value in enumerate(graph.values) if value.shape in shapes]
 
     @property
     def total_flops(self) -> float:
@@ -85,11 +87,13 @@ class StepCosts:
         mesh: Sequence[int],
         specs: Mapping[str, PartitionSpec],
         microbatches: int,
-        carried_share: float,
+        sequence_shards: int,
+        is_offloaded: bool,
     ) -> StepEstimate:
         """`mesh` has the sizes of `AXES`, and `specs` the layout of each parameter.
 
-        `carried_share` is the part of `carried_bytes` that stays on the device.
+        `sequence_shards` split the stacks that are like a loop's carried ones. `is_offloaded` puts the
+        carried ones on the host.
         """
         space, costs, parameters = self._space, self._costs, self._roles.parameters
         pins = {
@@ -114,8 +118,10 @@ class StepCosts:
         hideable = np.bincount(scopes, (seconds * can_hide).sum(axis=0), len(compute))
         hidden = np.minimum(hideable * (1 - _NEVER_HIDDEN), compute).sum()
         sizes = costs.lifetimes.sizes(in_turn, moves.copy_bytes / parts)
+        # One that `tensor` has split already is smaller.
+        sizes[[x for x in self._like_carries if sizes[x] in sizes[self._carries]]] /= sequence_shards
         carried_bytes = round(sizes[self._carries].sum())
-        sizes[self._carries] *= carried_share
+        sizes[self._carries] *= not is_offloaded
         memory, unsplit_bytes = self._memory(sizes, at_once, microbatches)
         return StepEstimate(
             memory=memory,

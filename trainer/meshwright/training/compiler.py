@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ from meshwright.spec.job import ResourcesSpec
 FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 _O1 = 19  # JAX 0.10 takes an effort level only as its number.
-_PARTS_OF_O1 = re.compile("latency_hiding_scheduler|pipeline|double_buffering|latency_estimator")
+_PARTS_OF_O1 = re.compile(
+    r"xla_gpu_\w*(latency_hiding_scheduler|pipeline|double_buffering|latency_estimator)"
+)
 _UNKNOWN = re.compile(r"No such compile option: '(\w+)'")
 
 _V5E = {"xla_tpu_enable_async_collective_fusion_fuse_all_reduce": True}
@@ -41,3 +44,4 @@ def compile_for(resources: ResourcesSpec, lowered: jax.stages.Lowered) -> jax.st
         except jax.errors.JaxRuntimeError as error:
             if not (unknown := _UNKNOWN.search(str(error))) or options.pop(unknown[1], None) is None:
                 raise
+            print(f"This version of XLA has no option {unknown[1]}, so it is left out.", file=sys.stderr)

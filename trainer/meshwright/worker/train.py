@@ -43,9 +43,8 @@ def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
             raise
         first_line = str(error).splitlines()[0][:300]
         if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-            remedy = (
-                "Use" if spec.script else "Lower training.microbatch_size, set training.remat to full, or use"
-            )
+            remat = "" if spec.training.remat in ("full", "offload") else ", set training.remat to full,"
+            remedy = "Use" if spec.script else f"Lower training.microbatch_size{remat} or use"
             message = f"The devices are out of memory. {remedy} more devices. XLA said: {first_line}"
             raise WorkerFailure(FailureCode.OUT_OF_MEMORY, message) from error
         # This is also how another rank's death shows, so it is never blamed on the user's code.

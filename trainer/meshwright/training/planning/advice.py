@@ -20,9 +20,10 @@ _MOST_HOSTS = 256
 def smallest_request(traced: TracedJob, spec: JobSpec) -> str:
     """A sentence. Sizes go up in powers of two, and the batch grows only if no size fits without that."""
     training = spec.training
+    leanest = "offload" if spec.model and spec.resources.chip.platform != "cpu" else "full"
     given = {
         "parallelism.mesh": spec.parallelism.mesh is not None,
-        "training.remat": training.remat in ("none", "projections", "attention"),
+        "training.remat": training.remat not in ("auto", leanest),
         "training.microbatch_size": (training.microbatch_size or 1) > 1,
     }
     fixed = [key for key, is_given in given.items() if is_given]

@@ -76,7 +76,7 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
     fitting = [way.mesh for way in found if way.remat == "full" and way.estimate.peak_bytes <= room]
     for mesh in fitting[:_MESHES_TO_REFINE]:
         found += [largest_microbatch(mesh, remat) for remat in ("projections", "attention")]
-    if found[0].estimate.peak_bytes > room and machine.chip.platform != "cpu":
+    if found[0].estimate.peak_bytes > room and machine.chip.platform != "cpu" and limit_of(machine):
         # A host's memory is not known. It is taken to have as much for each chip as the chip has.
         ways = (largest_microbatch(mesh, "offload") for mesh in meshes)
         found += [way for way in ways if way.estimate.carried_bytes <= room]

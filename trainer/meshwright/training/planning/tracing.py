@@ -78,15 +78,16 @@ class TracedJob:
 
     def estimate(self, machine: Machine, mesh: MeshSpec, remat: str, microbatches: int) -> StepEstimate:
         """`offload` is `full` with the blocks' inputs in the host's memory."""
-        sizes, specs, share = (
+        is_offloaded = remat == "offload"
+        estimate = self._costs("full" if is_offloaded else remat).estimate(
+            machine,
             tuple(mesh.sizes.values()),
             self.specs(mesh),
-            1 / sequence_shards(self._spec, mesh),
+            microbatches,
+            sequence_shards(self._spec, mesh),
+            is_offloaded,
         )
-        if remat != "offload":
-            return self._costs(remat).estimate(machine, sizes, specs, microbatches, share)
-        estimate = self._costs("full").estimate(machine, sizes, specs, microbatches, 0)
-        copying = 2 * microbatches * share * estimate.carried_bytes / _HOST_BANDWIDTH
+        copying = is_offloaded * 2 * microbatches * estimate.carried_bytes / _HOST_BANDWIDTH
         return dataclasses.replace(estimate, waiting_seconds=estimate.waiting_seconds + copying)
 
     @property
