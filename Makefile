@@ -45,6 +45,7 @@ generate: $(VENV)/.installed-dev
 
 # `make bench PARTS="step fsdp"` runs some of it. Those two need no Ray.
 bench: $(VENV)/.installed-dev
+	if nvidia-smi --list-gpus >/dev/null 2>&1; then $(INSTALL) --editable ".[cuda]"; fi
 	$(BIN)/python -m benchmarks $(if $(PARTS),--parts $(PARTS))
 
 $(VENV)/.installed: pyproject.toml constraints.txt

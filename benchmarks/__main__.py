@@ -1,4 +1,4 @@
-"""Runs the benchmarks in turn, each peer from an environment of its own. A part that fails stops no other."""
+"""Runs the benchmarks in turn, each peer from an environment of its own. One that fails stops no other."""
 
 import argparse
 import subprocess
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.environments import python_of
+from benchmarks.environments import not_installed, python_of
 from benchmarks.machine import describe_machine
 from meshwright.hardware import local_chips
 
@@ -24,7 +24,7 @@ def _module(name: str, *arguments: object, python: str = sys.executable) -> list
 
 
 def _step(job: str, *arguments: object, peers: tuple[str, ...]) -> list[str]:
-    pythons = (f"--{peer}-python={python_of(peer)}" for peer in peers)
+    pythons = (f"--{peer}-python={python}" for peer in peers if (python := python_of(peer)))
     return _module("step_speed", _JOBS / f"{job}.yaml", *arguments, *pythons)
 
 
@@ -52,8 +52,8 @@ _PARTS: dict[str, Callable[[], Commands]] = {
     "fsdp": fsdp,
     "service": lambda: [_module("service_overhead", _JOBS / "small.yaml")],
     "checkpoints": lambda: [_module("checkpoint_speed")],
-    "recovery": lambda: [_module("recovery_speed", python=python_of("ray"))],
-    "tpu": lambda: [_module("tpu_compile", f"--maxtext-python={python_of('maxtext')}")],
+    "recovery": lambda: [_module("recovery_speed", python=x)] if (x := python_of("ray")) else [],
+    "tpu": lambda: [_module("tpu_compile", f"--maxtext-python={x}")] if (x := python_of("maxtext")) else [],
     "others": lambda: [_module(*line.split()) for line in _WITHOUT_PEERS.split(",")],
 }
 
@@ -64,15 +64,13 @@ def main() -> int:
     print(describe_machine(), flush=True)
     failed = []
     for part in parser.parse_args().parts:
-        try:
-            commands = _PARTS[part]()
-        except subprocess.CalledProcessError:
-            failed.append(f"{part} (a peer did not install)")
-            continue
-        for command in commands:
+        for command in _PARTS[part]():
             print(f"\n## {' '.join(command[2:])}\n", flush=True)
             if subprocess.run(command).returncode:
                 failed.append(command[2])
+    failed += [
+        f"installing {x} (BENCH_{x.upper()}_PYTHON may name a Python that has it)" for x in not_installed
+    ]
     if failed:
         print(f"\nFailed: {', '.join(failed)}.", file=sys.stderr)
     return int(bool(failed))

@@ -1,5 +1,6 @@
 """Each peer's own environment, installed when it is first asked for."""
 
+import functools
 import importlib.metadata
 import os
 import subprocess
@@ -10,9 +11,12 @@ from meshwright.hardware import local_platform
 
 _ROOT = Path(__file__).parent.parent
 
+not_installed: list[str] = []
 
-def python_of(peer: str) -> str:
-    """`BENCH_TORCH_PYTHON` and its like name a Python that has the peer already."""
+
+@functools.cache
+def python_of(peer: str) -> str | None:
+    """None if it does not install. `BENCH_TORCH_PYTHON` and its like name a Python that has it already."""
     if given := os.environ.get(f"BENCH_{peer.upper()}_PYTHON"):
         return given
     folder, packages = _ROOT / f".venv-bench-{peer}", _packages(peer)
@@ -20,7 +24,9 @@ def python_of(peer: str) -> str:
     if not installed.exists() or installed.read_text().splitlines() != packages:
         print(f"Installing {peer} into {folder.name}.", flush=True)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True, cwd=_ROOT)
+        if subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], cwd=_ROOT).returncode:
+            not_installed.append(peer)
+            return None
         installed.write_text("\n".join(packages))
     return python
 

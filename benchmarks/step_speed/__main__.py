@@ -16,6 +16,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.step_speed.runner import Contestant, ContestantFailed, Runner
 from benchmarks.step_speed.work import Work, prepare
 from meshwright.hardware import cpu_has_bf16, local_chips, local_platform
+from meshwright.spec import InputError
 
 _OURS = Contestant(sys.executable, "ours")
 _ROUND_SECONDS = 3
@@ -122,4 +123,9 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except InputError as error:
+        sys.exit(str(error))
+    except ContestantFailed as error:
+        sys.exit(f"Meshwright failed. {error}")

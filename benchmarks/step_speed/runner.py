@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -39,10 +40,12 @@ class ContestantFailed(Exception):
 
 
 class Runner(contextlib.ExitStack):
-    """They compile once and then wait. With several, each has its share of threads, or a GPU of its own."""
+    """They compile once and then wait. Several share out the GPUs, and PyTorch's the threads."""
 
     def __init__(self, contestant: Contestant, work: Work) -> None:
         super().__init__()
+        if not shutil.which(contestant.python):
+            raise ContestantFailed(f"{contestant.python} is not a program.")
         self._log = self.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -58,7 +61,9 @@ class Runner(contextlib.ExitStack):
 
     def seconds_a_step(self, steps: int) -> float:
         for process, _ in self._ranks:
-            print(steps, file=process.stdin, flush=True)
+            assert process.stdin is not None
+            with contextlib.suppress(BrokenPipeError):  # Reading its answer says how it ended.
+                os.write(process.stdin.fileno(), b"%d\n" % steps)
         return max(answer["seconds"] for answer in self._answers()) / steps
 
     def _start(

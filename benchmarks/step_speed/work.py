@@ -10,7 +10,7 @@ import numpy as np
 from meshwright.data import open_splits
 from meshwright.data.batches import Feed
 from meshwright.hardware import local_chips
-from meshwright.spec import JobSpec, load_job, resolve, resolve_resources
+from meshwright.spec import InputError, JobSpec, load_job, resolve, resolve_resources
 
 _BATCHES = 16
 
@@ -40,6 +40,13 @@ def prepare(job: str, precision: str, processes: int, document_tokens: int | Non
     if local_chips()[0].platform == "tpu":
         overrides["resources"]["topology"] = "x".join("1" * local_chips()[0].topology_rank)
     spec = resolve(resolve_resources(load_job(job, overrides)))
+    model = spec.model
+    if not model or model.family not in ("llama", "gpt2"):
+        raise InputError("model.family: the peers are written for llama and gpt2.")
+    biases = ("attention_bias", "mlp_bias") if model.family == "llama" else ()
+    for key in ("sliding_window", "dropout", "lora", *biases):
+        if getattr(model, key):
+            raise InputError(f"model.{key}: the peers do not have it, so the work would differ.")
     if document_tokens:
         overrides["data.train"] = str(folder / "documents.jsonl")
         _write_documents(Path(overrides["data.train"]), spec, document_tokens)

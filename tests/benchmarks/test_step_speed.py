@@ -24,3 +24,12 @@ def test_each_peer_gets_a_row_and_one_that_fails_stops_no_other(tmp_path):
     assert [row[0] for row in rows] == ["| Meshwright", "| plain JAX, scanned"]
     assert float(rows[0][2]) == pytest.approx(float(rows[1][2]), abs=0.1)
     assert (done.returncode, "PyTorch, eager failed" in done.stderr) == (1, True)
+
+
+def test_a_model_that_the_peers_lack_is_refused(tmp_path):
+    (tmp_path / "job.yaml").write_text(JOB.replace("layers: 1", "layers: 1, dropout: 0.1"))
+    command = [sys.executable, "-m", "benchmarks.step_speed", tmp_path / "job.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("model.dropout: ")

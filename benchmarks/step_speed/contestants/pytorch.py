@@ -75,6 +75,9 @@ class Decoder(nn.Module):
         cos, sin = self.cos[positions][:, None], self.sin[positions][:, None]
         for block in self.blocks:
             x = block(x, cos, sin, attend)
+        return self.loss(x, targets)
+
+    def loss(self, x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = self.unembedding(self.norm(x))
         return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
@@ -108,9 +111,11 @@ def shard(entry: Entry, model: Decoder, dtype: torch.dtype) -> None:
     backend, device = ("gloo", "cpu") if entry.platform == "cpu" else ("nccl", "cuda")
     torch.distributed.init_process_group(backend, store, rank=entry.rank, world_size=entry.ranks)
     mesh = torch.distributed.init_device_mesh(device, (entry.ranks,))
+    if entry.setting == "compiled":
+        model.loss = torch.compile(model.loss)  # type: ignore[method-assign]
+        for block in model.blocks:
+            block.compile()
     for part in (*model.blocks, model):
-        if part is not model and entry.setting == "compiled":
-            part.compile()
         fsdp.fully_shard(
             part, mesh=mesh, reshard_after_forward=False, mp_policy=fsdp.MixedPrecisionPolicy(dtype)
         )
