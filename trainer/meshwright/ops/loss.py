@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from meshwright.hardware import Platform
+from meshwright.ops import cpu
 from meshwright.ops.target import active_target, is_manual
 from meshwright.ops.weights import gather_share
 from meshwright.planner.fused import Kernel, Split, active_planning
@@ -83,9 +84,9 @@ def _walk(
         loss, slope = _chunk_loss(vocab, x, table, targets, weights)
         if not with_gradients:
             return None, (loss, None)
-        left, right = (x, slope) if is_transposed else (slope, x)
-        table_gradient += jnp.matmul(left.T, right, preferred_element_type=jnp.float32)
-        return table_gradient, (loss, slope @ table)
+        left, right = (x.T, slope) if is_transposed else (cpu.transposed(slope), x)
+        table_gradient += jnp.matmul(left, right, preferred_element_type=jnp.float32)
+        return table_gradient, (loss, cpu.matmul(slope, table) if platform == "cpu" else slope @ table)
 
     start = (
         jnp.zeros(table.shape[::-1] if is_transposed else table.shape, jnp.float32)
