@@ -25,6 +25,13 @@ def test_a_product_has_the_gradients_of_the_plain_one(dtype, outputs):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+def test_a_product_in_f64_keeps_its_precision():
+    with jax.enable_x64():
+        near_one = jnp.full((1, 1), 1 + 2**-40, jnp.float64)
+        product, pullback = jax.vjp(lambda x, weight: cpu.tensordot(x, weight, 1), near_one, near_one)
+        assert [x.item() for x in (product, *pullback(near_one))] == [1 + 2**-39] * 3
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="XLA has other kernels for other processors")
 def test_a_bf16_step_multiplies_its_weights_in_bf16():
     model = {"layers": 1, "width": 128, "heads": 2, "mlp_width": 256, "vocab_size": 512}

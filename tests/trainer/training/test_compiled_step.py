@@ -67,8 +67,9 @@ def test_the_step_writes_the_new_state_over_the_old(mode):
 
 
 @every_mode
-def test_data_sums_each_gradient_once_and_moves_nothing_else(mode):
-    spec = tiny_job({"parallelism.mode": mode}, data=4)
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_data_sums_each_gradient_once_and_moves_nothing_else(mode, precision):
+    spec = tiny_job({"parallelism.mode": mode, "training.precision": precision}, data=4)
     found = collectives(compiled_step(spec))
 
     assert found.keys() == {"all-reduce"}
@@ -76,8 +77,9 @@ def test_data_sums_each_gradient_once_and_moves_nothing_else(mode):
 
 
 @every_mode
-def test_fsdp_gathers_each_matrix_a_layer_at_a_time_and_never_the_activations(mode):
-    spec = tiny_job({"parallelism.mode": mode}, fsdp=4)
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_fsdp_gathers_each_matrix_a_layer_at_a_time_and_never_the_activations(mode, precision):
+    spec = tiny_job({"parallelism.mode": mode, "training.precision": precision}, fsdp=4)
     found = collectives(compiled_step(spec))
 
     tokens = (8, 23)

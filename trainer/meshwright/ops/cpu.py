@@ -21,12 +21,18 @@ def tensordot(x: jax.Array, weight: jax.Array, inputs: int) -> jax.Array:
 
 
 def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32).astype(left.dtype)
+    return _einsum("ti,io->to", left, right)
 
 
 def transposed(x: jax.Array) -> jax.Array:
-    """`x.T`. In bf16 it is a copy, whose origin the product that takes it cannot see."""
-    return optimization_barrier(x.T.reshape(-1)).reshape(x.T.shape) if x.dtype == jnp.bfloat16 else x.T
+    """`x.T`. In bf16 it is a copy whose origin a product cannot see. A flat one loses its sharding."""
+    return optimization_barrier(x.T[None])[0] if x.dtype == jnp.bfloat16 else x.T
+
+
+def _einsum(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    dtype = jnp.result_type(left, right)
+    summed_in = jnp.float32 if dtype == jnp.bfloat16 else dtype
+    return jnp.einsum(formula, left, right, preferred_element_type=summed_in).astype(dtype)
 
 
 @jax.custom_vjp
@@ -41,7 +47,7 @@ def _forward(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, tuple[jax.Arra
 
 def _backward(saved: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
     (x, weight), slope = saved, optimization_barrier(slope)
-    by_x = jnp.einsum("to,io->ti", slope, weight, preferred_element_type=jnp.float32).astype(x.dtype)
+    by_x = _einsum("to,io->ti", slope, weight)
     if x.shape[1] <= slope.shape[1]:
         return by_x, matmul(optimization_barrier(transposed(x)), slope)
     return by_x, matmul(optimization_barrier(transposed(slope)), x).T
