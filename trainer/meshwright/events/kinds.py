@@ -9,6 +9,8 @@ from typing import Any
 class FailureCode(StrEnum):
     BAD_INPUT = "bad_input"
     WRONG_DEVICES = "wrong_devices"
+    WRONG_KERNEL = "wrong_kernel"
+    BROKEN_INSTALLATION = "broken_installation"
     NOT_FINITE = "not_finite"
     DOES_NOT_FIT = "does_not_fit"
     OUT_OF_MEMORY = "out_of_memory"
