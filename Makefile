@@ -1,37 +1,56 @@
-# Each target makes the environment that it needs. `make test PYTHON=python3.12 VENV=.venv-3.12` uses another.
-PYTHON ?= python3
+# Each target makes the environment that it needs. That is .venv, on the newest supported Python that is installed.
+# `make test PYTHON=python3.11` uses .venv-3.11 instead.
+ifdef PYTHON
+VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+else
+PYTHON := $(shell tools/find-python 3.13 3.12 3.11)
 VENV ?= .venv
-BIN := $(VENV)/bin
+endif
+# EXTRA=cuda or EXTRA=tpu adds that extra in an environment of its own, so that the other tests never see it.
+ifeq ($(MAKECMDGOALS),bench)
+EXTRA ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda)
+endif
+HERE := $(VENV)$(if $(EXTRA),-$(EXTRA))
+BIN := $(HERE)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
-SELECT ?= not slow and not system and not gpu and not peers
-# Set it to 1 where the TPU compiler cannot be installed. The tests that need it are then skipped.
-WITHOUT_LIBTPU ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),,1)
-export WITHOUT_LIBTPU
-comma := ,
+ANYWHERE := not gpu and not peers and not libtpu and not cuda_compiler
+SELECT ?= not slow and not system
+MARKER_cuda := cuda_compiler
+MARKER_tpu := libtpu
+# Even --dry-run runs a line that names MAKE itself.
+SUBMAKE := $(MAKE)
 
-.PHONY: demo test test-all test-peers test-gpu lint generate bench
+.PHONY: demo test test-all test-compilers test-compiler test-peers test-gpu lint generate bench
 
-demo: $(VENV)/.installed
+demo: $(HERE)/.installed
 	$(BIN)/meshwright run examples/demo.yaml
 
-test: $(VENV)/.installed-dev
-	$(PYTEST) -m "$(SELECT)" $(PYTEST_FLAGS)
+test: $(HERE)/.installed-dev
+	$(PYTEST) -m "($(SELECT)) and $(ANYWHERE)" $(PYTEST_FLAGS)
 
 # Also the slow tests, and those that need the programs in .ci/run, namespaces, root or a download. A skip fails.
-test-all:
-	$(MAKE) test SELECT="not gpu and not peers" PYTEST_FLAGS="--no-skips $(PYTEST_FLAGS)"
+test-all: $(HERE)/.installed-dev
+	$(PYTEST) -m "$(ANYWHERE)" --no-skips $(PYTEST_FLAGS)
+
+# The tests of each accelerator's compiler that can be installed here, or of those in COMPILERS="cuda tpu".
+test-compilers: $(HERE)/.created
+	@extras="$(COMPILERS)"; test -n "$$extras" || extras=$$(tools/find-compilers $(BIN)/python) || exit; \
+	for extra in $$extras; do $(SUBMAKE) test-compiler EXTRA=$$extra || exit; done
+
+test-compiler: $(HERE)/.installed-dev
+	$(PYTEST) -m "$(or $(MARKER_$(EXTRA)),$(error Set EXTRA to cuda or tpu))" --no-skips $(PYTEST_FLAGS)
 
 # transformers needs an older tokenizers, which this leaves in the environment.
-test-peers: $(VENV)/.installed-dev
+test-peers: $(HERE)/.installed-dev
 	$(BIN)/python -m pip install --quiet --constraint tests/peers/constraints.txt --editable ".[peers]"
 	$(PYTEST) tests/peers --no-skips $(PYTEST_FLAGS)
 
-test-gpu: $(VENV)/.installed-dev
-	$(INSTALL) --editable ".[cuda]"
-	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m pytest -m gpu --no-skips $(PYTEST_FLAGS)
+test-gpu:
+	$(MAKE) $(VENV)-cuda/.installed-dev EXTRA=cuda
+	JAX_PLATFORMS=cuda,cpu $(VENV)-cuda/bin/python -m pytest -m gpu --no-skips $(PYTEST_FLAGS)
 
-lint: $(VENV)/.installed-dev
+lint: $(HERE)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -39,22 +58,25 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/python protos/generate.py --check
 	$(BIN)/python docs/generate.py --check
 
-generate: $(VENV)/.installed-dev
+generate: $(HERE)/.installed-dev
 	$(BIN)/python protos/generate.py
 	$(BIN)/python docs/generate.py
 
-# `make bench PARTS="step fsdp"` runs some of it. Those two need no Ray.
-bench: $(VENV)/.installed-dev
-	if nvidia-smi --list-gpus >/dev/null 2>&1; then $(INSTALL) --editable ".[cuda]"; fi
+# `make bench PARTS="step fsdp"` runs some of it. Those two need no Ray. The TPU's parts need EXTRA=tpu.
+bench: $(HERE)/.installed-dev
 	$(BIN)/python -m benchmarks $(if $(PARTS),--parts $(PARTS))
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(HERE)/.created:
+	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 to 3.13 with its venv module. Install one, or set PYTHON." >&2; exit 1; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Meshwright needs Python 3.11 or newer: set PYTHON.")'
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@echo "Installing Meshwright into $(VENV). The first time takes a few minutes."
-	$(INSTALL) --editable .
+	test -x $(BIN)/python || $(PYTHON) -m venv $(HERE)
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(INSTALL) --editable ".[dev$(if $(WITHOUT_LIBTPU),,$(comma)tpu)]"
+$(HERE)/.installed: pyproject.toml constraints.txt | $(HERE)/.created
+	@echo "Installing Meshwright into $(HERE), on $$($(BIN)/python --version). The first time takes a few minutes."
+	$(INSTALL) --editable ".$(if $(EXTRA),[$(EXTRA)])"
+	touch $@
+
+$(HERE)/.installed-dev: $(HERE)/.installed
+	$(INSTALL) --editable ".[dev]"
 	touch $@

@@ -30,14 +30,14 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("libtpu") and not importlib.util.find_spec("libtpu"):
-        pytest.skip("libtpu is not installed")
+    for marker, package in (("libtpu", "libtpu"), ("cuda_compiler", "jax_cuda13_plugin")):
+        if item.get_closest_marker(marker) and not importlib.util.find_spec(package):
+            pytest.skip(f"{package} is not installed")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    is_excused = item.get_closest_marker("libtpu") and os.environ.get("WITHOUT_LIBTPU")
-    if report.skipped and item.config.getoption("--no-skips") and not is_excused:
+    if report.skipped and item.config.getoption("--no-skips"):
         report.outcome = "failed"
     return report
