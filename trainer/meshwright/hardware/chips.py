@@ -40,6 +40,8 @@ class Chip:
     """A side of a slice is a ring if it is a multiple of this. In three dimensions, all sides must be."""
     most_chips_on_one_host: int = 4
     """A TPU slice up to this size is one host. Larger ones have four chips a host."""
+    compute_capability: float = 0.0
+    """Of a GPU, for planning. On a real one, the step goes by what the GPU says."""
     variant_of: str | None = None
     """The name under which a cluster offers this chip, where that is not its own."""
 
@@ -52,7 +54,14 @@ class Chip:
 
 
 def _gpu(
-    name: str, flops: float, exact_flops: float, gib: int, memory: float, nvlink: float, network: float
+    name: str,
+    capability: float,
+    flops: float,
+    exact_flops: float,
+    gib: int,
+    memory: float,
+    nvlink: float,
+    network: float,
 ) -> Chip:
     return Chip(
         name,
@@ -67,6 +76,7 @@ def _gpu(
         link_latency=2e-6,
         network_bandwidth=network,
         most_chips_on_one_host=8,
+        compute_capability=capability,
     )
 
 
@@ -91,13 +101,13 @@ def _tpu(
     )
 
 
-_A100 = _gpu("a100", 312e12, 19.5e12, gib=39, memory=1.555e12, nvlink=300e9, network=25e9)
+_A100 = _gpu("a100", 8.0, 312e12, 19.5e12, gib=39, memory=1.555e12, nvlink=300e9, network=25e9)
 
 CHIPS = {
     chip.name: chip
     for chip in (
         Chip("cpu", "cpu"),
-        Chip("gpu", "gpu", link_latency=2e-6, most_chips_on_one_host=8),
+        Chip("gpu", "gpu", link_latency=2e-6, most_chips_on_one_host=8, compute_capability=8.0),
         _A100,  # Any A100, so it counts on the smaller one's memory.
         replace(
             _A100,
@@ -107,9 +117,9 @@ CHIPS = {
             memory_bandwidth=2.039e12,
             variant_of="a100",
         ),
-        _gpu("h100", 989e12, 67e12, gib=79, memory=3.35e12, nvlink=450e9, network=50e9),
-        _gpu("h200", 989e12, 67e12, gib=139, memory=4.8e12, nvlink=450e9, network=50e9),
-        _gpu("b200", 2250e12, 75e12, gib=178, memory=8e12, nvlink=900e9, network=50e9),
+        _gpu("h100", 9.0, 989e12, 67e12, gib=79, memory=3.35e12, nvlink=450e9, network=50e9),
+        _gpu("h200", 9.0, 989e12, 67e12, gib=139, memory=4.8e12, nvlink=450e9, network=50e9),
+        _gpu("b200", 10.0, 2250e12, 75e12, gib=178, memory=8e12, nvlink=900e9, network=50e9),
         _tpu("v4", r"^TPU v4$", 275e12, gib=30.75, memory=1.23e12, ici=45e9, dcn=6.25e9, rank=3),
         _tpu("v5e", r"^TPU v5( lite|e)$", 197e12, gib=15.75, memory=0.82e12, ici=45e9, dcn=3.125e9, rank=2),
         _tpu("v5p", r"^TPU v5p?$", 459e12, gib=95.73, memory=2.8e12, ici=90e9, dcn=6.25e9, rank=3),

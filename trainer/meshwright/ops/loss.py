@@ -6,6 +6,7 @@ are made right away, while its logits are at hand, and nothing is computed twice
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,11 +16,18 @@ from jax.sharding import PartitionSpec
 from meshwright.hardware import Platform
 from meshwright.ops import cpu
 from meshwright.ops.target import active_target, is_manual
+from meshwright.ops.uses import note_use
 from meshwright.ops.weights import gather_share
 from meshwright.planner.fused import Kernel, Split, active_planning
 from meshwright.sharding import Weight
 
 _CHUNK_LOGITS = {"cpu": 2**22, "gpu": 2**27, "tpu": 2**27}
+
+
+@dataclass(frozen=True)
+class LossSizes:
+    width: int
+    dtype: str
 
 
 def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.Array) -> jax.Array:
@@ -28,6 +36,7 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
     `x` is `[batch, sequence, embed]`, `table` is `[vocab, embed]`, and the others are `[batch, sequence]`.
     """
     target = active_target()
+    note_use(LossSizes(x.shape[-1], x.dtype.name))
     if active_planning():
         return _declared(target.platform, x, table[...].astype(x.dtype), targets, weights)
     vocab, columns = target.split_of(table)

@@ -31,6 +31,10 @@ class Target:
     """Left alone, TPUs multiply f32 as bf16, and GPUs as TF32."""
     sequence_axes: tuple[str, ...] = ()
     """The mesh axes that split a built-in model's residual stream along the sequence."""
+    compute_capability: float = 0.0
+    """Of a GPU."""
+    refused: frozenset[tuple[str, int]] = frozenset()
+    """The attention kernels that failed to compile on the chip, each with its heads' width."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -81,4 +85,11 @@ def active_target() -> Target:
     context = jax.sharding.get_abstract_mesh()
     layout = Layout.of(AbstractMesh((1,), ("fsdp",)) if context.empty else context)
     planning = active_planning()
-    return Target(layout, planning.platform if planning else typing.cast(Platform, jax.default_backend()))
+    platform = planning.platform if planning else typing.cast(Platform, jax.default_backend())
+    capability = compute_capability_of(jax.local_devices()[0]) if platform == "gpu" else 0.0
+    return Target(layout, platform, compute_capability=capability)
+
+
+def compute_capability_of(device: jax.Device) -> float:
+    """0 for a device that is no GPU."""
+    return float(getattr(device, "compute_capability", 0))

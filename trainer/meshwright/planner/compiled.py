@@ -21,6 +21,9 @@ _SENT = {
     "all-to-all": lambda n: (n - 1) / n,
     "collective-permute": lambda n: 1,
 }
+SHARED_WORK = "shared_work"
+"""The name scope of a loop that only takes over work from a call before it, which is counted in full."""
+
 _CALLERS = {"fusion", "fusion-start", "call", "call-start", "async-start", "custom-call-start"}
 _BRANCHES = ("true_computation", "false_computation", "branch_computations")
 
@@ -80,6 +83,8 @@ class _Walk:
         return Work(unknown_kernels=(instruction.name,)) if flops is None else Work(flops)
 
     def _loop(self, loop: Instruction, start: Value) -> Work:
+        if f"{SHARED_WORK}/while" in loop.attributes:
+            return Work()
         state = self._scalars.invariants(loop, start)
         body, test = (self.computation(c, [state]) for c in self._module.called(loop, "body", "condition"))
         if body == test == Work():

@@ -36,9 +36,18 @@ def _kernel(call: Instruction, operands: list[Shape]) -> float | None:
     contracted = re.search(r'"lhs_contracting_dimensions":\[(.*?)\]', call.attributes)
     if target.startswith("__cublas") and contracted:
         return _dot(operands[0], call.shapes[0], contracted[1])
-    if target.startswith("__cudnn$fmha"):
-        # JAX passes `[batch, sequence, heads, width]`.
-        product = 2.0 * operands[0].elements * operands[1].sizes[1] / (1 + ("CAUSAL" in call.attributes))
+    if "__cudnn$fmha" in target:
+        # JAX passes `[batch, sequence, heads, width]`. A packed row counts as one document.
+        length, window = (
+            operands[1].sizes[1],
+            re.search(r'"sliding_window_length": ?([1-9]\d*)', call.attributes),
+        )
+        reach = min(int(window[1]), length) if window else length
+        product = (
+            2.0
+            * operands[0].elements
+            * (reach - reach**2 / length / 2 if "CAUSAL" in call.attributes else length)
+        )
         return product * (5 if target.endswith("Backward") else 2)
     if target.startswith("__cudnn$conv"):
         # The window is that of the forward convolution, whichever of its three arrays is computed.

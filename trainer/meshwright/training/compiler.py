@@ -35,9 +35,11 @@ def compiler_options(resources: ResourcesSpec) -> dict[str, Any]:
     return {name: value for name, value in options.items() if not re.search(rf"--(no)?{name}\b", flags)}
 
 
-def compile_for(resources: ResourcesSpec, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def compile_for(
+    resources: ResourcesSpec, lowered: jax.stages.Lowered, more: dict[str, Any] | None = None
+) -> jax.stages.Compiled:
     """Options come and go between XLA's versions. One that this version lacks is left out."""
-    options = compiler_options(resources)
+    options = compiler_options(resources) | (more or {})
     while True:
         try:
             return lowered.compile(options or None)

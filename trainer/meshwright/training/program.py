@@ -14,7 +14,7 @@ from meshwright.data import Batch
 from meshwright.data.batches import Feed
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.models.saved import pretrained_arrays
-from meshwright.ops import Target
+from meshwright.ops.target import Target, compute_capability_of
 from meshwright.sharding import Layout
 from meshwright.sharding.mesh import as_auto
 from meshwright.spec import InputError, JobSpec
@@ -42,6 +42,8 @@ class Program:
         self.layout = self.states.layout
         self.batch_sharding = self.rows_sharding(spec.training.batch_size)
         self.requests_sharding = NamedSharding(self.mesh, PartitionSpec(mesh.axis_names))
+        self.refused_kernels: frozenset[tuple[str, int]] = frozenset()
+        """As `Target.refused`. It must be set before anything is compiled."""
         self._dtype = jnp.bfloat16 if spec.training.precision == "bf16" else jnp.float32
 
     def init(self, given: State | None = None) -> State:
@@ -63,6 +65,7 @@ class Program:
         return self._compile(f"evaluate-{size}", lambda: self.trace_evaluation(size))
 
     def _compile(self, name: str, trace: Callable[[], jax.stages.Traced]) -> jax.stages.Compiled:
+        name += "".join(f"-no-{kernel}-{width}" for kernel, width in sorted(self.refused_kernels))
         return precompiled(
             name, self.spec, self.mesh, lambda: compile_for(self.spec.resources, trace().lower())
         )
@@ -103,7 +106,7 @@ class Program:
         jitted = jax.jit(
             step, donate_argnums=0, out_shardings=(self.states.shardings, self.layout.sharding())
         )
-        with self._target(self.layout).active():
+        with self.target(self.layout).active():
             return jitted.trace(self.states.abstract, self._abstract_batch(self.task.batch, size), requests)
 
     def trace_evaluation(self, size: int) -> jax.stages.Traced:
@@ -117,18 +120,25 @@ class Program:
             return sum_over_microbatches(objective, microbatches, state, inputs)[0]
 
         first = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.sharding())
-        with self._target(layout).active():
+        with self.target(layout).active():
             jitted = jax.jit(evaluate, out_shardings=layout.sharding())
             return jitted.trace(self.states.abstract, self._abstract_batch(self.task.eval_batch, size), first)
 
     def _layout_for(self, rows: int) -> Layout:
         return dataclasses.replace(self.layout, splits_batch=rows % self.layout.shards("batch") == 0)
 
-    def _target(self, layout: Layout) -> Target:
-        training, platform = self.spec.training, self.spec.resources.chip.platform
+    def target(self, layout: Layout) -> Target:
+        training, chip = self.spec.training, self.spec.resources.chip
         sequence_axes = ("tensor",) if sequence_shards(self.spec, self.spec.mesh) > 1 else ()
         return Target(
-            layout, platform, self._dtype, training.remat, training.precision == "f32", sequence_axes
+            layout,
+            chip.platform,
+            self._dtype,
+            training.remat,
+            exact=training.precision == "f32",
+            sequence_axes=sequence_axes,
+            compute_capability=compute_capability_of(self.mesh.devices.flat[0]) or chip.compute_capability,
+            refused=self.refused_kernels,
         )
 
     def _objective(self, layout: Layout, is_training: bool) -> Objective:

@@ -8,10 +8,13 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from meshwright.hardware import local_platform
+from meshwright.hardware import local_chips
+from meshwright.hardware.gpu_targets import target_config
+from meshwright.ops.attention import cudnn
 from meshwright.planner.compiled import count_work
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, JobPlan, JobSpec
+from meshwright.spec.job import ResourcesSpec
 from meshwright.training.compiler import compile_for
 from meshwright.training.planning.plan import Decision
 from meshwright.training.program import Program
@@ -42,24 +45,63 @@ def open_compiler(spec: JobSpec) -> list[Any]:
             return topologies.get_topology_desc(name, "tpu", num_slices=resources.slices, **cores).devices
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"resources.topology: libtpu has no {name}. {str(error)[:200]}") from None
-    if chip.platform == "gpu" and local_platform() == "gpu":
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        jax.config.update("jax_platforms", "cuda,cpu")
-    devices = [device for device in jax.devices() if device.platform == chip.platform]
+    if chip.platform == "gpu":
+        return _open_gpu_compiler(resources)
+    devices = jax.devices("cpu")
     if len(devices) < count:
         raise InputError(
-            f"--compile: the job has {count} {chip.platform.upper()} devices, and this machine can compile "
-            f"for {len(devices)}. Leave the flag out, or plan a smaller request."
+            f"--compile: the job has {count} CPU devices, and this machine can compile for {len(devices)}. "
+            "Leave the flag out, or plan a smaller request."
         )
     return devices[:count]
+
+
+def _open_gpu_compiler(resources: ResourcesSpec) -> list[Any]:
+    """This machine's own GPUs if they are the job's, since only they can compile cuDNN's kernels."""
+    if not importlib.util.find_spec("jax_plugins"):
+        raise InputError(
+            "--compile: compiling for a GPU needs its compiler. Install Meshwright's cuda extra."
+        )
+    chip, (here, count) = resources.chip, local_chips()
+    is_at_hand = here.platform == "gpu" and (chip.offered_as == "gpu" or chip.name == here.name)
+    if is_at_hand and resources.devices <= count:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        jax.config.update("jax_platforms", "cuda,cpu")
+        return jax.devices("gpu")[: resources.devices]
+    if (config := target_config(chip)) is None:
+        raise InputError(
+            f"--compile: the compiler cannot be told what {chip.name} is, and this machine lacks "
+            f"{resources.devices} of them. Set resources.accelerator to a100, a100-80gb, h100, h200 or b200."
+        )
+    shape = f"{resources.hosts}x1x{resources.devices_per_host}"  # Each host is an NVLink domain of its own.
+    return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
+
+
+def is_described_gpu(device: Any) -> bool:
+    return device.platform == "gpu" and device not in jax.devices()
+
+
+def compile_step(program: Program) -> jax.stages.Compiled:
+    """For the devices that `open_compiler` gave."""
+    resources = program.spec.resources
+    if not is_described_gpu(program.mesh.devices.flat[0]):
+        return compile_for(resources, program.trace_step().lower())
+    with cudnn.described_gpu(resources.chip.compute_capability), cudnn.stand_in():
+        return compile_for(resources, program.trace_step().lower(), cudnn.STAND_IN_OPTIONS)
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
 
 
 def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) -> JobPlan:
     spec, plan = decision.spec, decision.plan
     mesh = make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor, devices=devices)
-    lowered = Program(spec, mesh, task).trace_step().lower()
     try:
-        compiled = compile_for(spec.resources, lowered)
+        compiled = compile_step(Program(spec, mesh, task))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -67,10 +109,7 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
         needed = found and round(float(found[1]) * 1024 ** " KMGT".index(found[2]))
         notes = (*plan.notes, f"The compiler refuses it: {str(error).splitlines()[0][:300]}")
         return plan.model_copy(update={"compiled_peak_bytes": needed, "compiled_fits": False, "notes": notes})
-    memory, work = compiled.memory_analysis(), count_work(compiled)
-    assert memory is not None
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    peak = held + memory.temp_size_in_bytes
+    peak, work = peak_bytes(compiled), count_work(compiled)
     is_tpu = spec.resources.chip.platform == "tpu"  # Its compiler has checked the limit itself.
     figures: dict[str, Any] = {
         "compiled_peak_bytes": peak,

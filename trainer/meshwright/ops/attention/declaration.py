@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from meshwright.ops.attention import cudnn, splash, xla
+from meshwright.ops.attention.kernels import CUDNN_PACKED, AttentionKernel, AttentionSizes, Bytes
+from meshwright.ops.attention.packed import slots_for
 from meshwright.planner.fused import Kernel
 
 Attend = Callable[..., jax.Array]
@@ -18,46 +18,25 @@ _HEADS = "b.h."
 _OPERANDS = (_HEADS, _HEADS, _HEADS, "b.")
 
 
-@dataclass(frozen=True)
-class _Habits:
-    visited: float | None
-    """The share of the scores that it computes. XLA's depends on the length."""
-    backward: float
-    """The FLOPs of the backward pass, for each of the forward pass."""
-    efficiency: float
-    score_bytes: int = 0
-    """Scratch space for each pair of tokens and each head."""
-    mask_bytes: int = 0
-    """For each pair of tokens."""
-    row_bytes: int = 0
-    """For each token and head."""
-
-
-_HABITS: dict[Attend, _Habits] = {
-    xla.attend: _Habits(visited=None, backward=2, efficiency=0.7, score_bytes=4, mask_bytes=1),
-    cudnn.attend: _Habits(visited=0.5, backward=2.5, efficiency=0.6, mask_bytes=3),
-    # Its softmax statistics are f32, and padded to 128 lanes.
-    splash.attend: _Habits(visited=0.53, backward=3.5, efficiency=0.7, row_bytes=512),
-}
-
-
-def declared(attend: Attend, window: int | None, will_run: bool, *arrays: jax.Array) -> jax.Array:
-    """`attend(*arrays)`. Unless it `will_run`, the kernel itself is never traced, which takes seconds."""
+def declared(chosen: AttentionKernel, sizes: AttentionSizes, will_run: bool, *arrays: jax.Array) -> jax.Array:
+    """`chosen.attend(*arrays)`. Unless it `will_run`, the kernel is never traced, which takes seconds."""
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-    habits, (rows, length, heads, width) = _HABITS[attend], types[0].shape
-    visited = habits.visited or xla.visited_share(length, window)
-    flops = 4.0 * rows * heads * length**2 * width * visited
+    rows, length, heads, width = types[0].shape
+    flops = 4.0 * rows * heads * length**2 * width * chosen.visited_share(length, sizes.window)
 
-    def scratch(ways: Mapping[str, int]) -> float:
-        for_heads = heads / ways["h"] * (length * visited * habits.score_bytes + habits.row_bytes)
-        return rows / ways["b"] * length * (for_heads + length * habits.mask_bytes)
+    def declaring(scratch: Bytes) -> Callable[..., Kernel]:
+        return functools.partial(
+            Kernel,
+            efficiency=chosen.efficiency,
+            scratch=lambda ways: scratch(sizes, rows / ways["b"], heads / ways["h"]),
+            uneven=not will_run,
+        )
 
-    kernel = functools.partial(Kernel, efficiency=habits.efficiency, scratch=scratch, uneven=not will_run)
-    passes = (
-        _Passes(functools.partial(attend, window=window), types)
-        if will_run
-        else _Outline(attend, types, visited)
-    )
+    kernel, gradient_kernel = declaring(chosen.forward_scratch), declaring(chosen.backward_scratch)
+    attend = functools.partial(chosen.attend, window=sizes.window)
+    if chosen is CUDNN_PACKED:  # What it saves must have the same form on any share of the arrays.
+        attend = functools.partial(attend, slots=slots_for(rows * length, heads, width, sizes.is_grouped))
+    passes = _Passes(attend, types) if will_run else _Outline(types[0], chosen.saved_bytes(sizes))
 
     @jax.custom_vjp
     def run(*arrays: jax.Array) -> jax.Array:
@@ -68,11 +47,11 @@ def declared(attend: Attend, window: int | None, will_run: bool, *arrays: jax.Ar
         mixed, *saved = saving(*arrays)
         return mixed, saved if will_run else [*arrays, *saved]
 
-    def backward(saved: list[jax.Array], slope: jax.Array) -> tuple[jax.Array | None, ...]:
+    def backward(saved: list[jax.Array], cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
         operands = [_HEADS, *passes.results[1:]] if will_run else [_HEADS, *_OPERANDS, *passes.results[1:]]
-        work = flops * habits.backward
-        gradients = kernel("attention gradient", passes.backward, operands, [_HEADS] * 3, work)(slope, *saved)
-        return *gradients, None
+        work = flops * chosen.backward
+        gradients = gradient_kernel("attention gradient", passes.backward, operands, [_HEADS] * 3, work)
+        return *gradients(cotangent, *saved), None
 
     run.defvjp(forward, backward)
     return run(*arrays)
@@ -90,10 +69,10 @@ class _Passes:
     def forward(self, _: Any, *arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(self._linearize(*arrays))
 
-    def backward(self, _: Any, slope: jax.Array, *saved: jax.Array) -> list[jax.Array]:
-        rows, _, heads, _ = slope.shape
+    def backward(self, _: Any, cotangent: jax.Array, *saved: jax.Array) -> list[jax.Array]:
+        rows, _, heads, _ = cotangent.shape
         pullback = self._outline(rows, heads)[1]
-        return list(jax.tree.unflatten(jax.tree.structure(pullback), saved)(slope))
+        return list(jax.tree.unflatten(jax.tree.structure(pullback), saved)(cotangent))
 
     @functools.cached_property
     def results(self) -> list[str]:
@@ -125,11 +104,9 @@ class _Outline:
 
     results = (_HEADS, _HEADS, "bh..")
 
-    def __init__(self, attend: Attend, types: Sequence[Any], visited: float) -> None:
-        query = types[0]
+    def __init__(self, query: jax.ShapeDtypeStruct, saved_bytes: float) -> None:
         rows, length, heads, _ = query.shape
-        kept = round(length * visited) if attend is xla.attend else math.ceil(4 / query.dtype.itemsize)
-        self._saved = (rows, heads, length, kept)
+        self._saved = (rows, heads, length, math.ceil(saved_bytes / query.dtype.itemsize))
 
     def alone(self, _: Any, query: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         return [query]
@@ -137,5 +114,5 @@ class _Outline:
     def forward(self, _: Any, query: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         return [query, query, jnp.empty(self._saved, query.dtype)]
 
-    def backward(self, _: Any, slope: jax.Array, *saved: jax.Array) -> list[jax.Array]:
+    def backward(self, _: Any, cotangent: jax.Array, *saved: jax.Array) -> list[jax.Array]:
         return list(saved[:3])

@@ -7,26 +7,30 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from meshwright.ops.attention import cudnn, splash, xla
-from meshwright.ops.attention.declaration import Attend, declared
-from meshwright.ops.target import Target, active_target, is_manual
+from meshwright.ops.attention.declaration import declared
+from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.target import active_target, is_manual
+from meshwright.ops.uses import note_use
 from meshwright.planner.fused import active_planning
 
 
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array, window: int | None = None
 ) -> jax.Array:
-    """A token sees itself and the earlier tokens that have its segment id, or the last `window` of those.
+    """A token sees itself and the earlier tokens of its document, or the last `window` of those.
 
     `query` and the result are `[batch, sequence, heads, head_width]`, `key` and `value` are
-    `[batch, sequence, kv_heads, head_width]`, and `segment_ids` is `[batch, sequence]`.
+    `[batch, sequence, kv_heads, head_width]`, and `segment_ids` is `[batch, sequence]`. A document is a run
+    of equal ids.
     """
-    target = active_target()
-    layout, chosen = target.layout, _choose(target, query)
-    window = window if window and window < query.shape[1] else None
+    target, (_, length, all_heads, width) = active_target(), query.shape
+    window = window if window and window < length else None
+    sizes = AttentionSizes(length, all_heads, key.shape[2], width, query.dtype.name, window)
+    layout, (chosen, _) = target.layout, choose(target, sizes)
+    note_use(sizes)
     if planning := active_planning():
-        return declared(chosen, window, planning.will_run, query, key, value, segment_ids)
-    kernel = functools.partial(chosen, window=window)
+        return declared(chosen, sizes, planning.will_run, query, key, value, segment_ids)
+    kernel = functools.partial(chosen.attend, window=window)
     if is_manual():
         return kernel(query, key, value, segment_ids)
     heads = layout.spec(("batch", None, "heads", None), query.shape)
@@ -35,11 +39,3 @@ def attend(
         key, value = jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
     inputs = [(query, heads), (key, heads), (value, heads), (segment_ids, PartitionSpec(heads[0]))]
     return target.on_each_device(kernel, inputs, heads)
-
-
-def _choose(target: Target, query: jax.Array) -> Attend:
-    if target.platform == "tpu":
-        return splash.attend
-    if target.platform == "gpu" and cudnn.supports(query):
-        return cudnn.attend
-    return xla.attend

@@ -5,6 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
+from meshwright.ops.attention.documents import document_numbers
+
 _LANES = 128
 _LARGEST_BLOCK = 512
 
@@ -45,7 +47,7 @@ def attend(
     def heads_first(x: jax.Array) -> jax.Array:
         return jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))).swapaxes(1, 2)
 
-    segments = jnp.pad(segment_ids, ((0, 0), (0, padding)))
+    segments = jnp.pad(document_numbers(segment_ids), ((0, 0), (0, padding)))
     mixed = jax.vmap(kernel)(
         heads_first(query * width**-0.5),
         heads_first(key),

@@ -1,4 +1,4 @@
-"""Attention in plain XLA, for CPUs and for what the fused kernels refuse.
+"""Attention in plain XLA, for CPUs.
 
 Queries go in blocks, each against only the keys that it may see. The gradient is written out so that the
 scores are kept once and never transposed.
@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
 
+from meshwright.ops.attention.documents import document_numbers
+
 _Saved = tuple[jax.Array, ...]
 
 # More blocks skip more, but their products are slower and take longer to compile.
@@ -20,7 +22,7 @@ def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array, window: int | None = None
 ) -> jax.Array:
     batch, length, heads, width = query.shape
-    kv_heads = key.shape[2]
+    kv_heads, segment_ids = key.shape[2], document_numbers(segment_ids)
     query, key, value = (x.swapaxes(1, 2) for x in (query * width**-0.5, key, value))
 
     def mix(queries: slice, keys: slice) -> jax.Array:

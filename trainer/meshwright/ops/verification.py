@@ -1,0 +1,187 @@
+"""Runs a kernel on a chip beside its plain formula, and compares the values and the gradients."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from meshwright.ops.attention import attend
+from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.attention.tiled import BY_CUDNN
+from meshwright.ops.loss import LossSizes, cross_entropy
+from meshwright.ops.target import Target, compute_capability_of
+from meshwright.sharding import Layout, Weight
+
+Sizes = AttentionSizes | LossSizes
+
+TOLERANCE = 0.05
+"""For each token's error, beside its own size plus the mean one. Rounding to bf16 gives about 0.01."""
+
+# Long enough for several tiles, and for the loss on a CPU to take several chunks.
+_LONGEST = {"cpu": 320, "gpu": 2 * BY_CUDNN.longest_side, "tpu": 2048}
+_TOKENS, _VOCABULARY = 1100, 4099
+# In a long window, one token too many changes too little to be seen.
+_LONGEST_WINDOW = 45
+# XLA's error names the call of cuDNN's front end that failed. These come before anything runs.
+_REFUSAL = re.compile(r"graph_\.(validate|build_|create_execution_plans|check_support)")
+_USUAL = (
+    AttentionSizes(4096, 8, 2, 128, "bfloat16", None),
+    AttentionSizes(4096, 4, 4, 64, "bfloat16", _LONGEST_WINDOW),
+    AttentionSizes(1024, 4, 2, 64, "float32", None),
+    LossSizes(256, "bfloat16"),
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    ok: bool
+    detail: str
+
+
+class KernelRefusedError(Exception):
+    """cuDNN has no kernel for the sizes. `Target.refused` takes `key`, and then chooses the next kernel."""
+
+    def __init__(self, key: tuple[str, int]) -> None:
+        self.key = key
+
+
+def verify_usual_kernels(device: jax.Device) -> list[Verdict]:
+    """At common sizes, for the kernels that a job with those would get on the device."""
+    target = Target(_one_device(), device.platform, compute_capability=compute_capability_of(device))
+    verdicts: list[Verdict] = []
+    while len(verdicts) < len(_USUAL):
+        try:
+            verdicts.append(verify(_USUAL[len(verdicts)], target, device))
+        except KernelRefusedError as refusal:
+            target = dataclasses.replace(target, refused=target.refused | {refusal.key})
+    return verdicts
+
+
+def verify(sizes: Sizes, target: Target, device: jax.Device) -> Verdict:
+    target = dataclasses.replace(target, layout=_one_device(), sequence_axes=())
+    with jax.default_device(device):
+        if isinstance(sizes, LossSizes):
+            return _verify_loss(sizes, target)
+        kernel, _ = choose(target, sizes)
+        try:
+            return _verify_attention(kernel.name, sizes, target, min(sizes.length, _LONGEST[device.platform]))
+        except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+            is_refusal = isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))
+            if is_refusal and kernel.name.startswith("cudnn"):
+                raise KernelRefusedError((kernel.name, sizes.width)) from error
+            raise
+
+
+def _one_device() -> Layout:
+    return Layout.of(AbstractMesh((1,), ("fsdp",)))
+
+
+def _verify_attention(name: str, sizes: AttentionSizes, target: Target, length: int) -> Verdict:
+    random, window = np.random.default_rng(0), sizes.window and min(sizes.window, _LONGEST_WINDOW)
+    # One row has a few long documents. The other has many short ones, down to one token, and padding.
+    places = np.arange(length)
+    few = np.digitize(places, [1, length // 7, length - length // 5]) + 1
+    many = np.where(
+        places < length - length // 9, np.cumsum(random.random(length) < 0.05 + (places < 20)) + 1, 0
+    )
+    segment_ids = np.stack([few, many]).astype(np.int32)
+    query, key, value, cotangent = (
+        random.standard_normal((2, length, heads, sizes.width), np.float32).astype(jnp.dtype(sizes.dtype))
+        for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads, sizes.heads)
+    )
+    label = f"attention {name}, {sizes.heads}/{sizes.kv_heads} heads of {sizes.width}, {sizes.dtype}"
+    return _compare(
+        label + (", with a window" if window else ""),
+        target,
+        functools.partial(attend, window=window),
+        functools.partial(_plain_attention, window=window),
+        {"queries": query, "keys": key, "values": value},
+        [segment_ids],
+        cotangent,
+    )
+
+
+def _plain_attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array, window: int | None
+) -> jax.Array:
+    _, length, heads, width = query.shape
+
+    @jax.checkpoint
+    def one_head(head: jax.Array) -> jax.Array:
+        shared, distance = head // (heads // key.shape[2]), jnp.arange(length)[:, None] - jnp.arange(length)
+        visible = (
+            (segment_ids[:, :, None] == segment_ids[:, None])
+            & (distance >= 0)
+            & (distance < (window or length))
+        )
+        scores = query[:, :, head] @ key[:, :, shared].mT / width**0.5
+        return jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ value[:, :, shared]
+
+    return jnp.moveaxis(jax.lax.map(one_head, jnp.arange(heads)), 0, 2)
+
+
+def _verify_loss(sizes: LossSizes, target: Target) -> Verdict:
+    random, dtype = np.random.default_rng(0), jnp.dtype(sizes.dtype)
+    x = random.standard_normal((1, _TOKENS, sizes.width), np.float32).astype(dtype)
+    table = (random.standard_normal((1, _VOCABULARY, sizes.width), np.float32) / sizes.width**0.5).astype(
+        dtype
+    )
+    targets = random.integers(_VOCABULARY, size=(1, _TOKENS), dtype=np.int32)
+
+    def kernel(x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        return cross_entropy(x, Weight(table[0], axes=("vocab", "embed")), targets, weights)[None, None]
+
+    def plain(x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        picked = jnp.take_along_axis(jax.nn.log_softmax(x @ table.mT), targets[..., None], axis=2)
+        return -jnp.sum(picked[..., 0] * weights, keepdims=True)
+
+    return _compare(
+        f"cross-entropy, {sizes.width} wide, {sizes.dtype}",
+        target,
+        kernel,
+        plain,
+        {"inputs": x, "table": table},
+        [targets, random.random((1, _TOKENS), np.float32)],
+        np.ones((1, 1), np.float32),
+    )
+
+
+def _compare(
+    name: str,
+    target: Target,
+    kernel: Callable[..., jax.Array],
+    plain: Callable[..., jax.Array],
+    inputs: dict[str, np.ndarray],
+    others: Sequence[np.ndarray],
+    cotangent: np.ndarray,
+) -> Verdict:
+    """The functions take the `inputs`, whose gradients are compared, and then the `others`."""
+
+    def with_gradients(function: Callable[..., jax.Array], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        def run(cotangent: jax.Array, others: Sequence[jax.Array], *arrays: jax.Array) -> list[jax.Array]:
+            result, pullback = jax.vjp(lambda *arrays: function(*arrays, *others), *arrays)
+            return [result, *pullback(cotangent.astype(result.dtype))]
+
+        return [np.asarray(array, np.float32) for array in jax.jit(run)(cotangent, others, *arrays)]
+
+    with target.active():
+        actual = with_gradients(kernel, list(inputs.values()))
+    with jax.default_matmul_precision("highest"):
+        expected = with_gradients(plain, [array.astype(np.float32) for array in inputs.values()])
+    errors = list(map(_worst_error, actual, expected))
+    what = ["the result", *(f"the gradient of the {each}" for each in inputs)][int(np.argmax(errors))]
+    detail = f"The largest error is {max(errors):.2g}, in {what}. The limit is {TOLERANCE}."
+    return Verdict(name, max(errors) <= TOLERANCE, detail)
+
+
+def _worst_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Token by token, so that a fault at one document's edge is not lost in a mean."""
+    error, size = (np.linalg.norm(x.reshape(*x.shape[:2], -1), axis=2) for x in (actual - expected, expected))
+    return float(np.nan_to_num(error / (size + size.mean() + 1e-3), nan=np.inf, posinf=np.inf).max())
