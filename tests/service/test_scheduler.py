@@ -53,6 +53,18 @@ def test_bad_input_found_while_preparing_fails_the_job_before_it_takes_a_host(wo
     assert (world.store.job("a").reason, world.store.job("a").attempt) == ("data.train: it is empty.", 0)
 
 
+@pytest.mark.parametrize("code", ["wrong_kernel", "broken_installation"])
+def test_a_wrong_kernel_or_installation_fails_a_job_once_even_if_a_peers_error_came_first(world, code):
+    gang = world.queue("a")
+    gang.emit(Failed("worker_error", "Its peer is gone."), Exited(1), rank=0)
+    gang.emit(Failed(code, "This is why."), Exited(1), rank=1)
+    assert world.state("a") == f"failed {code}"
+    job = world.store.job("a")
+    assert (job.attempt, job.recovery.retries, world.cluster.gangs) == (1, 0, {})
+    assert job.reason.startswith("Rank 1 on ")
+    assert job.reason.endswith(": This is why.")
+
+
 def test_stop_saves_first_and_stop_now_does_not(world):
     gang = world.run("a")
     world.stop("a")

@@ -23,13 +23,14 @@ def main() -> None:
 
 def _exit_status(error: Exception) -> int | None:
     """None for a bug, which deserves its traceback."""
+    from meshwright.launch.installation import BrokenInstallation
     from meshwright.spec import InputError
     from meshwright.storage import CheckpointError, StorageError
     from meshwright_client import ServiceError
 
     if isinstance(error, InputError):
         return 2
-    if isinstance(error, ServiceError | CheckpointError | StorageError | OSError):
+    if isinstance(error, BrokenInstallation | ServiceError | CheckpointError | StorageError | OSError):
         return 1
     from meshwright_service.cluster import ClusterError
     from meshwright_service.server import ServeError

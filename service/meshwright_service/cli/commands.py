@@ -262,7 +262,10 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder, with the tokenizer."""
-    from meshwright_service.cli import models
+    from meshwright.launch.installation import own_imports
+
+    with own_imports():
+        from meshwright_service.cli import models
 
     models.export(source, out, adapter, dtype, json)
 
@@ -280,7 +283,10 @@ def sample(
     json: Json = False,
 ) -> None:
     """Generate text on this machine."""
-    from meshwright_service.cli import models
+    from meshwright.launch.installation import own_imports
+
+    with own_imports():
+        from meshwright_service.cli import models
 
     models.sample(source, prompt, system, raw, models.Sampling(max_tokens, temperature, top_p, seed), json)
 

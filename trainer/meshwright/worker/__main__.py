@@ -5,19 +5,15 @@ import os
 import sys
 import traceback
 
-from meshwright.data.splits import help_tokenize
-from meshwright.data.tokenizing import Share
-from meshwright.events import Failed, FailureCode, Notice, Prepared
-from meshwright.events.progress import Stage, mark
+from meshwright.events import Failed, FailureCode
 from meshwright.hardware import local_platform
-from meshwright.launch import Assignment
-from meshwright.spec import InputError, JobSpec, parse_job
+from meshwright.launch.installation import BrokenInstallation, own_imports
+from meshwright.spec import InputError, parse_job
 from meshwright.storage import CheckpointError, StorageError, home
 from meshwright.worker.allocator import keep_freed_memory
 from meshwright.worker.channel import Channel
 from meshwright.worker.failures import WorkerFailure
-from meshwright.worker.prepare import open_inputs, prepare
-from meshwright.worker.user_code import enter_code, user_failure
+from meshwright.worker.user_code import enter_code, shadowing_failure, user_failure
 
 
 def main() -> int:
@@ -32,8 +28,15 @@ def main() -> int:
         if (spec.resources.accelerator or local_platform()) == "cpu":
             keep_freed_memory()
         channel.listen(min(spec.recovery.start_timeout_seconds, spec.recovery.step_timeout_seconds))
+        with own_imports():
+            from meshwright.worker.actions import carry_out
         enter_code(code)
-        _carry_out(spec, assignment, channel)
+        carry_out(spec, assignment, channel)
+    except BrokenInstallation as error:
+        cause = error.__cause__ or error
+        traceback.print_exception(cause)
+        broken = Failed(FailureCode.BROKEN_INSTALLATION, str(error))
+        failure = shadowing_failure(cause, code) or broken
     except InputError as error:
         failure = Failed(FailureCode.BAD_INPUT, str(error))
     except CheckpointError as error:
@@ -54,37 +57,6 @@ def main() -> int:
         return 0
     channel.report(failure)
     return 1
-
-
-def _carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
-    """Loads JAX only where it is needed."""
-    if assignment.action == "train":
-        if not spec.script:
-            channel.stop_on_signals()
-        from meshwright.worker.train import train
-
-        train(spec, assignment, channel)
-        return
-    mark(Stage.PREPARING)
-    if assignment.action == "plan":
-        from meshwright.worker.planning import report_plan
-
-        report_plan(spec, assignment.compile, channel.report)
-        return
-    rank, hosts = (assignment.group.rank, assignment.group.size) if assignment.group else (0, 1)
-    if rank:
-        help_tokenize(spec, Share(rank, hosts, only_helps=True))
-        channel.report(Prepared(spec.document()))
-        return
-    preparation = prepare(*open_inputs(spec, Share(rank, hosts, report=channel.report)), assignment.from_step)
-    spec = preparation.spec
-    if spec.model is None or preparation.to_plan:
-        from meshwright.worker.planning import try_out
-
-        spec = try_out(preparation, assignment.force, channel.report)
-    for note in preparation.notes:
-        channel.report(Notice(note))
-    channel.report(Prepared(spec.document()))
 
 
 if __name__ == "__main__":

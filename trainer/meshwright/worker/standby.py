@@ -20,17 +20,20 @@ from typing import NoReturn
 
 from meshwright.launch.assignment import EVENTS_DESCRIPTOR
 from meshwright.launch.child import Pipes, die_with_parent, kill_group, process_state
+from meshwright.launch.installation import BrokenInstallation, own_imports
 from meshwright.launch.sources import Sources
 from meshwright.launch.standby import IDLE_SECONDS, LONGEST_MESSAGE, READY
 
-_MODULES = ("meshwright.worker.__main__", "meshwright.worker.train")
+_MODULES = ("meshwright.worker.__main__", "meshwright.worker.actions", "meshwright.worker.train")
 _TICK_SECONDS = 0.5
 
 
 def stand_by(door: socket.socket, lock: int, lifeline: int) -> int:
     """Returns when it is stale, or nobody needs it."""
     os.write(lock, str(os.getpid()).encode())
-    sources = _import_all()
+    began = time.time()
+    can_fork = _import_all()
+    sources = Sources(loading_since=began)
     wardens, needed_at = set[int](), time.monotonic()
     kept_at = os.fstat(lock).st_mtime
     door.settimeout(_TICK_SECONDS)
@@ -38,6 +41,9 @@ def stand_by(door: socket.socket, lock: int, lifeline: int) -> int:
         with contextlib.suppress(TimeoutError), door.accept()[0] as connection:
             if sources.have_changed():
                 break
+            if not can_fork:
+                _decline(connection)
+                continue
 
             def leave_standby(connection: socket.socket = connection) -> int:
                 door.close()
@@ -51,17 +57,28 @@ def stand_by(door: socket.socket, lock: int, lifeline: int) -> int:
     return 0
 
 
-def _import_all() -> Sources:
-    began = time.time()
+def _import_all() -> bool:
+    """Whether the imports work. If not, the standby stays, or its agent would start it again and again."""
     gc.disable()
-    for name in _MODULES:
-        importlib.import_module(name)
+    try:
+        with own_imports():
+            for name in _MODULES:
+                importlib.import_module(name)
+    except BrokenInstallation:
+        gc.enable()
+        return False
     # Otherwise each worker's collector would walk, and so copy, all that the imports made.
     gc.freeze()
     gc.enable()
     if threading.active_count() > 1 or sys.modules["jax._src.xla_bridge"].backends_are_initialized():
         raise RuntimeError("An import has started a thread or opened a device, so a fork is not safe.")
-    return Sources(loading_since=began)
+    return True
+
+
+def _decline(connection: socket.socket) -> None:
+    """The agent then starts a new process, which reports what is broken."""
+    with contextlib.suppress(ConnectionError):
+        connection.send(READY)
 
 
 def _ward(connection: socket.socket, lifeline: int) -> int:

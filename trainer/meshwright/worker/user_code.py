@@ -1,6 +1,7 @@
 """Making the user's code importable, and telling its errors from ours."""
 
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -34,3 +35,22 @@ def user_failure(error: BaseException, folder: str | None) -> Failed:
     if isinstance(error, ModuleNotFoundError):
         place += ". Name its package in environment.pip."
     return Failed(FailureCode.USER_ERROR, line + place, text[-_LONGEST_TRACEBACK:])
+
+
+def shadowing_failure(error: BaseException, folder: str | None) -> Failed | None:
+    """For an error in our own imports: the user's failure, if a module of theirs was taken for a library.
+
+    Such a module is to blame only if the error came through it, or names it.
+    """
+    if folder is None:
+        return None
+    suspects = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for name in re.findall(r"'(\w+)", str(error)):
+        suspects.append(getattr(sys.modules.get(name), "__dict__", {}))
+    for module in suspects:
+        name, file = str(module.get("__name__")), Path(str(module.get("__file__")))
+        if name != "meshwright" and file in (Path(folder, f"{name}.py"), Path(folder, name, "__init__.py")):
+            failure = user_failure(error, folder)
+            advice = f"The job's code has its own {name}, which hides the installed one. Rename it."
+            return Failed(failure.code, f"{failure.message.rstrip('.')}. {advice}", failure.traceback)
+    return None

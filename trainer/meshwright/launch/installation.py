@@ -1,0 +1,39 @@
+"""Telling a broken installation from other errors, with the versions that are needed to mend it."""
+
+import contextlib
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+
+_PACKAGES = {"JAX": "jax", "jaxlib": "jaxlib", "Flax": "flax", "Optax": "optax", "Orbax": "orbax-checkpoint"}
+
+
+class BrokenInstallation(Exception):
+    """Meshwright's own libraries do not import. The message is one line, and the cause is their error."""
+
+
+@contextlib.contextmanager
+def own_imports() -> Iterator[None]:
+    """Put only imports of Meshwright's modules in it. Libraries that do not match may raise anything."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        said = " ".join(f"{type(error).__name__}: {error}".split())[:500].rstrip(".")
+        raise BrokenInstallation(
+            f"Meshwright's libraries do not import: {said}. Installed: {installed_versions()}. "
+            "Install Meshwright again, with `--constraint constraints.txt` for the versions that it was "
+            "tested with. If a job sets environment.pip or environment.variables, check those first."
+        ) from error
+
+
+def installed_versions() -> str:
+    """From the packages' metadata, so it imports none of them."""
+    versions = (f"{name} {_version(package)}" for name, package in _PACKAGES.items())
+    return ", ".join([f"Python {platform.python_version()}", *versions])
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "missing"

@@ -1,0 +1,45 @@
+"""What a worker does for each action of an assignment."""
+
+from meshwright.data.splits import help_tokenize
+from meshwright.data.tokenizing import Share
+from meshwright.events import Notice, Prepared
+from meshwright.events.progress import Stage, mark
+from meshwright.launch import Assignment
+from meshwright.launch.installation import own_imports
+from meshwright.spec import JobSpec
+from meshwright.worker.channel import Channel
+from meshwright.worker.prepare import open_inputs, prepare
+
+
+def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
+    """Loads JAX only where it is needed."""
+    if assignment.action == "train":
+        if not spec.script:
+            channel.stop_on_signals()
+        with own_imports():
+            from meshwright.worker.train import train
+
+        train(spec, assignment, channel)
+        return
+    mark(Stage.PREPARING)
+    if assignment.action == "plan":
+        with own_imports():
+            from meshwright.worker.planning import report_plan
+
+        report_plan(spec, assignment.compile, channel.report)
+        return
+    rank, hosts = (assignment.group.rank, assignment.group.size) if assignment.group else (0, 1)
+    if rank:
+        help_tokenize(spec, Share(rank, hosts, only_helps=True))
+        channel.report(Prepared(spec.document()))
+        return
+    preparation = prepare(*open_inputs(spec, Share(rank, hosts, report=channel.report)), assignment.from_step)
+    spec = preparation.spec
+    if spec.model is None or preparation.to_plan:
+        with own_imports():
+            from meshwright.worker.planning import try_out
+
+        spec = try_out(preparation, assignment.force, channel.report)
+    for note in preparation.notes:
+        channel.report(Notice(note))
+    channel.report(Prepared(spec.document()))
