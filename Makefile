@@ -21,7 +21,7 @@ MARKER_tpu := libtpu
 # Even --dry-run runs a line that names MAKE itself.
 SUBMAKE := $(MAKE)
 
-.PHONY: demo test test-all test-compilers test-compiler test-peers test-gpu lint generate bench
+.PHONY: demo test test-all test-compilers test-compiler test-peers test-gpu lint generate bench kit
 
 demo: $(HERE)/.installed
 	$(BIN)/meshwright run examples/demo.yaml
@@ -65,6 +65,10 @@ generate: $(HERE)/.installed-dev
 # `make bench PARTS="step fsdp"` runs some of it. Those two need no Ray. The TPU's parts need EXTRA=tpu.
 bench: $(HERE)/.installed-dev
 	$(BIN)/python -m benchmarks $(if $(PARTS),--parts $(PARTS))
+
+# One file that tests and times Meshwright on a GPU machine with no network. docs/gpu-kit.md describes it.
+kit: $(HERE)/.created
+	$(BIN)/python -m benchmarks.kit.pack dist/meshwright-kit.pyz
 
 $(HERE)/.created:
 	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 to 3.13 with its venv module. Install one, or set PYTHON." >&2; exit 1; }

@@ -69,9 +69,7 @@ def race(work: Work, peers: dict[str, Contestant], rounds: int) -> bool:
 
 def _print_row(name: str, about: dict[str, Any], work: Work, ours: list[float], theirs: list[float]) -> None:
     spec, speed = work.spec, work.tokens / statistics.median(theirs)
-    assert spec.model is not None
-    assert spec.data is not None
-    flops = speed * spec.model.flops_per_token(spec.data.sequence_length) / spec.mesh.fsdp
+    flops = speed * work.flops_per_token / spec.mesh.fsdp
     peak, ratios = (
         spec.resources.chip.peak_flops,
         [their / our for our, their in zip(ours, theirs, strict=True)],
@@ -81,7 +79,7 @@ def _print_row(name: str, about: dict[str, Any], work: Work, ours: list[float], 
         about["version"],
         "" if about["loss"] is None else f"{about['loss']:.2f}",
         f"{speed:,.0f}",
-        f"{flops / peak:.1%} of peak" if peak else f"{flops / 1e9:.0f} GFLOP/s",
+        f"{flops / peak:.1%} MFU" if peak else f"{flops / 1e9:.0f} GFLOP/s",
         f"{statistics.median(theirs) / statistics.median(ours):.2f}",
         f"{min(ratios):.2f} to {max(ratios):.2f}",
     ]

@@ -72,7 +72,10 @@ class Runner(contextlib.ExitStack):
         ranks, platform = work.spec.mesh.fsdp, work.spec.resources.chip.platform
         reading, writing = os.pipe()
         job, rows = work.spec.document(), str(work.rows)
-        entry = Entry(job, contestant.setting, platform, rows, work.is_packed, rank, ranks, port, writing)
+        flops = work.tokens * work.flops_per_token
+        entry = Entry(
+            job, contestant.setting, platform, rows, work.is_packed, flops, rank, ranks, port, writing
+        )
         variables = os.environ | _SETTINGS | {"JAX_PLATFORMS": _JAX_PLATFORMS[platform]}
         if ranks > 1:
             variables["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // ranks, 1))

@@ -20,6 +20,8 @@ class Work:
     spec: JobSpec
     rows: Path
     is_packed: bool
+    flops_per_token: float
+    """Attention counts only within documents, since a good kernel skips the rest."""
 
     @property
     def tokens(self) -> int:
@@ -56,7 +58,9 @@ def prepare(job: str, precision: str, processes: int, document_tokens: int | Non
     size = spec.training.batch_size
     batch = Feed.of(splits.train).read(np.arange(_BATCHES * size))._asdict()
     np.savez(folder / "rows.npz", **{name: x.reshape(_BATCHES, size, -1) for name, x in batch.items()})
-    return Work(spec, folder / "rows.npz", bool(document_tokens))
+    # The length of one document in which a token, on average, attends to as many others.
+    length = round(2 * batch["positions"].mean()) + 1
+    return Work(spec, folder / "rows.npz", bool(document_tokens), model.flops_per_token(length))
 
 
 def _write_documents(path: Path, spec: JobSpec, mean_tokens: int) -> None:

@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+from benchmarks.step_speed.work import prepare
 
 pytestmark = [pytest.mark.slow, pytest.mark.processes]
 
@@ -33,3 +36,19 @@ def test_a_model_that_the_peers_lack_is_refused(tmp_path):
 
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("model.dropout: ")
+
+
+def test_flops_count_attention_only_within_documents(tmp_path):
+    (tmp_path / "job.yaml").write_text(JOB)
+    whole, packed = (prepare(str(tmp_path / "job.yaml"), "f32", 1, mean, tmp_path) for mean in (None, 6))
+    segments = np.load(packed.rows)["segment_ids"].reshape(-1, 32)
+    earlier = (
+        np.tril((segments[:, :, None] == segments[:, None]) & (segments[:, None] > 0), -1).sum(-1).mean()
+    )
+
+    # A pair of tokens costs two products of width 32, at 6 FLOPs each. In a whole row, `earlier` is 15.5.
+    assert whole.flops_per_token == whole.spec.model.flops_per_token(32)
+    assert (whole.flops_per_token - packed.flops_per_token) / (12 * 32) == pytest.approx(
+        15.5 - earlier, abs=0.25
+    )
+    assert earlier < 8

@@ -11,10 +11,7 @@ _SIDES = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
 
 def main(entry: Entry) -> None:
     spec, side = parse_job(entry.job), _SIDES[entry.platform]
-    assert spec.model is not None
-    assert spec.data is not None
-    length, is_exact = spec.data.sequence_length, spec.training.precision == "f32"
-    flops = spec.training.batch_size * length * spec.model.flops_per_token(length) / entry.ranks
+    flops, is_exact = entry.flops / entry.ranks, spec.training.precision == "f32"
     matrix = jax.random.normal(jax.random.key(0), (side, side), jnp.float32 if is_exact else jnp.bfloat16)
     multiply = jax.jit(lambda x: jnp.matmul(x, x, precision="highest" if is_exact else None))
 

@@ -26,6 +26,8 @@ class Entry:
     rows: str
     """A file of batches, as our input pipeline makes them."""
     is_packed: bool
+    flops: float
+    """Of one step, on all ranks together."""
     rank: int
     ranks: int
     port: int

@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.step_speed.contestants.protocol import Entry
@@ -17,6 +19,14 @@ Attend = Callable[..., torch.Tensor]
 
 _VOCAB_MULTIPLE = 128
 """GPUs multiply far faster by a table that is padded to this."""
+
+_KERNELS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+"""For rows of one document, the fastest first. PyTorch's own order depends on its release and on cuDNN's."""
 
 
 def _norm(model: dict[str, Any]) -> nn.Module:
@@ -99,7 +109,8 @@ def attention_for(entry: Entry) -> Callable[[torch.Tensor], Attend]:
                 dense, attn_mask=(segments[..., None] == segments[:, None]).tril()[:, None]
             )
         rows, length = segments.shape
-        return functools.partial(flexible, block_mask=make_mask(visible, rows, None, length, length, "cuda"))
+        mask = make_mask(visible, rows, None, length, length, segments.device)
+        return functools.partial(flexible, block_mask=mask)
 
     return within
 
@@ -142,11 +153,14 @@ def main(entry: Entry) -> None:
     attention = attention_for(entry)
     batches = entry.batches()
 
+    def on_device(array: np.ndarray) -> torch.Tensor:
+        """A copy from memory that is not pinned can make the host wait for the GPU's last step."""
+        tensor = torch.from_numpy(array).long()
+        return tensor if device == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
     def run(steps: int) -> float:
         for _ in range(steps):
-            batch = {
-                k: torch.from_numpy(x).long().to(device, non_blocking=True) for k, x in next(batches).items()
-            }
+            batch = {name: on_device(array) for name, array in next(batches).items()}
             positions = batch["positions"] if entry.is_packed else batch["positions"][:1]
             with torch.autocast(device, torch.bfloat16, enabled=is_bf16):
                 loss = model(batch["tokens"], batch["targets"], positions, attention(batch["segment_ids"]))
@@ -156,7 +170,8 @@ def main(entry: Entry) -> None:
             optimizer.zero_grad()
         return loss.item()
 
-    entry.serve(f"torch {torch.__version__}", parameters, run)
+    with sdpa_kernel(_KERNELS, set_priority=device == "cuda"):
+        entry.serve(f"torch {torch.__version__}", parameters, run)
 
 
 if __name__ == "__main__":

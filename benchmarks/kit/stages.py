@@ -1,0 +1,63 @@
+"""What the kit runs: at full size on a GPU, and at small sizes on a CPU."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+# With no GPU, the GPU tests can only be imported. These hold the CPU's kernels to the same references.
+_CPU_TESTS = ("tests/trainer/ops/test_attention.py", "tests/trainer/ops/test_loss.py")
+_NOT_IN_THE_KIT = "not slow and not system and not libtpu and not cuda_compiler"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    title: str
+    command: list[str]
+    share: float
+    """Of the time budget, relative to the other stages."""
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def stages_for(has_gpu: bool) -> list[Stage]:
+    """The races are last, since they can best use the time that the others leave."""
+    job = f"benchmarks/kit/jobs/{'gpu' if has_gpu else 'cpu'}.yaml"
+    if has_gpu:
+        llama = _race("llama-1b", "--precision=bf16", "--document-tokens=1000")
+        gpt2 = _race("gpt2", "--precision=bf16")
+    else:
+        llama = _race("tiny-llama", "--precision=f32", "--document-tokens=30")
+        gpt2 = _race("tiny-gpt2", "--precision=f32")
+    llama_name, gpt2_name = ("Llama 3.2 1B", "GPT-2 124M") if has_gpu else ("A tiny Llama", "A tiny GPT-2")
+    return [
+        _tests(has_gpu),
+        Stage("job", "A short job on real text", _module("benchmarks.kit.job", job), share=60),
+        Stage("llama", f"{llama_name} on packed documents, beside PyTorch", llama, share=220),
+        Stage("gpt2", f"{gpt2_name}, beside PyTorch", gpt2, share=100),
+    ]
+
+
+def _tests(has_gpu: bool) -> Stage:
+    # Other files cannot even be collected, since some import Ray.
+    files = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("tests/trainer/**/test_*.py"))]
+    files = [name for name in files if "mark.gpu" in (ROOT / name).read_text()]
+    command = _module("pytest", "--verbose", "--tb=short", "-p", "pytest_timeout", *files)
+    # The machine's own plugins were not installed for our release of pytest.
+    variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "JAX_PLATFORMS": "cuda,cpu" if has_gpu else "cpu"}
+    if has_gpu:
+        # Tests that start workers share the GPU with pytest's own process.
+        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        return Stage("tests", "The GPU tests", [*command, "-m", "gpu", "--no-skips"], 140, variables)
+    title = "The GPU tests that run with no GPU, and the CPU's attention and loss"
+    return Stage("tests", title, [*command, *_CPU_TESTS, "-m", _NOT_IN_THE_KIT], 140, variables)
+
+
+def _race(job: str, *options: str) -> list[str]:
+    peers = (f"--torch-python={sys.executable}", "--only=compiled", "--rounds=3")
+    return _module("benchmarks.step_speed", f"benchmarks/step_speed/jobs/{job}.yaml", *options, *peers)
+
+
+def _module(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-u", "-m", name, *arguments]
