@@ -56,6 +56,10 @@ def test_the_cuda_extra_starts_at_the_first_jax_with_right_offsets_for_grouped_q
     assert "0.11.2" in bounds("")["jaxlib"]
 
 
+def test_a_flax_that_does_not_import_with_the_newer_jax_is_not_admitted_beside_it():
+    assert list(bounds("", "3.12")["flax"].filter(["0.12.8", "0.12.9", "0.12.10"])) == ["0.12.10"]
+
+
 def test_the_cuda_plugin_is_pinned_to_the_release_of_jax():
     tested = pins(PYTHONS[-1])
     assert tested["jax-cuda13-plugin"] == tested["jax-cuda13-pjrt"] == tested["jax"]
