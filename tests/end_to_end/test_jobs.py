@@ -51,6 +51,19 @@ def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
     assert list((serve.home / "checkpoints").glob(job.id)) == []
 
 
+def test_a_check_of_the_cluster_runs_on_two_hosts_of_its_node(serve):
+    wait_for(lambda: all(status.ended for status in serve.client.jobs()))
+    found = objects(meshwright("check", "--cluster", "--json", MESHWRIGHT_HOME=serve.home))
+    checks = {check["name"]: check for check in found}
+    assert all(check["ok"] for check in found)
+    assert any(name.startswith("kernel attention") for name in checks)
+    first, second = (f"device 0 of 127.0.0.1 (host {index})" for index in range(2))
+    assert list(checks["products"]["rates"]) == [first, second]
+    assert list(checks["links between hosts"]["rates"]) == [f"{first} to {second}"]
+    assert checks["nodes"]["detail"] == "Checked 1 of 1 nodes."
+    assert "transport" not in checks
+
+
 @pytest.mark.slow
 def test_a_job_stopped_twice_and_taken_up_by_an_empty_store_has_the_uninterrupted_losses(serve, tmp_path):
     # An epoch is 4 steps, so every stretch passes the end of one.

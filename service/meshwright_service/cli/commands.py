@@ -62,6 +62,26 @@ def plan(
 
 
 @app.command()
+def check(
+    cluster: Annotated[
+        bool, Option("--cluster", help="Check the service's idle nodes, and not this machine.")
+    ] = False,
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A key of resources or environment, as in a job."),
+    ] = None,
+    save: Annotated[
+        str | None, Option(metavar="NAME", help="Save the figures as this chip, for the planner.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Test the kernels, chips and links."""
+    from meshwright_service.cli.check import check
+
+    raise typer.Exit(check(cluster, _parse(overrides), save, json))
+
+
+@app.command()
 def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="For gRPC. 0 takes a free one.")] = 7450,

@@ -21,6 +21,7 @@ from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from meshwright.events import Failed
 from meshwright.launch import Assignment, Group
+from meshwright.launch.assignment import NODE_VARIABLE
 from meshwright.launch.redaction import Redactor
 from meshwright.spec.job import ResourcesSpec
 from meshwright_service.cluster import packages, reservation
@@ -232,6 +233,7 @@ class GangLink:
         for index, place in enumerate(gang.ranks):
             group = Group(index, len(gang.ranks), f"{host}:{port}" if gang.action == "train" else "")
             variables = get_tpu_coordinator_env_vars(host, slices, place.slice) if slices > 1 else {}
+            variables[NODE_VARIABLE] = place.node
             if gang.action != "train":
                 variables["CUDA_VISIBLE_DEVICES"] = ""  # The node's GPUs may be another job's.
             line = dataclasses.replace(self._assignment, group=group).encode()

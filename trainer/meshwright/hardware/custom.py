@@ -62,14 +62,14 @@ def find_definition(name: str) -> Definition:
     if name.lower() not in definitions:
         *others, last = *CHIPS, *definitions
         raise ValueError(
-            f"{name[:80]!r} is not known. Use {', '.join(others)} or {last}, or add it to {_users_file()}."
+            f"{name[:80]!r} is not known. Use {', '.join(others)} or {last}, or add it to {users_file()}."
         )
     return definitions[name.lower()]
 
 
 def users_definitions() -> dict[str, Definition]:
     """From the file that MESHWRIGHT_CHIPS names, or else from `chips.yaml` in Meshwright's home, if any."""
-    path = _users_file()
+    path = users_file()
     return read_definitions(path) if os.environ.get("MESHWRIGHT_CHIPS") or os.path.lexists(path) else {}
 
 
@@ -127,7 +127,7 @@ def define_chip(definition: Definition) -> Chip:
     return dataclasses.replace(base, **figures, variant_of="gpu" if is_other_gpu else base.offered_as)
 
 
-def _users_file() -> Path:
+def users_file() -> Path:
     default = os.path.join(os.environ.get("MESHWRIGHT_HOME") or "~/.meshwright", "chips.yaml")
     return Path(os.path.expanduser(os.environ.get("MESHWRIGHT_CHIPS") or default))
 

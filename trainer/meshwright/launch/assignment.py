@@ -13,6 +13,9 @@ PROTOCOL = 1
 EVENTS_DESCRIPTOR = "MESHWRIGHT_EVENTS_FD"
 """The variable that tells a worker which pipe takes its events."""
 
+NODE_VARIABLE = "MESHWRIGHT_NODE"
+"""The variable that tells a service's worker the id of its node."""
+
 
 @dataclass(frozen=True)
 class Group:

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from meshwright.hardware.pool import POOL_VARIABLES
+from meshwright.launch.assignment import NODE_VARIABLE
 from meshwright.launch.child import PYTHON, Child, FreshChild, Pipes, kill_group, process_state
 
 READY = b"ready"
@@ -34,6 +35,8 @@ _LATE = (
     "TPU_HOST_BOUNDS",
     "MEGASCALE_",
     "MESHWRIGHT_GANG",
+    NODE_VARIABLE,
+    "NCCL_DEBUG",
     "RAY_",
 )
 _IMPORT_SECONDS = 180.0
