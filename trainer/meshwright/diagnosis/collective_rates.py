@@ -24,7 +24,7 @@ class Collectives:
 
     def __init__(self, grid: np.ndarray, scope: Scope) -> None:
         self._scope, self._mesh = scope, Mesh(grid, _AXES)
-        self._indices = np.arange(grid.size).reshape(grid.shape)
+        self._indices: np.ndarray = np.arange(grid.size).reshape(grid.shape)
         self._own = {
             device: index
             for index, device in enumerate(grid.flat)
@@ -52,7 +52,9 @@ class Collectives:
         """Within each row of the grid, or down all its columns at once, which share the network."""
         groups = (self._indices if self._scope == "link" else self._indices.T).tolist()
         own = [group for group in groups if not set(group).isdisjoint(self._own.values())]
-        expected = {chip: total for group in own for total in [sum(map(_row, group))] for chip in group}
+        expected: dict[int, np.ndarray] = {}
+        for group in own:
+            expected |= dict.fromkeys(group, np.sum([_row(chip) for chip in group], axis=0))
         seconds, is_correct = self._run(lambda x: jax.lax.psum(x, self._scope), expected)
         # What a chip sends in a ring, as the planner counts it. NCCL's tests call this the bus bandwidth.
         sent = 2 * (1 - 1 / len(groups[0])) * self._bytes

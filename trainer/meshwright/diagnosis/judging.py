@@ -63,10 +63,11 @@ def judge(figures: Figures, asked: Chip | None = None) -> list[Check]:
     return checks
 
 
-def reference_chip(figures: Figures, kind: str, asked: Chip | None) -> Chip | None:
+def _reference_chip(figures: Figures, kind: str, asked: Chip | None) -> Chip:
     """The user's own chip, or else the table's closest entry, such as a100-80gb for a job on a100."""
-    known = chip_of_device_kind(figures.platform, kind)
-    return asked if asked and asked.variant_of else known
+    if asked and asked.variant_of:
+        return asked
+    return chip_of_device_kind(figures.platform, kind) or Chip(kind, figures.platform)
 
 
 def name_some(names: Sequence[str]) -> str:
@@ -89,9 +90,9 @@ def _kernels(figures: Figures) -> Iterator[Check]:
 def _chips(figures: Figures, asked: Chip | None) -> Iterator[Check]:
     products, memory = [], []
     for index, chip in enumerate(figures.chips):
-        name, table = figures.chip_name(index), reference_chip(figures, chip.kind, asked)
-        products.append(_Rate(name, chip.flops, chip.is_correct, chip.kind, table and table.peak_flops))
-        memory.append(_Rate(name, chip.memory_bandwidth, True, chip.kind, table and table.memory_bandwidth))
+        name, table = figures.chip_name(index), _reference_chip(figures, chip.kind, asked)
+        products.append(_Rate(name, chip.flops, chip.is_correct, chip.kind, table.peak_flops))
+        memory.append(_Rate(name, chip.memory_bandwidth, True, chip.kind, table.memory_bandwidth))
     share = _least_share(figures, _OF_PEER_CHIPS)
     yield _compare("products", products, "TFLOP/s", share)
     yield _compare("memory", memory, "GB/s", share)
@@ -139,8 +140,8 @@ def _shared_ends(figures: Figures, transfers: list[Transfer], bad: list[Transfer
 def _all_reduces(figures: Figures, scope: Scope, name: str, asked: Chip | None) -> Check:
     rates = []
     for transfer in figures.transfers_of("all-reduce", scope):
-        table = reference_chip(figures, figures.chips[transfer.chips[0]].kind, asked)
-        peak = table and (table.link_bandwidth if scope == "link" else table.network_bandwidth)
+        table = _reference_chip(figures, figures.chips[transfer.chips[0]].kind, asked)
+        peak = table.link_bandwidth if scope == "link" else table.network_bandwidth
         first = figures.hosts[figures.chips[transfer.chips[0]].host].name
         where = f"the slice of {first}" if figures.platform == "tpu" else first
         rates.append(_rate(figures, transfer, where if scope == "link" else "all hosts", peak))

@@ -35,7 +35,7 @@ def label_of(device: Any, visible_gpus: str | None) -> str:
 
 
 def pairs_of(grid: np.ndarray, scope: Scope) -> list[Pair]:
-    indices = np.arange(grid.size).reshape(grid.shape)
+    indices: np.ndarray = np.arange(grid.size).reshape(grid.shape)
     if scope == "network":
         return [pair for column in indices.T.tolist() for pair in _ring(column)]
     if grid[0, 0].platform == "tpu":
