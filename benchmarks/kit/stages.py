@@ -33,9 +33,10 @@ def stages_for(has_gpu: bool) -> list[Stage]:
     llama_name, gpt2_name = ("Llama 3.2 1B", "GPT-2 124M") if has_gpu else ("A tiny Llama", "A tiny GPT-2")
     return [
         _tests(has_gpu),
-        Stage("job", "A short job on real text", _module("benchmarks.kit.job", job), share=60),
-        Stage("llama", f"{llama_name} on packed documents, beside PyTorch", llama, share=220),
-        Stage("gpt2", f"{gpt2_name}, beside PyTorch", gpt2, share=100),
+        Stage("check", "The kernels, chips and links", _module("meshwright.diagnosis", "--json"), share=50),
+        Stage("job", "A short job on real text", _module("benchmarks.kit.job", job), share=50),
+        Stage("llama", f"{llama_name} on packed documents, beside PyTorch", llama, share=230),
+        Stage("gpt2", f"{gpt2_name}, beside PyTorch", gpt2, share=110),
     ]
 
 
@@ -49,9 +50,9 @@ def _tests(has_gpu: bool) -> Stage:
     if has_gpu:
         # Tests that start workers share the GPU with pytest's own process.
         variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        return Stage("tests", "The GPU tests", [*command, "-m", "gpu", "--no-skips"], 140, variables)
+        return Stage("tests", "The GPU tests", [*command, "-m", "gpu", "--no-skips"], 130, variables)
     title = "The GPU tests that run with no GPU, and the CPU's attention and loss"
-    return Stage("tests", title, [*command, *_CPU_TESTS, "-m", _NOT_IN_THE_KIT], 140, variables)
+    return Stage("tests", title, [*command, *_CPU_TESTS, "-m", _NOT_IN_THE_KIT], 130, variables)
 
 
 def _race(job: str, *options: str) -> list[str]:
