@@ -25,11 +25,11 @@ def stages_for(has_gpu: bool) -> list[Stage]:
     """The races are last, since they can best use the time that the others leave."""
     job = f"benchmarks/kit/jobs/{'gpu' if has_gpu else 'cpu'}.yaml"
     if has_gpu:
-        llama = _race("llama-1b", "--precision=bf16", "--document-tokens=1000")
-        gpt2 = _race("gpt2", "--precision=bf16")
+        llama = _race("llama-1b", "--precision=bf16", "--rounds=3", "--document-tokens=1000")
+        gpt2 = _race("gpt2", "--precision=bf16", "--rounds=3")
     else:
-        llama = _race("tiny-llama", "--precision=f32", "--document-tokens=30")
-        gpt2 = _race("tiny-gpt2", "--precision=f32")
+        llama = _race("tiny-llama", "--precision=f32", "--rounds=1", "--document-tokens=30")
+        gpt2 = _race("tiny-gpt2", "--precision=f32", "--rounds=1")
     llama_name, gpt2_name = ("Llama 3.2 1B", "GPT-2 124M") if has_gpu else ("A tiny Llama", "A tiny GPT-2")
     return [
         _tests(has_gpu),
@@ -56,7 +56,7 @@ def _tests(has_gpu: bool) -> Stage:
 
 
 def _race(job: str, *options: str) -> list[str]:
-    peers = (f"--torch-python={sys.executable}", "--only=compiled", "--rounds=3")
+    peers = (f"--torch-python={sys.executable}", "--only=compiled")
     return _module("benchmarks.step_speed", f"benchmarks/step_speed/jobs/{job}.yaml", *options, *peers)
 
 
