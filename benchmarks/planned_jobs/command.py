@@ -13,13 +13,18 @@ _PRESETS = {"1B": "llama3.2-1b", "8B": "llama3.1-8b", "70B": "llama3.1-70b"}
 
 
 def llama(size: str, chips: str, rows: int, length: int, **training: Any) -> Document:
-    """`chips` is like `v6e 4x4`."""
-    accelerator, topology = chips.split()
+    """`chips` is like `v6e 4x4`, or for GPUs `h100 16`."""
+    accelerator, count = chips.split()
+    shape = (
+        {"topology": count}
+        if "x" in count
+        else {"hosts": -(-int(count) // 8), "devices_per_host": min(int(count), 8)}
+    )
     return {
         "model": {"preset": _PRESETS[size]},
         "data": {"train": "builtin:random", "sequence_length": length},
         "training": {"steps": 1000, "batch_size": rows, **training},
-        "resources": {"accelerator": accelerator, "topology": topology},
+        "resources": {"accelerator": accelerator, **shape},
     }
 
 

@@ -67,6 +67,12 @@ class Plan(Setup):
     compiled_fits: bool | None
     compiled_flops: float | None
     compiled_collective_bytes: int | None
+    attention_kernel: str | None = None
+    """None for a task that uses no attention of ours."""
+    precision: str | None = None
+    fastest_step_seconds: float | None = None
+    slowest_step_seconds: float | None = None
+    """On GPUs, the range around `step_seconds` in which published runs lie."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Plan":

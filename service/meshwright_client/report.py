@@ -1,6 +1,6 @@
 """A plan in words."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from meshwright_client.plans import Plan, Setup
 
@@ -14,7 +14,7 @@ def plan_summary(plan: Plan) -> str:
     verdict = "" if plan.fits else ", which does not fit"
     return (
         f"{_mesh(plan)}, remat {plan.remat}, microbatch {plan.microbatch_size}: about "
-        f"{duration_text(plan.step_seconds)} a step and {_use(plan)} a device{verdict}."
+        f"{time_range(plan, plan.step_seconds)} a step and {_use(plan)} a device{verdict}."
     )
 
 
@@ -22,9 +22,7 @@ def plan_report(plan: Plan) -> list[str]:
     """The lines that `meshwright plan` prints."""
     sections = [
         [_verdict(plan)],
-        _table(
-            [["mesh", _mesh(plan)], ["remat", plan.remat], ["microbatch", str(plan.microbatch_size)]], "<<"
-        ),
+        _setup(plan),
         _memory(plan),
         _time(plan),
         _compiled(plan),
@@ -33,6 +31,28 @@ def plan_report(plan: Plan) -> list[str]:
         list(plan.notes),
     ]
     return [line for section in sections if section for line in ("", *section)][1:]
+
+
+def time_range(plan: Plan, seconds: float, show: Callable[[float], str] | None = None) -> str:
+    """A time that is in proportion to the step's, as a range where the plan has one."""
+    return " to ".join(map(show or duration_text, (seconds * factor for factor in _factors(plan))))
+
+
+def _factors(plan: Plan) -> list[float]:
+    if plan.fastest_step_seconds is None or plan.slowest_step_seconds is None:
+        return [1]
+    return [plan.fastest_step_seconds / plan.step_seconds, plan.slowest_step_seconds / plan.step_seconds]
+
+
+def _setup(plan: Plan) -> list[str]:
+    choices = {
+        "mesh": _mesh(plan),
+        "remat": plan.remat,
+        "microbatch": str(plan.microbatch_size),
+        "attention": plan.attention_kernel,
+        "precision": plan.precision,
+    }
+    return _table([[name, value] for name, value in choices.items() if value], "<<")
 
 
 def _verdict(plan: Plan) -> str:
@@ -65,12 +85,13 @@ def _memory(plan: Plan) -> list[str]:
 
 def _time(plan: Plan) -> list[str]:
     parts = f"{duration_text(plan.compute_seconds)} computing, {duration_text(plan.waiting_seconds)} waiting"
-    rows = [["step", f"{duration_text(plan.step_seconds)} ({parts})"]]
-    if plan.tokens_per_second is not None:
-        rows.append(["tokens/s", f"{plan.tokens_per_second:,.0f}"])
-    if plan.mfu is not None:
-        rows.append(["MFU", f"{plan.mfu:.1%}"])
-    return ["Estimated time", *_table([*rows, ["to finish", duration_text(plan.total_seconds)]], "<<")]
+    rows = [["step", f"{time_range(plan, plan.step_seconds)} ({parts})"]]
+    for name, rate, form in (("tokens/s", plan.tokens_per_second, ",.0f"), ("MFU", plan.mfu, ".1%")):
+        if rate is not None:
+            rows.append(
+                [name, " to ".join(format(rate / factor, form) for factor in reversed(_factors(plan)))]
+            )
+    return ["Estimated time", *_table([*rows, ["to finish", time_range(plan, plan.total_seconds)]], "<<")]
 
 
 def _compiled(plan: Plan) -> list[str]:

@@ -212,6 +212,10 @@ class Plan(_message.Message):
     COMPILED_FITS_FIELD_NUMBER: _builtins.int
     COMPILED_FLOPS_FIELD_NUMBER: _builtins.int
     COMPILED_COLLECTIVE_BYTES_FIELD_NUMBER: _builtins.int
+    ATTENTION_KERNEL_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
+    FASTEST_STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    SLOWEST_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     remat: _builtins.str
     microbatch_size: _builtins.int
     fits: _builtins.bool
@@ -237,6 +241,12 @@ class Plan(_message.Message):
     compiled_fits: _builtins.bool
     compiled_flops: _builtins.float
     compiled_collective_bytes: _builtins.int
+    attention_kernel: _builtins.str
+    """Unset for a task that uses no attention of ours."""
+    precision: _builtins.str
+    fastest_step_seconds: _builtins.float
+    """On GPUs, the range around `step_seconds` in which published runs lie."""
+    slowest_step_seconds: _builtins.float
     @_builtins.property
     def mesh(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshAxis]: ...
     @_builtins.property
@@ -280,11 +290,17 @@ class Plan(_message.Message):
         compiled_fits: _builtins.bool | None = ...,
         compiled_flops: _builtins.float | None = ...,
         compiled_collective_bytes: _builtins.int | None = ...,
+        attention_kernel: _builtins.str | None = ...,
+        precision: _builtins.str | None = ...,
+        fastest_step_seconds: _builtins.float | None = ...,
+        slowest_step_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_tokens_per_second", b"_tokens_per_second", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "limit_bytes", b"limit_bytes", "mfu", b"mfu", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_fastest_step_seconds", b"_fastest_step_seconds", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_precision", b"_precision", "_slowest_step_seconds", b"_slowest_step_seconds", "_tokens_per_second", b"_tokens_per_second", "attention_kernel", b"attention_kernel", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "fastest_step_seconds", b"fastest_step_seconds", "limit_bytes", b"limit_bytes", "mfu", b"mfu", "precision", b"precision", "slowest_step_seconds", b"slowest_step_seconds", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_tokens_per_second", b"_tokens_per_second", "accelerator", b"accelerator", "alternatives", b"alternatives", "collective_bytes", b"collective_bytes", "collectives", b"collectives", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "compute_seconds", b"compute_seconds", "devices", b"devices", "fits", b"fits", "flops", b"flops", "limit_bytes", b"limit_bytes", "memory", b"memory", "mesh", b"mesh", "mfu", b"mfu", "microbatch_size", b"microbatch_size", "notes", b"notes", "peak_bytes", b"peak_bytes", "remat", b"remat", "step_seconds", b"step_seconds", "tokens_per_second", b"tokens_per_second", "total_seconds", b"total_seconds", "waiting_seconds", b"waiting_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_fastest_step_seconds", b"_fastest_step_seconds", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_precision", b"_precision", "_slowest_step_seconds", b"_slowest_step_seconds", "_tokens_per_second", b"_tokens_per_second", "accelerator", b"accelerator", "alternatives", b"alternatives", "attention_kernel", b"attention_kernel", "collective_bytes", b"collective_bytes", "collectives", b"collectives", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "compute_seconds", b"compute_seconds", "devices", b"devices", "fastest_step_seconds", b"fastest_step_seconds", "fits", b"fits", "flops", b"flops", "limit_bytes", b"limit_bytes", "memory", b"memory", "mesh", b"mesh", "mfu", b"mfu", "microbatch_size", b"microbatch_size", "notes", b"notes", "peak_bytes", b"peak_bytes", "precision", b"precision", "remat", b"remat", "slowest_step_seconds", b"slowest_step_seconds", "step_seconds", b"step_seconds", "tokens_per_second", b"tokens_per_second", "total_seconds", b"total_seconds", "waiting_seconds", b"waiting_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attention_kernel: _TypeAlias = _typing.Literal["attention_kernel"]  # noqa: Y015
+    _WhichOneofArgType__attention_kernel: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel"]  # noqa: Y015
     _WhichOneofReturnType__compiled_collective_bytes: _TypeAlias = _typing.Literal["compiled_collective_bytes"]  # noqa: Y015
     _WhichOneofArgType__compiled_collective_bytes: _TypeAlias = _typing.Literal["_compiled_collective_bytes", b"_compiled_collective_bytes"]  # noqa: Y015
     _WhichOneofReturnType__compiled_fits: _TypeAlias = _typing.Literal["compiled_fits"]  # noqa: Y015
@@ -293,12 +309,20 @@ class Plan(_message.Message):
     _WhichOneofArgType__compiled_flops: _TypeAlias = _typing.Literal["_compiled_flops", b"_compiled_flops"]  # noqa: Y015
     _WhichOneofReturnType__compiled_peak_bytes: _TypeAlias = _typing.Literal["compiled_peak_bytes"]  # noqa: Y015
     _WhichOneofArgType__compiled_peak_bytes: _TypeAlias = _typing.Literal["_compiled_peak_bytes", b"_compiled_peak_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__fastest_step_seconds: _TypeAlias = _typing.Literal["fastest_step_seconds"]  # noqa: Y015
+    _WhichOneofArgType__fastest_step_seconds: _TypeAlias = _typing.Literal["_fastest_step_seconds", b"_fastest_step_seconds"]  # noqa: Y015
     _WhichOneofReturnType__limit_bytes: _TypeAlias = _typing.Literal["limit_bytes"]  # noqa: Y015
     _WhichOneofArgType__limit_bytes: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes"]  # noqa: Y015
     _WhichOneofReturnType__mfu: _TypeAlias = _typing.Literal["mfu"]  # noqa: Y015
     _WhichOneofArgType__mfu: _TypeAlias = _typing.Literal["_mfu", b"_mfu"]  # noqa: Y015
+    _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
+    _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__slowest_step_seconds: _TypeAlias = _typing.Literal["slowest_step_seconds"]  # noqa: Y015
+    _WhichOneofArgType__slowest_step_seconds: _TypeAlias = _typing.Literal["_slowest_step_seconds", b"_slowest_step_seconds"]  # noqa: Y015
     _WhichOneofReturnType__tokens_per_second: _TypeAlias = _typing.Literal["tokens_per_second"]  # noqa: Y015
     _WhichOneofArgType__tokens_per_second: _TypeAlias = _typing.Literal["_tokens_per_second", b"_tokens_per_second"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attention_kernel) -> _WhichOneofReturnType__attention_kernel | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__compiled_collective_bytes) -> _WhichOneofReturnType__compiled_collective_bytes | None: ...
     @_typing.overload
@@ -308,9 +332,15 @@ class Plan(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__compiled_peak_bytes) -> _WhichOneofReturnType__compiled_peak_bytes | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fastest_step_seconds) -> _WhichOneofReturnType__fastest_step_seconds | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit_bytes) -> _WhichOneofReturnType__limit_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mfu) -> _WhichOneofReturnType__mfu | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__slowest_step_seconds) -> _WhichOneofReturnType__slowest_step_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens_per_second) -> _WhichOneofReturnType__tokens_per_second | None: ...
 
@@ -890,7 +920,7 @@ class PlanJobRequest(_message.Message):
     """As in SubmitJobRequest."""
     code: _builtins.bytes
     compile: _builtins.bool
-    """Also compile the step, for TPUs or CPUs, and report the compiler's figures."""
+    """Also compile the step, and report the compiler's figures."""
     def __init__(
         self,
         *,

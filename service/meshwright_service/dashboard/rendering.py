@@ -10,8 +10,9 @@ from pathlib import Path
 import jinja2
 from fastapi.responses import HTMLResponse
 
+from meshwright.spec import JobPlan
 from meshwright_client import Plan, plan_report
-from meshwright_client.report import duration_text, size_text
+from meshwright_client.report import duration_text, size_text, time_range
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
 _LONGEST_RESULT = 20_000
@@ -31,6 +32,11 @@ def _span(seconds: float | None) -> str:
         if seconds >= size:
             return f"{seconds // size:,.0f} {unit} {seconds % size // part:.0f} {smaller}"
     return f"{seconds:.0f} s" if seconds >= 10 or not seconds else f"{seconds:.1f} s"
+
+
+def _public(plan: JobPlan) -> Plan:
+    """Without its notes, which the pages show apart."""
+    return Plan.of(plan.model_dump(exclude={"notes"}))
 
 
 def _short(number: float) -> str:
@@ -68,11 +74,13 @@ _TEMPLATES.filters.update(
     duration=duration_text,
     loss=_loss,
     percent=lambda share: _NOTHING if share is None else f"{share:.1%}",
-    plan_figures=lambda plan: "\n".join(plan_report(Plan.of(plan.model_dump(exclude={"notes"})))),
+    plan_figures=lambda plan: "\n".join(plan_report(_public(plan))),
     readable=_readable,
     short=_short,
     size=size_text,
     span=_span,
+    step_range=lambda plan: time_range(_public(plan), plan.step_seconds),
+    total_range=lambda plan: time_range(_public(plan), plan.total_seconds, _span),
     utc=lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC",
 )
 

@@ -1,6 +1,5 @@
 """The TPU and GPU paths, compiled or lowered for chips that need not be here."""
 
-import importlib
 import re
 import types
 
@@ -9,12 +8,14 @@ import numpy as np
 import pytest
 from jax.experimental import topologies
 
+from meshwright.ops.attention import cudnn
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright.training.program import Program
 from meshwright.worker.devices import match_devices
 from meshwright.worker.failures import WorkerFailure
-from tests.trainer.jobs import every_mode, program_for, tiny_document, tiny_job
+from tests.trainer.jobs import program_for, tiny_document, tiny_job
+from tests.trainer.ops.plain_cudnn import needs_packed_offsets
 from tests.trainer.training.hlo import collectives
 
 one_libtpu_at_a_time = pytest.mark.xdist_group("libtpu")
@@ -107,28 +108,31 @@ def test_a_policy_that_a_job_cannot_have_is_refused():
         parse_job({"task": {"entry": "mine:task"}, "training": {"steps": 1, "remat": "attention"}})
 
 
-def lowered_for_cuda(monkeypatch, precision, mode="auto"):
-    # Tracing asks the installed cuDNN for its version, which is all that it needs of a GPU.
-    cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
-    overrides = {"resources.accelerator": "h100", "training.precision": precision, "data.sequence_length": 64}
+def lowered_for_cuda(precision, mode="auto", chip="h100"):
+    overrides = {"resources.accelerator": chip, "training.precision": precision, "data.sequence_length": 64}
     program = program_for(tiny_job({**overrides, "parallelism.mode": mode}, data=2, fsdp=2, tensor=2))
-    return program.trace_step().lower(lowering_platforms=("cuda",)).as_text()
+    with cudnn.described_gpu(program.spec.resources.chip.compute_capability):
+        return program.trace_step().lower(lowering_platforms=("cuda",)).as_text()
 
 
-@every_mode
-def test_the_bf16_step_lowers_for_cuda_with_masked_cudnn_attention(monkeypatch, mode):
-    text = lowered_for_cuda(monkeypatch, "bf16", mode)
+@needs_packed_offsets
+@pytest.mark.parametrize(
+    ("mode", "chip", "call"),
+    [
+        ("auto", "h100", "fmhaSoftmax"),
+        ("explicit", "b200", "fmhaSoftmax"),
+        ("manual", "a100", "fmhaScaleBiasSoftmax"),
+    ],
+)
+def test_the_bf16_step_lowers_for_cuda_with_cudnn_and_from_hopper_on_with_no_mask(mode, chip, call):
+    text = lowered_for_cuda("bf16", mode, chip)
 
-    assert set(re.findall(r"__cudnn\$(\w+)", text)) == {
-        "fmhaScaleBiasSoftmax",
-        "fmhaScaleBiasSoftmaxBackward",
-    }
-    assert "stablehlo.while" in text
+    assert set(re.findall(r'@"?__cudnn\$(\w+)', text)) == {call, f"{call}Backward"}
+    assert ("64x64xi1" in text) == (chip == "a100")
 
 
-def test_the_f32_step_lowers_for_cuda_without_cudnn_or_tf32(monkeypatch):
-    text = lowered_for_cuda(monkeypatch, "f32")
+def test_the_f32_step_lowers_for_cuda_without_cudnn_or_tf32():
+    text = lowered_for_cuda("f32")
 
     assert "__cudnn" not in text
     assert text.count("stablehlo.dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0

@@ -7,6 +7,7 @@ from meshwright.training.compiler import compile_for, compiler_options
 from tests.trainer.jobs import tiny_document
 
 GPUS = {"accelerator": "h100", "devices_per_host": 8}
+ON_EVERY_GPU = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 V5E_SLICES = {"accelerator": "v5e", "topology": "2x2", "slices": 2}
 
 
@@ -17,19 +18,21 @@ def resolved(resources):
 def test_several_gpus_get_the_effort_level_that_overlaps_collectives():
     levels = getattr(jax, "CompilerEffortLevel", None) or config.EffortLevel
 
-    assert compiler_options(resolved(GPUS)) == {"optimization_level": levels.O1.value}
-    assert not compiler_options(resolved(GPUS | {"devices_per_host": 1}))
+    assert compiler_options(resolved(GPUS)) == ON_EVERY_GPU | {"optimization_level": levels.O1.value}
+    assert compiler_options(resolved(GPUS | {"devices_per_host": 1})) == ON_EVERY_GPU
     assert not compiler_options(resolved({"accelerator": "cpu", "devices_per_host": 8}))
 
 
 def test_the_users_flags_win(monkeypatch):
     assert len(compiler_options(resolved(V5E_SLICES))) == 2
     monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_pipeline_re=.*")
-    assert compiler_options(resolved(GPUS))
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=false")
+    assert len(compiler_options(resolved(GPUS))) == 3
+    monkeypatch.setenv(
+        "XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=false --xla_gpu_enable_triton_gemm=true"
+    )
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--noxla_tpu_enable_async_collective_fusion_fuse_all_reduce")
 
-    assert not compiler_options(resolved(GPUS))
+    assert list(compiler_options(resolved(GPUS))) == ["xla_gpu_dot_merger_threshold_mb"]
     assert list(compiler_options(resolved(V5E_SLICES))) == ["xla_tpu_enable_data_parallel_all_reduce_opt"]
 
 

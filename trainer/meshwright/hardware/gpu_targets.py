@@ -31,9 +31,10 @@ def target_config(chip: Chip) -> str | None:
         chip.memory_bytes and chip.memory_bandwidth and (gpu := _GENERATIONS.get(chip.compute_capability))
     ):
         return None
-    features = "ACCELERATED_FEATURES" if chip.compute_capability >= 9 else "NONE"
+    major = int(chip.compute_capability)
+    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
     fields = {
-        "cuda_compute_capability": f"{{ major: {chip.compute_capability:.0f} feature_extension: {features} }}",
+        "cuda_compute_capability": f"{{ major: {major} feature_extension: {features} }}",
         "core_count": gpu.cores,
         "fpus_per_core": gpu.units_per_core,
         "clock_rate_ghz": gpu.gigahertz,
@@ -55,3 +56,8 @@ def target_config(chip: Chip) -> str | None:
     }
     device = " ".join(f"{name}: {value}" for name, value in fields.items())
     return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "NVIDIA {gpu.name}"'
+
+
+def topology_of(devices: int, devices_per_host: int | None) -> str:
+    """NVLink domains, hosts in each, and GPUs in each host. A domain is taken to be one host."""
+    return f"{devices // (devices_per_host or devices)}x1x{devices_per_host or devices}"

@@ -1,6 +1,8 @@
 """Matrix products and table look-ups with sharded weights."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax.sharding import PartitionSpec
 from meshwright.ops import cpu
 from meshwright.ops.sequence import split_sequence
 from meshwright.ops.target import Target, active_target, is_manual
-from meshwright.ops.weights import gather
+from meshwright.ops.weights import gather, with_gradient_of
 from meshwright.sharding import Weight
 
 
@@ -31,6 +33,8 @@ def _contract(x: jax.Array, weight: Weight, inputs: int, sequence_axes: tuple[st
     layout, kept = target.layout, x.ndim - inputs
     value = gather(weight, target.dtype or weight.dtype)
     x, tensordot = x.astype(value.dtype), cpu.tensordot if target.platform == "cpu" else jnp.tensordot
+    if target.sums_in_f32:
+        value, tensordot = with_gradient_of(gather(weight, jnp.float32), value.astype(jnp.float32)), _widened
     if is_manual():
         split = [
             tuple(n for n in names if n not in layout.table["batch"]) for names in target.split_of(weight)
@@ -49,8 +53,33 @@ def _contract(x: jax.Array, weight: Weight, inputs: int, sequence_axes: tuple[st
         .spec(axes, x.shape[:kept] + value.shape[inputs:])
     )
     if jax.sharding.get_abstract_mesh().are_all_axes_explicit:
-        return jnp.tensordot(x, value, inputs, out_sharding=spec)
+        return (_widened if target.sums_in_f32 else jnp.tensordot)(x, value, inputs, out_sharding=spec)
     return layout.pin(tensordot(x, value, inputs), spec)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _widened(x: jax.Array, wide: jax.Array, inputs: int, out_sharding: Any = None) -> jax.Array:
+    """A product in the type of `x`, whose weight's gradient is f32 before the devices add theirs up."""
+    return jnp.tensordot(x, wide.astype(x.dtype), inputs, out_sharding=out_sharding)
+
+
+def _widened_forward(x: jax.Array, wide: jax.Array, *settings: Any) -> tuple[jax.Array, Any]:
+    return _widened(x, wide, *settings), (x, wide.astype(x.dtype))
+
+
+def _widened_backward(inputs: int, out_sharding: Any, saved: Any, cotangent: jax.Array) -> Any:
+    x, weight = saved
+    (by_x,) = jax.vjp(lambda x: jnp.tensordot(x, weight, inputs, out_sharding=out_sharding), x)[1](cotangent)
+    rows, spec = (
+        list(range(x.ndim - inputs)),
+        None if out_sharding is None else jax.typeof(weight).sharding.spec,
+    )
+    return by_x, jnp.tensordot(
+        x, cotangent, (rows, rows), preferred_element_type=jnp.float32, out_sharding=spec
+    )
+
+
+_widened.defvjp(_widened_forward, _widened_backward)
 
 
 def add_bias(x: jax.Array, bias: Weight) -> jax.Array:

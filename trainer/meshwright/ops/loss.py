@@ -17,11 +17,13 @@ from meshwright.hardware import Platform
 from meshwright.ops import cpu
 from meshwright.ops.target import active_target, is_manual
 from meshwright.ops.uses import note_use
-from meshwright.ops.weights import gather_share
+from meshwright.ops.weights import gather_share, with_gradient_of
 from meshwright.planner.fused import Kernel, Split, active_planning
 from meshwright.sharding import Weight
 
-_CHUNK_LOGITS = {"cpu": 2**22, "gpu": 2**27, "tpu": 2**27}
+_CHUNK_LOGITS = {"cpu": 2**22, "gpu": 2**28, "tpu": 2**27}
+# A GPU multiplies slowly where a side is not a multiple of this, as GPT-2's vocabulary is not.
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -45,26 +47,51 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
     summed = () if is_manual() else batch
 
     def on_device(x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-        table = gather_share(table.astype(x.dtype), [(), columns], columns)
         if vocab:
             targets = targets - jax.lax.axis_index(vocab) * len(table)
-        loss = _loss(vocab, target.platform, x, table, targets, weights)
-        return jax.lax.psum(loss, summed)
+        if not target.vocabulary_axes:
+            table = _whole(table, columns, x.dtype, target.sums_in_f32)
+            loss = _loss(vocab, target.platform, x, table, targets, weights, len(table))
+            return jax.lax.psum(loss, summed)
+        # Each device trades its columns of the table for a share of its rows, and scores all the tokens.
+        assert columns == target.vocabulary_axes
+        entries, shards = len(table), target.layout.size(columns)
+        table = _padded(table.astype(x.dtype), shards * _ALIGNMENT)
+        table = jax.lax.all_to_all(table, columns, 0, 1, tiled=True)
+        x, targets, weights = jax.lax.all_gather((x, targets, weights), columns, tiled=True)
+        first = jax.lax.axis_index(columns) * len(table)
+        loss = _loss(vocab + columns, target.platform, x, table, targets - first, weights, entries - first)
+        return jax.lax.psum(loss / shards, summed)
 
     rows, matrix = PartitionSpec(batch or None), PartitionSpec(vocab or None, columns or None)
     inputs = [(x, rows), (table[...], matrix), (targets, rows), (weights, rows)]
     return target.on_each_device(on_device, inputs, PartitionSpec())
 
 
+def _whole(share: jax.Array, columns: tuple[str, ...], dtype: Any, sums_in_f32: bool) -> jax.Array:
+    """Gathers the table in `dtype`. It comes back in the type that its gradient is to be summed in."""
+
+    def gather(share: jax.Array) -> jax.Array:
+        return gather_share(share, [(), columns], columns)
+
+    if not sums_in_f32:
+        return gather(share.astype(dtype))
+    return with_gradient_of(gather(share), gather(share.astype(dtype)).astype(share.dtype))
+
+
+def _padded(table: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(table, ((0, -len(table) % multiple), (0, 0)))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _loss(vocab: tuple[str, ...], platform: Platform, *arrays: jax.Array) -> jax.Array:
+def _loss(vocab: tuple[str, ...], platform: Platform, *arrays: Any) -> jax.Array:
     return _walk(False, vocab, platform, *arrays)[0]
 
 
 def _backward(vocab: tuple[str, ...], _: Platform, gradients: Any, scale: jax.Array) -> tuple[Any, ...]:
     # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
     scale = jax.lax.psum(scale, vocab)
-    return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
+    return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None, None
 
 
 def _walk(
@@ -72,16 +99,20 @@ def _walk(
     vocab: tuple[str, ...],
     platform: Platform,
     x: jax.Array,
-    table: jax.Array,
+    given: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
+    entries: jax.Array | int,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
+    """`given` is the table. Its rows from `entries` on are padding."""
+    table = _padded(given.astype(x.dtype), _ALIGNMENT if platform == "gpu" else 1)
     tokens = targets.size
     chunks = min(-(-tokens * len(table) // _chunk_logits(platform, table.size)), tokens)
     size = -(-tokens // chunks)
-    # Summing the table's gradient as its transpose spares transposing the logits. A CPU then loses more
-    # in turning the sum back.
-    is_transposed = platform != "cpu"
+    size += -size % _ALIGNMENT if platform == "gpu" else 0
+    is_entry = jnp.arange(len(table)) < jnp.minimum(entries, len(given)) if platform == "gpu" else None
+    # On a TPU, summing the table's gradient as its transpose spares transposing the logits.
+    is_transposed = platform == "tpu"
 
     def in_chunks(array: jax.Array) -> jax.Array:
         flat = array.reshape(tokens, *array.shape[targets.ndim :])
@@ -90,10 +121,12 @@ def _walk(
 
     def visit(table_gradient: Any, chunk: tuple[jax.Array, ...]) -> tuple[Any, Any]:
         x, targets, weights = chunk
-        loss, slope = _chunk_loss(vocab, x, table, targets, weights)
+        loss, slope = _chunk_loss(vocab, x, table, targets, weights, is_entry)
         if not with_gradients:
             return None, (loss, None)
-        left, right = (x.T, slope) if is_transposed else (cpu.transposed(slope), x)
+        left, right = (
+            (x.T, slope) if is_transposed else (cpu.transposed(slope) if platform == "cpu" else slope.T, x)
+        )
         table_gradient += jnp.matmul(left, right, preferred_element_type=jnp.float32)
         return table_gradient, (loss, cpu.matmul(slope, table) if platform == "cpu" else slope @ table)
 
@@ -108,12 +141,12 @@ def _walk(
     if table_gradient is None:
         return losses.sum(), None
     x_gradient = x_gradient.reshape(chunks * size, -1)[:tokens].reshape(x.shape)
-    loss, table_gradient = losses.sum(), table_gradient.astype(table.dtype)
-    return loss, (x_gradient, table_gradient.T if is_transposed else table_gradient)
+    loss, table_gradient = losses.sum(), table_gradient.astype(given.dtype)
+    return loss, (x_gradient, (table_gradient.T if is_transposed else table_gradient)[: len(given)])
 
 
 def _chunk_logits(platform: Platform, table_size: float) -> int:
-    """Each chunk reads the table and its gradient again, which on a CPU takes long beside few logits."""
+    """Each chunk reads the table and its gradient again, which takes long beside few logits."""
     return max(_CHUNK_LOGITS[platform], int(table_size) if platform == "cpu" else 0)
 
 
@@ -131,7 +164,7 @@ def _as_kernel(with_gradients: bool, platform: Platform, *arrays: jax.Array) -> 
         vocab, (targets, weights) = split.get("v", ()), rest
         if vocab:
             targets = targets - jax.lax.axis_index(vocab) * len(table)
-        loss, gradients = _walk(with_gradients, vocab, platform, x, table, targets, weights)
+        loss, gradients = _walk(with_gradients, vocab, platform, x, table, targets, weights, len(table))
         return [loss / jax.lax.psum(1, vocab), *(gradients or ())]
 
     (entries, width), tokens = arrays[1].shape, arrays[2].size
@@ -152,20 +185,27 @@ def _as_kernel(with_gradients: bool, platform: Platform, *arrays: jax.Array) -> 
     return loss, gradients
 
 
-_declared.defvjp(functools.partial(_as_kernel, True), functools.partial(_backward, ()))
+_declared.defvjp(functools.partial(_as_kernel, True), lambda *given: _backward((), *given)[:-1])
 
 
 def _chunk_loss(
-    vocab: tuple[str, ...], x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
+    vocab: tuple[str, ...],
+    x: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    is_entry: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The chunk's loss, and its derivative by this device's share of the logits."""
     logits = jnp.einsum("te,ve->tv", x, table, preferred_element_type=jnp.float32)
+    is_here = (targets >= 0) & (targets < (len(table) if is_entry is None else is_entry.sum()))
+    picked = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")[:, 0]
+    if is_entry is not None:
+        logits = jnp.where(is_entry, logits, -jnp.inf)
     peak = jax.lax.pmax(logits.max(axis=1), vocab)
     odds = jnp.exp(logits - peak[:, None])
-    is_here = (targets >= 0) & (targets < len(table))
-    picked = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")[:, 0]
     total, picked = jax.lax.psum(jnp.stack([odds.sum(axis=1), jnp.where(is_here, picked, 0)]), vocab)
     loss = jnp.sum(weights * (jnp.log(total) + peak - picked))
-    is_target = targets[:, None] == jnp.arange(len(table))[None, :]
+    is_target = jnp.where(is_here, targets, -1)[:, None] == jnp.arange(len(table))[None, :]
     slope = odds * (weights / total)[:, None] - jnp.where(is_target, weights[:, None], 0)
     return loss, slope.astype(x.dtype)

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from meshwright.ops.names import ATTENDED
 from meshwright.ops.target import active_target
+from meshwright.ops.weights import with_gradient_of
 
 Layer = TypeVar("Layer")
 
@@ -14,6 +17,8 @@ _INPUT = "block_input"
 _ATTENTION = ("query", "key", "value", "output")
 # A block's input is always kept. The other names are those of its projections' results.
 _POLICIES: dict[str, Any] = {
+    # For GPUs, on which norms and activations take less time to compute again than to store and load.
+    "none": jax.checkpoint_policies.save_only_these_names(*_ATTENTION, "gate", "up", ATTENDED),
     "projections": jax.checkpoint_policies.save_only_these_names(*_ATTENTION, "gate", "up"),
     "attention": jax.checkpoint_policies.save_only_these_names(*_ATTENTION),
     "full": None,
@@ -30,10 +35,23 @@ def apply_stack(apply: Callable[[Layer, jax.Array], jax.Array], layers: Layer, x
     """Applies each layer in turn. `layers` is one layer whose arrays are stacked along a leading axis."""
     target = active_target()
 
-    def body(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
-        return apply(layer, checkpoint_name(x, _INPUT)), None
+    # A matrix's gradient comes from the devices' sum in bf16, so a stack of them in f32 would add only zeros.
+    is_narrow = target.platform == "gpu" and target.dtype == jnp.bfloat16 and not target.sums_in_f32
+    arrays, structure = jax.tree.flatten(layers)
+    narrow = [
+        x.astype(jnp.bfloat16) if is_narrow and x.ndim > 2 and x.dtype == jnp.float32 else None
+        for x in arrays
+    ]
+    layers = (
+        [x if y is None else jax.lax.stop_gradient(x) for x, y in zip(arrays, narrow, strict=True)],
+        narrow,
+    )
 
-    if target.remat != "none":
+    def body(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
+        arrays = (wide if y is None else with_gradient_of(y, wide) for wide, y in zip(*layer, strict=True))
+        return apply(structure.unflatten(arrays), checkpoint_name(x, _INPUT)), None
+
+    if target.remat != "none" or target.platform == "gpu":
         return jax.lax.scan(
             jax.checkpoint(body, prevent_cse=False, policy=_POLICIES[target.remat]), x, layers
         )[0]

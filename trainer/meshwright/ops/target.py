@@ -31,6 +31,10 @@ class Target:
     """Left alone, TPUs multiply f32 as bf16, and GPUs as TF32."""
     sequence_axes: tuple[str, ...] = ()
     """The mesh axes that split a built-in model's residual stream along the sequence."""
+    vocabulary_axes: tuple[str, ...] = ()
+    """The mesh axes that split the batch, and in a built-in model's loss the vocabulary in its place."""
+    sums_in_f32: bool = False
+    """Whether the devices add up their weights' gradients in f32, and not in `dtype`."""
     compute_capability: float = 0.0
     """Of a GPU."""
     refused: frozenset[tuple[str, int]] = frozenset()

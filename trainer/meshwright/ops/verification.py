@@ -65,7 +65,7 @@ def verify_usual_kernels(device: jax.Device) -> list[Verdict]:
 
 
 def verify(sizes: Sizes, target: Target, device: jax.Device) -> Verdict:
-    target = dataclasses.replace(target, layout=_one_device(), sequence_axes=())
+    target = dataclasses.replace(target, layout=_one_device(), sequence_axes=(), vocabulary_axes=())
     with jax.default_device(device):
         if isinstance(sizes, LossSizes):
             return _verify_loss(sizes, target)

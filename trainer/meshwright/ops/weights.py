@@ -1,6 +1,9 @@
 """Bringing a weight from where it is stored to where it is used."""
 
 import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout as MemoryLayout
+from jax.experimental.layout import with_layout_constraint
 from jax.typing import DTypeLike
 
 from meshwright.ops.target import active_target, is_manual
@@ -11,7 +14,11 @@ from meshwright.sharding import Weight
 def gather(weight: Weight, dtype: DTypeLike) -> jax.Array:
     """Undoes FSDP's split and keeps `tensor`'s. It casts first, so that the smaller type travels."""
     target = active_target()
-    layout, axes, value = target.layout, weight.axes, as_gathered(weight[...].astype(dtype))
+    layout, axes, value = target.layout, weight.axes, weight[...]
+    if target.platform == "gpu" and axes[1:] and axes[-1] == "embed" and layout.shards("embed") > 1:
+        # A GPU gathers along the major dimension. Left alone, XLA transposes the whole stack for that.
+        value = with_layout_constraint(value, MemoryLayout(tuple(range(value.ndim))))
+    value = as_gathered(value.astype(dtype))
     if is_manual():
         return gather_share(value, target.split_of(weight), layout.table["batch"])
     value = layout.constrain(value, axes)
@@ -33,3 +40,18 @@ def gather_share(share: jax.Array, split: list[tuple[str, ...]], over: tuple[str
         if gathered := tuple(name for name in names if name in over):
             share = jax.lax.all_gather(share, gathered, axis=dimension, tiled=True)
     return share
+
+
+@jax.custom_vjp
+def with_gradient_of(source: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, whose gradient goes to `source`. The two are one array, held or moved in different types.
+
+    Nothing reads `source`, so the compiler drops what makes it, and keeps the way back for the gradient.
+    """
+    return value
+
+
+with_gradient_of.defvjp(
+    lambda source, value: (value, jnp.zeros((), source.dtype)),
+    lambda like, gradient: (gradient.astype(like.dtype), None),
+)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import jax
 
 from meshwright.planner.hlo import Computation, Instruction, Module, integers, parse
+from meshwright.planner.hlo_bytes import moved_bytes
 from meshwright.planner.hlo_flops import flops_of
 from meshwright.planner.hlo_loops import Scalars, Value
 
@@ -40,6 +41,12 @@ class Work:
     """Loops that hold work and whose trip count could not be read. Each counts as one trip."""
     unknown_kernels: tuple[str, ...] = ()
     """Kernels whose FLOPs are left out."""
+    may_send_more: bool = False
+    """Whether any of `unknown_loops` holds a collective."""
+    moved_bytes: float = 0.0
+    """What is read and written in a device's memory, outside the products and the collectives."""
+    exposed_bytes: int = 0
+    """Of `collective_bytes`, those with no product between their start and their end, in a GPU's schedule."""
 
 
 def count_work(compiled: jax.stages.Compiled) -> Work:
@@ -63,10 +70,18 @@ class _Walk:
 
     def computation(self, computation: Computation, arguments: list[Value]) -> Work:
         values = self._scalars.evaluate(computation, arguments)
-        return _total(
-            self._instruction(instruction, computation, [values.get(name) for name in instruction.operands])
-            for instruction in computation
-        )
+        parts: dict[str, Work] = {}
+        under_way: set[str] = set()
+        for instruction in computation:
+            operands = [values.get(name) for name in instruction.operands]
+            parts[instruction.name] = work = self._instruction(instruction, computation, operands)
+            if instruction.opcode.endswith("-done"):
+                under_way.difference_update(instruction.operands)
+            elif instruction.opcode.endswith("-start"):
+                under_way.add(instruction.name)
+            elif work.flops:
+                parts |= {name: dataclasses.replace(parts[name], exposed_bytes=0) for name in under_way}
+        return _total(parts.values())
 
     def _instruction(self, instruction: Instruction, within: Computation, operands: list[Value]) -> Work:
         if instruction.opcode == "while":
@@ -76,21 +91,31 @@ class _Walk:
             return _dearest([self.computation(branch, [operand]) for branch, operand in branches])
         if instruction.opcode in _CALLERS:
             called = self._module.called(instruction, "calls", "to_apply", "called_computations")
-            return _total(self.computation(computation, operands) for computation in called)
+            work = _total(self.computation(computation, operands) for computation in called)
+            if instruction.opcode != "fusion":
+                return work
+            moved = 0 if work.flops else moved_bytes(instruction, within, self._module)
+            return dataclasses.replace(work, moved_bytes=moved)
         if instruction.opcode.removesuffix("-start") in _SENT:
             return self._collective(instruction, within)
         flops = flops_of(instruction, within.operand_shapes(instruction))
-        return Work(unknown_kernels=(instruction.name,)) if flops is None else Work(flops)
+        if flops is None:
+            return Work(unknown_kernels=(instruction.name,))
+        return Work(flops) if flops else Work(moved_bytes=moved_bytes(instruction, within, self._module))
 
     def _loop(self, loop: Instruction, start: Value) -> Work:
         if f"{SHARED_WORK}/while" in loop.attributes:
             return Work()
         state = self._scalars.invariants(loop, start)
         body, test = (self.computation(c, [state]) for c in self._module.called(loop, "body", "condition"))
-        if body == test == Work():
-            return Work()
         if (trips := self._scalars.trip_count(loop, start)) is None:
-            return _total([body, test, Work(unknown_loops=(loop.name,))])
+            once = _total([body, test])
+            matters = dataclasses.replace(once, moved_bytes=0) != Work()
+            return (
+                _total([once, Work(unknown_loops=(loop.name,), may_send_more=once.collective_bytes > 0)])
+                if matters
+                else once
+            )
         return _total([_times(body, trips), _times(test, trips + 1)])
 
     def _collective(self, instruction: Instruction, within: Computation) -> Work:
@@ -101,7 +126,7 @@ class _Walk:
             kind = "reduce-scatter"
         held = sum(shape.bytes for shape in within.operand_shapes(instruction))
         sent = round(held * _SENT[kind](_group_size(instruction) or self._module.devices))
-        return Work(0.0, sent, {kind: sent}) if sent else Work()
+        return Work(0.0, sent, {kind: sent}, exposed_bytes=sent) if sent else Work()
 
 
 def _is_continued(collective: Instruction, within: Computation) -> bool:
@@ -130,22 +155,31 @@ def _group_size(collective: Instruction) -> int | None:
 
 
 def _total(parts: Iterable[Work]) -> Work:
-    flops = 0.0
+    flops, moved, exposed = 0.0, 0.0, 0
+    may_send_more = False
     loops: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
     by_kind: Counter[str] = Counter()
     for part in parts:
         flops += part.flops
+        may_send_more |= part.may_send_more
+        moved += part.moved_bytes
+        exposed += part.exposed_bytes
         by_kind.update(part.by_kind)
         loops += part.unknown_loops
         kernels += part.unknown_kernels
-    return Work(flops, by_kind.total(), dict(+by_kind), loops, kernels)
+    return Work(flops, by_kind.total(), dict(+by_kind), loops, kernels, may_send_more, moved, exposed)
 
 
 def _times(work: Work, count: int) -> Work:
     by_kind = {kind: sent * count for kind, sent in work.by_kind.items()}
     return dataclasses.replace(
-        work, flops=work.flops * count, collective_bytes=work.collective_bytes * count, by_kind=by_kind
+        work,
+        flops=work.flops * count,
+        collective_bytes=work.collective_bytes * count,
+        by_kind=by_kind,
+        moved_bytes=work.moved_bytes * count,
+        exposed_bytes=work.exposed_bytes * count,
     )
 
 
@@ -156,4 +190,6 @@ def _dearest(branches: list[Work]) -> Work:
         flops=max(branch.flops for branch in branches),
         collective_bytes=busiest.collective_bytes,
         by_kind=busiest.by_kind,
+        moved_bytes=max(branch.moved_bytes for branch in branches),
+        exposed_bytes=busiest.exposed_bytes,
     )

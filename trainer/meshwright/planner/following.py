@@ -72,8 +72,13 @@ class Follower:
             or (op.signature.kind is Kind.PASS and op.signature.operands == op.signature.results)
         ]
 
-    def choice(self, shape: tuple[int, int, int, int], pins: Mapping[int, Pins]) -> Choice:
-        """`pins` has an entry for each of `DATA`, `FSDP` and `TENSOR`."""
+    def choice(
+        self, shape: tuple[int, int, int, int], pins: Mapping[int, Pins], by_fsdp: Mapping[int, int]
+    ) -> Choice:
+        """`pins` has an entry for each of `DATA`, `FSDP` and `TENSOR`.
+
+        `by_fsdp` maps the operations in which `FSDP` does not split the rows to the label that it splits.
+        """
         choice, with_rows = self._space.whole(shape), np.flatnonzero(self._row_slots).tolist()
         for axis in (DATA, FSDP, MICROBATCH, TENSOR):
             if shape[axis] == 1:
@@ -87,6 +92,9 @@ class Follower:
                 # A table is never gathered: each device looks up its own part for all rows.
                 spread |= {op: slot for (table, its), (op, slot) in self._lookups if spread.get(table) == its}
                 slots[list(spread)] = list(spread.values())
+            if axis == FSDP:
+                for op, label in by_fsdp.items():
+                    slots[self._space.op_node[op]] = self._space.op_label[op].tolist().index(label)
             choice = choice.with_axis(axis, slots * allowed[np.arange(len(slots)), slots])
         return choice
 

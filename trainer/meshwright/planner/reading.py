@@ -19,7 +19,15 @@ DEFAULT_TRIPS = 5
 PLACEMENTS = frozenset({"sharding_constraint", "reshard", "mesh_cast", "device_put"})
 """A function's own wishes about where arrays lie, which a plan replaces."""
 
-_IDENTITIES = PLACEMENTS | {"optimization_barrier", "name", "stop_gradient", "stage", "pvary", "pcast"}
+_IDENTITIES = PLACEMENTS | {
+    "layout_constraint",
+    "optimization_barrier",
+    "name",
+    "stop_gradient",
+    "stage",
+    "pvary",
+    "pcast",
+}
 # Over one device, these change nothing.
 _COLLECTIVES = frozenset({"psum", "psum_invariant", "pmax", "pmin", "all_gather", "reduce_scatter"})
 

@@ -33,6 +33,23 @@ class Roles:
     optimizer: Sequence[int]
     batch: Sequence[int]
     new_state: Sequence[int]
+    batches: int = 1
+    """How many of the job's batches the trace holds. It takes two rows to tell which dimension they are."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the step does on one mesh that its trace for one device does not show."""
+
+    microbatches: int = 1
+    sequence_shards: int = 1
+    """They split the stacks that are like a loop's carried ones."""
+    is_offloaded: bool = False
+    """Whether the carried stacks are on the host."""
+    splits_vocabulary: bool = False
+    """Whether `fsdp` splits the loss by vocabulary."""
+    sums_in_f32: bool = False
+    """Whether the gradients that the trace has in bf16 are f32."""
 
 
 @dataclass(frozen=True)
@@ -70,37 +87,42 @@ class StepCosts:
         uses = self._space.use_op[self._follower.has_rows[self._space.use_value]]
         self._update = 1 + int(uses.max(initial=-1))
         """The first operation that runs once a step, and not once a microbatch."""
-        types = {(graph.values[value].shape, graph.values[value].dtype) for value in roles.trained}
-        self._is_gradient = np.array([(value.shape, value.dtype) in types for value in graph.values])
-        self._is_gradient &= self._by_batch & ~self._follower.has_rows
+        is_sum = self._by_batch & ~self._follower.has_rows
+        shapes = {graph.values[value].shape for value in roles.trained}
+        self._is_gradient = is_sum & np.array([value.shape in shapes for value in graph.values])
+        self._is_narrow_sum = is_sum & np.array([str(value.dtype) == "bfloat16" for value in graph.values])
+        self._vocabulary = {
+            number: graph.uses[op.operands[1]].labels[0]
+            for number, op in enumerate(graph.ops)
+            if op.name == "cross-entropy"
+        }
         self._carries = [stack for stack in stacked_carries(graph) if self._follower.has_rows[stack]]
         shapes = {graph.values[stack].shape for stack in self._carries}
         self._like_carries = [number for number, value in enumerate(graph.values) if value.shape in shapes]
 
     @property
     def total_flops(self) -> float:
-        return float(self._costs.flops @ self._costs.scope_runs[self._costs.op_scope])
+        return float(self._costs.flops @ self._costs.scope_runs[self._costs.op_scope]) / self._roles.batches
 
     def estimate(
         self,
         machine: Machine,
         mesh: Sequence[int],
         specs: Mapping[str, PartitionSpec],
-        microbatches: int,
-        sequence_shards: int,
-        is_offloaded: bool,
+        variant: Variant,
     ) -> StepEstimate:
-        """`mesh` has the sizes of `AXES`, and `specs` the layout of each parameter.
-
-        `sequence_shards` split the stacks that are like a loop's carried ones. `is_offloaded` puts the
-        carried ones on the host.
-        """
+        """`mesh` has the sizes of `AXES`, and `specs` the layout of each parameter."""
+        microbatches, shares = variant.microbatches, variant.microbatches * self._roles.batches
         space, costs, parameters = self._space, self._costs, self._roles.parameters
         pins = {
             axis: {parameters[name]: _dimension(spec, AXES[axis]) for name, spec in specs.items()}
             for axis in (DATA, FSDP, TENSOR)
         }
-        in_turn = self._follower.choice((mesh[DATA], mesh[FSDP], mesh[TENSOR], microbatches), pins)
+        in_turn = self._follower.choice(
+            (mesh[DATA], mesh[FSDP], mesh[TENSOR], shares),
+            pins,
+            self._vocabulary if variant.splits_vocabulary else {},
+        )
         at_once = Choice(space, tuple(mesh), in_turn.slots[:MICROBATCH])
         moves = Network(machine, mesh).moves(at_once)
         repeats = np.where(np.arange(len(costs.flops)) < self._update, microbatches, 1)
@@ -110,18 +132,21 @@ class StepCosts:
         runs, compute = runs * is_counted[costs.op_scope], compute * is_counted
 
         # An array with rows travels in parts. A weight travels whole for each microbatch.
-        parts = np.where(self._follower.has_rows[space.use_value[space.edges]], microbatches, 1)
+        parts = np.where(self._follower.has_rows[space.use_value[space.edges]], shares, 1)
+        widening = 1 + self._is_narrow_sum * variant.sums_in_f32
+        share = widening[space.use_value[space.edges]] / parts
         counts = runs[space.use_op[space.edges]] * _is_first(costs, moves) * costs.edge_rate.min(axis=0)
-        seconds = moves.seconds * counts / parts / EFFICIENCY
+        seconds = moves.seconds * counts * share / EFFICIENCY
         can_hide = (moves.axes >> TENSOR == 0) & (parts == 1) & (machine.chip.platform != "cpu")
         scopes = costs.op_scope[space.use_op[space.edges]]
         hideable = np.bincount(scopes, (seconds * can_hide).sum(axis=0), len(compute))
         hidden = np.minimum(hideable * (1 - _NEVER_HIDDEN), compute).sum()
-        sizes = costs.lifetimes.sizes(in_turn, moves.copy_bytes / parts)
+        sizes = costs.lifetimes.sizes(in_turn, moves.copy_bytes * share)
+        sizes[: len(widening)] *= widening
         # One that `tensor` has split already is smaller.
-        sizes[[x for x in self._like_carries if sizes[x] in sizes[self._carries]]] /= sequence_shards
+        sizes[[x for x in self._like_carries if sizes[x] in sizes[self._carries]]] /= variant.sequence_shards
         carried_bytes = round(sizes[self._carries].sum())
-        sizes[self._carries] *= not is_offloaded
+        sizes[self._carries] *= not variant.is_offloaded
         memory, unsplit_bytes = self._memory(sizes, at_once, microbatches)
         return StepEstimate(
             memory=memory,
@@ -130,7 +155,7 @@ class StepCosts:
             compute_seconds=float(compute.sum()),
             waiting_seconds=float(seconds.sum() - hidden),
             flops=float(costs.flops / in_turn.ways(in_turn.of_ops()) @ runs),
-            traffic=_traffic(moves, counts, moves.bytes * counts / parts, seconds),
+            traffic=_traffic(moves, counts, moves.bytes * counts * share, seconds),
         )
 
     def _memory(self, sizes: np.ndarray, at_once: Choice, microbatches: int) -> tuple[dict[str, int], int]:

@@ -9,6 +9,7 @@ from meshwright.spec.errors import InputError
 from meshwright.spec.job import JobSpec, MeshSpec
 
 _SMALL_BYTES = 2**30
+_MOST_BF16_TERMS = 32
 
 
 def resolve(spec: JobSpec, previous: JobSpec | None = None) -> JobSpec:
@@ -106,6 +107,27 @@ def sequence_shards(spec: JobSpec, mesh: MeshSpec) -> int:
     if not (spec.model and spec.data) or spec.resources.chip.platform != "gpu":
         return 1
     return 1 if spec.data.sequence_length % mesh.tensor else mesh.tensor
+
+
+def vocabulary_shards(spec: JobSpec, mesh: MeshSpec, microbatches: int) -> int:
+    """The ways that `fsdp` splits the output table by vocabulary in the loss.
+
+    The devices then gather each other's tokens in place of the table, which pays where the tokens are fewer.
+    """
+    if (
+        not (spec.model and spec.data)
+        or spec.resources.chip.platform != "gpu"
+        or spec.model.width % mesh.fsdp
+    ):
+        return 1
+    tokens = spec.training.batch_size // mesh.data // microbatches * spec.data.sequence_length
+    return mesh.fsdp if tokens * mesh.tensor <= spec.model.vocab_size else 1
+
+
+def sums_gradients_in_f32(spec: JobSpec, mesh: MeshSpec) -> bool:
+    """A ring rounds its sum at every device. In bf16 the error is 0.7% over 32, and grows as their root."""
+    is_narrow = spec.resources.chip.platform == "gpu" and spec.training.precision == "bf16"
+    return is_narrow and mesh.batch_shards > _MOST_BF16_TERMS
 
 
 def _same_work(spec: JobSpec, previous: JobSpec) -> bool:

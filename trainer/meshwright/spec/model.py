@@ -176,9 +176,13 @@ class ModelSpec(Section):
         rank = self.lora.rank if self.lora else 0
         return self.layers * rank * sum(sum(self.matrices[name]) for name in self.adapted)
 
-    def flops_per_token(self, sequence_length: int) -> float:
-        """Forward and backward. Attention counts its causal half, and rematerialization does not count."""
+    def flops_per_token(self, sequence_length: int, attended: float | None = None) -> float:
+        """Forward and backward, without rematerialization.
+
+        `attended` is the mean number of keys that a token sees. The default is for one document a row.
+        """
         matrices = self.layers * self.layer_weights + self.vocab_size * self.width
         window = min(self.sliding_window or sequence_length, sequence_length)
-        attention = self.layers * self.heads * self.head_width * window * (2 - window / sequence_length)
+        attended = window * (1 - window / sequence_length / 2) if attended is None else attended
+        attention = 2 * self.layers * self.heads * self.head_width * attended
         return (4.0 if self.lora else 6.0) * matrices + 6.0 * (self.lora_count + attention)

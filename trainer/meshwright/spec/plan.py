@@ -65,3 +65,9 @@ class JobPlan(Setup):
     compiled_collective_bytes: int | None = None
     flops: float = 0.0
     """What a device computes, rematerialization included."""
+    attention_kernel: str | None = None
+    """None for a task that uses no attention of ours."""
+    precision: str | None = None
+    fastest_step_seconds: float | None = None
+    slowest_step_seconds: float | None = None
+    """On GPUs, the range around `step_seconds` in which published runs lie."""

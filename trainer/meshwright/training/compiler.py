@@ -17,6 +17,12 @@ _PARTS_OF_O1 = re.compile(
 )
 _UNKNOWN = re.compile(r"No such compile option: '(\w+)'")
 
+_GPU = {
+    # cuBLAS takes every product, so that `plan --compile`, which cannot autotune, sees the same program.
+    "xla_gpu_enable_triton_gemm": False,
+    # Merging the products for Q, K and V copies their weights and results in every layer.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 _V5E = {"xla_tpu_enable_async_collective_fusion_fuse_all_reduce": True}
 _SLICES = {"xla_tpu_enable_data_parallel_all_reduce_opt": True}
 
@@ -25,6 +31,8 @@ def compiler_options(resources: ResourcesSpec) -> dict[str, Any]:
     """An option would override a flag, so none is given for what the user's own flags speak of."""
     chip, flags = resources.chip, " ".join(os.environ.get(name, "") for name in FLAG_VARIABLES)
     options: dict[str, Any] = {}
+    if chip.platform == "gpu":
+        options |= _GPU
     if chip.platform == "gpu" and resources.devices > 1:
         is_chosen = jax.config.values["jax_optimization_level"] != "UNKNOWN" or _PARTS_OF_O1.search(flags)
         options |= {} if is_chosen else {"optimization_level": _O1}

@@ -16,6 +16,7 @@ class Meter:
         self._tokens = 0.0
         self._seconds = 0.0
         self._steps = 0
+        self._flops = 0.0
         self._process = psutil.Process()
 
     def count(self, finished: FinishedStep) -> None:
@@ -24,11 +25,16 @@ class Meter:
         self._tokens += rows * data.sequence_length if data else float(finished.outcome.tokens)
         self._seconds += finished.seconds
         self._steps += 1
+        if (model := self._spec.model) and data and (attended := finished.outcome.attended) is not None:
+            length = data.sequence_length
+            self._flops += rows * length * model.flops_per_token(length, float(attended))
 
     def row(self, finished: FinishedStep, evaluation: dict[str, float]) -> Step:
         outcome, speed = finished.outcome, self._tokens / self._seconds
-        step_seconds = self._seconds / self._steps
-        self._tokens, self._seconds, self._steps = 0.0, 0.0, 0
+        step_seconds, resources = self._seconds / self._steps, self._spec.resources
+        peak = (resources.chip.peak_flops or 0) * resources.devices
+        mfu = self._flops / self._seconds / peak if self._flops else None
+        self._tokens, self._seconds, self._steps, self._flops = 0.0, 0.0, 0, 0.0
         metrics = {name: float(value) for name, value in outcome.metrics.items()} | evaluation
         return Step(
             step=finished.step,
@@ -36,7 +42,7 @@ class Meter:
             learning_rate=float(outcome.learning_rate),
             gradient_norm=float(outcome.gradient_norm),
             tokens_per_second=speed,
-            mfu=self._mfu(speed),
+            mfu=mfu,
             eval_loss=metrics.pop("eval_loss", None),
             metrics=metrics,
             step_seconds=step_seconds,
@@ -49,13 +55,3 @@ class Meter:
             return self._process.memory_info().rss // len(devices)
         # A TPU counts a program's temporary arrays apart, as reserved.
         return max(each.get("peak_bytes_in_use", 0) + each.get("peak_bytes_reserved", 0) for each in counts)
-
-    def _mfu(self, speed: float) -> float | None:
-        model, data, resources = self._spec.model, self._spec.data, self._spec.resources
-        if not (model and data and resources.chip.peak_flops):
-            return None
-        return (
-            speed
-            * model.flops_per_token(data.sequence_length)
-            / (resources.chip.peak_flops * resources.devices)
-        )

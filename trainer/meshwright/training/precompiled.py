@@ -82,7 +82,7 @@ def _digest(spec: JobSpec, mesh: Mesh) -> str:
         sorted((name, str(value)) for name, value in jax.config.values.items()),
         [os.environ.get(name) for name in FLAG_VARIABLES],
         [sys.version, *(__import__(name).__version__ for name in _LIBRARIES)],
-        _OWN_SOURCE,
+        OWN_SOURCE,
     )
     return hashlib.sha256(repr(made_from).encode()).hexdigest()
 
@@ -95,4 +95,4 @@ def _hash_own_source() -> str:
 
 
 # At import, so that it is of the code that runs, and not of an upgrade that came since.
-_OWN_SOURCE = _hash_own_source()
+OWN_SOURCE = _hash_own_source()

@@ -18,7 +18,7 @@ from meshwright.ops.target import Target, compute_capability_of
 from meshwright.sharding import Layout
 from meshwright.sharding.mesh import as_auto
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.choices import sequence_shards
+from meshwright.spec.choices import sequence_shards, sums_gradients_in_f32, vocabulary_shards
 from meshwright.training.compiler import compile_for
 from meshwright.training.loading import load_task
 from meshwright.training.objective import Objective, Sums
@@ -99,7 +99,13 @@ class Program:
             number = state["step"] + 1
             inputs = (self._cast(batch), row_keys(spec.training.seed, number, jnp.arange(size)))
             rate = logged_rate(spec, self.task, number)
-            return train_step(objective, spec.microbatches, state, inputs, rate, requests)
+            state, outcome = train_step(objective, spec.microbatches, state, inputs, rate, requests)
+            if spec.model and spec.resources.chip.peak_flops:
+                seen = jnp.minimum(batch.positions + 1, spec.model.sliding_window or batch.positions.shape[1])
+                outcome = outcome._replace(
+                    attended=jnp.where(batch.segment_ids > 0, seen, 0).mean(dtype=jnp.float32)
+                )
+            return state, outcome
 
         shape = (self.mesh.size, len(Requests._fields))
         requests = jax.ShapeDtypeStruct(shape, jnp.bool, sharding=self.requests_sharding)
@@ -128,15 +134,17 @@ class Program:
         return dataclasses.replace(self.layout, splits_batch=rows % self.layout.shards("batch") == 0)
 
     def target(self, layout: Layout) -> Target:
-        training, chip = self.spec.training, self.spec.resources.chip
-        sequence_axes = ("tensor",) if sequence_shards(self.spec, self.spec.mesh) > 1 else ()
+        spec, training, chip = self.spec, self.spec.training, self.spec.resources.chip
+        splits_vocabulary = layout.splits_batch and vocabulary_shards(spec, spec.mesh, spec.microbatches) > 1
         return Target(
             layout,
             chip.platform,
             self._dtype,
             training.remat,
             exact=training.precision == "f32",
-            sequence_axes=sequence_axes,
+            sequence_axes=("tensor",) if sequence_shards(spec, spec.mesh) > 1 else (),
+            vocabulary_axes=("fsdp",) if splits_vocabulary else (),
+            sums_in_f32=sums_gradients_in_f32(spec, spec.mesh),
             compute_capability=compute_capability_of(self.mesh.devices.flat[0]) or chip.compute_capability,
             refused=self.refused_kernels,
         )

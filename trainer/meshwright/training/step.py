@@ -22,6 +22,8 @@ class Outcome(NamedTuple):
     tokens: Any
     metrics: dict[str, Any]
     disagreements: Any = 0
+    attended: Any = None
+    """For a built-in model on accelerators, the mean number of keys that a token sees."""
 
 
 def train_step(

@@ -9,7 +9,7 @@ import jax
 from jax.experimental import topologies
 
 from meshwright.hardware import local_chips
-from meshwright.hardware.gpu_targets import target_config
+from meshwright.hardware.gpu_targets import target_config, topology_of
 from meshwright.ops.attention import cudnn
 from meshwright.planner.compiled import count_work
 from meshwright.sharding import make_mesh
@@ -28,6 +28,10 @@ _LIBTPU_SETTINGS = {
 }
 # Whatever it calls the figure, the TPU compiler's refusal gives the whole program's memory.
 _NEEDED = re.compile(r"(?:Used |HLO temporaries \()([\d.]+)([KMGT])")
+_STAND_IN_NOTE = (
+    "cuDNN's attention compiles only on a GPU, so a stand-in with the same operands, results and workspace "
+    "took its place in this compile."
+)
 
 
 def open_compiler(spec: JobSpec) -> list[Any]:
@@ -73,7 +77,7 @@ def _open_gpu_compiler(resources: ResourcesSpec) -> list[Any]:
             f"--compile: the compiler cannot be told what {chip.name} is, and this machine lacks "
             f"{resources.devices} of them. Set resources.accelerator to a100, a100-80gb, h100, h200 or b200."
         )
-    shape = f"{resources.hosts}x1x{resources.devices_per_host}"  # Each host is an NVLink domain of its own.
+    shape = topology_of(resources.devices, resources.devices_per_host)
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
 
 
@@ -116,5 +120,9 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
         "compiled_fits": is_tpu or plan.limit_bytes is None or peak <= plan.limit_bytes,
     }
     if not work.unknown_loops and not work.unknown_kernels:
-        figures |= {"compiled_flops": work.flops, "compiled_collective_bytes": work.collective_bytes}
+        figures["compiled_flops"] = work.flops
+    if not work.may_send_more:
+        figures["compiled_collective_bytes"] = work.collective_bytes
+    if cudnn.STAND_IN in (compiled.as_text() or ""):
+        figures["notes"] = (*plan.notes, _STAND_IN_NOTE)
     return plan.model_copy(update=figures)

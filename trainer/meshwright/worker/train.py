@@ -10,12 +10,13 @@ from jax.experimental import multihost_utils
 
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data.tokenizing import Share
-from meshwright.events import Event, FailureCode, Finished, Prepared, Report
+from meshwright.events import Event, FailureCode, Finished, Notice, Prepared, Report
 from meshwright.events.progress import Stage, mark, note_process
 from meshwright.launch import Assignment
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
 from meshwright.storage import reaching
+from meshwright.training.kernels import WrongKernelError, describe_kernels, kernel_uses, prove_kernels
 from meshwright.training.loading import load_task
 from meshwright.training.placing import placement
 from meshwright.training.program import Program
@@ -90,10 +91,24 @@ def _train(
     spec, claim, start = agree_on_start(spec, splits, assignment, last_claim, report)
     report(Prepared(spec.document()))
     program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor), task)
+    _prove_kernels(program, report)
     report(placement(program))
     is_lead = jax.process_index() == 0
     with also_to_tensorboard(report, claim) if is_lead else contextlib.nullcontext(report) as tell:
         return run_attempt(program, splits, claim, start, tell, channel.wants_to_stop, assignment.logged_step)
+
+
+def _prove_kernels(program: Program, report: Report) -> None:
+    is_accelerator = program.spec.resources.chip.platform != "cpu"
+    uses = kernel_uses(program) if is_accelerator or program.spec.model else []
+    if is_accelerator:
+        mark(Stage.LOADING, part=1)
+        try:
+            prove_kernels(program, uses)
+        except WrongKernelError as error:
+            raise WorkerFailure(FailureCode.WRONG_KERNEL, str(error)) from None
+    if line := describe_kernels(program, uses):
+        report(Notice(line))
 
 
 def _wait_for_lead() -> None:

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.ops.attention.kernels import CUDNN_PACKED, AttentionKernel, AttentionSizes, Bytes
 from meshwright.ops.attention.packed import slots_for
+from meshwright.ops.names import ATTENDED
 from meshwright.planner.fused import Kernel
 
 Attend = Callable[..., jax.Array]
@@ -45,7 +47,10 @@ def declared(chosen: AttentionKernel, sizes: AttentionSizes, will_run: bool, *ar
     def forward(*arrays: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         saving = kernel("attention", passes.forward, _OPERANDS, passes.results, flops, sums=False)
         mixed, *saved = saving(*arrays)
-        return mixed, saved if will_run else [*arrays, *saved]
+        if will_run:
+            return mixed, saved
+        mixed, copy, sums = (checkpoint_name(array, ATTENDED) for array in (mixed, *saved))
+        return mixed, [*arrays, copy if chosen.saves_a_copy else mixed, sums]
 
     def backward(saved: list[jax.Array], cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
         operands = [_HEADS, *passes.results[1:]] if will_run else [_HEADS, *_OPERANDS, *passes.results[1:]]
@@ -98,8 +103,8 @@ class _Passes:
 class _Outline:
     """The shapes of the two passes.
 
-    Each kernel saves its result in its own order. A flash kernel adds a number for each row of scores, and
-    XLA's adds the scores that it computes.
+    A kernel may save its result in an order of its own. A flash kernel adds a number for each row of scores,
+    and XLA's adds the scores that it computes.
     """
 
     results = (_HEADS, _HEADS, "bh..")

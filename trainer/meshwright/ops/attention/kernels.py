@@ -41,6 +41,8 @@ class AttentionKernel:
     backward_scratch: Bytes
     saved_bytes: Callable[[AttentionSizes], float] = lambda _: 4
     """For each token and head, what the backward pass keeps beside the operands and the result."""
+    saves_a_copy: bool = False
+    """Whether it keeps its result a second time, with the heads first."""
     objection: Callable[[float, AttentionSizes], str | None] = lambda *_: None
     """Why it cannot take these sizes at this compute capability, if it cannot."""
 
@@ -128,6 +130,7 @@ XLA = AttentionKernel(
     efficiency=0.7,
     forward_scratch=_xla_scratch,
     backward_scratch=_xla_scratch,
+    saves_a_copy=True,
     saved_bytes=lambda sizes: (
         sizes.length * xla.visited_share(sizes.length, sizes.window) * jax.numpy.dtype(sizes.dtype).itemsize
     ),
@@ -140,6 +143,7 @@ SPLASH = AttentionKernel(
     efficiency=0.7,
     forward_scratch=_splash_scratch,
     backward_scratch=_splash_scratch,
+    saves_a_copy=True,
 )
 CUDNN_PACKED = AttentionKernel(
     "cudnn-packed",

@@ -14,9 +14,11 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.ops.attention import cudnn
 from meshwright.ops.attention.documents import document_numbers, document_starts
+from meshwright.ops.names import ATTENDED
 from meshwright.planner.compiled import SHARED_WORK
 
 MOST_SLOTS = 8
@@ -115,6 +117,7 @@ def _forward(slots: int, window: int | None, arrays: _Arrays, numbers: _Numbers)
 
     mixed, log_sums = cudnn.forward(arrays, _visible(numbers[0], slots, window))
     (mixed,) = _fill_in([mixed], call, arrays, numbers[1], slots, window)
+    mixed, log_sums = checkpoint_name(mixed, ATTENDED), checkpoint_name(log_sums, ATTENDED)
     return mixed, (arrays, numbers, mixed, log_sums)
 
 

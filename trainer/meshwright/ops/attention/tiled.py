@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.ops.attention import cudnn
 from meshwright.ops.attention.cudnn import Visible
 from meshwright.ops.attention.documents import document_starts
+from meshwright.ops.names import ATTENDED
 
 _Arrays = Sequence[jax.Array]
 
@@ -118,6 +120,7 @@ def _forward(tiles: Tiles, side: int, arrays: _Arrays, earliest: jax.Array) -> t
     mixed, log_sums = walk.over_queries(
         visit, (jnp.zeros_like(query), jnp.zeros_like(query[..., 0], jnp.float32))
     )
+    mixed, log_sums = checkpoint_name(mixed, ATTENDED), checkpoint_name(log_sums, ATTENDED)
     return mixed, (arrays, earliest, mixed, log_sums)
 
 

@@ -17,6 +17,9 @@ from meshwright.training.task import Task
 DOUBT = 0.1
 """Within this share of the limit, on either side, only the compiler can tell whether a job fits."""
 
+GPU_RANGE = (0.8, 1.3)
+"""Published runs on H100s take between these multiples of the estimate. docs/benchmarks.md has them."""
+
 _MOST_ALTERNATIVES = 4
 
 
@@ -57,6 +60,8 @@ def plan_job(spec: JobSpec, task: Task) -> Decision:
         )
         if estimate.peak_bytes > limit:
             notes.append(smallest_request(traced, spec))
+    kernel, reasons = traced.attention
+    notes += reasons
     if traced.unknown:
         notes.append(f"These operations are counted as whole on every device: {', '.join(traced.unknown)}.")
     rows = spec.training.batch_size // best.mesh.batch_shards
@@ -72,7 +77,7 @@ def plan_job(spec: JobSpec, task: Task) -> Decision:
     length = spec.data.sequence_length if spec.data else 0
     tokens = spec.training.batch_size * length
     useful = tokens * spec.model.flops_per_token(length) if spec.model else traced.useful_flops
-    peak = resources.chip.peak_flops
+    peak, is_gpu = resources.chip.peak_flops, resources.chip.platform == "gpu"
     plan = JobPlan(
         **_setup(best, limit),
         accelerator=resources.chip.name,
@@ -90,6 +95,10 @@ def plan_job(spec: JobSpec, task: Task) -> Decision:
             Alternative(**_setup(way, limit), why=_why(spec, way, best, limit)) for way in shown
         ),
         notes=tuple(notes),
+        attention_kernel=kernel,
+        precision=spec.training.precision,
+        fastest_step_seconds=estimate.seconds * GPU_RANGE[0] if is_gpu else None,
+        slowest_step_seconds=estimate.seconds * GPU_RANGE[1] if is_gpu else None,
     )
     # A size would also cut a task's last evaluation batch, which may be on every device whole.
     size = spec.training.microbatch_size or (

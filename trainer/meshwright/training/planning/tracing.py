@@ -8,16 +8,19 @@ import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from meshwright.hardware import Machine
+from meshwright.ops.uses import noting_uses
+from meshwright.ops.verification import Sizes
 from meshwright.planner.accumulators import find_accumulators
 from meshwright.planner.fused import planning
 from meshwright.planner.jaxprs import pruned
 from meshwright.planner.reading import read
-from meshwright.planner.steps import Roles, StepCosts, StepEstimate
+from meshwright.planner.steps import Roles, StepCosts, StepEstimate, Variant
 from meshwright.sharding import make_mesh
 from meshwright.sharding.choice import Chooser
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.choices import sequence_shards
+from meshwright.spec.choices import sequence_shards, sums_gradients_in_f32, vocabulary_shards
 from meshwright.spec.job import MeshSpec
+from meshwright.training.kernels import attention_kernel
 from meshwright.training.program import Program
 from meshwright.training.task import Task
 
@@ -30,6 +33,8 @@ class TracedJob:
 
     def __init__(self, spec: JobSpec, task: Task) -> None:
         self._spec, self._task = spec, task
+        self._rows = max(spec.training.batch_size, 2 if spec.model else 1)
+        self._uses: list[Sizes] = []
         self._device = jax.local_devices(backend="cpu")[:1]
         self._programs = functools.cache(self._program)
         self._costs = functools.cache(self._trace)
@@ -57,6 +62,12 @@ class TracedJob:
         )
 
     @property
+    def attention(self) -> tuple[str | None, list[str]]:
+        """The kernel's name, and the reasons that the step is slower than the chip allows."""
+        self._costs(self._first_remat)
+        return attention_kernel(self._programs(self._first_remat), self._uses)
+
+    @property
     def useful_flops(self) -> float:
         """Of the whole step, with nothing that remat repeats."""
         return self._costs("none").total_flops
@@ -79,14 +90,15 @@ class TracedJob:
     def estimate(self, machine: Machine, mesh: MeshSpec, remat: str, microbatches: int) -> StepEstimate:
         """`offload` is `full` with the blocks' inputs in the host's memory."""
         is_offloaded = remat == "offload"
-        estimate = self._costs("full" if is_offloaded else remat).estimate(
-            machine,
-            tuple(mesh.sizes.values()),
-            self.specs(mesh),
+        variant = Variant(
             microbatches,
             sequence_shards(self._spec, mesh),
             is_offloaded,
+            splits_vocabulary=vocabulary_shards(self._spec, mesh, microbatches) > 1,
+            sums_in_f32=sums_gradients_in_f32(self._spec, mesh),
         )
+        costs = self._costs("full" if is_offloaded else remat)
+        estimate = costs.estimate(machine, tuple(mesh.sizes.values()), self.specs(mesh), variant)
         copying = is_offloaded * 2 * microbatches * estimate.carried_bytes / _HOST_BANDWIDTH
         return dataclasses.replace(estimate, waiting_seconds=estimate.waiting_seconds + copying)
 
@@ -102,18 +114,19 @@ class TracedJob:
 
     def _program(self, remat: str) -> Program:
         spec = self._spec.replace("parallelism", mesh=MeshSpec())
-        spec = spec.replace("training", remat=remat, microbatch_size=None)
+        spec = spec.replace("training", remat=remat, microbatch_size=None, batch_size=self._rows)
         return Program(spec, make_mesh(devices=self._device), self._task)
 
     def _trace(self, remat: str) -> StepCosts:
         program = self._programs(remat)
-        with planning(self._spec.resources.chip.platform, will_run=False):
+        with planning(self._spec.resources.chip.platform, will_run=False), noting_uses() as uses:
             jaxpr = pruned(program.trace_step().jaxpr)
             graph = read(jaxpr, will_run=False)
+        self._uses = self._uses or uses
         # The state is a dict, which JAX flattens in the order of its keys. The requests come last.
         states, count = program.states, len(program.states.abstract)
         state = dict(zip(sorted(states.abstract), graph.inputs, strict=False))
-        rows = (self._spec.training.batch_size,)
+        rows = (self._rows,)
         keys = [i for i, x in enumerate(graph.values) if x.shape == rows and str(x.dtype).startswith("key<")][
             :1
         ]
@@ -125,6 +138,7 @@ class TracedJob:
             optimizer=list(state.values()),
             batch=[*graph.inputs[count:-1], *keys],
             new_state=graph.outputs[:count],
+            batches=self._rows // self._spec.training.batch_size,
         )
         deferred = [op for found in find_accumulators(jaxpr, graph) for op in found.terms]
         return StepCosts(graph, roles, machine_of(self._spec), deferred)

@@ -1,4 +1,4 @@
-"""Our step beside MaxText's, by the TPU compiler and with no TPU: memory, work and the time to compile."""
+"""Our step beside MaxText's, by a chip's compiler and with no chip: memory, work and the time to compile."""
 
 import argparse
 import json
@@ -10,8 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.compiled_step.maxtext_settings import ways_to_compile
 from meshwright.planner.compiled import count_text
-from meshwright.spec import JobSpec, load_job, resolve, resolve_resources
+from meshwright.spec import load_job, resolve, resolve_resources
 
 _OURS = "Meshwright"
 _SETTINGS = {
@@ -27,38 +28,19 @@ _SETTINGS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "job", nargs="?", default=Path(__file__).with_name("job.yaml"), help="with a Llama preset"
-    )
-    parser.add_argument("--maxtext-python", required=True, help="a Python that has maxtext[tpu]")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("job", help="with a Llama preset, such as those in the folder jobs")
+    parser.add_argument("--maxtext-python", required=True, help="a Python that has MaxText and the compiler")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     spec = load_job(arguments.job, {"training.remat": "full", "parallelism": {"mesh": {"fsdp": -1}}})
-    peer = [arguments.maxtext_python, "peer", *_maxtext_settings(spec := resolve(resolve_resources(spec)))]
-    entries = {
-        _OURS: [sys.executable, "ours", json.dumps(spec.document())],
-        "MaxText": peer,
-        "MaxText, logits in 8 tiles": [*peer, "num_vocab_tiling=8"],
-    }
+    spec = resolve(resolve_resources(spec))
+    entries = {_OURS: [sys.executable, "ours", json.dumps(spec.document())]}
+    entries |= {name: [arguments.maxtext_python, "peer", *way] for name, way in ways_to_compile(spec).items()}
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in entries}
     for _ in range(arguments.rounds):
         for name, command in entries.items():
             runs[name].append(_compile(*command))
     _report(runs)
-
-
-def _maxtext_settings(spec: JobSpec) -> list[str]:
-    assert spec.model is not None
-    assert spec.data is not None
-    resources = spec.resources
-    return [
-        f"model_name={spec.model.preset}",
-        f"compile_topology={resources.accelerator}-{resources.devices // resources.slices}",
-        f"compile_topology_num_slices={resources.slices}",
-        f"per_device_batch_size={spec.training.batch_size / resources.devices}",
-        f"max_target_length={spec.data.sequence_length}",
-        "remat_policy=full",
-    ]
 
 
 def _compile(python: str, module: str, *arguments: str) -> dict[str, Any]:
@@ -76,6 +58,8 @@ def _report(runs: dict[str, list[dict[str, Any]]]) -> None:
         work = count_text(first["text"])
         if work.unknown_loops or work.unknown_kernels:
             sys.exit(f"{name}: the work of {[*work.unknown_loops, *work.unknown_kernels]} cannot be counted.")
+        if "cudnn$fmha" in runs[_OURS][0]["text"] and "cudnn$fmha" not in first["text"]:
+            sys.exit(f"{name} fell back from cuDNN to plain attention, which would flatter us.")
         if abs(first["state_bytes"] / runs[_OURS][0]["state_bytes"] - 1) > 0.01:
             sys.exit(f"{name} has a state of another size, so it is not the same job.")
         seconds = statistics.median(run["seconds"] for run in runs[name])
@@ -83,13 +67,24 @@ def _report(runs: dict[str, list[dict[str, Any]]]) -> None:
             first["peak_bytes"] / 2**30,
             work.flops / 1e12,
             work.collective_bytes / 2**30,
+            work.exposed_bytes / 2**30,
+            work.moved_bytes / 2**30,
             seconds,
         )
-    print("| on a chip (ours / this) | peak, GiB | TFLOP | sent, GiB | compiling, s | its range | versions |")
-    print("|---|---|---|---|---|---|---|")
+    columns = [
+        "peak, GiB",
+        "TFLOP",
+        "sent, GiB",
+        "of that, with no product beside it",
+        "moved, GiB",
+        "compiling, s",
+    ]
+    print(f"| on a chip (ours / this) | {' | '.join(columns)} | its range | version |")
+    print("|---" * (len(columns) + 3) + "|")
     for name, row in figures.items():
         cells = [
-            f"{theirs:.2f} ({ours / theirs:.2f})" for ours, theirs in zip(figures[_OURS], row, strict=True)
+            f"{theirs:.2f} ({ours / theirs:.3f})" if theirs else "0"
+            for ours, theirs in zip(figures[_OURS], row, strict=True)
         ]
         times = [run["seconds"] for run in runs[name]]
         cells += [f"{min(times):.0f} to {max(times):.0f}", runs[name][0]["version"]]

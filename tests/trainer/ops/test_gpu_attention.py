@@ -1,0 +1,204 @@
+"""The GPU kernels on a CPU, with a plain implementation in place of cuDNN's two calls."""
+
+import functools
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from jax.sharding import AbstractMesh
+
+import meshwright as mw
+from meshwright.ops import Target
+from meshwright.ops.attention import cudnn, kernels, packed, tiled, xla
+from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.verification import verify
+from meshwright.sharding import Layout, make_mesh
+from tests.trainer.ops.plain_cudnn import FAULTS, needs_packed_offsets, plain_cudnn
+from tests.trainer.training.hlo import shapes
+
+KERNELS = {
+    "packed": packed.attend,
+    "packed in two slots": functools.partial(packed.attend, slots=2),
+    "cudnn tiles": functools.partial(tiled.attend, tiled.BY_CUDNN._replace(longest_side=64)),
+    "xla tiles": functools.partial(tiled.attend, tiled.BY_XLA._replace(longest_side=64)),
+}
+
+
+def gpu(compute_capability, **more):
+    return Target(
+        Layout.of(AbstractMesh((1,), ("fsdp",))), "gpu", compute_capability=compute_capability, **more
+    )
+
+
+def by_hand(query, key, value, cotangent, segment_ids, window):
+    """The result and the three gradients, in NumPy, one token and one head at a time."""
+    results = [np.zeros_like(array) for array in (query, query, key, value)]
+    scale, group = query.shape[3] ** -0.5, query.shape[2] // key.shape[2]
+    for row, ids in enumerate(segment_ids):
+        start = 0
+        for token, head in itertools.product(range(len(ids)), range(query.shape[2])):
+            start = token if token and ids[token] != ids[token - 1] else start
+            own, seen = (
+                (row, token, head),
+                (row, slice(max(start, token + 1 - (window or 10**6)), token + 1), head // group),
+            )
+            weights = np.exp(key[seen] @ query[own] * scale)
+            weights /= weights.sum()
+            results[0][own] = weights @ value[seen]
+            by_scores = weights * ((value[seen] - results[0][own]) @ cotangent[own]) * scale
+            results[1][own] = by_scores @ key[seen]
+            results[2][seen] += np.outer(by_scores, query[own])
+            results[3][seen] += np.outer(weights, cotangent[own])
+    return results
+
+
+@functools.cache
+def with_gradients(kernel, window):
+    def run(query, key, value, cotangent, segment_ids):
+        result, pullback = jax.vjp(lambda *arrays: kernel(*arrays, segment_ids, window), query, key, value)
+        return result, *pullback(cotangent)
+
+    return jax.jit(run)
+
+
+def assert_attends(kernel, segment_ids, window=None, heads=4, kv_heads=2, width=8, dtype=jnp.bfloat16):
+    random = np.random.default_rng(0)
+    arrays = [
+        random.normal(size=(*segment_ids.shape, count, width)).astype(dtype)
+        for count in (heads, kv_heads, kv_heads, heads)
+    ]
+    expected = by_hand(*(array.astype(float) for array in arrays), segment_ids, window)
+    tolerance = 0.02 if dtype == jnp.bfloat16 else 1e-5
+    for actual, wanted in zip(with_gradients(kernel, window)(*arrays, segment_ids), expected, strict=True):
+        np.testing.assert_allclose(np.float32(actual), wanted, rtol=tolerance, atol=2 * tolerance)
+
+
+def row_of(lengths, padding, length):
+    """The last document takes what the others leave."""
+    ids = np.searchsorted(np.cumsum(lengths), np.arange(length), side="right") + 1
+    return np.where(np.arange(length) < length - padding, ids, 0).astype(np.int32)
+
+
+documents = st.lists(st.sampled_from([1, 1, 2, 3, 15, 16, 17, 40, 64, 100]), max_size=60)
+rows = st.tuples(documents, st.sampled_from([0, 0, 1, 30, 1000]))
+
+
+@needs_packed_offsets
+@pytest.mark.parametrize(
+    ("kernel", "length", "kv_heads", "window"),
+    [
+        ("packed", 160, 2, None),
+        ("packed", 160, 4, 7),
+        ("packed", 131, 1, 50),
+        ("packed in two slots", 160, 2, 90),
+        ("cudnn tiles", 160, 2, None),
+        ("cudnn tiles", 131, 4, 70),
+        ("xla tiles", 160, 1, None),
+        ("xla tiles", 131, 2, 1),
+    ],
+)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@given(first=rows, second=rows)
+@example(first=([], 0), second=([], 0)).via("one document")
+@example(first=([1] * 160, 0), second=([], 0)).via("one token a document")
+@example(first=([], 1000), second=([5], 30)).via("only padding, and some")
+@example(first=([1] * 7, 0), second=([1] * 8, 0)).via("as many documents as slots, and one more")
+def test_no_document_is_lost_or_merged(kernel, length, kv_heads, window, first, second):
+    segment_ids = np.stack([row_of(*row, length) for row in (first, second)])
+    with plain_cudnn():
+        dtype = jnp.float32 if kernel == "xla tiles" else jnp.bfloat16
+        assert_attends(KERNELS[kernel], segment_ids, window, kv_heads=kv_heads, dtype=dtype)
+
+
+@needs_packed_offsets
+@pytest.mark.parametrize(
+    "kernel", [KERNELS["packed"], KERNELS["xla tiles"], xla.attend], ids=["packed", "tiles", "cpu"]
+)
+def test_an_id_that_comes_back_starts_a_new_document_on_every_chip(kernel):
+    with plain_cudnn():
+        assert_attends(kernel, np.tile(np.arange(160, dtype=np.int32) // 10 % 2, (2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("capability", "width", "dtype", "name", "why"),
+    [
+        (9.0, 256, "bfloat16", "cudnn-packed", None),
+        (10.0, 128, "bfloat16", "cudnn-packed", None),
+        (10.0, 192, "bfloat16", "xla-tiled", "at most 128 wide"),
+        (9.0, 60, "bfloat16", "xla-tiled", "a multiple of 8"),
+        (9.0, 64, "float32", "xla-tiled", "training.precision: bf16"),
+        (8.0, 128, "bfloat16", "cudnn-tiled", "needs Hopper"),
+        (8.9, 256, "bfloat16", "xla-tiled", "at most 128 wide"),
+        (7.5, 64, "bfloat16", "xla-tiled", "needs Ampere"),
+    ],
+)
+def test_each_gpu_gets_a_kernel_that_it_can_run_and_the_reason(
+    monkeypatch, capability, width, dtype, name, why
+):
+    monkeypatch.setattr(jax, "__version_info__", cudnn.OLDEST_JAX)
+    kernel, reason = choose(gpu(capability), AttentionSizes(1024, 8, 2, width, dtype, None))
+
+    assert kernel.name == name
+    assert why in reason if why else reason is None
+
+
+def test_a_jax_with_the_faults_gets_no_cudnn(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    kernel, reason = choose(gpu(9.0), AttentionSizes(1024, 8, 2, 64, "bfloat16", None))
+    assert (kernel, reason) == (kernels.XLA_TILED, "cuDNN needs JAX 0.11.2 or newer")
+
+
+@needs_packed_offsets
+@pytest.mark.parametrize("capability", [7.5, 8.0, 9.0])
+def test_memory_is_linear_in_the_length(capability):
+    def largest_array(length):
+        def total(query, key, segment_ids):
+            return mw.attend(query, key, key, segment_ids).sum()
+
+        query, key = (jax.ShapeDtypeStruct((1, length, heads, 8), jnp.bfloat16) for heads in (4, 2))
+        with cudnn.described_gpu(capability), cudnn.stand_in(), gpu(capability).active():
+            traced = jax.jit(jax.grad(total, (0, 1))).trace(
+                query, key, jax.ShapeDtypeStruct((1, length), jnp.int32)
+            )
+            text = traced.lower(lowering_platforms=("cuda",)).as_text(dialect="hlo")
+        return max(map(math.prod, shapes(text)))
+
+    assert largest_array(2**17) <= 2 * largest_array(2**16) < 2**32 / 8
+
+
+@needs_packed_offsets
+def test_parallelize_splits_the_packed_kernel_and_its_gradient():
+    random = np.random.default_rng(0)
+    query, key, value = (random.normal(size=(4, 64, heads, 8)).astype(jnp.bfloat16) for heads in (4, 2, 2))
+    segment_ids = np.stack([row_of([size] * 64, 0, 64) for size in (1, 5, 20, 64)])
+
+    def total(*arrays):
+        with gpu(9.0).active():
+            return mw.attend(*arrays, segment_ids).astype("f4").sum()
+
+    with plain_cudnn():
+        fast = mw.parallelize(
+            jax.grad(total, (0, 1, 2)),
+            mesh=make_mesh(data=2, tensor=2),
+            hardware="benchmarks/random_programs/slow_chip.yaml",
+        )
+        assert fast.plan(query, key, value).is_split
+        gradients = fast(query, key, value)
+    expected = by_hand(
+        *(x.astype(float) for x in (query, key, value, np.ones_like(query))), segment_ids, None
+    )
+    for actual, wanted in zip(gradients, expected[1:], strict=True):
+        np.testing.assert_allclose(np.float32(actual), wanted, rtol=0.02, atol=0.04)
+
+
+@needs_packed_offsets
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_the_check_passes_a_right_kernel_and_no_wrong_one(fault):
+    with plain_cudnn(fault=fault):
+        verdict = verify(AttentionSizes(128, 2, 1, 16, "bfloat16", 100), gpu(9.0), jax.devices()[0])
+    assert verdict.ok == (fault is None), verdict

@@ -1,0 +1,184 @@
+"""The step for GPUs, run on CPU devices. Only cuDNN's two calls are replaced."""
+
+import json
+import os
+import queue
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from meshwright.events import Exited, Failed, FailureCode, Finished, Notice, Saved, Step
+from meshwright.launch import Assignment, WorkerProcess
+from meshwright.ops.attention import cudnn
+from meshwright.ops.verification import Verdict
+from meshwright.spec import choices
+from meshwright.training import kernels
+from meshwright.training.kernels import describe_kernels, kernel_uses, prove_kernels
+from tests.trainer.jobs import (
+    assert_same_gradients,
+    assert_same_trajectory,
+    attempt,
+    batches_for,
+    every_mode,
+    losses_of,
+    program_for,
+    tiny_job,
+    trajectory,
+)
+from tests.trainer.ops.plain_cudnn import needs_packed_offsets, plain_cudnn
+
+H100 = {"resources.accelerator": "h100"}
+# Rows hold about ten documents, which is more than the first call takes.
+BF16 = {
+    "data.sequence_length": 320,
+    "training.precision": "bf16",
+    "training.steps": 4,
+    "training.batch_size": 4,
+}
+
+
+@pytest.fixture(scope="module")
+def on_cpu():
+    return trajectory(program_for(tiny_job(BF16 | {"training.precision": "f32"})))
+
+
+def assert_near(actual, expected):
+    np.testing.assert_allclose(actual.losses, expected.losses, atol=3e-3)
+    assert_same_gradients(actual.gradients, expected.gradients, tolerance=0.04)
+
+
+@needs_packed_offsets
+@pytest.mark.parametrize(
+    ("mode", "remat", "chip", "mesh"),
+    [
+        ("auto", "full", "h100", {"fsdp": 2, "tensor": 2}),
+        pytest.param("explicit", "none", "b200", {"data": 2, "fsdp": 2}, marks=pytest.mark.slow),
+        pytest.param("manual", "attention", "h100", {"fsdp": 2, "tensor": 4}, marks=pytest.mark.slow),
+        pytest.param("auto", "projections", "a100", {"fsdp": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_bf16_through_cudnn_follows_the_cpu(on_cpu, mode, remat, chip, mesh):
+    overrides = BF16 | {"resources.accelerator": chip, "parallelism.mode": mode, "training.remat": remat}
+    with plain_cudnn():
+        assert_near(trajectory(program_for(tiny_job(overrides, **mesh))), on_cpu)
+
+
+@pytest.mark.parametrize(
+    ("mode", "mesh", "vocab_size"),
+    [
+        ("auto", {"data": 2, "fsdp": 4}, 257),
+        pytest.param("explicit", {"fsdp": 8}, 257, marks=pytest.mark.slow),
+        ("manual", {"data": 2, "fsdp": 2, "tensor": 2}, 258),
+    ],
+)
+def test_the_loss_split_by_vocabulary_follows_one_device(mode, mesh, vocab_size):
+    model = {"model.vocab_size": vocab_size}
+    program = program_for(tiny_job(model | H100 | {"parallelism.mode": mode}, **mesh))
+
+    assert program.target(program.layout).vocabulary_axes == ("fsdp",)
+    assert_same_trajectory(trajectory(program), trajectory(program_for(tiny_job(model))))
+
+
+@needs_packed_offsets
+@every_mode
+@pytest.mark.slow
+def test_summing_gradients_in_f32_follows_the_cpu(monkeypatch, on_cpu, mode):
+    """That they travel as f32 is read from a program that the GPU compiler made."""
+    monkeypatch.setattr(choices, "_MOST_BF16_TERMS", 2)
+    program = program_for(tiny_job(BF16 | H100 | {"parallelism.mode": mode}, data=2, fsdp=2, tensor=2))
+
+    assert program.target(program.layout).sums_in_f32
+    with plain_cudnn():
+        assert_near(trajectory(program), on_cpu)
+
+
+def test_mfu_counts_only_the_keys_that_tokens_see(tmp_path):
+    spec = tiny_job(H100 | {"training.steps": 1, "model.sliding_window": 9})
+    (row,) = (
+        event
+        for event in attempt(spec.replace("checkpoint", directory=str(tmp_path)))
+        if isinstance(event, Step)
+    )
+
+    batch = jax.device_get(next(iter(batches_for(program_for(spec)))))
+    pairs = sum(min(position + 1, 9) for position in batch.positions[batch.segment_ids > 0])
+    flops = 6 * 8 * 23 * (2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48) + 257 * 32) + 12 * 2 * 32 * pairs
+    assert row.mfu == pytest.approx(flops / row.step_seconds / 989e12)
+
+
+@needs_packed_offsets
+def test_sizes_that_cudnn_refuses_go_to_the_next_kernel(monkeypatch, tmp_path):
+    def refuse(*_, **__):
+        raise jax.errors.JaxRuntimeError(
+            "INTERNAL: No plan.\nin cuda_dnn.cc(1): 'graph_.check_support(handle)'"
+        )
+
+    monkeypatch.setenv("MESHWRIGHT_HOME", str(tmp_path))
+    monkeypatch.setattr(cudnn._private(), "dot_product_attention", refuse)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    program = program_for(tiny_job(BF16 | H100))
+    prove_kernels(program, uses := kernel_uses(program))
+
+    assert describe_kernels(program, uses) == (
+        "Attention: xla-tiled. Precision: bf16. Attention runs on xla-tiled, which is slower, because the "
+        "installed cuDNN refuses these sizes."
+    )
+    program.trace_step()
+
+
+def test_a_proof_is_remembered_for_the_same_sizes_chip_and_software(monkeypatch, tmp_path):
+    def proofs(overrides=None):
+        program, checked = program_for(tiny_job(H100 | (overrides or {}))), []
+        monkeypatch.setattr(kernels, "verify", lambda sizes, *_: checked.append(sizes) or passed)
+        prove_kernels(program, kernel_uses(program))
+        return len(checked)
+
+    passed = Verdict("", True, "")
+    monkeypatch.setenv("MESHWRIGHT_HOME", str(tmp_path))
+    assert [proofs(), proofs(), proofs({"model.kv_heads": 4})] == [2, 0, 1]
+    monkeypatch.setattr(jax, "__version__", "another")
+    assert proofs() == 2
+
+
+def work(spec, home, **cudnn):
+    """The events of a real worker."""
+    paths = [Path(__file__).with_name("as_gpu"), Path(__file__).parents[3], os.environ.get("PYTHONPATH", "")]
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PLAIN_CUDNN": json.dumps(cudnn)}
+    inbox = queue.SimpleQueue()
+    WorkerProcess(
+        Assignment("train", spec.document()),
+        inbox.put,
+        os.environ | variables | {"MESHWRIGHT_HOME": str(home)},
+    )
+    events = [inbox.get(timeout=600)]
+    while not isinstance(events[-1], Exited):
+        events.append(inbox.get(timeout=600))
+    return events
+
+
+@needs_packed_offsets
+@pytest.mark.processes
+def test_a_wrong_kernel_stops_the_job_before_its_first_step(tmp_path):
+    spec = tiny_job(BF16 | H100 | {"checkpoint.directory": str(tmp_path / "run")})
+    events = work(spec, tmp_path, fault="merges documents")
+
+    (failure,) = (event for event in events if isinstance(event, Failed))
+    assert failure.code == FailureCode.WRONG_KERNEL
+    assert "attention cudnn-packed, 4/2 heads of 8, bfloat16 differs from its reference" in failure.message
+    assert not any(isinstance(event, Step | Saved) for event in events)
+    assert not list((tmp_path / "cache").glob("kernels/*"))
+
+
+@needs_packed_offsets
+@pytest.mark.processes
+@pytest.mark.slow
+def test_a_job_proves_its_kernels_names_them_and_trains(tmp_path, on_cpu):
+    events = work(tiny_job(BF16 | H100 | {"checkpoint.directory": str(tmp_path / "run")}, fsdp=2), tmp_path)
+
+    first = next(event for event in events if isinstance(event, Notice | Step))
+    assert first == Notice("Attention: cudnn-packed. Precision: bf16.")
+    assert Finished(4, stopped=False) in events
+    np.testing.assert_allclose(list(losses_of(events).values()), on_cpu.losses, atol=3e-3)
+    assert len(list((tmp_path / "cache").glob("kernels/*"))) == 2

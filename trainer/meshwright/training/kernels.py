@@ -1,0 +1,104 @@
+"""Which kernels a job's step uses, in words, and the proof that they are right on this chip."""
+
+import contextlib
+import hashlib
+import os
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from meshwright.ops.attention import cudnn
+from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.loss import LossSizes
+from meshwright.ops.uses import noting_uses
+from meshwright.ops.verification import KernelRefusedError, Sizes, verify
+from meshwright.storage import home
+from meshwright.training.compiler import FLAG_VARIABLES
+from meshwright.training.precompiled import OWN_SOURCE
+from meshwright.training.program import Program
+
+
+class WrongKernelError(Exception):
+    pass
+
+
+def kernel_uses(program: Program) -> list[Sizes]:
+    """A task is traced to find them. A built-in model's follow from its spec, which spares a restart that."""
+    model, data = program.spec.model, program.spec.data
+    if not (model and data):
+        with noting_uses() as uses:
+            program.trace_step()
+        return uses
+    dtype, length = np.dtype(program.target(program.layout).dtype).name, data.sequence_length
+    window = model.sliding_window if model.sliding_window and model.sliding_window < length else None
+    return [
+        AttentionSizes(length, model.heads, model.kv_heads, model.head_width, dtype, window),
+        LossSizes(model.width, dtype),
+    ]
+
+
+def attention_kernel(program: Program, uses: list[Sizes]) -> tuple[str | None, list[str]]:
+    """Its name, and a sentence for each reason that the step is slower than the chip allows."""
+    target, training = program.target(program.layout), program.spec.training
+    chosen = dict(choose(target, sizes) for sizes in uses if isinstance(sizes, AttentionSizes))
+    notes = [
+        f"Attention runs on {kernel.name}, which is slower, because {why}."
+        for kernel, why in chosen.items()
+        if why
+    ]
+    if target.platform == "gpu" and target.compute_capability < 8 and training.precision == "bf16":
+        notes.append("This GPU has no bf16 instructions, so its products are no faster than in f32.")
+    elif target.platform != "cpu" and training.precision == "f32":
+        notes.append("Products in f32 take several times as long as with training.precision: bf16.")
+    return ", ".join(kernel.name for kernel in chosen) or None, notes
+
+
+def describe_kernels(program: Program, uses: list[Sizes]) -> str | None:
+    """A job's first line. None for a task that uses no attention of ours."""
+    name, notes = attention_kernel(program, uses)
+    return name and " ".join([f"Attention: {name}. Precision: {program.spec.training.precision}.", *notes])
+
+
+def prove_kernels(program: Program, uses: list[Sizes]) -> None:
+    """Every host calls it. Where cuDNN refuses on any of them, all go on to the next kernel."""
+    device = program.mesh.local_devices[0]
+    for sizes in uses:
+        while True:
+            is_refused = False
+            try:
+                _prove(program, sizes, device)
+            except KernelRefusedError:
+                is_refused = True
+            if not multihost_utils.process_allgather(np.array(is_refused)).any():
+                break
+            assert isinstance(sizes, AttentionSizes)
+            kernel, _ = choose(program.target(program.layout), sizes)
+            program.refused_kernels |= {(kernel.name, sizes.width)}
+            jax.clear_caches()  # A task's own jitted functions were traced with that kernel.
+
+
+def _prove(program: Program, sizes: Sizes, device: jax.Device) -> None:
+    target = program.target(program.layout)
+    made_from = (
+        sizes,
+        (target.platform, target.compute_capability, target.exact, sorted(target.refused)),
+        device.device_kind,
+        device.client.platform_version,
+        cudnn.version() if device.platform == "gpu" else None,
+        jax.__version__,
+        [os.environ.get(name) for name in FLAG_VARIABLES],
+        OWN_SOURCE,
+    )
+    proof = home() / "cache" / "kernels" / hashlib.sha256(repr(made_from).encode()).hexdigest()
+    if os.path.exists(proof):
+        return
+    verdict = verify(sizes, target, device)
+    if not verdict.ok:
+        raise WrongKernelError(
+            f"The kernel for {verdict.name} differs from its reference on {device.device_kind}, so nothing "
+            f"was trained. {verdict.detail} `meshwright check` tests each chip."
+        )
+    with contextlib.suppress(OSError):  # Without the note, the next start only proves it again.
+        proof.parent.mkdir(parents=True, exist_ok=True)
+        proof.write_text(f"{verdict.name} on {device.device_kind}. {verdict.detail}\n")
