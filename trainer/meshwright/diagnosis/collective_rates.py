@@ -55,26 +55,35 @@ class Collectives:
         expected: dict[int, np.ndarray] = {}
         for group in own:
             expected |= dict.fromkeys(group, np.sum([_row(chip) for chip in group], axis=0))
-        seconds, is_correct = self._run(lambda x: jax.lax.psum(x, self._scope), expected)
+        seconds, is_correct = self._run(lambda x: jax.lax.psum(x, self._scope), expected, in_place=True)
         # What a chip sends in a ring, as the planner counts it. NCCL's tests call this the bus bandwidth.
         sent = 2 * (1 - 1 / len(groups[0])) * self._bytes
         chips = own[0] if self._scope == "link" else range(self._indices.size)
         return [Transfer("all-reduce", self._scope, tuple(chips), sent / seconds, is_correct)]
 
     def _run(
-        self, collective: Callable[[jax.Array], jax.Array], expected: dict[int, np.ndarray]
+        self,
+        collective: Callable[[jax.Array], jax.Array],
+        expected: dict[int, np.ndarray],
+        in_place: bool = False,
     ) -> tuple[float, bool]:
         """The best time of a call, and whether each chip in `expected` got that row throughout."""
-        step = jax.jit(jax.shard_map(collective, mesh=self._mesh, in_specs=P(_AXES), out_specs=P(_AXES)))
+        # An all-reduce works in place, so XLA would first copy an input that is not donated.
+        step = jax.jit(
+            jax.shard_map(collective, mesh=self._mesh, in_specs=P(_AXES), out_specs=P(_AXES)),
+            donate_argnums=(0,) if in_place else (),
+        )
+        x = step(self._input.copy()).block_until_ready()
         is_correct = all(
             (np.asarray(shard.data) == expected[self._own[shard.device]]).all()
-            for shard in step(self._input).block_until_ready().addressable_shards
+            for shard in x.addressable_shards
             if self._own[shard.device] in expected
         )
         times = []
         for _ in range(_TRIALS):
             multihost_utils.sync_global_devices("trial")
-            times.append(seconds_per_call(step, self._input)[0])
+            seconds, x = seconds_per_call(step, x)
+            times.append(seconds)
         return min(times), is_correct
 
 
