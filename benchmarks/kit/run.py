@@ -1,4 +1,4 @@
-"""Runs Meshwright's GPU tests, its check, a short job and the races against PyTorch, and writes one report."""
+"""Runs the GPU tests, the check, a short job and the races against PyTorch, and writes one report."""
 
 import argparse
 import os
