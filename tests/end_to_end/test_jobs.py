@@ -51,6 +51,7 @@ def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
     assert list((serve.home / "checkpoints").glob(job.id)) == []
 
 
+@pytest.mark.slow
 def test_a_check_of_the_cluster_runs_on_two_hosts_of_its_node(serve):
     wait_for(lambda: all(status.ended for status in serve.client.jobs()))
     found = objects(meshwright("check", "--cluster", "--json", MESHWRIGHT_HOME=serve.home))
