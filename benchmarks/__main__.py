@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.environments import not_installed, python_of
+from benchmarks.environments import compilers, not_installed, python_of
 from benchmarks.machine import describe_machine
-from meshwright.hardware import local_chips
+from meshwright.hardware import CHIPS, local_chips
 
 Commands = list[list[str]]
 
 _JOBS = Path(__file__).parent / "step_speed" / "jobs"
 _WITHOUT_PEERS = """
-    many_fits, init_memory, random_programs, layouts, layouts --cpu, planned_jobs.memory, planned_jobs.speed,
+    many_fits, init_memory, random_programs, layouts, layouts --cpu, planned_jobs.speed,
     planned_jobs.times, data_speed, flipped_bits, service_scale, service_scale.pages, chaos, chaos.elastic
 """
 
@@ -47,13 +47,24 @@ def fsdp() -> Commands:
     return [_step("small" if chip.platform == "cpu" else "llama-1b", "--processes=2", peers=("torch",))]
 
 
+def compiled(compiler: str, chip: str) -> Commands:
+    """Needs the chip's compiler, and no chip."""
+    if compiler not in compilers():
+        print(f"The compiler for {chip} is not installed, so this part is left out.")
+        return []
+    job, python = Path(__file__).parent / "compiled_step" / "jobs" / f"{chip}.yaml", python_of("maxtext")
+    beside_maxtext = [_module("compiled_step", job, f"--maxtext-python={python}")] if python else []
+    return [*beside_maxtext, _module("planned_jobs.memory", CHIPS[chip].platform)]
+
+
 _PARTS: dict[str, Callable[[], Commands]] = {
     "step": steps,
     "fsdp": fsdp,
     "service": lambda: [_module("service_overhead", _JOBS / "small.yaml")],
     "checkpoints": lambda: [_module("checkpoint_speed")],
     "recovery": lambda: [_module("recovery_speed", python=x)] if (x := python_of("ray")) else [],
-    "tpu": lambda: [_module("tpu_compile", f"--maxtext-python={x}")] if (x := python_of("maxtext")) else [],
+    "tpu": lambda: compiled("tpu", "v6e"),
+    "gpu": lambda: compiled("cuda13", "h100"),
     "others": lambda: [_module(*line.split()) for line in _WITHOUT_PEERS.split(",")],
 }
 

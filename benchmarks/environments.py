@@ -2,7 +2,9 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +12,18 @@ from pathlib import Path
 from meshwright.hardware import local_platform
 
 _ROOT = Path(__file__).parent.parent
+_MAXTEXT = "maxtext==0.2.7"
 
 not_installed: list[str] = []
+
+
+def compilers() -> list[str]:
+    """JAX's extras for the accelerators' compilers that we have."""
+    return [
+        name
+        for name, module in (("tpu", "libtpu"), ("cuda13", "jax_plugins"))
+        if importlib.util.find_spec(module)
+    ]
 
 
 @functools.cache
@@ -24,11 +36,25 @@ def python_of(peer: str) -> str | None:
     if not installed.exists() or installed.read_text().splitlines() != packages:
         print(f"Installing {peer} into {folder.name}.", flush=True)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        if subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], cwd=_ROOT).returncode:
+        try:
+            _install(python, packages)
+        except subprocess.CalledProcessError:
             not_installed.append(peer)
             return None
         installed.write_text("\n".join(packages))
     return python
+
+
+def _install(python: str, packages: list[str]) -> None:
+    """MaxText lists its needs only with the TPU compiler among them, which the other parts do without."""
+    pip = [python, "-m", "pip", "install", "--quiet"]
+    if packages[0] == _MAXTEXT:
+        subprocess.run([*pip, "--no-deps", _MAXTEXT], check=True)
+        listing = "import importlib.metadata as m; print(*m.requires('maxtext'), sep='\\n')"
+        lines = subprocess.run([python, "-c", listing], check=True, capture_output=True, text=True).stdout
+        needs = re.findall(r"""^(?!libtpu)(.*); extra == ['"]tpu['"]$""", lines, re.MULTILINE)
+        packages = [*needs, *packages[1:]]
+    subprocess.run([*pip, *packages], check=True, cwd=_ROOT)
 
 
 def _packages(peer: str) -> list[str]:
@@ -38,6 +64,6 @@ def _packages(peer: str) -> list[str]:
     return {
         "torch": ["torch==2.13.0", "numpy"],
         "jax": [f"jax{extra}=={jax}", f"optax=={optax}"],
-        "maxtext": ["maxtext[tpu]==0.2.7", f"jax[tpu]=={jax}"],
+        "maxtext": [_MAXTEXT, f"jax=={jax}", *(f"jax[{name}]" for name in compilers())],
         "ray": ["--constraint=constraints.txt", "--editable=.", "ray[train]"],
     }[peer]

@@ -4,14 +4,22 @@ import statistics
 
 from benchmarks.planned_jobs.command import Document, llama, run
 
-# Llama 2 70B has Llama 3.1's layers, and a smaller vocabulary.
+# Llama 2 has Llama 3.1's layers with a smaller vocabulary, and at 7B a narrower MLP and no grouped queries.
 _LLAMA_2 = {"model": {"preset": "llama3.1-70b", "vocab_size": 32000}}
-_H100 = {"resources": {"accelerator": "h100", "devices_per_host": 8}}
+_LLAMA_2_7B = {"model": {"preset": "llama3.1-8b", "vocab_size": 32000, "kv_heads": 32, "mlp_width": 11008}}
+_GPT_2 = {"model": {"preset": "gpt2-124m"}}
 
+# Tokens a second are for each chip.
 PUBLISHED = {
     "MaxText, Llama 2 70B, 256 v5p": (llama("70B", "v5p 4x8x8", 1024, 4096) | _LLAMA_2, "mfu", 0.65),
     "MaxText, Llama 3.1 70B, 256 v6e": (llama("70B", "v6e 16x16", 512, 8192), "mfu", 0.50),
-    "torchtitan, Llama 3.1 8B, 8 H100": (llama("8B", "- -", 16, 8192) | _H100, "tokens_per_second", 8 * 6667),
+    "torchtitan, Llama 3.1 8B, 8 H100": (llama("8B", "h100 8", 16, 8192), "tokens_per_second", 6667),
+    "MaxText, Llama 2 7B, 8 H100": (
+        llama("8B", "h100 8", 32, 4096) | _LLAMA_2_7B,
+        "tokens_per_second",
+        11361,
+    ),
+    "llm.c, GPT-2 124M, one H100": (llama("1B", "h100 1", 64, 1024) | _GPT_2, "tokens_per_second", 468_000),
 }
 
 
@@ -40,7 +48,10 @@ def main() -> None:
         print(f"CPU, width {width}, {mesh}: planned time / measured {ratio:.2f}", flush=True)
     for name, (document, key, published) in PUBLISHED.items():
         (plan,) = run("plan", document)
-        print(f"{name}: {key} planned {plan[key]:,.2f}, published {published:,}", flush=True)
+        planned = plan[key] / (1 if key == "mfu" else plan["devices"])
+        ends = (plan[f"{end}_step_seconds"] for end in ("slowest", "fastest"))
+        span = " to ".join(f"{planned * plan['step_seconds'] / seconds:,.0f}" for seconds in ends if seconds)
+        print(f"{name}: {key} planned {planned:,.2f} {span}, published {published:,}", flush=True)
     for tokens in (512, 850, 1024):
         print(
             f"v5p, FSDP, {tokens} tokens a chip: collectives / compute {waiting_share(tokens):.2f}",

@@ -70,7 +70,7 @@ def test_bf16_through_cudnn_follows_the_cpu(on_cpu, mode, remat, chip, mesh):
     [
         ("auto", {"data": 2, "fsdp": 4}, 257),
         pytest.param("explicit", {"fsdp": 8}, 257, marks=pytest.mark.slow),
-        ("manual", {"data": 2, "fsdp": 2, "tensor": 2}, 258),
+        pytest.param("manual", {"data": 2, "fsdp": 2, "tensor": 2}, 258, marks=pytest.mark.slow),
     ],
 )
 def test_the_loss_split_by_vocabulary_follows_one_device(mode, mesh, vocab_size):
@@ -95,7 +95,7 @@ def test_summing_gradients_in_f32_follows_the_cpu(monkeypatch, on_cpu, mode):
 
 
 def test_mfu_counts_only_the_keys_that_tokens_see(tmp_path):
-    spec = tiny_job(H100 | {"training.steps": 1, "model.sliding_window": 9})
+    spec = tiny_job(H100 | {"training.steps": 1, "model.family": "mistral", "model.sliding_window": 9})
     (row,) = (
         event
         for event in attempt(spec.replace("checkpoint", directory=str(tmp_path)))

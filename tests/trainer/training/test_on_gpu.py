@@ -8,7 +8,10 @@ from jax.sharding import AbstractMesh
 
 from meshwright.hardware import local_platform
 from meshwright.ops import Target
-from meshwright.ops.attention import cudnn
+from meshwright.ops.attention import attend, cudnn
+from meshwright.ops.attention.kernels import AttentionSizes
+from meshwright.ops.target import compute_capability_of
+from meshwright.ops.verification import verify
 from meshwright.sharding import Layout
 from tests.trainer.jobs import (
     assert_same_gradients,
@@ -18,26 +21,81 @@ from tests.trainer.jobs import (
     trajectory,
 )
 from tests.trainer.models.test_families import assert_packing_changes_nothing
-from tests.trainer.ops.test_attention import assert_attends_within_documents
+from tests.trainer.ops.attention_by_hand import assert_attends, row_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(local_platform() != "gpu", reason="there is no GPU")]
 
 
+def this_gpu(at_most=float("inf"), dtype=None):
+    """An older GPU's kernels run on a newer one too."""
+    capability = min(compute_capability_of(jax.devices("gpu")[0]), at_most)
+    return Target(Layout.of(AbstractMesh((1,), ("fsdp",))), "gpu", dtype, compute_capability=capability)
+
+
 def on_cpu_and_on_every_gpu(precision):
     gpus = jax.devices("gpu")[: 1 << min(jax.device_count("gpu"), 8).bit_length() - 1]
-    overrides = {"data.sequence_length": 32}
+    overrides = {"data.sequence_length": 320}
     expected = trajectory(program_for(tiny_job(overrides), jax.devices("cpu")[:1]))
     overrides |= {"resources.accelerator": "gpu", "training.precision": precision}
     return expected, trajectory(program_for(tiny_job(overrides, fsdp=len(gpus)), gpus))
 
 
-def test_cudnn_attends_within_documents():
-    assert_attends_within_documents(cudnn.attend, length=256, dtype=jnp.bfloat16, tolerance=0.05)
+@pytest.mark.parametrize(
+    ("at_most", "heads", "kv_heads", "width", "window"),
+    [
+        (99, 8, 2, 128, None),
+        (99, 4, 4, 64, 45),
+        (99, 4, 1, 256, 45),
+        (8.0, 8, 2, 128, None),
+        (7.5, 4, 2, 72, 45),
+    ],
+)
+def test_each_kernel_matches_its_reference(at_most, heads, kv_heads, width, window):
+    sizes = AttentionSizes(4096, heads, kv_heads, width, "bfloat16", window)
+    verdict = verify(sizes, this_gpu(at_most), jax.devices("gpu")[0])
+    assert verdict.ok, verdict
+
+
+@pytest.mark.parametrize(
+    "documents",
+    [([], []), ([1] * 1024, []), ([1] * 7, [1] * 8), ([3, 17, 100] * 8, [500])],
+    ids=["one", "one token each", "as many as slots", "many"],
+)
+def test_no_document_is_lost_or_merged(documents):
+    segment_ids = np.stack(
+        [row_of(lengths, padding, 1024) for lengths, padding in zip(documents, (0, 30), strict=True)]
+    )
+    assert_attends(attend_here, segment_ids, window=700, width=64)
+
+
+def attend_here(*arrays):
+    with this_gpu().active():
+        return attend(*arrays)
+
+
+def test_the_stand_in_takes_as_much_memory_as_cudnn():
+    """Plans rest on this. If XLA comes to need less workspace, a row can have more slots."""
+
+    def temporary_bytes(options=None):
+        def total(query, key, segment_ids):
+            return attend_here(query, key, key, segment_ids).astype("f4").sum()
+
+        query, key = (jax.ShapeDtypeStruct((1, 8192, heads, 128), jnp.bfloat16) for heads in (32, 8))
+        lowered = jax.jit(jax.grad(total, (0, 1))).lower(
+            query, key, jax.ShapeDtypeStruct((1, 8192), jnp.int32)
+        )
+        return lowered.compile(options).memory_analysis().temp_size_in_bytes
+
+    real = temporary_bytes()
+    jax.clear_caches()
+    with cudnn.stand_in():
+        assert temporary_bytes(cudnn.STAND_IN_OPTIONS) == pytest.approx(real, rel=0.25)
+    jax.clear_caches()
 
 
 def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one_on_cudnn():
     def in_bf16(model, batch):
-        with Target(Layout.of(AbstractMesh((1,), ("fsdp",))), "gpu", jnp.bfloat16).active():
+        with this_gpu(dtype=jnp.bfloat16).active():
             return model.loss(batch)
 
     assert_packing_changes_nothing(lambda: None, in_bf16, tolerance=2e-3)

@@ -18,12 +18,14 @@ from meshwright.ops import cpu
 from meshwright.ops.target import active_target, is_manual
 from meshwright.ops.uses import note_use
 from meshwright.ops.weights import gather_share, with_gradient_of
-from meshwright.planner.fused import Kernel, Split, active_planning
+from meshwright.planner.fused import LOSS, Kernel, Split, active_planning
 from meshwright.sharding import Weight
 
 _CHUNK_LOGITS = {"cpu": 2**22, "gpu": 2**28, "tpu": 2**27}
 # A GPU multiplies slowly where a side is not a multiple of this, as GPT-2's vocabulary is not.
 _ALIGNMENT = 16
+# On a GPU, reading and writing the logits takes as long as their products would at this width.
+_GPU_SOFTMAX_WIDTH = 700
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
         if vocab:
             targets = targets - jax.lax.axis_index(vocab) * len(table)
         if not target.vocabulary_axes:
+            if target.platform == "gpu" and columns:
+                x, table = _with_gradients_together(x, table)
             table = _whole(table, columns, x.dtype, target.sums_in_f32)
             loss = _loss(vocab, target.platform, x, table, targets, weights, len(table))
             return jax.lax.psum(loss, summed)
@@ -77,6 +81,17 @@ def _whole(share: jax.Array, columns: tuple[str, ...], dtype: Any, sums_in_f32: 
     if not sums_in_f32:
         return gather(share.astype(dtype))
     return with_gradient_of(gather(share), gather(share.astype(dtype)).astype(share.dtype))
+
+
+@jax.custom_vjp
+def _with_gradients_together(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """The GPU compiler would scatter the table's gradient last, and hold it whole through every layer."""
+    return arrays
+
+
+_with_gradients_together.defvjp(
+    lambda *arrays: (arrays, None), lambda _, gradients: jax.lax.optimization_barrier(gradients)
+)
 
 
 def _padded(table: jax.Array, multiple: int) -> jax.Array:
@@ -156,36 +171,45 @@ _loss.defvjp(functools.partial(_walk, True), _backward)
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _declared(platform: Platform, *arrays: jax.Array) -> jax.Array:
     """The loss as the planner sees it: one kernel, which splits by tokens and by vocabulary."""
-    return _as_kernel(False, platform, *arrays)[0]
+    return _as_kernel(0, platform, *arrays)[0]
 
 
-def _as_kernel(with_gradients: bool, platform: Platform, *arrays: jax.Array) -> tuple[jax.Array, Any]:
+def _as_kernel(gradients: int, platform: Platform, *arrays: jax.Array) -> list[jax.Array]:
+    """The loss, and so many gradients: none, that of `x`, or the table's too."""
+
     def on_device(split: Split, x: jax.Array, table: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         vocab, (targets, weights) = split.get("v", ()), rest
         if vocab:
             targets = targets - jax.lax.axis_index(vocab) * len(table)
-        loss, gradients = _walk(with_gradients, vocab, platform, x, table, targets, weights, len(table))
-        return [loss / jax.lax.psum(1, vocab), *(gradients or ())]
+        loss, both = _walk(gradients > 0, vocab, platform, x, table, targets, weights, len(table))
+        return [loss / jax.lax.psum(1, vocab), *(both or ())[:gradients]]
 
-    (entries, width), tokens = arrays[1].shape, arrays[2].size
+    (entries, width), tokens, itemsize = arrays[1].shape, arrays[2].size, arrays[1].dtype.itemsize
     rows = "bs"[: arrays[2].ndim].ljust(arrays[2].ndim, ".")
 
     def scratch(ways: Mapping[str, int]) -> float:
         own = entries / ways["v"]
         logits = min(own * tokens / ways["b"] / ways.get("s", 1), _chunk_logits(platform, own * width))
-        # The table's gradient is summed in f32, and the compiler keeps the table in two orders.
-        return 4 * logits + (4 + arrays[1].dtype.itemsize) * own * width * with_gradients
+        # The table's gradient is summed in f32. On a GPU, the result takes that sum's place, and the logits'
+        # gradient is written out. Other compilers keep the table in two orders.
+        for_logit, for_table = (4 + itemsize, 4 - itemsize) if platform == "gpu" else (4, 4 + itemsize)
+        return for_logit * logits + for_table * own * width * (gradients == 2)
 
-    operands, flops = (
-        [rows + ".", "v.", rows, rows],
-        (6.0 if with_gradients else 2.0) * tokens * entries * width,
-    )
-    results = ["", *operands[: 2 * with_gradients]]
-    loss, *gradients = Kernel("cross-entropy", on_device, operands, results, flops, scratch=scratch)(*arrays)
+    operands, flops = [rows + ".", "v.", rows, rows], 2.0 * (1 + gradients) * tokens * entries * width
+    efficiency = width / (width + _GPU_SOFTMAX_WIDTH) if platform == "gpu" else 1
+    return Kernel(LOSS, on_device, operands, ["", *operands[:gradients]], flops, efficiency, scratch)(*arrays)
+
+
+def _declared_forward(platform: Platform, *arrays: Any) -> tuple[jax.Array, list[jax.Array]]:
+    loss, *gradients = _as_kernel(1 + arrays[1].perturbed, platform, *(array.value for array in arrays))
     return loss, gradients
 
 
-_declared.defvjp(functools.partial(_as_kernel, True), lambda *given: _backward((), *given)[:-1])
+def _declared_backward(_: Platform, gradients: list[jax.Array], scale: jax.Array) -> tuple[Any, ...]:
+    return *((scale * each).astype(each.dtype) for each in gradients), *[None] * (4 - len(gradients))
+
+
+_declared.defvjp(_declared_forward, _declared_backward, symbolic_zeros=True)
 
 
 def _chunk_loss(

@@ -35,25 +35,21 @@ def apply_stack(apply: Callable[[Layer, jax.Array], jax.Array], layers: Layer, x
     """Applies each layer in turn. `layers` is one layer whose arrays are stacked along a leading axis."""
     target = active_target()
 
-    # A matrix's gradient comes from the devices' sum in bf16, so a stack of them in f32 would add only zeros.
-    is_narrow = target.platform == "gpu" and target.dtype == jnp.bfloat16 and not target.sums_in_f32
     arrays, structure = jax.tree.flatten(layers)
-    narrow = [
-        x.astype(jnp.bfloat16) if is_narrow and x.ndim > 2 and x.dtype == jnp.float32 else None
-        for x in arrays
-    ]
-    layers = (
-        [x if y is None else jax.lax.stop_gradient(x) for x, y in zip(arrays, narrow, strict=True)],
-        narrow,
-    )
+    # A matrix's gradient is a bf16 sum, so a stack of them in f32 would hold nothing more. It goes to a bf16
+    # copy of the stack, which nothing reads and so is never made.
+    copies = [x.astype(jnp.bfloat16) if target.stacks_in_bf16 and x.ndim > 2 else None for x in arrays]
+    arrays = [x if copy is None else jax.lax.stop_gradient(x) for x, copy in zip(arrays, copies, strict=True)]
 
     def body(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
-        arrays = (wide if y is None else with_gradient_of(y, wide) for wide, y in zip(*layer, strict=True))
-        return apply(structure.unflatten(arrays), checkpoint_name(x, _INPUT)), None
+        own = (
+            array if copy is None else with_gradient_of(copy, array)
+            for array, copy in zip(*layer, strict=True)
+        )
+        return apply(structure.unflatten(own), checkpoint_name(x, _INPUT)), None
 
     if target.remat != "none" or target.platform == "gpu":
-        return jax.lax.scan(
-            jax.checkpoint(body, prevent_cse=False, policy=_POLICIES[target.remat]), x, layers
-        )[0]
+        recomputed = jax.checkpoint(body, prevent_cse=False, policy=_POLICIES[target.remat])
+        return jax.lax.scan(recomputed, x, (arrays, copies))[0]
     # XLA's CPU backend copies a loop's stacked arrays in and out, and runs a loop's body less in parallel.
-    return jax.lax.scan(body, x, layers, unroll=target.platform == "cpu")[0]
+    return jax.lax.scan(body, x, (arrays, copies), unroll=target.platform == "cpu")[0]

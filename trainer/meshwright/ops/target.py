@@ -35,6 +35,8 @@ class Target:
     """The mesh axes that split the batch, and in a built-in model's loss the vocabulary in its place."""
     sums_in_f32: bool = False
     """Whether the devices add up their weights' gradients in f32, and not in `dtype`."""
+    stacks_in_bf16: bool = False
+    """Whether the layers' gradients stay in bf16 until the optimizer reads them."""
     compute_capability: float = 0.0
     """Of a GPU."""
     refused: frozenset[tuple[str, int]] = frozenset()

@@ -11,7 +11,8 @@ _found: ContextVar[list[Any] | None] = ContextVar("uses", default=None)
 @contextlib.contextmanager
 def noting_uses() -> Iterator[list[Any]]:
     """Yields a list, which gets each different `AttentionSizes` and `LossSizes`."""
-    token = _found.set(found := [])
+    found: list[Any] = []
+    token = _found.set(found)
     try:
         yield found
     finally:

@@ -58,7 +58,7 @@ class Costs:
     ) -> None:
         """`deferred` has the operations whose results are all-reduced only once for all of a loop's trips."""
         graph, self.space, self.machine = space.graph, space, machine
-        self.lifetimes = Lifetimes(space, overwritten)
+        self.lifetimes = Lifetimes(space, overwritten, fuses_shared=machine.chip.platform == "gpu")
         self.network = functools.cache(functools.partial(Network, machine))
         self.scope_runs = np.array([scope.runs for scope in graph.scopes])
         self.op_scope = np.array([op.scope for op in graph.ops], np.int64)

@@ -28,6 +28,8 @@ class Planning:
 _planning = jax.make_user_context()
 
 GATHERED = "meshwright_gathered"
+LOSS = "cross-entropy"
+"""The name of the kernel whose second operand is the output table."""
 
 
 def planning(platform: Platform, will_run: bool) -> AbstractContextManager[None]:

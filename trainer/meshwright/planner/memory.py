@@ -15,10 +15,13 @@ class Lifetimes:
     The buffers are the values, then each edge's copy, then each operation's scratch space.
     """
 
-    def __init__(self, space: Space, overwritten: Collection[int] = ()) -> None:
-        """`overwritten` has the values that go into the buffer of a donated input."""
+    def __init__(self, space: Space, overwritten: Collection[int] = (), fuses_shared: bool = False) -> None:
+        """`overwritten` has the values that go into the buffer of a donated input.
+
+        The GPU compiler `fuses_shared` elementwise values too, into one kernel with several results.
+        """
         graph, self._space = space.graph, space
-        self.is_fused, roots = _fusion(graph)
+        self.is_fused, roots = _fusion(graph, fuses_shared)
         count, last = len(graph.values), len(graph.ops)
         start, end = np.zeros(count, np.int64), np.zeros(count, np.int64)
         is_made = np.zeros(count, bool)
@@ -113,7 +116,7 @@ def stacked_carries(graph: Graph) -> list[int]:
     ]
 
 
-def _fusion(graph: Graph) -> tuple[np.ndarray, list[frozenset[int]]]:
+def _fusion(graph: Graph, fuses_shared: bool) -> tuple[np.ndarray, list[frozenset[int]]]:
     """Which values never get a buffer, and for each value the buffers that are read in its place."""
     readers, outputs = graph.readers(), set(graph.outputs)
     is_fused = np.zeros(len(graph.values), bool)
@@ -133,7 +136,9 @@ def _fusion(graph: Graph) -> tuple[np.ndarray, list[frozenset[int]]]:
             elif value in outputs or Kind.PASS in kinds:
                 continue
             elif kinds <= {Kind.LIGHT, Kind.REDUCTION, Kind.STORE}:
-                is_fused[value] = is_cheap or (len(readers[value]) == 1 and len(sources) <= 8)
+                is_fused[value] = is_cheap or (
+                    (fuses_shared or len(readers[value]) == 1) and len(sources) <= 8
+                )
             else:
                 is_fused[value] = is_cheap and all(
                     r.name in _FUSES_OPERANDS or r.signature.kind is not Kind.HEAVY for r in readers[value]

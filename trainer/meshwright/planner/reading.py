@@ -180,6 +180,8 @@ class _Reader:
 
 def _precision(eqn: JaxprEqn) -> Precision:
     types: list[Any] = [variable.aval for variable in eqn.invars]
+    if eqn.primitive is fused:  # Its other operands, such as the tokens' weights, are in no product.
+        types = types[:1]
     if (
         max(
             aval.dtype.itemsize

@@ -10,6 +10,7 @@ from meshwright.hardware import Machine
 from meshwright.planner.collectives import KINDS, Moves, Network
 from meshwright.planner.cost import EFFICIENCY, Costs
 from meshwright.planner.following import DATA, FSDP, MICROBATCH, TENSOR, Follower
+from meshwright.planner.fused import LOSS
 from meshwright.planner.graph import Graph
 from meshwright.planner.memory import early_casts, stacked_carries
 from meshwright.planner.space import WHOLE, Choice, Space
@@ -22,6 +23,10 @@ AXES = ("data", "fsdp", "tensor")
 _NEVER_HIDDEN = 0.1
 # The compiler packs its buffers with gaps between them.
 _GAPS = 0.03
+# To hide collectives, the GPU compiler keeps this many layers' whole gradients under way in the backward pass.
+_GRADIENTS_UNDER_WAY = 1.5
+# Through a whole step, published runs on H100s reach this share of the rate of a lone large kernel.
+_GPU_SUSTAINED = 0.73
 
 
 @dataclass(frozen=True)
@@ -87,14 +92,14 @@ class StepCosts:
         uses = self._space.use_op[self._follower.has_rows[self._space.use_value]]
         self._update = 1 + int(uses.max(initial=-1))
         """The first operation that runs once a step, and not once a microbatch."""
-        is_sum = self._by_batch & ~self._follower.has_rows
+        self._is_sum = is_sum = self._by_batch & ~self._follower.has_rows
         shapes = {graph.values[value].shape for value in roles.trained}
         self._is_gradient = is_sum & np.array([value.shape in shapes for value in graph.values])
         self._is_narrow_sum = is_sum & np.array([str(value.dtype) == "bfloat16" for value in graph.values])
         self._vocabulary = {
             number: graph.uses[op.operands[1]].labels[0]
             for number, op in enumerate(graph.ops)
-            if op.name == "cross-entropy"
+            if op.name == LOSS
         }
         self._carries = [stack for stack in stacked_carries(graph) if self._follower.has_rows[stack]]
         shapes = {graph.values[stack].shape for stack in self._carries}
@@ -128,6 +133,7 @@ class StepCosts:
         repeats = np.where(np.arange(len(costs.flops)) < self._update, microbatches, 1)
         runs = costs.scope_runs[costs.op_scope] * repeats
         compute = np.bincount(costs.op_scope, costs.op_seconds(in_turn) * runs, len(costs.scope_runs))
+        compute /= _GPU_SUSTAINED if machine.chip.platform == "gpu" else 1
         is_counted = costs.counted(compute)
         runs, compute = runs * is_counted[costs.op_scope], compute * is_counted
 
@@ -147,7 +153,9 @@ class StepCosts:
         sizes[[x for x in self._like_carries if sizes[x] in sizes[self._carries]]] /= variant.sequence_shards
         carried_bytes = round(sizes[self._carries].sum())
         sizes[self._carries] *= not variant.is_offloaded
-        memory, unsplit_bytes = self._memory(sizes, at_once, microbatches)
+        is_under_way = self._is_sum[space.use_value[space.edges]] & (machine.chip.platform == "gpu")
+        under_way = np.bincount(scopes, moves.copy_bytes * share * is_under_way, len(compute))
+        memory, unsplit_bytes = self._memory(sizes, at_once, microbatches, _GRADIENTS_UNDER_WAY * under_way)
         return StepEstimate(
             memory=memory,
             unsplit_bytes=unsplit_bytes,
@@ -158,7 +166,10 @@ class StepCosts:
             traffic=_traffic(moves, counts, moves.bytes * counts * share, seconds),
         )
 
-    def _memory(self, sizes: np.ndarray, at_once: Choice, microbatches: int) -> tuple[dict[str, int], int]:
+    def _memory(
+        self, sizes: np.ndarray, at_once: Choice, microbatches: int, in_loops: np.ndarray
+    ) -> tuple[dict[str, int], int]:
+        """`in_loops` has, for each scope, the bytes that it holds beside the graph's own."""
         lifetimes, roles = self._costs.lifetimes, self._roles
         stored = lifetimes.value_bytes(at_once)
         sizes[list(roles.batch)] = stored[list(roles.batch)]
@@ -167,6 +178,8 @@ class StepCosts:
         profile[: self._update] += sums
         for cast in self._early_casts:
             profile[cast.start : cast.end] += cast.share * stored[cast.stack]
+        for scope, size in zip(self.graph.scopes[1:], in_loops[1:], strict=True):
+            profile[scope.start : scope.end] += size
         moment = int(profile.argmax())
         held = (sizes * lifetimes.held_at(moment))[: len(stored)]
         memory = {

@@ -136,6 +136,10 @@ class Program:
     def target(self, layout: Layout) -> Target:
         spec, training, chip = self.spec, self.spec.training, self.spec.resources.chip
         splits_vocabulary = layout.splits_batch and vocabulary_shards(spec, spec.mesh, spec.microbatches) > 1
+        is_bf16_gpu, sums_in_f32 = (
+            (chip.platform, training.precision) == ("gpu", "bf16"),
+            sums_gradients_in_f32(spec, spec.mesh),
+        )
         return Target(
             layout,
             chip.platform,
@@ -144,7 +148,8 @@ class Program:
             exact=training.precision == "f32",
             sequence_axes=("tensor",) if sequence_shards(spec, spec.mesh) > 1 else (),
             vocabulary_axes=("fsdp",) if splits_vocabulary else (),
-            sums_in_f32=sums_gradients_in_f32(spec, spec.mesh),
+            sums_in_f32=sums_in_f32,
+            stacks_in_bf16=is_bf16_gpu and not sums_in_f32 and not (spec.model and spec.model.lora),
             compute_capability=compute_capability_of(self.mesh.devices.flat[0]) or chip.compute_capability,
             refused=self.refused_kernels,
         )

@@ -50,7 +50,7 @@ class AttentionKernel:
 def choose(target: Target, sizes: AttentionSizes) -> tuple[AttentionKernel, str | None]:
     """The fastest kernel that takes the sizes, and why it is not the platform's fastest, if it is not."""
     *faster, last = _FASTEST_FIRST[target.platform]
-    reasons = []
+    reasons: list[str] = []
     for kernel in faster:
         reason = kernel.objection(target.compute_capability, sizes)
         if reason is None and (kernel.name, sizes.width) not in target.refused:

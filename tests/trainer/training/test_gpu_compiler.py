@@ -1,0 +1,93 @@
+"""The GPU compiler's own programs, for GPUs that are not here. Each compile takes most of a minute."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from meshwright.planner.compiled import count_text
+from meshwright.spec import apply_overrides, parse_job, resolve, resolve_resources
+from tests.trainer.training.hlo import shapes
+
+pytestmark = [pytest.mark.cuda_compiler, pytest.mark.processes]
+
+GIB = 2**30
+LLAMA_8B = {
+    "model": {"preset": "llama3.1-8b"},
+    "data": {"train": "builtin:random", "sequence_length": 8192},
+    "training": {"steps": 1000, "batch_size": 8, "precision": "bf16", "remat": "full"},
+    "parallelism": {"mesh": {"fsdp": 8}},
+    "resources": {"accelerator": "h100", "hosts": 1, "devices_per_host": 8},
+}
+
+
+def compiled(tmp_path, overrides):
+    """The program's text, and its peak."""
+    spec = resolve(resolve_resources(parse_job(apply_overrides(LLAMA_8B, overrides))))
+    command = ["-m", "benchmarks.compiled_step.ours", tmp_path / "result", json.dumps(spec.document())]
+    subprocess.run(
+        [sys.executable, *command], check=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    )
+    result = json.loads((tmp_path / "result").read_text())
+    return result["text"], result["peak_bytes"]
+
+
+def collectives(text, kind):
+    """The type and elements of each array that such a collective gives."""
+    results = " ".join(re.findall(rf"= (.*?) {kind}(?:-start)?\(", text))
+    return {
+        (dtype, math.prod(shapes(array)[0]))
+        for array, dtype in re.findall(r"(\b([a-z]+\d+)\[[\d,]*\])", results)
+    }
+
+
+def test_the_8b_step_is_lean_overlapped_and_linear_in_the_length(tmp_path):
+    # No other size in the model is a multiple of this length.
+    length = 8320
+    text, peak = compiled(tmp_path, {"data.sequence_length": length})
+    work = count_text(text)
+
+    assert "stand_in_for__cudnn$fmhaSoftmaxBackward" in text
+    assert not [shape for shape in shapes(text) if math.prod(shape) % length**2 == 0 and math.prod(shape)]
+    assert peak < 19.9 * GIB
+    assert work.exposed_bytes < 0.05 * work.collective_bytes < 0.05 * 36 * GIB
+    assert not [shape for shape in shapes(text) if sorted(shape) == [4096, 128256]]
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_over_many_hosts_the_sequence_split_scatters_and_gradients_travel_as_f32(tmp_path, mode):
+    overrides = {"parallelism": {"mesh": {"fsdp": 64, "tensor": 2}, "mode": mode}, "training.batch_size": 64}
+    text, _ = compiled(tmp_path, overrides | {"resources.hosts": 16, "resources.accelerator": "b200"})
+
+    scattered = collectives(text, "reduce-scatter")
+    stream, matrix = 8192 * 4096 // 2, 4096 * 14336 // 128
+    assert {("bf16", stream), ("f32", matrix)} <= scattered
+    assert ("bf16", matrix) not in scattered
+    assert count_text(text).by_kind["all-reduce"] < 0.02 * count_text(text).collective_bytes
+
+
+def test_plan_compile_names_the_kernel_and_the_stand_in_and_agrees_with_the_planner(tmp_path):
+    job = tmp_path / "job.json"
+    small = {
+        "model": {"preset": "llama3.2-1b"},
+        "resources.accelerator": "a100",
+        "resources.devices_per_host": 1,
+    }
+    job.write_text(
+        json.dumps(apply_overrides(LLAMA_8B, small | {"parallelism": {}, "training.batch_size": 1}))
+    )
+    command = [Path(sys.executable).with_name("meshwright"), "plan", job, "--compile", "--json"]
+    plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+    assert (plan["attention_kernel"], plan["precision"], plan["compiled_fits"]) == (
+        "cudnn-tiled",
+        "bf16",
+        True,
+    )
+    assert plan["peak_bytes"] == pytest.approx(plan["compiled_peak_bytes"], rel=0.1)
+    assert re.search("needs Hopper.*a stand-in", " ".join(plan["notes"]))
