@@ -58,9 +58,10 @@ def prepare(job: str, precision: str, processes: int, document_tokens: int | Non
     size = spec.training.batch_size
     batch = Feed.of(splits.train).read(np.arange(_BATCHES * size))._asdict()
     np.savez(folder / "rows.npz", **{name: x.reshape(_BATCHES, size, -1) for name, x in batch.items()})
-    # The length of one document in which a token, on average, attends to as many others.
-    length = round(2 * batch["positions"].mean()) + 1
-    return Work(spec, folder / "rows.npz", bool(document_tokens), model.flops_per_token(length))
+    assert spec.data is not None
+    # A token counts half of its own key, as in the causal half of a square.
+    flops = model.flops_per_token(spec.data.sequence_length, attended=float(batch["positions"].mean()) + 0.5)
+    return Work(spec, folder / "rows.npz", bool(document_tokens), flops)
 
 
 def _write_documents(path: Path, spec: JobSpec, mean_tokens: int) -> None:
