@@ -6,8 +6,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-# With no GPU, the GPU tests can only be imported. These hold the CPU's kernels to the same references.
-_CPU_TESTS = ("tests/trainer/ops/test_attention.py", "tests/trainer/ops/test_loss.py")
+# With no GPU, the GPU tests can only be imported. These run what surrounds cuDNN's call, and the loss.
+_CPU_TESTS = (
+    "tests/trainer/ops/test_gpu_attention.py::test_the_check_passes_a_right_kernel_and_no_wrong_one",
+    "tests/trainer/ops/test_loss.py",
+)
 _NOT_IN_THE_KIT = "not slow and not system and not libtpu and not cuda_compiler"
 
 
@@ -51,7 +54,7 @@ def _tests(has_gpu: bool) -> Stage:
         # Tests that start workers share the GPU with pytest's own process.
         variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         return Stage("tests", "The GPU tests", [*command, "-m", "gpu", "--no-skips"], 130, variables)
-    title = "The GPU tests that run with no GPU, and the CPU's attention and loss"
+    title = "The GPU's attention with a plain stand-in for cuDNN, and the loss"
     return Stage("tests", title, [*command, *_CPU_TESTS, "-m", _NOT_IN_THE_KIT], 130, variables)
 
 

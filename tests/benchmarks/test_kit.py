@@ -96,6 +96,8 @@ def test_a_cpu_gets_the_same_stages_and_every_file_that_they_name_is_there():
     ]
     assert [path for path in paths if not path.exists()] == []
     assert [load_job(path).kind for path in paths if path.suffix == ".yaml"] == ["model"] * 6
+    for file, name in (word.split("::") for word in on_cpu[0].command if "::" in word):
+        assert f"def {name}(" in (ROOT / file).read_text()
 
 
 def test_a_kit_that_is_too_large_is_refused_and_not_left_behind(tmp_path):
