@@ -9,11 +9,15 @@ _LLAMA_2 = {"model": {"preset": "llama3.1-70b", "vocab_size": 32000}}
 _LLAMA_2_7B = {"model": {"preset": "llama3.1-8b", "vocab_size": 32000, "kv_heads": 32, "mlp_width": 11008}}
 _GPT_2 = {"model": {"preset": "gpt2-124m"}}
 
-# Tokens a second are for each chip.
+# Tokens a second are for each chip. Our policy nearest to torchtitan's selective remat is `attention`.
 PUBLISHED = {
     "MaxText, Llama 2 70B, 256 v5p": (llama("70B", "v5p 4x8x8", 1024, 4096) | _LLAMA_2, "mfu", 0.65),
     "MaxText, Llama 3.1 70B, 256 v6e": (llama("70B", "v6e 16x16", 512, 8192), "mfu", 0.50),
-    "torchtitan, Llama 3.1 8B, 8 H100": (llama("8B", "h100 8", 16, 8192), "tokens_per_second", 6667),
+    "torchtitan, Llama 3.1 8B, 8 H100": (
+        llama("8B", "h100 8", 16, 8192, remat="attention"),
+        "tokens_per_second",
+        6667,
+    ),
     "MaxText, Llama 2 7B, 8 H100": (
         llama("8B", "h100 8", 32, 4096) | _LLAMA_2_7B,
         "tokens_per_second",

@@ -21,7 +21,9 @@ needs_packed_offsets = pytest.mark.skipif(
 
 FAULTS = {
     "merges documents": lambda call: call | {"by_document": False},
-    "ignores the window": lambda call: call | {"sliding_window_length": None},
+    "ignores a long window": lambda call: (
+        call | {"sliding_window_length": None} if (call["sliding_window_length"] or 0) > 64 else call
+    ),
     "sees one token too many": lambda call: (
         call | {"sliding_window_length": (call["sliding_window_length"] or 99) + 1}
     ),

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from jax.sharding import AbstractMesh
 
 import meshwright as mw
-from meshwright.ops import Target
+from meshwright.ops import Target, loss
 from meshwright.ops.attention import cudnn, kernels, packed, tiled, xla
 from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.loss import LossSizes
 from meshwright.ops.verification import verify
 from meshwright.sharding import Layout, make_mesh
 from tests.trainer.ops.attention_by_hand import assert_attends, by_hand, row_of
@@ -151,5 +152,41 @@ def test_parallelize_splits_the_packed_kernel_and_its_gradient():
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_the_check_passes_a_right_kernel_and_no_wrong_one(fault):
     with plain_cudnn(fault=fault):
-        verdict = verify(AttentionSizes(128, 2, 1, 16, "bfloat16", 100), gpu(9.0), jax.devices()[0])
+        verdict = verify(AttentionSizes(128, 2, 1, 16, "bfloat16", 70), gpu(9.0), jax.devices()[0])
     assert verdict.ok == (fault is None), verdict
+
+
+def test_the_check_fails_a_loss_that_is_one_percent_off(monkeypatch):
+    right, sizes = loss._chunk_loss, LossSizes(16, "bfloat16")
+    assert verify(sizes, gpu(9.0), jax.devices()[0]).ok
+    monkeypatch.setattr(loss, "_chunk_loss", lambda *given: (1.01 * right(*given)[0], right(*given)[1]))
+    assert "in the result" in (verdict := verify(sizes, gpu(9.0), jax.devices()[0])).detail
+    assert not verdict.ok
+
+
+@needs_packed_offsets
+@pytest.mark.parametrize("capability", [9.0, pytest.param(8.0, marks=pytest.mark.slow)])
+def test_a_task_may_map_over_rows_and_give_wider_queries_and_one_row_of_ids(capability):
+    def by_row(query, key, value, segment_ids, window):
+        with gpu(capability).active():
+            one_row = jax.vmap(lambda *arrays: mw.attend(*(x[None] for x in arrays))[0])
+            mixed = one_row(query.astype("f4"), key.astype("f4"), value, segment_ids)
+            jax.eval_shape(mw.attend, query, key, value, segment_ids[:1])
+        return mixed
+
+    with plain_cudnn(capability):
+        assert_attends(by_row, np.stack([row_of([size] * 64, 0, 64) for size in (3, 40)]))
+
+
+@needs_packed_offsets
+def test_queries_too_large_for_32_bit_offsets_go_in_parts(monkeypatch):
+    sizes, forward = [], cudnn.forward
+    monkeypatch.setattr(packed, "MOST_ELEMENTS", 32 * 4 * 8)
+    monkeypatch.setattr(
+        cudnn, "forward", lambda arrays, visible: sizes.append(arrays[0].size) or forward(arrays, visible)
+    )
+    with plain_cudnn():
+        assert_attends(
+            functools.partial(packed.attend), np.stack([row_of([size] * 3, 0, 32) for size in (3, 9)])
+        )
+    assert set(sizes) == {32 * 2 * 8}

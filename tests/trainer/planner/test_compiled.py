@@ -67,3 +67,24 @@ def test_a_collective_counts_what_a_device_sends_of_its_1024_bytes(collective, s
 def test_text_that_is_no_program_is_refused():
     with pytest.raises(ValueError, match="no ENTRY computation"):
         count_text("module @jit_f {}")
+
+
+def test_bytes_moved_count_the_parts_that_are_touched_outside_products():
+    def update_a_row(stack, index):
+        return lax.dynamic_update_index_in_dim(stack, jnp.sin(stack[index - 1]), index, 0)
+
+    assert work_of(lambda x: jnp.sin(x) + 1, SQUARE).moved_bytes == 2 * 1024
+    assert work_of(jnp.matmul, SQUARE, SQUARE).moved_bytes == 0
+    compiled = jax.jit(update_a_row, donate_argnums=0).lower(abstract(1000, 256), 3).compile()
+    assert 2 * 1024 <= count_work(compiled).moved_bytes < 5 * 1024
+
+
+@pytest.mark.parametrize(("order", "exposed"), [((0, 1, 2), 0), ((0, 2, 1), 1024), ((1, 0, 2), 1024)])
+def test_a_collective_is_exposed_unless_a_product_runs_between_its_start_and_its_end(order, exposed):
+    lines = [
+        "%start = (f32[16,16], f32[32,16]) all-gather-start(%x), replica_groups={{0,1}}",
+        "%product = f32[16,16] dot(%x, %x), lhs_contracting_dims={1}",
+        "ROOT %done = f32[32,16] all-gather-done(%start)",
+    ]
+    body = ["%x = f32[16,16] parameter(0)", *(lines[index] for index in order)]
+    assert count_text("ENTRY %main () -> f32[] {\n  " + "\n  ".join(body) + "\n}").exposed_bytes == exposed

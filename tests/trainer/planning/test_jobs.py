@@ -240,3 +240,23 @@ def test_a_plan_is_skipped_for_a_small_job_with_its_mesh_and_for_the_same_work_a
     for change in ({"training.batch_size": 32}, {"parallelism.mesh": {"data": 2, "fsdp": 8}}):
         assert needs_plan(spec_of(llama(change)), previous)
         assert carry_over(spec_of(llama(change)), previous).training.remat == "auto"
+
+
+def test_on_gpus_one_row_needs_less_than_two_and_the_plan_names_its_kernel_and_a_range():
+    long_rows = {
+        "resources": {"accelerator": "h100", "devices_per_host": 8},
+        "data.sequence_length": 131072,
+        "parallelism.mesh.tensor": 8,
+        "training.remat": "offload",
+    }
+    one, two = (
+        decide(llama(long_rows | {"training.batch_size": rows, "training.microbatch_size": rows})).plan
+        for rows in (1, 2)
+    )
+
+    assert one.peak_bytes < two.peak_bytes
+    assert one.flops == pytest.approx(two.flops / 2)
+    assert one.fastest_step_seconds < one.step_seconds < one.slowest_step_seconds
+    is_old = jax.__version_info__ < (0, 11, 2)
+    assert (one.attention_kernel, one.precision) == ("xla-tiled" if is_old else "cudnn-packed", "bf16")
+    assert any("needs JAX 0.11.2" in note for note in one.notes) == is_old

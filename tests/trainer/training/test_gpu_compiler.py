@@ -71,6 +71,25 @@ def test_over_many_hosts_the_sequence_split_scatters_and_gradients_travel_as_f32
     assert count_text(text).by_kind["all-reduce"] < 0.02 * count_text(text).collective_bytes
 
 
+def test_microbatches_and_the_sequence_split_cost_what_the_planner_says(tmp_path):
+    """Left alone, the compiler holds two microbatches at once, and runs attention a third time."""
+    job, mesh = tmp_path / "job.json", {"parallelism.mesh": {"fsdp": 2, "tensor": 4}}
+    job.write_text(
+        json.dumps(
+            apply_overrides(LLAMA_8B, mesh | {"training.microbatch_size": 2, "training.remat": "attention"})
+        )
+    )
+    plan = plan_of(job)
+
+    assert plan["peak_bytes"] == pytest.approx(plan["compiled_peak_bytes"], rel=0.1)
+    assert plan["flops"] == pytest.approx(plan["compiled_flops"], rel=0.01)
+
+
+def plan_of(job):
+    command = [Path(sys.executable).with_name("meshwright"), "plan", job, "--compile", "--json"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
 def test_plan_compile_names_the_kernel_and_the_stand_in_and_agrees_with_the_planner(tmp_path):
     job = tmp_path / "job.json"
     small = {
@@ -81,8 +100,7 @@ def test_plan_compile_names_the_kernel_and_the_stand_in_and_agrees_with_the_plan
     job.write_text(
         json.dumps(apply_overrides(LLAMA_8B, small | {"parallelism": {}, "training.batch_size": 1}))
     )
-    command = [Path(sys.executable).with_name("meshwright"), "plan", job, "--compile", "--json"]
-    plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    plan = plan_of(job)
 
     assert (plan["attention_kernel"], plan["precision"], plan["compiled_fits"]) == (
         "cudnn-tiled",

@@ -12,7 +12,8 @@ import pytest
 from meshwright.events import Exited, Failed, FailureCode, Finished, Notice, Saved, Step
 from meshwright.launch import Assignment, WorkerProcess
 from meshwright.ops.attention import cudnn
-from meshwright.ops.verification import Verdict
+from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.verification import KernelRefusedError, Verdict
 from meshwright.spec import choices
 from meshwright.training import kernels
 from meshwright.training.kernels import describe_kernels, kernel_uses, prove_kernels
@@ -109,11 +110,18 @@ def test_mfu_counts_only_the_keys_that_tokens_see(tmp_path):
 
 
 @needs_packed_offsets
-def test_sizes_that_cudnn_refuses_go_to_the_next_kernel(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "wording",
+    [
+        "INTERNAL: cuDNN reports no supported engine for the graph (create_execution_plans): none",
+        pytest.param(
+            "INTERNAL: No plan.\nin cuda_dnn.cc(1): 'graph_.check_support(handle)'", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_sizes_that_cudnn_refuses_go_to_the_next_kernel(monkeypatch, tmp_path, wording):
     def refuse(*_, **__):
-        raise jax.errors.JaxRuntimeError(
-            "INTERNAL: No plan.\nin cuda_dnn.cc(1): 'graph_.check_support(handle)'"
-        )
+        raise jax.errors.JaxRuntimeError(wording)
 
     monkeypatch.setenv("MESHWRIGHT_HOME", str(tmp_path))
     monkeypatch.setattr(cudnn._private(), "dot_product_attention", refuse)
@@ -140,6 +148,25 @@ def test_a_proof_is_remembered_for_the_same_sizes_chip_and_software(monkeypatch,
     assert [proofs(), proofs(), proofs({"model.kv_heads": 4})] == [2, 0, 1]
     monkeypatch.setattr(jax, "__version__", "another")
     assert proofs() == 2
+    monkeypatch.setattr(kernels.socket, "gethostname", lambda: "another")
+    assert proofs() == 2
+
+
+@needs_packed_offsets
+def test_after_a_refusal_every_use_is_proved_on_the_kernel_that_it_then_gets(monkeypatch, tmp_path):
+    def verify(sizes, target, _):
+        if (name := choose(target, sizes)[0].name) == "cudnn-packed" and sizes.window:
+            raise KernelRefusedError((name, sizes.width))
+        proved.add((name, sizes.window))
+        return Verdict("", True, "")
+
+    monkeypatch.setenv("MESHWRIGHT_HOME", str(tmp_path))
+    monkeypatch.setattr(kernels, "verify", verify)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    proved, uses = set(), [AttentionSizes(64, 4, 2, 8, "bfloat16", window) for window in (None, 9)]
+    prove_kernels(program_for(tiny_job(H100)), uses)
+
+    assert {("cudnn-tiled", None), ("cudnn-tiled", 9)} <= proved
 
 
 def work(spec, home, **cudnn):

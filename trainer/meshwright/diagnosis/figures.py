@@ -43,6 +43,7 @@ class ChipFigures:
     is_correct: bool = True
     """Whether its product was NumPy's."""
     memory_bytes: int | None = None
+    compute_capability: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from meshwright.diagnosis.layout import label_of, make_grid, pairs_of, rounds
 from meshwright.hardware.local import read_system_file
 from meshwright.hardware.pool import pool_fraction
 from meshwright.launch.assignment import NODE_VARIABLE
+from meshwright.ops.target import compute_capability_of
 from meshwright.ops.verification import verify_usual_kernels
 from meshwright.planner.cost import EFFICIENCY
 
@@ -91,7 +92,9 @@ def _measure_chip(device: jax.Device, host: int, label: str) -> ChipFigures:
     elif device.platform == "cpu":  # Only like processors are compared.
         models = re.findall(r"^model name\s*: (.*)", read_system_file(Path("/proc/cpuinfo")), re.MULTILINE)
         kind = f"{os.cpu_count()} cores of {models[0] if models else 'a CPU'}"
-    return ChipFigures(host, label, kind, flops, memory_rate(device), is_correct, memory)
+    return ChipFigures(
+        host, label, kind, flops, memory_rate(device), is_correct, memory, compute_capability_of(device)
+    )
 
 
 def _measure_links(grid: np.ndarray, host_of: Sequence[int]) -> Iterator[Transfer]:

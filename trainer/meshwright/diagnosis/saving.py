@@ -55,6 +55,8 @@ def measured_chip(figures: Figures) -> dict[str, Any]:
     if like.name == "gpu":
         entry["device_kind"] = kinds[0]
         entry["memory_bytes"] = min(chip.memory_bytes or 0 for chip in figures.chips)
+        if capability := figures.chips[0].compute_capability:
+            entry["compute_capability"] = capability
     for key, values in rates.items():
         if values:
             entry[key] = float(f"{statistics.median(values) / figures.efficiency:.4g}")

@@ -41,7 +41,7 @@ class Chip:
     most_chips_on_one_host: int = 4
     """A TPU slice up to this size is one host. Larger ones have four chips a host."""
     compute_capability: float = 0.0
-    """Of a GPU, for planning. On a real one, the step goes by what the GPU says."""
+    """Of a GPU, or 0 if it is not known. On a real one, the step goes by what the GPU says."""
     variant_of: str | None = None
     """The name under which a cluster offers this chip, where that is not its own."""
 
@@ -107,7 +107,7 @@ CHIPS = {
     chip.name: chip
     for chip in (
         Chip("cpu", "cpu"),
-        Chip("gpu", "gpu", link_latency=2e-6, most_chips_on_one_host=8, compute_capability=8.0),
+        Chip("gpu", "gpu", link_latency=2e-6, most_chips_on_one_host=8),
         _A100,  # Any A100, so it counts on the smaller one's memory.
         replace(
             _A100,

@@ -34,6 +34,7 @@ _RANGES = {
     "link_latency": _LATENCY,
     "network_bandwidth": _BANDWIDTH,
     "network_latency": _LATENCY,
+    "compute_capability": (5, 99, "a version, such as 8.9"),
     "wraparound": (0, 1024, "a whole number, such as 16"),
     "most_chips_on_one_host": (1, 1024, "a whole number, such as 8"),
 }

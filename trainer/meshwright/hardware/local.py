@@ -26,7 +26,7 @@ def local_chips() -> tuple[Chip, int]:
             names = _tpus()
             return CHIPS[names[0]], len(names)
         case "gpu":
-            return chip_of_device_kind("gpu", _gpu_name()) or CHIPS["gpu"], visible_gpus()
+            return chip_of_device_kind("gpu", gpu_name()) or CHIPS["gpu"], visible_gpus()
     return CHIPS["cpu"], 1
 
 
@@ -59,7 +59,7 @@ def _tpus() -> list[str]:
     return [_TPU_PCI_DEVICES[device] for device in found if device in _TPU_PCI_DEVICES]
 
 
-def _gpu_name() -> str:
+def gpu_name() -> str:
     """Of the first visible GPU. Empty if the driver does not say."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", f"--id={first}"]

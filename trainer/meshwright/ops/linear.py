@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from meshwright.ops import cpu
-from meshwright.ops.sequence import split_sequence
+from meshwright.ops.sequence import split_sequence, with_joined_gradient
 from meshwright.ops.target import Target, active_target, is_manual
 from meshwright.ops.weights import gather, with_gradient_of
 from meshwright.sharding import Weight
@@ -54,7 +54,8 @@ def _contract(x: jax.Array, weight: Weight, inputs: int, sequence_axes: tuple[st
     )
     if jax.sharding.get_abstract_mesh().are_all_axes_explicit:
         return (_widened if target.sums_in_f32 else jnp.tensordot)(x, value, inputs, out_sharding=spec)
-    return layout.pin(tensordot(x, value, inputs), spec)
+    product = tensordot(x, value, inputs)
+    return layout.pin(with_joined_gradient(product) if sequence_axes else product, spec)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

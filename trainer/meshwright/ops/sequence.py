@@ -30,6 +30,15 @@ def join_sequence(x: jax.Array) -> jax.Array:
     return target.layout.pin(split_sequence(x), PartitionSpec(target.layout.mesh_axes("batch") or None))
 
 
+def with_joined_gradient(x: jax.Array) -> jax.Array:
+    """Has the gradient gathered once. The compiler would gather it for each product that reads it."""
+    layout = active_target().layout
+    whole = PartitionSpec(layout.mesh_axes("batch") or None)
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, gradient: (layout.pin(gradient, whole),))
+    return same(x)
+
+
 def whole_length(x: jax.Array) -> int:
     """Of the sequence that `x` has been split along."""
     target = active_target()

@@ -46,10 +46,14 @@ def apply_stack(apply: Callable[[Layer, jax.Array], jax.Array], layers: Layer, x
             array if copy is None else with_gradient_of(copy, array)
             for array, copy in zip(*layer, strict=True)
         )
-        return apply(structure.unflatten(own), checkpoint_name(x, _INPUT)), None
+        return apply(jax.tree.unflatten(structure, own), checkpoint_name(x, _INPUT)), None
 
     if target.remat != "none" or target.platform == "gpu":
-        recomputed = jax.checkpoint(body, prevent_cse=False, policy=_POLICIES[target.remat])
+        # To start the gather of a block's split input a trip early, the GPU compiler would run all that
+        # leads to the block's second gather twice, attention included. A barrier on the input stops that.
+        recomputed = jax.checkpoint(
+            body, prevent_cse=(True, False) if target.sequence_axes else False, policy=_POLICIES[target.remat]
+        )
         return jax.lax.scan(recomputed, x, (arrays, copies))[0]
     # XLA's CPU backend copies a loop's stacked arrays in and out, and runs a loop's body less in parallel.
     return jax.lax.scan(body, x, (arrays, copies), unroll=target.platform == "cpu")[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -21,18 +21,21 @@ from meshwright.sharding import Layout, Weight
 Sizes = AttentionSizes | LossSizes
 
 TOLERANCE = 0.05
-"""For each token's error, beside its own size plus the mean one. Rounding to bf16 gives about 0.01."""
+"""For each token's error, over the mean of its own size and the usual one. Rounding to bf16 gives 0.01."""
 
-# Long enough for several tiles, and for the loss on a CPU to take several chunks.
+_LOSS_TOLERANCE = 0.002
+# On a GPU that is long enough for several tiles.
 _LONGEST = {"cpu": 320, "gpu": 2 * BY_CUDNN.longest_side, "tpu": 2048}
 _TOKENS, _VOCABULARY = 1100, 4099
-# In a long window, one token too many changes too little to be seen.
-_LONGEST_WINDOW = 45
-# XLA's error names the call of cuDNN's front end that failed. These come before anything runs.
-_REFUSAL = re.compile(r"graph_\.(validate|build_|create_execution_plans|check_support)")
+# In a long window, one token too many changes too little to be seen, so a short one is tried too.
+_SHORT_WINDOW = 45
+# The wordings of XLA's errors where cuDNN's front end turns a graph down, before anything runs.
+_REFUSAL = re.compile(
+    r"graph_\.(validate|build_|check_support)|create_execution_plans|cuDNN frontend error \("
+)
 _USUAL = (
     AttentionSizes(4096, 8, 2, 128, "bfloat16", None),
-    AttentionSizes(4096, 4, 4, 64, "bfloat16", _LONGEST_WINDOW),
+    AttentionSizes(4096, 4, 4, 64, "bfloat16", _SHORT_WINDOW),
     AttentionSizes(1024, 4, 2, 64, "float32", None),
     LossSizes(256, "bfloat16"),
 )
@@ -71,7 +74,10 @@ def verify(sizes: Sizes, target: Target, device: jax.Device) -> Verdict:
             return _verify_loss(sizes, target)
         kernel, _ = choose(target, sizes)
         try:
-            return _verify_attention(kernel.name, sizes, target, min(sizes.length, _LONGEST[device.platform]))
+            for trial in _trials(sizes, _LONGEST[device.platform]):
+                if not (verdict := _verify_attention(kernel.name, trial, target)).ok:
+                    break
+            return verdict
         except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
             is_refusal = isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))
             if is_refusal and kernel.name.startswith("cudnn"):
@@ -79,15 +85,23 @@ def verify(sizes: Sizes, target: Target, device: jax.Device) -> Verdict:
             raise
 
 
+def _trials(sizes: AttentionSizes, longest: int) -> Iterator[AttentionSizes]:
+    """The job's own heads and type, on rows that the plain formula has room for."""
+    window = sizes.window and min(sizes.window, longest)
+    yield dataclasses.replace(sizes, length=min(sizes.length, max(longest, 2 * (window or 0))), window=window)
+    if window and window > _SHORT_WINDOW:
+        yield dataclasses.replace(sizes, length=min(sizes.length, longest), window=_SHORT_WINDOW)
+
+
 def _one_device() -> Layout:
     return Layout.of(AbstractMesh((1,), ("fsdp",)))
 
 
-def _verify_attention(name: str, sizes: AttentionSizes, target: Target, length: int) -> Verdict:
-    random, window = np.random.default_rng(0), sizes.window and min(sizes.window, _LONGEST_WINDOW)
+def _verify_attention(name: str, sizes: AttentionSizes, target: Target) -> Verdict:
+    random, length, window = np.random.default_rng(0), sizes.length, sizes.window
     # One row has a few long documents. The other has many short ones, down to one token, and padding.
     places = np.arange(length)
-    few = np.digitize(places, [1, length // 7, length - length // 5]) + 1
+    few = np.digitize(places, [1, length // 15, length - length // 11]) + 1
     many = np.where(
         places < length - length // 9, np.cumsum(random.random(length) < 0.05 + (places < 20)) + 1, 0
     )
@@ -130,7 +144,7 @@ def _plain_attention(
 def _verify_loss(sizes: LossSizes, target: Target) -> Verdict:
     random, dtype = np.random.default_rng(0), jnp.dtype(sizes.dtype)
     x = random.standard_normal((1, _TOKENS, sizes.width), np.float32).astype(dtype)
-    table = (random.standard_normal((1, _VOCABULARY, sizes.width), np.float32) / sizes.width**0.5).astype(
+    table = (random.standard_normal((1, _VOCABULARY, sizes.width), np.float32) * 3 / sizes.width**0.5).astype(
         dtype
     )
     targets = random.integers(_VOCABULARY, size=(1, _TOKENS), dtype=np.int32)
@@ -150,6 +164,7 @@ def _verify_loss(sizes: LossSizes, target: Target) -> Verdict:
         {"inputs": x, "table": table},
         [targets, random.random((1, _TOKENS), np.float32)],
         np.ones((1, 1), np.float32),
+        _LOSS_TOLERANCE,
     )
 
 
@@ -161,6 +176,7 @@ def _compare(
     inputs: dict[str, np.ndarray],
     others: Sequence[np.ndarray],
     cotangent: np.ndarray,
+    result_tolerance: float = TOLERANCE,
 ) -> Verdict:
     """The functions take the `inputs`, whose gradients are compared, and then the `others`."""
 
@@ -175,13 +191,14 @@ def _compare(
         actual = with_gradients(kernel, list(inputs.values()))
     with jax.default_matmul_precision("highest"):
         expected = with_gradients(plain, [array.astype(np.float32) for array in inputs.values()])
-    errors = list(map(_worst_error, actual, expected))
-    what = ["the result", *(f"the gradient of the {each}" for each in inputs)][int(np.argmax(errors))]
-    detail = f"The largest error is {max(errors):.2g}, in {what}. The limit is {TOLERANCE}."
-    return Verdict(name, max(errors) <= TOLERANCE, detail)
+    errors, limits = list(map(_worst_error, actual, expected)), [result_tolerance, *[TOLERANCE] * len(inputs)]
+    worst = int(np.argmax(np.divide(errors, limits)))
+    what = ["the result", *(f"the gradient of the {each}" for each in inputs)][worst]
+    detail = f"The worst error is {errors[worst]:.2g}, in {what}, where the limit is {limits[worst]}."
+    return Verdict(name, errors[worst] <= limits[worst], detail)
 
 
 def _worst_error(actual: np.ndarray, expected: np.ndarray) -> float:
     """Token by token, so that a fault at one document's edge is not lost in a mean."""
     error, size = (np.linalg.norm(x.reshape(*x.shape[:2], -1), axis=2) for x in (actual - expected, expected))
-    return float(np.nan_to_num(error / (size + size.mean() + 1e-3), nan=np.inf, posinf=np.inf).max())
+    return float(np.nan_to_num(2 * error / (size + size.mean() + 1e-3), nan=np.inf, posinf=np.inf).max())

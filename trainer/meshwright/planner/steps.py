@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from jax.sharding import PartitionSpec
@@ -22,9 +23,11 @@ AXES = ("data", "fsdp", "tensor")
 # The first weights of a pass, and the last gradients, have nothing to hide behind.
 _NEVER_HIDDEN = 0.1
 # The compiler packs its buffers with gaps between them.
-_GAPS = 0.03
-# To hide collectives, the GPU compiler keeps this many layers' whole gradients under way in the backward pass.
+_GAPS, _GPU_GAPS = 0.03, 0.07
+# To hide collectives, the GPU compiler keeps this many layers' whole gradients under way.
 _GRADIENTS_UNDER_WAY = 1.5
+# It also puts off products to run beside collectives, and so holds this many more joined sequences.
+_STREAMS_UNDER_WAY = 5
 # Through a whole step, published runs on H100s reach this share of the rate of a lone large kernel.
 _GPU_SUSTAINED = 0.73
 
@@ -88,6 +91,7 @@ class StepCosts:
         self._costs = Costs(self._space, machine, roles.new_state, deferred)
         self._follower = Follower(self._space, roles.batch)
         self._early_casts = early_casts(graph) if machine.chip.platform == "tpu" else []
+        self._gaps = _GPU_GAPS if machine.chip.platform == "gpu" else _GAPS
         self._by_batch = _depends_on(graph, roles.batch)
         uses = self._space.use_op[self._follower.has_rows[self._space.use_value]]
         self._update = 1 + int(uses.max(initial=-1))
@@ -97,7 +101,7 @@ class StepCosts:
         self._is_gradient = is_sum & np.array([value.shape in shapes for value in graph.values])
         self._is_narrow_sum = is_sum & np.array([str(value.dtype) == "bfloat16" for value in graph.values])
         self._vocabulary = {
-            number: graph.uses[op.operands[1]].labels[0]
+            number: cast(int, graph.uses[op.operands[1]].labels[0])
             for number, op in enumerate(graph.ops)
             if op.name == LOSS
         }
@@ -149,13 +153,16 @@ class StepCosts:
         hidden = np.minimum(hideable * (1 - _NEVER_HIDDEN), compute).sum()
         sizes = costs.lifetimes.sizes(in_turn, moves.copy_bytes * share)
         sizes[: len(widening)] *= widening
+        stream = max((sizes[x] / self.graph.values[x].shape[0] for x in self._carries), default=0)
         # One that `tensor` has split already is smaller.
         sizes[[x for x in self._like_carries if sizes[x] in sizes[self._carries]]] /= variant.sequence_shards
         carried_bytes = round(sizes[self._carries].sum())
         sizes[self._carries] *= not variant.is_offloaded
         is_under_way = self._is_sum[space.use_value[space.edges]] & (machine.chip.platform == "gpu")
         under_way = np.bincount(scopes, moves.copy_bytes * share * is_under_way, len(compute))
-        memory, unsplit_bytes = self._memory(sizes, at_once, microbatches, _GRADIENTS_UNDER_WAY * under_way)
+        streams = _STREAMS_UNDER_WAY * stream if variant.sequence_shards > 1 else 0
+        in_loops = _GRADIENTS_UNDER_WAY * under_way + streams
+        memory, unsplit_bytes = self._memory(sizes, at_once, microbatches, in_loops)
         return StepEstimate(
             memory=memory,
             unsplit_bytes=unsplit_bytes,
@@ -176,8 +183,8 @@ class StepCosts:
         profile = lifetimes.profile(sizes)
         sums = stored[list(roles.trained)].sum() * (microbatches > 1)
         profile[: self._update] += sums
-        for cast in self._early_casts:
-            profile[cast.start : cast.end] += cast.share * stored[cast.stack]
+        for early in self._early_casts:
+            profile[early.start : early.end] += early.share * stored[early.stack]
         for scope, size in zip(self.graph.scopes[1:], in_loops[1:], strict=True):
             profile[scope.start : scope.end] += size
         moment = int(profile.argmax())
@@ -188,7 +195,7 @@ class StepCosts:
             "gradients": held[self._is_gradient].sum() + sums * (moment < self._update),
             "activations": held[self._by_batch & ~self._is_gradient].sum(),
         }
-        gaps = _GAPS * (profile[moment] - memory["parameters"] - memory["optimizer"])
+        gaps = self._gaps * (profile[moment] - memory["parameters"] - memory["optimizer"])
         memory["temporaries"] = profile[moment] + gaps - sum(memory.values())
         unsplit = held[self._by_batch & ~self._is_gradient & ~self._follower.has_rows].sum()
         return {kind: round(size) for kind, size in memory.items()}, round(unsplit)

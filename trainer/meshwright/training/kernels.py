@@ -3,11 +3,15 @@
 import contextlib
 import hashlib
 import os
+import socket
+from pathlib import Path
 
 import jax
+import jaxlib
 import numpy as np
 from jax.experimental import multihost_utils
 
+from meshwright.hardware.local import read_system_file
 from meshwright.ops.attention import cudnn
 from meshwright.ops.attention.kernels import AttentionSizes, choose
 from meshwright.ops.loss import LossSizes
@@ -29,6 +33,8 @@ def kernel_uses(program: Program) -> list[Sizes]:
     if not (model and data):
         with noting_uses() as uses:
             program.trace_step()
+            if program.task.eval_loss and (program.task.eval_batch or data):
+                program.trace_evaluation(program.spec.training.batch_size)
         return uses
     dtype, length = np.dtype(program.target(program.layout).dtype).name, data.sequence_length
     window = model.sliding_window if model.sliding_window and model.sliding_window < length else None
@@ -47,6 +53,8 @@ def attention_kernel(program: Program, uses: list[Sizes]) -> tuple[str | None, l
         for kernel, why in chosen.items()
         if why
     ]
+    if chosen and target.platform == "gpu" and not program.compute_capability:
+        notes.append("This GPU's generation is not known, so it is planned with Hopper's attention kernel.")
     if target.platform == "gpu" and target.compute_capability < 8 and training.precision == "bf16":
         notes.append("This GPU has no bf16 instructions, so its products are no faster than in f32.")
     elif target.platform != "cpu" and training.precision == "f32":
@@ -63,19 +71,19 @@ def describe_kernels(program: Program, uses: list[Sizes]) -> str | None:
 def prove_kernels(program: Program, uses: list[Sizes]) -> None:
     """Every host calls it. Where cuDNN refuses on any of them, all go on to the next kernel."""
     device = program.mesh.local_devices[0]
-    for sizes in uses:
-        while True:
-            is_refused = False
-            try:
-                _prove(program, sizes, device)
-            except KernelRefusedError:
-                is_refused = True
-            if not multihost_utils.process_allgather(np.array(is_refused)).any():
-                break
+    pending = list(uses)
+    while pending:
+        sizes, is_refused = pending.pop(0), False
+        try:
+            _prove(program, sizes, device)
+        except KernelRefusedError:
+            is_refused = True
+        if multihost_utils.process_allgather(np.array(is_refused)).any():
             assert isinstance(sizes, AttentionSizes)
             kernel, _ = choose(program.target(program.layout), sizes)
             program.refused_kernels |= {(kernel.name, sizes.width)}
-            jax.clear_caches()  # A task's own jitted functions were traced with that kernel.
+            pending = list(uses)  # Other sizes with this width get the next kernel too.
+            jax.clear_caches()  # A task's own jitted functions were traced with the refused one.
 
 
 def _prove(program: Program, sizes: Sizes, device: jax.Device) -> None:
@@ -83,10 +91,17 @@ def _prove(program: Program, sizes: Sizes, device: jax.Device) -> None:
     made_from = (
         sizes,
         (target.platform, target.compute_capability, target.exact, sorted(target.refused)),
-        device.device_kind,
+        # Hosts may share a home, and one chip's pass must not excuse another.
+        (
+            socket.gethostname(),
+            device.local_hardware_id,
+            os.environ.get("CUDA_VISIBLE_DEVICES"),
+            device.device_kind,
+        ),
+        read_system_file(Path("/proc/driver/nvidia/version")),
         device.client.platform_version,
         cudnn.version() if device.platform == "gpu" else None,
-        jax.__version__,
+        (jax.__version__, jaxlib.__version__),
         [os.environ.get(name) for name in FLAG_VARIABLES],
         OWN_SOURCE,
     )

@@ -29,6 +29,9 @@ from meshwright.training.state import State, StateLayout
 from meshwright.training.step import Outcome, row_keys, sum_over_microbatches, train_step
 from meshwright.training.task import Task
 
+# Its attention takes the most memory, so a plan for an unknown GPU errs high.
+_HOPPER = 9.0
+
 
 class Program:
     """Built from a resolved spec and a mesh, whose devices need not be present. It allocates nothing.
@@ -42,6 +45,10 @@ class Program:
         self.layout = self.states.layout
         self.batch_sharding = self.rows_sharding(spec.training.batch_size)
         self.requests_sharding = NamedSharding(self.mesh, PartitionSpec(mesh.axis_names))
+        self.compute_capability = (
+            compute_capability_of(mesh.devices.flat[0]) or spec.resources.chip.compute_capability
+        )
+        """0 where neither the devices nor the job's chip say."""
         self.refused_kernels: frozenset[tuple[str, int]] = frozenset()
         """As `Target.refused`. It must be set before anything is compiled."""
         self._dtype = jnp.bfloat16 if spec.training.precision == "bf16" else jnp.float32
@@ -150,7 +157,7 @@ class Program:
             vocabulary_axes=("fsdp",) if splits_vocabulary else (),
             sums_in_f32=sums_in_f32,
             stacks_in_bf16=is_bf16_gpu and not sums_in_f32 and not (spec.model and spec.model.lora),
-            compute_capability=compute_capability_of(self.mesh.devices.flat[0]) or chip.compute_capability,
+            compute_capability=self.compute_capability or _HOPPER,
             refused=self.refused_kernels,
         )
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from meshwright.ops.target import active_target
 from meshwright.training.objective import Objective, Result, Sums
 from meshwright.training.state import State
 
@@ -66,6 +67,9 @@ def sum_over_microbatches(objective: Objective, count: int, state: State, inputs
         return layout.constrain(parts, (None, "batch") + (None,) * (x.ndim - 1))
 
     def add(before: Result, part: Any) -> tuple[Result, None]:
+        if active_target().platform == "gpu":
+            # The compiler unrolls this loop once, and would then hold two microbatches' activations at a time.
+            before, part = jax.lax.optimization_barrier((before, part))
         sums, changed = traced(model | before[1], part)
         return (jax.tree.map(jnp.add, before[0], sums), changed), None
 

@@ -10,6 +10,7 @@ from jax.experimental import topologies
 
 from meshwright.hardware import local_chips
 from meshwright.hardware.gpu_targets import target_config, topology_of
+from meshwright.hardware.local import gpu_name
 from meshwright.ops.attention import cudnn
 from meshwright.planner.compiled import count_work
 from meshwright.sharding import make_mesh
@@ -67,7 +68,7 @@ def _open_gpu_compiler(resources: ResourcesSpec) -> list[Any]:
             "--compile: compiling for a GPU needs its compiler. Install Meshwright's cuda extra."
         )
     chip, (here, count) = resources.chip, local_chips()
-    is_at_hand = here.platform == "gpu" and (chip.offered_as == "gpu" or chip.name == here.name)
+    is_at_hand = here.platform == "gpu" and chip.describes(gpu_name())
     if is_at_hand and resources.devices <= count:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         jax.config.update("jax_platforms", "cuda,cpu")

@@ -4,9 +4,10 @@ It imports nothing of ours, so that a benchmark can give a peer the same stand-i
 """
 
 import contextlib
+import functools
 import importlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -36,6 +37,30 @@ class Visible(NamedTuple):
     """`[batch, queries, keys]` of bool."""
 
 
+def _with_vmap_as_rows(call: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX's own rule for `vmap` takes neither packed documents nor a mask that the heads share."""
+
+    @functools.wraps(call)
+    def wrapped(arrays: Sequence[jax.Array], visible: Visible, *more: jax.Array) -> Any:
+        @jax.custom_batching.custom_vmap
+        def mappable(arrays: Sequence[jax.Array], places: Sequence[Any], *more: jax.Array) -> Any:
+            return call(arrays, Visible(visible.is_causal, visible.window, *places), *more)
+
+        @mappable.def_vmap
+        def as_rows(size: int, are_mapped: Any, *operands: Any) -> Any:
+            def fold(is_mapped: bool, array: jax.Array) -> jax.Array:
+                return jax.lax.collapse(array if is_mapped else jax.lax.broadcast(array, [size]), 0, 2)
+
+            results = mappable(*jax.tree.map(fold, tuple(are_mapped), operands))
+            unfolded = jax.tree.map(lambda array: array.reshape(size, -1, *array.shape[1:]), results)
+            return unfolded, jax.tree.map(lambda _: True, results)
+
+        return mappable(list(arrays), list(visible[2:]), *more)
+
+    return wrapped
+
+
+@_with_vmap_as_rows
 def forward(arrays: Sequence[jax.Array], visible: Visible) -> tuple[jax.Array, jax.Array]:
     """From the query, key and value to their mix, and the log of each softmax's sum.
 
@@ -54,6 +79,7 @@ def forward(arrays: Sequence[jax.Array], visible: Visible) -> tuple[jax.Array, j
     )
 
 
+@_with_vmap_as_rows
 def backward(
     arrays: Sequence[jax.Array], visible: Visible, mixed: jax.Array, log_sums: jax.Array, cotangent: jax.Array
 ) -> list[jax.Array]:

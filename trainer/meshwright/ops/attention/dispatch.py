@@ -24,6 +24,9 @@ def attend(
     of equal ids.
     """
     target, (_, length, all_heads, width) = active_target(), query.shape
+    segment_ids = jnp.broadcast_to(segment_ids, query.shape[:2]) if len(segment_ids) == 1 else segment_ids
+    if target.platform == "gpu":  # Rotary positions often leave the queries and keys in f32.
+        query, key = query.astype(value.dtype), key.astype(value.dtype)
     window = window if window and window < length else None
     sizes = AttentionSizes(length, all_heads, key.shape[2], width, query.dtype.name, window)
     layout, (chosen, _) = target.layout, choose(target, sizes)

@@ -78,6 +78,8 @@ def _packed_objection(capability: float, sizes: AttentionSizes) -> str | None:
         return reason
     if capability < 9:
         return "cuDNN's packed layout needs Hopper or a later GPU"
+    if sizes.length * sizes.width * sizes.heads // sizes.kv_heads >= packed.MOST_ELEMENTS:
+        return "the rows are too long for the offsets of cuDNN's packed layout"
     return "cuDNN's packed layout needs rows of two tokens or more" if sizes.length < 2 else None
 
 

@@ -22,6 +22,8 @@ from meshwright.ops.names import ATTENDED
 from meshwright.planner.compiled import SHARED_WORK
 
 MOST_SLOTS = 8
+MOST_ELEMENTS = 2**31
+"""Offsets count elements in 32 bits, so larger queries are split by rows, and then by KV heads."""
 
 _FEWEST_SLOTS = 2
 _MOST_WORKSPACE_BYTES = 4.1 * 2**30
@@ -42,6 +44,13 @@ def attend(
     slots: int | None = None,
 ) -> jax.Array:
     rows, length, heads, width = query.shape
+    if query.size >= MOST_ELEMENTS:
+        axis, count = (0, rows) if rows > 1 else (2, key.shape[2])
+        halves = (jnp.split(x, [x.shape[axis] // count * (count // 2)], axis) for x in (query, key, value))
+        ids = jnp.split(segment_ids, [rows // 2]) if rows > 1 else [segment_ids] * 2
+        return jnp.concatenate(
+            [attend(q, k, v, own, window, slots) for q, k, v, own in zip(*halves, ids, strict=True)], axis
+        )
     slots = slots or slots_for(rows * length, heads, width, heads != key.shape[2])
     return _attend(slots, window, (query, key, value), _number_documents(segment_ids, slots))
 

@@ -17,7 +17,7 @@ from meshwright.training.task import Task
 DOUBT = 0.1
 """Within this share of the limit, on either side, only the compiler can tell whether a job fits."""
 
-GPU_RANGE = (0.8, 1.3)
+GPU_RANGE = (0.75, 1.3)
 """Published runs on H100s take between these multiples of the estimate. docs/benchmarks.md has them."""
 
 _MOST_ALTERNATIVES = 4
