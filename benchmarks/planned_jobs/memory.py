@@ -44,7 +44,7 @@ TPU_JOBS = {
 
 _LORA = {"model": {"preset": "llama3.1-8b", "lora": {"rank": 16}}}
 GPU_JOBS = {
-    # Chosen before the memory model was fitted, and compiled after. Never tune the model on these.
+    # First compiled after the memory model was fixed. Never tune the model on these.
     "held-out": [
         job("1B", "h100 4", 8, 8192, (1, 2, 2), "none", 2),
         job("1B", "b200 1", 1, 16384, (1, 1, 1), "attention", 1),
@@ -53,6 +53,8 @@ GPU_JOBS = {
         job("8B", "a100-80gb 8", 16, 4096, (1, 8, 1), "full", 2),
         job("70B", "h100 32", 16, 8192, (1, 16, 2), "offload", 1),
         job("70B", "b200 16", 16, 4096, (1, 16, 1), "attention", 1),
+        job("8B", "h100 8", 16, 8192, (1, 8, 1), "none", 2),
+        job("70B", "h100 16", 16, 4096, (1, 16, 1), "full", 1),
     ],
     "calibration": [
         job("1B", "h100 1", 4, 4096, (1, 1, 1), "none", 4),

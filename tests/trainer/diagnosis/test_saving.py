@@ -38,8 +38,11 @@ def test_the_planner_counts_on_the_rates_that_were_measured(file):
 
 
 def test_a_gpu_that_the_table_lacks_gets_its_kind_and_memory(file):
-    save_chip("l40s", measured_chip(healthy(1, 1, "NVIDIA L40S")))
+    figures = healthy(1, 1, "NVIDIA L40S")
+    chips = tuple(dataclasses.replace(chip, compute_capability=8.9) for chip in figures.chips)
+    save_chip("l40s", measured_chip(dataclasses.replace(figures, chips=chips)))
     chip = find_chip("l40s")
+    assert chip.compute_capability == 8.9
     assert (chip.describes("NVIDIA L40S"), chip.describes("NVIDIA L4"), chip.memory_bytes) == (
         True,
         False,

@@ -68,7 +68,7 @@ def sum_over_microbatches(objective: Objective, count: int, state: State, inputs
 
     def add(before: Result, part: Any) -> tuple[Result, None]:
         if active_target().platform == "gpu":
-            # The compiler unrolls this loop once, and would then hold two microbatches' activations at a time.
+            # The compiler unrolls this loop once, and would hold two microbatches' activations at a time.
             before, part = jax.lax.optimization_barrier((before, part))
         sums, changed = traced(model | before[1], part)
         return (jax.tree.map(jnp.add, before[0], sums), changed), None
