@@ -1,5 +1,6 @@
 """Families, LoRA, dropout, masks and optimizers do not depend on how a step is laid out."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from meshwright.data import Batch, open_splits
 from meshwright.events import Step
 from meshwright.hub.tensors import tensors_of
-from meshwright.ops.attention import dispatch, splash, xla
+from meshwright.ops.attention import dispatch, kernels, splash, xla
 from meshwright.training.loading import load_task
 from meshwright.training.planning.plan import plan_job
 from tests.trainer.hub.folders import SIZE, chats, write_lines, write_tokenizer
@@ -86,7 +87,8 @@ def test_lora_has_optimizer_state_for_its_targets_alone():
     [xla.attend, pytest.param(functools.partial(splash.attend, interpret=True), marks=pytest.mark.slow)],
 )
 def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one(kernel, monkeypatch):
-    assert_packing_changes_nothing(lambda: monkeypatch.setattr(dispatch, "_choose", lambda *_: kernel))
+    chosen = dataclasses.replace(kernels.XLA, attend=kernel)
+    assert_packing_changes_nothing(lambda: monkeypatch.setattr(dispatch, "choose", lambda *_: (chosen, None)))
 
 
 def assert_packing_changes_nothing(choose_kernel, packed_loss=None, tolerance=1e-5):

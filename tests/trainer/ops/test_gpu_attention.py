@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from jax.sharding import AbstractMesh
 
 import meshwright as mw
-from meshwright.ops import Target, loss
+from meshwright.ops import Target
 from meshwright.ops.attention import cudnn, kernels, packed, tiled, xla
 from meshwright.ops.attention.kernels import AttentionSizes, choose
-from meshwright.ops.loss import LossSizes
+from meshwright.ops.loss import LossSizes, chunks
 from meshwright.ops.verification import verify
 from meshwright.sharding import Layout, make_mesh
 from tests.trainer.ops.attention_by_hand import assert_attends, by_hand, row_of
@@ -46,12 +46,12 @@ rows = st.tuples(documents, st.sampled_from([0, 0, 1, 30, 1000]))
     [
         ("packed", 160, 2, None),
         ("packed", 160, 4, 7),
-        ("packed", 131, 1, 50),
-        ("packed in two slots", 160, 2, 90),
-        ("cudnn tiles", 160, 2, None),
+        pytest.param("packed", 131, 1, 50, marks=pytest.mark.slow),
+        pytest.param("packed in two slots", 160, 2, 90, marks=pytest.mark.slow),
+        pytest.param("cudnn tiles", 160, 2, None, marks=pytest.mark.slow),
         ("cudnn tiles", 131, 4, 70),
         ("xla tiles", 160, 1, None),
-        ("xla tiles", 131, 2, 1),
+        pytest.param("xla tiles", 131, 2, 1, marks=pytest.mark.slow),
     ],
 )
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
@@ -124,6 +124,7 @@ def test_memory_is_linear_in_the_length(capability):
 
 
 @needs_packed_offsets
+@pytest.mark.slow
 def test_parallelize_splits_the_packed_kernel_and_its_gradient():
     random = np.random.default_rng(0)
     query, key, value = (random.normal(size=(4, 64, heads, 8)).astype(jnp.bfloat16) for heads in (4, 2, 2))
@@ -157,9 +158,9 @@ def test_the_check_passes_a_right_kernel_and_no_wrong_one(fault):
 
 
 def test_the_check_fails_a_loss_that_is_one_percent_off(monkeypatch):
-    right, sizes = loss._chunk_loss, LossSizes(16, "bfloat16")
+    right, sizes = chunks._chunk_loss, LossSizes(16, "bfloat16")
     assert verify(sizes, gpu(9.0), jax.devices()[0]).ok
-    monkeypatch.setattr(loss, "_chunk_loss", lambda *given: (1.01 * right(*given)[0], right(*given)[1]))
+    monkeypatch.setattr(chunks, "_chunk_loss", lambda *given: (1.01 * right(*given)[0], right(*given)[1]))
     assert "in the result" in (verdict := verify(sizes, gpu(9.0), jax.devices()[0])).detail
     assert not verdict.ok
 
@@ -179,6 +180,7 @@ def test_a_task_may_map_over_rows_and_give_wider_queries_and_one_row_of_ids(capa
 
 
 @needs_packed_offsets
+@pytest.mark.slow
 def test_queries_too_large_for_32_bit_offsets_go_in_parts(monkeypatch):
     sizes, forward = [], cudnn.forward
     monkeypatch.setattr(packed, "MOST_ELEMENTS", 32 * 4 * 8)

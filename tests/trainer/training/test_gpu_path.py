@@ -74,12 +74,13 @@ def test_bf16_through_cudnn_follows_the_cpu(on_cpu, mode, remat, chip, mesh):
         pytest.param("manual", {"data": 2, "fsdp": 2, "tensor": 2}, 258, marks=pytest.mark.slow),
     ],
 )
-def test_the_loss_split_by_vocabulary_follows_one_device(mode, mesh, vocab_size):
+def test_the_loss_split_by_vocabulary_follows_one_device(one_device, mode, mesh, vocab_size):
     model = {"model.vocab_size": vocab_size}
     program = program_for(tiny_job(model | H100 | {"parallelism.mode": mode}, **mesh))
 
     assert program.target(program.layout).vocabulary_axes == ("fsdp",)
-    assert_same_trajectory(trajectory(program), trajectory(program_for(tiny_job(model))))
+    expected = one_device if vocab_size == 257 else trajectory(program_for(tiny_job(model)))
+    assert_same_trajectory(trajectory(program), expected)
 
 
 @needs_packed_offsets

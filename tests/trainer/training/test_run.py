@@ -152,7 +152,7 @@ def test_mfu_is_the_models_flops_over_the_chips_peak():
     overrides = {"model": {"preset": "llama3.1-8b"}, "data.sequence_length": 8192, "training.batch_size": 16}
     meter = Meter(tiny_job({**overrides, "resources": {"accelerator": "v6e", "topology": "4x4"}}, fsdp=16))
     for seconds in (0.5, 1.5):
-        meter.count(step := FinishedStep(1, Outcome(1.0, 1.0, 1.0, None, 0, {}), seconds))
+        meter.count(step := FinishedStep(1, Outcome(1.0, 1.0, 1.0, None, 0, {}, attended=4096.5), seconds))
 
     row = meter.row(step, {})
 

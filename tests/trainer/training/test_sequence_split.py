@@ -1,5 +1,7 @@
 """On GPUs, `tensor` also splits the residual stream along the sequence. Here CPU devices run that program."""
 
+import functools
+
 import pytest
 
 from tests.trainer.jobs import assert_same_gradients, every_mode, program_for, tiny_job, trajectory
@@ -13,18 +15,29 @@ def job(overrides, **mesh):
     return tiny_job({"data.sequence_length": 24, "training.steps": 3, **overrides}, **mesh)
 
 
-@every_mode
+MODELS = {
+    "gpt2": GPT2,
+    "llama": {"training.remat": "attention"},
+    "offload": {"training.remat": "offload"},
+    "lora": LORA,
+}
+
+
+@functools.cache
+def on_one_device(name):
+    return trajectory(program_for(job(MODELS[name] | {"training.remat": "none"})))
+
+
 @pytest.mark.parametrize(
-    "model",
+    ("name", "mode"),
     [
-        pytest.param(GPT2, id="gpt2"),
-        pytest.param({"training.remat": "attention"}, id="llama", marks=pytest.mark.slow),
-        pytest.param({"training.remat": "offload"}, id="offload", marks=pytest.mark.slow),
-        pytest.param(LORA, id="lora", marks=pytest.mark.slow),
+        pytest.param(name, mode, marks=[] if (name, mode) == ("gpt2", "manual") else pytest.mark.slow)
+        for name in MODELS
+        for mode in ("auto", "explicit", "manual")
     ],
 )
-def test_it_follows_one_device(model, mode):
-    expected = trajectory(program_for(job(model | {"training.remat": "none"})))
+def test_it_follows_one_device(name, mode):
+    model, expected = MODELS[name], on_one_device(name)
     on_gpus = model | {"resources.accelerator": "h100", "parallelism.mode": mode}
     actual = trajectory(program_for(job(on_gpus, fsdp=2, tensor=2)))
 

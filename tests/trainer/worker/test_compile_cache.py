@@ -57,7 +57,7 @@ def test_a_program_is_found_again_by_the_same_job_under_another_name_and_by_no_o
         return int(precompiled.precompiled("step", parse_job(tiny_document(settings)), mesh, build)())
 
     assert [run(1, {}), run(2, {"name": "other"}), run(3, {"training.seed": 9})] == [1, 1, 3]
-    monkeypatch.setattr(precompiled, "_OWN_SOURCE", "upgraded")
+    monkeypatch.setattr(precompiled, "OWN_SOURCE", "upgraded")
     assert run(4, {}) == 4
 
 

@@ -71,10 +71,8 @@ def _widened_forward(x: jax.Array, wide: jax.Array, *settings: Any) -> tuple[jax
 def _widened_backward(inputs: int, out_sharding: Any, saved: Any, cotangent: jax.Array) -> Any:
     x, weight = saved
     (by_x,) = jax.vjp(lambda x: jnp.tensordot(x, weight, inputs, out_sharding=out_sharding), x)[1](cotangent)
-    rows, spec = (
-        list(range(x.ndim - inputs)),
-        None if out_sharding is None else jax.typeof(weight).sharding.spec,
-    )
+    rows = list(range(x.ndim - inputs))
+    spec = None if out_sharding is None else jax.typeof(weight).sharding.spec
     return by_x, jnp.tensordot(
         x, cotangent, (rows, rows), preferred_element_type=jnp.float32, out_sharding=spec
     )

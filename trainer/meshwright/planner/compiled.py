@@ -110,12 +110,9 @@ class _Walk:
         body, test = (self.computation(c, [state]) for c in self._module.called(loop, "body", "condition"))
         if (trips := self._scalars.trip_count(loop, start)) is None:
             once = _total([body, test])
-            matters = dataclasses.replace(once, moved_bytes=0) != Work()
-            return (
-                _total([once, Work(unknown_loops=(loop.name,), may_send_more=once.collective_bytes > 0)])
-                if matters
-                else once
-            )
+            if dataclasses.replace(once, moved_bytes=0) == Work():
+                return once
+            return _total([once, Work(unknown_loops=(loop.name,), may_send_more=once.collective_bytes > 0)])
         return _total([_times(body, trips), _times(test, trips + 1)])
 
     def _collective(self, instruction: Instruction, within: Computation) -> Work:

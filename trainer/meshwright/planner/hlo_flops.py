@@ -38,16 +38,11 @@ def _kernel(call: Instruction, operands: list[Shape]) -> float | None:
         return _dot(operands[0], call.shapes[0], contracted[1])
     if "__cudnn$fmha" in target:
         # JAX passes `[batch, sequence, heads, width]`. A packed row counts as one document.
-        length, window = (
-            operands[1].sizes[1],
-            re.search(r'"sliding_window_length": ?([1-9]\d*)', call.attributes),
-        )
+        length = operands[1].sizes[1]
+        window = re.search(r'"sliding_window_length": ?([1-9]\d*)', call.attributes)
         reach = min(int(window[1]), length) if window else length
-        product = (
-            2.0
-            * operands[0].elements
-            * (reach - reach**2 / length / 2 if "CAUSAL" in call.attributes else length)
-        )
+        keys = reach - reach**2 / length / 2 if "CAUSAL" in call.attributes else length
+        product = 2.0 * operands[0].elements * keys
         return product * (5 if target.endswith("Backward") else 2)
     if target.startswith("__cudnn$conv"):
         # The window is that of the forward convolution, whichever of its three arrays is computed.

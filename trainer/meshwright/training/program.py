@@ -143,10 +143,8 @@ class Program:
     def target(self, layout: Layout) -> Target:
         spec, training, chip = self.spec, self.spec.training, self.spec.resources.chip
         splits_vocabulary = layout.splits_batch and vocabulary_shards(spec, spec.mesh, spec.microbatches) > 1
-        is_bf16_gpu, sums_in_f32 = (
-            (chip.platform, training.precision) == ("gpu", "bf16"),
-            sums_gradients_in_f32(spec, spec.mesh),
-        )
+        is_bf16_gpu = chip.platform == "gpu" and training.precision == "bf16"
+        sums_in_f32 = sums_gradients_in_f32(spec, spec.mesh)
         return Target(
             layout,
             chip.platform,
