@@ -75,6 +75,7 @@ def end_of_a_rank_whose_peer_is_killed(tmp_path):
     return event
 
 
+@pytest.mark.slow
 def test_a_rank_whose_peer_is_killed_does_not_blame_the_users_code(tmp_path):
     # The survivor may be ended by a signal before it can report, which blames nobody and shows nothing.
     for number in range(5):

@@ -77,7 +77,7 @@ def test_data_sums_each_gradient_once_and_moves_nothing_else(mode, precision):
 
 
 @every_mode
-@pytest.mark.parametrize("precision", ["f32", "bf16"])
+@pytest.mark.parametrize("precision", ["f32", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_fsdp_gathers_each_matrix_a_layer_at_a_time_and_never_the_activations(mode, precision):
     spec = tiny_job({"parallelism.mode": mode, "training.precision": precision}, fsdp=4)
     found = collectives(compiled_step(spec))

@@ -75,7 +75,8 @@ def test_every_layout_follows_one_device(one_device, mesh, overrides, mode):
     assert_same_trajectory(trajectory(program_for(tiny_job(overrides, **mesh))), one_device)
 
 
-@pytest.mark.parametrize("remat", ["projections", pytest.param("attention", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("remat", ["projections", "attention"])
 def test_keeping_named_results_follows_one_device(one_device, remat):
     assert_same_trajectory(trajectory(program_for(tiny_job({"training.remat": remat}, fsdp=2))), one_device)
 

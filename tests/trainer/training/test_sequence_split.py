@@ -28,14 +28,9 @@ def on_one_device(name):
     return trajectory(program_for(job(MODELS[name] | {"training.remat": "none"})))
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [
-        pytest.param(name, mode, marks=[] if (name, mode) == ("gpt2", "manual") else pytest.mark.slow)
-        for name in MODELS
-        for mode in ("auto", "explicit", "manual")
-    ],
-)
+@pytest.mark.slow
+@every_mode
+@pytest.mark.parametrize("name", MODELS)
 def test_it_follows_one_device(name, mode):
     model, expected = MODELS[name], on_one_device(name)
     on_gpus = model | {"resources.accelerator": "h100", "parallelism.mode": mode}
