@@ -18,7 +18,6 @@ JOBS = {
     "slice": {"accelerator": "v5e", "topology": "2x4"},
     "tpu": {"accelerator": "v5e", "topology": "2x4", "slices": 2},
 }
-HOSTS = (f"127.0.0.{number}" for number in range(2, 255))
 # The kernel does not see what a forked worker adds to its environment. So one that is given chips writes
 # that down with its assignment as it takes its pipe of events, and waits, since the chips do not exist.
 SITECUSTOMIZE = """
@@ -35,10 +34,10 @@ sys.addaudithook(note)
 """
 
 
-def start_node(address, home, *flags, **variables):
+def start_node(address, host, home, *flags, **variables):
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # The embedded head turns several nodes off.
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
-    variables["NODE"] = next(HOSTS)  # Its workers inherit this, which shows where they really run.
+    variables["NODE"] = host  # Its workers inherit this, which shows where they really run.
     flags += (f"--node-ip-address={variables['NODE']}",)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}"]
     command += ["--num-cpus=0", "--object-store-memory=90000000", "--disable-usage-stats", *flags]
@@ -75,8 +74,18 @@ def main(home):
 
     def add_node(*flags, **variables):
         # One at a time: nodes that start together on one machine choose the same socket names.
-        nodes.append(start_node(address, home, *flags, **variables))
-        wait_for(lambda: len(serve.client.cluster().nodes) == len(nodes) + 1, seconds=60)
+        host = f"127.0.0.{len(serve.client.cluster().nodes) + 1}"
+
+        def has_joined():
+            return host in [node.host for node in serve.client.cluster().nodes]
+
+        for _ in range(3):  # On a busy machine Ray may give up a start, after 30 s.
+            nodes.append(start_node(address, host, home, *flags, **variables))
+            wait_for(lambda: has_joined() or nodes[-1].poll() is not None, seconds=120)
+            if has_joined():
+                return
+            nodes.pop()
+        raise AssertionError(f"The node at {host} did not start.")
 
     with (
         contextlib.closing(EmbeddedRay(1, accelerators=False)) as ray,
