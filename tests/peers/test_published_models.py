@@ -18,7 +18,7 @@ from tests.peers.test_training import both_ways
 from tests.service.command_line import meshwright, objects
 from tests.trainer.data.corpora import opened as opened_data
 from tests.trainer.data.corpora import pieces
-from tests.trainer.hub.folders import CHAT, write_lines
+from tests.trainer.hub.folders import CHAT, CHATML, write_lines
 from tests.trainer.models.test_export import opened
 
 pytestmark = [pytest.mark.peers, pytest.mark.xdist_group("published"), pytest.mark.timeout(1200)]
@@ -51,6 +51,25 @@ def test_logits_and_greedy_samples_match_and_an_export_has_each_tensor_to_the_bi
     np.testing.assert_equal(*((tokenizer(TEXTS).input_ids, tokenizer.eos_token_id) for tokenizer in loaded))
 
 
+def test_a_chat_has_the_tokens_that_a_published_tokenizer_gives_it(tmp_path):
+    template = CHATML.replace("<|end|>", "<|endoftext|>").replace("<|start|>", "")
+    path = write_lines(tmp_path / "a.jsonl", [{"messages": CHAT}])
+
+    ((tokens, weights),) = pieces(
+        opened_data(path, tokenizer=GPT2, chat_template=template, vocab_size=50257).train
+    )
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+    assert (
+        tokens == tokenizer.apply_chat_template(CHAT, chat_template=template, return_dict=True)["input_ids"]
+    )
+    trained = [token for token, weight in zip(tokens, weights, strict=True) if weight]
+    assert tokenizer.decode(trained) == "".join(
+        f"{message['content']}<|endoftext|>" for message in CHAT[1::2]
+    )
+
+
+@pytest.mark.slow
 def test_a_chat_has_the_tokens_of_the_instruct_models_template(tmp_path):
     name, chat = f"{SMOL}-Instruct", [*CHAT, {"role": "user", "content": "In  2024?"}, CHAT[1]]
     path = write_lines(tmp_path / "a.jsonl", [{"messages": chat}])
