@@ -68,7 +68,8 @@ def test_over_many_hosts_the_sequence_split_scatters_and_gradients_travel_as_f32
     stream, matrix = 8192 * 4096 // 2, 4096 * 14336 // 128
     assert {("bf16", stream), ("f32", matrix)} <= scattered
     assert ("bf16", matrix) not in scattered
-    assert count_text(text).by_kind["all-reduce"] < 0.02 * count_text(text).collective_bytes
+    work = count_text(text)
+    assert work.by_kind["all-reduce"] < 0.02 * work.collective_bytes
 
 
 def test_microbatches_and_the_sequence_split_cost_what_the_planner_says(tmp_path):

@@ -58,6 +58,6 @@ def target_config(chip: Chip) -> str | None:
     return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "NVIDIA {gpu.name}"'
 
 
-def topology_of(devices: int, devices_per_host: int | None) -> str:
-    """NVLink domains, hosts in each, and GPUs in each host. A domain is taken to be one host."""
-    return f"{devices // (devices_per_host or devices)}x1x{devices_per_host or devices}"
+def topology_of(hosts: int | None, devices_per_host: int | None) -> str:
+    """Of resolved resources: NVLink domains, hosts in each, and GPUs in each host. A domain is one host."""
+    return f"{hosts}x1x{devices_per_host}"

@@ -78,7 +78,7 @@ def _open_gpu_compiler(resources: ResourcesSpec) -> list[Any]:
             f"--compile: the compiler cannot be told what {chip.name} is, and this machine lacks "
             f"{resources.devices} of them. Set resources.accelerator to a100, a100-80gb, h100, h200 or b200."
         )
-    shape = topology_of(resources.devices, resources.devices_per_host)
+    shape = topology_of(resources.hosts, resources.devices_per_host)
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
 
 
