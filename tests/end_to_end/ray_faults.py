@@ -51,12 +51,37 @@ def frozen_agent(cluster):
     return {"exited": exited, "lost": list(seen.lost), "free": sorted(free)}
 
 
+def node_that_has_just_left(cluster):
+    """Whether the gang is gone while the survey still lists its node, which Ray's head has given up."""
+    from meshwright_service.cluster.link import GangLink
+
+    surveyed, asked = {"ab" * 28}, []
+    spec = {"script": {"entry": "signal:pause"}, "resources": {"accelerator": "cpu"}}
+    gang = Gang("job-2", "train", (Rank(*surveyed, "host", cpus=1),))
+    link = GangLink(
+        "meshwright-test-job-2",
+        gang,
+        Assignment("train", parse_job(spec).document()),
+        b"",
+        lambda node: asked.append(node) or node in surveyed,
+        lambda: None,
+        cluster._spares,
+    )
+    link.open(is_new=True)
+    wait_for(lambda: asked, seconds=30)
+    is_early = link.follow(gang).gone
+    surveyed.clear()
+    wait_for(lambda: link.follow(gang).gone)
+    link.close(release=True)
+    return {"gone_before_its_node": is_early}
+
+
 def main():
     head, seen = EmbeddedRay(3, accelerators=False), {}
     with contextlib.closing(head), connect("test", head.address(), 0, accelerators=False) as cluster:
         from ray._private.worker import global_worker
 
-        seen |= frozen_agent(cluster)
+        seen |= frozen_agent(cluster) | node_that_has_just_left(cluster)
         cluster.ask_for([Wish("cpu", 2, 1)])
         gcs = global_worker.gcs_client
         seen["demand"] = json.loads(wait_for(lambda: gcs.internal_kv_get(b"autoscaler_resource_request")))

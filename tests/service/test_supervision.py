@@ -184,6 +184,14 @@ def test_losing_a_node_costs_no_retry_but_losing_only_an_agent_does(world, node_
     assert (world.state("a"), world.reason("a")[:17]) == (state, "Rank 1 on host-b:")
 
 
+def test_an_attempt_that_was_placed_on_a_lost_node_is_reported_as_its_loss(world):
+    on_nodes(world, "a", "b", "c")
+    world.queue("a")
+    del world.cluster.nodes[1]
+    world.cluster.gangs.clear()
+    assert (world.state("a"), world.store.job("a").recovery.retries) == ("starting host_lost", 0)
+
+
 def test_a_gang_whose_agents_never_answer_ends_all_the_same(world):
     world.run("a").lost[1] = "The node died."
     assert world.state("a") == "running"

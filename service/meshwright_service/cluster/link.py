@@ -178,7 +178,7 @@ class GangLink:
         chip = ResourcesSpec.model_validate(self._assignment.spec["resources"]).chip
         self._group = reservation.reserve(self._name, self.gang, chip.offered_as)
         if self._group is None:
-            self._news.end()
+            # A node has left. The gang ends once the survey says so too, which tells the scheduler why.
             return
         spares = {
             index: spare
