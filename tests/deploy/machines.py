@@ -189,8 +189,10 @@ class Machine:
 
         return wait_for(answer, seconds=240)
 
-    def start(self, command):
-        """Returns the file that gets its output."""
+    def start(self, command, restart=False):
+        """Returns the file that gets its output. With `restart`, it runs again whenever it fails."""
+        if restart:
+            command = ["bash", "-c", 'until "$@"; do sleep 1; done', "_", *command]
         log = self.path(f"var/log/{next(self._numbers)}.log")
         with log.open("w") as file:
             options = {"env": self.environment, "stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}

@@ -8,7 +8,7 @@ import pytest
 
 from tests.deploy.images import container, instructions
 from tests.deploy.machines import Network, need
-from tests.end_to_end.processes import tiny_job
+from tests.end_to_end.processes import one_cluster_at_a_time, tiny_job
 
 pytestmark = pytest.mark.system
 
@@ -56,6 +56,7 @@ def test_only_the_service_has_the_token_and_no_port_leaves_the_machine(checkout)
 
 
 @pytest.mark.processes
+@one_cluster_at_a_time
 def test_the_containers_train_a_job_and_prometheus_scrapes_them(checkout, tmp_path):
     need("prometheus", "curl")
     project = config(checkout / "deploy/compose/compose.yaml")
@@ -66,7 +67,7 @@ def test_the_containers_train_a_job_and_prometheus_scrapes_them(checkout, tmp_pa
             service = services[kind]
             options["mounts"] = mounts(project, service, tmp_path)
             machine = container(network, name or kind, service["image"], service["environment"], **options)
-            machine.start(service["command"])
+            machine.start(service["command"], restart=service["restart"] == "unless-stopped")
             if "healthcheck" in service:
                 machine.until(service["healthcheck"]["test"][1:])
             return machine

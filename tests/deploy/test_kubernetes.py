@@ -14,6 +14,7 @@ from meshwright_service.cluster.resources import demand_of
 from tests.deploy.guide import ROOT, Block
 from tests.deploy.images import container
 from tests.deploy.machines import Network, need
+from tests.end_to_end.processes import one_cluster_at_a_time
 
 pytestmark = pytest.mark.system
 
@@ -109,6 +110,7 @@ def start(network, name, pod, spec, secrets, **options):
 
 
 @pytest.mark.processes
+@one_cluster_at_a_time
 def test_the_pods_make_a_cluster_and_pass_their_probes(secrets, tmp_path):
     need("curl")
     group = groups(".")[0]
@@ -118,8 +120,9 @@ def test_the_pods_make_a_cluster_and_pass_their_probes(secrets, tmp_path):
         head = start(network, "head", pod, ray, secrets)
         shares = ["net", "uts", "ipc", *["pid"] * pod["shareProcessNamespace"]]
         service = start(network, "service", pod, sidecar, secrets, beside=head, shares=shares)
-        service.start(sidecar["command"] + sidecar["args"])
-        head.start(ray_start(group, "--head", "--no-monitor", "--dashboard-host=0.0.0.0"))
+        service.start(sidecar["command"] + sidecar["args"], restart=sidecar["restartPolicy"] == "Always")
+        # KubeRay replaces a pod whose Ray has ended.
+        head.start(ray_start(group, "--head", "--no-monitor", "--dashboard-host=0.0.0.0"), restart=True)
         running = [(head, ray), (service, sidecar)]
         for overlay in ("base", "gpu", "gke-tpu"):
             group = groups(overlay)[1]
@@ -128,7 +131,7 @@ def test_the_pods_make_a_cluster_and_pass_their_probes(secrets, tmp_path):
             assert "MESHWRIGHT_TOKEN" not in worker.environment
             worker.environment |= TPU if overlay == "gke-tpu" else {}
             worker.until("ray health-check --address head:6379")
-            worker.start(ray_start(group, "--address=head:6379"))
+            worker.start(ray_start(group, "--address=head:6379"), restart=True)
             running.append((worker, pod["containers"][0]))
 
         for machine, spec in running:

@@ -11,9 +11,9 @@ import pytest
 
 from tests.deploy.guide import Block, clone
 from tests.deploy.machines import DEVICES, Machine, Network, need
-from tests.end_to_end.processes import tiny_job
+from tests.end_to_end.processes import one_cluster_at_a_time, tiny_job
 
-pytestmark = [pytest.mark.system, pytest.mark.processes, pytest.mark.xdist_group("machines")]
+pytestmark = [pytest.mark.system, pytest.mark.processes, one_cluster_at_a_time]
 
 HOSTS = {"head": "10.0.0.2", "one": "10.0.0.3", "two": "10.0.0.4", "s3": "10.0.0.9", "laptop": "10.0.0.50"}
 SUDO = """#!/bin/bash

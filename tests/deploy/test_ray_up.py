@@ -7,8 +7,9 @@ import yaml
 
 from tests.deploy.guide import ROOT
 from tests.deploy.machines import Network
+from tests.end_to_end.processes import one_cluster_at_a_time
 
-pytestmark = [pytest.mark.system, pytest.mark.processes]
+pytestmark = [pytest.mark.system, pytest.mark.processes, one_cluster_at_a_time]
 
 
 def test_the_cluster_file_is_valid_and_its_commands_start_a_cluster(tmp_path):

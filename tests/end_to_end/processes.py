@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
 from meshwright_client import Client
 from tests.service.command_line import COMMAND
@@ -14,6 +15,9 @@ from tests.service.fakes import document, wait_for
 
 ENDLESS = 1_000_000
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "_"]
+
+# A Ray node ends if its agents take over 15 s to start, as they may beside another test's cluster.
+one_cluster_at_a_time = pytest.mark.xdist_group("clusters")
 
 
 def tiny_job(steps=ENDLESS, hosts=2, **sections):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.processes import LOOPBACK_ONLY, tiny_job, write_job
+from tests.end_to_end.processes import LOOPBACK_ONLY, one_cluster_at_a_time, tiny_job, write_job
 from tests.service.command_line import COMMAND, objects
 
 pytestmark = [pytest.mark.system, pytest.mark.processes]
@@ -69,6 +69,7 @@ def test_a_wheel_runs_a_job_from_outside_the_checkout(tmp_path):
     assert [row["step"] for row in objects(result)] == [1, 2, 3, 4, 5]
 
 
+@one_cluster_at_a_time
 def test_workers_get_the_gpus_and_tpu_slices_that_ray_declares(tmp_path):
     result = run(*LOOPBACK_ONLY, sys.executable, "-m", "tests.end_to_end.declared_chips", tmp_path, cwd=ROOT)
     found = json.loads(result.stdout.splitlines()[-1])

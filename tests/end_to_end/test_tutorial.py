@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.processes import LOOPBACK_ONLY
+from tests.end_to_end.processes import LOOPBACK_ONLY, one_cluster_at_a_time
 from tests.examples.test_docs import ROOT, blocks
 
-pytestmark = [pytest.mark.system, pytest.mark.processes]
+pytestmark = [pytest.mark.system, pytest.mark.processes, one_cluster_at_a_time]
 
 # What the reader does between two blocks: wait until the curve grows.
 WATCH = """
