@@ -1,5 +1,6 @@
 """Settings that must be in place before JAX or Ray is imported. Child processes inherit them."""
 
+import gc
 import importlib.util
 import os
 import tempfile
@@ -12,8 +13,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Otherwise libtpu asks a cloud's metada
 # Nor may a bucket's client ask it for credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["GOOGLE_APPLICATION_CREDENTIALS"] = os.devnull
-# Tests spend most of their time compiling tiny programs, and most of that in LLVM's slower passes.
+# Tests spend most of their time building tiny programs: in LLVM's slower passes, and collecting garbage.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+gc.set_threshold(100_000, 20, 100)
 
 # One compile cache and one home for the whole run. Workers of pytest-xdist inherit the folder.
 if "MESHWRIGHT_TEST_SCRATCH" not in os.environ:

@@ -11,6 +11,7 @@ from tests.end_to_end.processes import one_cluster_at_a_time
 pytestmark = [pytest.mark.processes, pytest.mark.system, pytest.mark.timeout(1800), one_cluster_at_a_time]
 
 
+@pytest.mark.exhaustive
 def test_after_one_fault_of_each_kind_the_losses_are_those_of_an_undisturbed_run():
     command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "11", "--steps", "500"]
     with subprocess.Popen(

@@ -23,7 +23,18 @@ from meshwright.worker.prepare import checkpoint_directory, prepare
 
 SCRATCH = Path(os.environ["MESHWRIGHT_TEST_SCRATCH"])
 
-every_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+MODES = ("auto", "explicit", "manual")
+every_mode = pytest.mark.parametrize("mode", MODES)
+
+
+def each_in_every_mode(argument, names):
+    """Each name in one mode, taken in turn, is not `exhaustive`."""
+    cases = [
+        pytest.param(name, mode, marks=() if mode == MODES[index % len(MODES)] else pytest.mark.exhaustive)
+        for index, name in enumerate(names)
+        for mode in MODES
+    ]
+    return pytest.mark.parametrize((argument, "mode"), cases)
 
 
 def text_files():

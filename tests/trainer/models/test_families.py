@@ -14,7 +14,15 @@ from meshwright.ops.attention import dispatch, kernels, splash, xla
 from meshwright.training.loading import load_task
 from meshwright.training.planning.plan import plan_job
 from tests.trainer.hub.folders import SIZE, chats, write_lines, write_tokenizer
-from tests.trainer.jobs import SCRATCH, assert_same_gradients, attempt, program_for, tiny_job, trajectory
+from tests.trainer.jobs import (
+    SCRATCH,
+    assert_same_gradients,
+    attempt,
+    each_in_every_mode,
+    program_for,
+    tiny_job,
+    trajectory,
+)
 
 KINDS = {
     "gpt2": {"model.family": "gpt2", "model.kv_heads": 4, "model.dropout": 0.2, "model.max_length": 90},
@@ -41,8 +49,7 @@ def on_one_device(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
-@pytest.mark.parametrize("kind", KINDS)
+@each_in_every_mode("kind", KINDS)
 def test_uneven_masks_give_one_devices_losses_and_gradients_on_a_mesh_with_microbatches(kind, mode):
     settings = KINDS[kind] | {"parallelism.mode": mode, "training.microbatch_size": 2}
 
@@ -125,7 +132,9 @@ def test_the_evaluation_loss_has_no_dropout_and_does_not_depend_on_the_batch_siz
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adafactor", "lion", "muon", "sgd"])
+@pytest.mark.parametrize(
+    "name", ["adafactor", "muon", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("lion", "sgd"))]
+)
 def test_each_optimizer_is_planned_and_resumes_on_another_mesh_with_one_devices_losses(name, tmp_path):
     def job(folder, steps, **mesh):
         settings = {

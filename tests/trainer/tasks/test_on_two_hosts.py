@@ -27,7 +27,7 @@ def local_run(document):
     ("entry", "code"),
     [
         ("linen_task", "."),
-        ("denoiser:build", "examples/denoiser"),
+        pytest.param("denoiser:build", "examples/denoiser", marks=pytest.mark.exhaustive),
         ("classifier:build", "examples/classifier"),
     ],
 )

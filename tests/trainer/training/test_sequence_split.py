@@ -4,7 +4,14 @@ import functools
 
 import pytest
 
-from tests.trainer.jobs import assert_same_gradients, every_mode, program_for, tiny_job, trajectory
+from tests.trainer.jobs import (
+    assert_same_gradients,
+    each_in_every_mode,
+    every_mode,
+    program_for,
+    tiny_job,
+    trajectory,
+)
 from tests.trainer.training.hlo import collectives, shapes
 
 GPT2 = {"model.family": "gpt2", "model.kv_heads": 4, "model.dropout": 0.2, "model.max_length": 24}
@@ -29,8 +36,7 @@ def on_one_device(name):
 
 
 @pytest.mark.slow
-@every_mode
-@pytest.mark.parametrize("name", MODELS)
+@each_in_every_mode("name", MODELS)
 def test_it_follows_one_device(name, mode):
     model, expected = MODELS[name], on_one_device(name)
     on_gpus = model | {"resources.accelerator": "h100", "parallelism.mode": mode}
