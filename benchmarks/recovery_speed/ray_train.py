@@ -87,7 +87,7 @@ def train(config: dict[str, Any]) -> None:
         state = program.init()
     feed, _ = load_feeds(spec, program.task, open_splits(spec))
     positions = Positions(first, first * training.batch_size, training.batch_size)
-    batches = feed.for_training(training.seed, positions, training.steps - first, program.batch_sharding)
+    batches = feed.for_training(training.seed, positions, spec.steps - first, program.batch_sharding)
     step, requests = program.trace_step().lower().compile(), Requests().place(program.requests_sharding)
     for number, batch in enumerate(batches, first + 1):
         state, outcome = step(state, batch, requests)

@@ -57,7 +57,7 @@ class Plan(Setup):
     mfu: float | None
     tokens_per_second: float | None
     total_seconds: float
-    """For all of `training.steps`."""
+    """For the whole run. It is 0 for a run of `training.epochs` whose data is not prepared."""
     collectives: tuple[Traffic, ...]
     alternatives: tuple[Alternative, ...]
     notes: tuple[str, ...]

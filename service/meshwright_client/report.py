@@ -91,7 +91,9 @@ def _time(plan: Plan) -> list[str]:
             rows.append(
                 [name, " to ".join(format(rate / factor, form) for factor in reversed(_factors(plan)))]
             )
-    return ["Estimated time", *_table([*rows, ["to finish", time_range(plan, plan.total_seconds)]], "<<")]
+    if plan.total_seconds:
+        rows.append(["to finish", time_range(plan, plan.total_seconds)])
+    return ["Estimated time", *_table(rows, "<<")]
 
 
 def _compiled(plan: Plan) -> list[str]:

@@ -101,6 +101,19 @@ def test_a_migration_is_applied_whole_or_not_at_all(store, tmp_path, monkeypatch
         Store(tmp_path / "store")
 
 
+def test_a_released_store_opens_with_its_jobs(store, tmp_path, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr(database, "MIGRATIONS", MIGRATIONS[:2])
+        with contextlib.closing(Store(tmp_path / "released")) as older:
+            older.create(Update(store.job("j"), 0.0), None, "", b"")
+            add(older, step(1))
+    with contextlib.closing(Store(tmp_path / "released")) as newer:
+        assert (newer.job("j").spec, [row.step for row in newer.metrics("j", 0, 9)]) == (
+            store.job("j").spec,
+            [1],
+        )
+
+
 def test_past_its_limit_a_log_loses_its_oldest_lines_and_counts_them(store, monkeypatch):
     monkeypatch.setattr(volume, "MOST_LOG_BYTES", 3 * (64 + 2))
     add(store, *map(Output, "éàè"))

@@ -23,7 +23,7 @@ def main(entry: Entry) -> None:
     program, training = Program(spec, mesh), spec.training
     feed, _ = load_feeds(spec, program.task, open_splits(spec))
     positions = Positions(0, 0, training.batch_size)
-    batches = feed.for_training(training.seed, positions, training.steps, program.batch_sharding)
+    batches = feed.for_training(training.seed, positions, spec.steps, program.batch_sharding)
     goal = 0
     finished = run_steps(program, program.init(), batches, lambda step: step == goal, Requests)
 

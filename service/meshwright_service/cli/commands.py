@@ -62,6 +62,19 @@ def plan(
 
 
 @app.command()
+def data(
+    job: JobFile,
+    overrides: Overrides = None,
+    examples: Annotated[int, Option(min=0, metavar="N", help="How many training examples to show.")] = 3,
+    json: Json = False,
+) -> None:
+    """Prepare a job's data, and show what would be trained on."""
+    from meshwright_service.cli.data import data
+
+    data(job, _parse(overrides), examples, json)
+
+
+@app.command()
 def check(
     cluster: Annotated[
         bool, Option("--cluster", help="Check the service's idle nodes, and not this machine.")

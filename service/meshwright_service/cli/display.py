@@ -25,8 +25,14 @@ class JobDisplay:
         self._tenth = -1
 
     def __enter__(self) -> Self:
-        console = Console()
-        if self._total_steps and not self._json_output and sys.stdout.isatty() and console.is_interactive:
+        self.expect(self._total_steps)
+        return self
+
+    def expect(self, total_steps: int) -> None:
+        """The steps of a run of epochs are known only once it is prepared."""
+        self._total_steps, console = total_steps, Console()
+        is_on_terminal = not self._json_output and sys.stdout.isatty() and console.is_interactive
+        if total_steps and self._bar is None and is_on_terminal:
             self._bar = Progress(
                 MofNCompleteColumn(),
                 BarColumn(),
@@ -37,7 +43,6 @@ class JobDisplay:
                 speed_estimate_period=600,
             )
             self._bar.start()
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._bar is not None:

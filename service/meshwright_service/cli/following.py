@@ -28,6 +28,7 @@ def follow(job: Job, json_output: bool) -> JobStatus:
                     display.note(f"Running: {reason}")
                     shown = reason
                 case StateChange(state="starting"):
+                    display.expect(status.total_steps or job.status(reconnect=True).total_steps)
                     display.note("Starting the workers.")
                 case StateChange(state="stopping"):
                     display.note("Stopping.")

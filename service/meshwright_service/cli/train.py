@@ -38,9 +38,8 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda *_: run.interrupt())
-    steps = 0 if spec.script else spec.training.steps
     directory, result = None, None
-    with JobDisplay(json_output, steps) as display, contextlib.closing(run.events()) as events:
+    with JobDisplay(json_output, spec.steps) as display, contextlib.closing(run.events()) as events:
         if spec.environment.pip:
             display.note("`meshwright train` installs nothing, so environment.pip must be installed already.")
         for event in events:
@@ -50,6 +49,7 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
                 case Prepared(document):
                     resolved = JobSpec.model_validate(document)
                     directory = resolved.checkpoint.directory
+                    display.expect(resolved.steps)
                     display.note(_describe(resolved))
                 case Step():
                     display.step(event)

@@ -94,6 +94,8 @@ def _overrides(fields: dict[str, str], job: Job) -> dict[str, Any]:
     overrides: dict[str, Any] = {
         key: number for key in (*_HARDWARE, "training.steps") if (number := _number(fields, key)) is not None
     }
+    if "training.epochs" in fields:
+        overrides["training.epochs"] = fields["training.epochs"][:30]
     if mesh := {axis: size for axis in _AXES if (size := _number(fields, axis)) is not None}:
         overrides["parallelism.mesh"] = job.mesh | mesh
     elif (job.requested.get("parallelism") or {}).get("mesh") and _changes_hardware(overrides, job):

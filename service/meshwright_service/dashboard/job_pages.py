@@ -55,6 +55,12 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
             q=q,
         )
 
+    @app.get("/jobs/{job_id}/data")
+    async def data(job_id: str) -> Response:
+        job = jobs.get(job_id)
+        described = await jobs.reports.read(lambda snapshot: snapshot.description(job.id))
+        return page("job/data.html", job=job, data=described)
+
     @app.get("/jobs/{job_id}/mesh")
     async def mesh(job_id: str, array: str = "") -> Response:
         job = jobs.get(job_id)

@@ -105,7 +105,8 @@ class Jobs:
         async with self._claiming:
             job = self._ended(job_id, "resumed")
             _check_resume(job, step, overrides)
-            before, requested = parse_job(job.spec), apply_overrides(job.requested, overrides)
+            before = parse_job(job.spec, may_be_prepared=True)
+            requested = apply_overrides(job.requested, overrides)
             admission.parse_object("the changed job", json.dumps(requested))
             spec = admission.fit(requested, self._cluster.capacity(), before)
             if spec.kind != before.kind:

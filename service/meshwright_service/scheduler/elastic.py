@@ -36,7 +36,10 @@ def spec_at(job: Job, size: Demand) -> Document:
 @functools.lru_cache(maxsize=1024)
 def _sizes(text: str) -> tuple[Demand, ...]:
     document = json.loads(text)
-    spec, full = parse_job(document).replace("parallelism", mesh=None), Demand.of(document)
+    spec, full = (
+        parse_job(document, may_be_prepared=True).replace("parallelism", mesh=None),
+        Demand.of(document),
+    )
     found = [full]
     for size in reversed(full.smaller(spec.resources.min_hosts, spec.resources.min_slices)):
         with contextlib.suppress(InputError):  # No mesh of this size divides the batch.

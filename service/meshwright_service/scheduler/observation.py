@@ -6,6 +6,7 @@ import signal
 from pydantic import ValidationError
 
 from meshwright.events import (
+    Described,
     Exited,
     Failed,
     FailureCode,
@@ -76,6 +77,9 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
             update.set_gang(planned=True)
         case Placed():
             update.placed = event
+            return rank
+        case Described():
+            update.described = event
             return rank
         case Progress():
             if gang.action == "train":

@@ -10,7 +10,7 @@ def same_work(before: JobSpec, after: JobSpec) -> bool:
         values = spec.model_dump(exclude={"model": after.open_model_keys})
         return (
             *(values[section] for section in ("model", "task", "resources")),
-            spec.data and spec.data.sequence_length,
+            spec.data and after.data and after.data.has_length and spec.data.sequence_length,
             spec.training.batch_size,
             spec.parallelism.mode,
         )
@@ -30,4 +30,4 @@ def carried_over(plan: JobPlan | None, spec: JobSpec) -> JobPlan | None:
         planned = spec.replace("training", microbatch_size=plan.microbatch_size)
         if spec.microbatches_for(rows) != planned.microbatches_for(rows):
             return None
-    return plan.model_copy(update={"total_seconds": plan.step_seconds * spec.training.steps})
+    return plan.model_copy(update={"total_seconds": plan.step_seconds * spec.steps})

@@ -5,7 +5,7 @@ import json
 import sqlite3
 from dataclasses import dataclass
 
-from meshwright.events import Placed, Started, Step
+from meshwright.events import Described, Placed, Started, Step
 from meshwright_service.store.history import Entry, StateChange, Update
 from meshwright_service.store.records import Job, State
 
@@ -69,9 +69,10 @@ def note_workers(database: sqlite3.Connection, number: int, update: Update) -> N
             "INSERT OR REPLACE INTO paces VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (number, *dataclasses.astuple(pace), json.dumps(beat.spent)),
         )
-    if update.placed:
-        body = json.dumps(dataclasses.asdict(update.placed))
-        database.execute("INSERT OR REPLACE INTO placements VALUES (?, ?)", (number, body))
+    for table, event in (("placements", update.placed), ("descriptions", update.described)):
+        if event:
+            body = json.dumps(dataclasses.asdict(event))
+            database.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", (number, body))
 
 
 def attempts_of(database: sqlite3.Connection, job: int) -> list[Attempt]:
@@ -103,3 +104,8 @@ def paces_of(database: sqlite3.Connection, job: int) -> list[Pace]:
 def placement_of(database: sqlite3.Connection, job: int) -> Placed | None:
     row = database.execute("SELECT body FROM placements WHERE job = ?", (job,)).fetchone()
     return row and Placed(**json.loads(row[0]))
+
+
+def description_of(database: sqlite3.Connection, job: int) -> Described | None:
+    row = database.execute("SELECT body FROM descriptions WHERE job = ?", (job,)).fetchone()
+    return row and Described(**json.loads(row[0]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from meshwright.events import (
+    Described,
     Failed,
     Notice,
     Output,
@@ -52,6 +53,7 @@ class Update:
     heartbeats: dict[tuple[int, int], tuple[str, Progress]] = field(default_factory=dict)
     """By attempt and rank, each with its host."""
     placed: Placed | None = None
+    described: Described | None = None
 
     def set(self, **fields: Any) -> None:
         self.job = dataclasses.replace(self.job, **fields)

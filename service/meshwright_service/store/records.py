@@ -183,7 +183,8 @@ class Job:
 
     @property
     def total_steps(self) -> int:
-        return 0 if self.is_script else self.spec["training"]["steps"]
+        """It is 0 for a script, and for a run of epochs until its data is prepared."""
+        return 0 if self.is_script else self.spec["training"].get("steps", 0)
 
     @property
     def checkpoint_directory(self) -> str:

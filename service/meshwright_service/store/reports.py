@@ -7,9 +7,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
-from meshwright.events import Output, Placed, Step
+from meshwright.events import Described, Output, Placed, Step
 from meshwright_service.store import listing, rows, summaries
-from meshwright_service.store.attempts import Attempt, Pace, attempts_of, paces_of, placement_of
+from meshwright_service.store.attempts import (
+    Attempt,
+    Pace,
+    attempts_of,
+    description_of,
+    paces_of,
+    placement_of,
+)
 from meshwright_service.store.history import Entry
 from meshwright_service.store.records import Job, State, StoredCheckpoint
 from meshwright_service.store.volume import EVERY_RANK
@@ -78,6 +85,9 @@ class Snapshot:
 
     def placement(self, job_id: str) -> Placed | None:
         return placement_of(self._database, self._number(job_id))
+
+    def description(self, job_id: str) -> Described | None:
+        return description_of(self._database, self._number(job_id))
 
     def log(self, job_id: str, rank: int | None, text: str, before: int | None, limit: int) -> list[Entry]:
         """The last lines before that cursor which hold `text`, in any case."""

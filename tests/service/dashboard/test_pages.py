@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from meshwright.events import Exited, Failed, Output, Placed, Planned, Progress, Saved, Started
+from meshwright.events import Described, Exited, Failed, Output, Placed, Planned, Progress, Saved, Started
 from meshwright.training.placing import placement
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.store import Job
@@ -16,7 +16,7 @@ from tests.service.fakes import document, gpu_node, plan, step, wait_for
 from tests.trainer.jobs import program_for, tiny_job
 
 MARKUP = "\"'><img src=x onerror=alert(1)>"
-TABS = ("", "/time", "/logs", "/mesh", "/checkpoints", "/spec")
+TABS = ("", "/time", "/logs", "/data", "/mesh", "/checkpoints", "/spec")
 
 
 def text(response):
@@ -28,10 +28,36 @@ def names(owner, **query):
     return re.findall(r'aria-label="Compare (.*?)"', html.unescape(owner.get("/", params=query).text))
 
 
+def description(words):
+    counts = {"documents": 2, "rows": 1, "tokens": 4000, "trained_tokens": 1000}
+    source = {"key": "data.train", "path": words, **counts, "padding": 0.25, "lengths": {"longest": 2500}}
+    shown = {"notices": [words], "examples": [[(words, False), (f"said {words}", True)]]}
+    return Described(
+        **counts,
+        **shown,
+        steps_per_epoch=1,
+        sequence_length=4096,
+        padding=0.25,
+        sources=[source],
+        held_out_in_training=0,
+    )
+
+
+def test_a_job_of_epochs_shows_its_data_once_that_is_prepared(served, owner):
+    job = served.client.submit(document() | {"training": {"epochs": 2}})
+    assert ("2 epochs" in text(owner.get("/")), job.status().total_steps) == (True, 0)
+
+    served.gang(job, "prepare").emit(description("tide"))
+
+    wait_for(lambda: "Trained tokens 1,000 25" in text(owner.get(f"/jobs/{job.id}/data")))
+    assert "tide<mark>said tide</mark>" in owner.get(f"/jobs/{job.id}/data").text
+
+
 def test_markup_stays_text_on_every_page(served, owner):
     job = served.client.submit(document(name=MARKUP, environment={"variables": {"A": MARKUP}}))
     preparing = served.gang(job, "prepare")
     preparing.emit(Planned(plan(notes=[MARKUP], memory={MARKUP: 1})))
+    preparing.emit(description(MARKUP))
     preparing.prepare()
     array = {"name": MARKUP, "shape": [4], "bytes": 16, "axes": [[]]}
     served.gang(job).emit(

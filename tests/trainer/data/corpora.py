@@ -3,6 +3,7 @@
 import numpy as np
 
 from meshwright.data import open_splits
+from meshwright.data.description import examples_of
 from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import settle_model
 from tests.trainer.jobs import tiny_job
@@ -18,6 +19,12 @@ def data_job(train, vocab_size=300, **data):
 
 def opened(train, report=lambda _: None, **data):
     return open_splits(data_job(train, **data), Share(report=report))
+
+
+def examples(train, **data):
+    """Each one's text, and what is trained on."""
+    spec = data_job(train, **data)
+    return [(example.text, example.trained) for example in examples_of(spec, open_splits(spec))]
 
 
 def pieces(rows):

@@ -14,17 +14,21 @@ from tests.trainer.hub.folders import BEGIN, CHAT, END, SIZE, TEMPLATES, chats, 
 def trained(tmp_path, record, template=TEMPLATES["plain"]):
     """The stretches of text that are trained on."""
     folder = write_tokenizer(tmp_path / "tokenizer", template)
-    ((tokens, weights),) = pieces(opened(write_lines(tmp_path / "a.jsonl", [record]), tokenizer=folder).train)
-    runs = itertools.groupby(zip(tokens, weights, strict=True), lambda pair: pair[1])
-    decode = Tokenizer.load("", folder).decode
-    found = [[token for token, _ in run] for weight, run in runs if weight]
+    rows = opened(write_lines(tmp_path / "a.jsonl", [record]), tokenizer=folder).train
+    decode, found = Tokenizer.load("", folder).decode, []
+    for tokens, weights in sorted(pieces(rows), key=lambda piece: len(piece[0])):
+        runs = itertools.groupby(zip(tokens, weights, strict=True), lambda pair: pair[1])
+        found += [[token for token, _ in run] for weight, run in runs if weight]
     return [decode(run) + "$" * (run[-1] == END) for run in found], tokens
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_each_answer_is_trained_on_with_its_end_and_nothing_else(tmp_path, style):
     thinks = "<think></think>" * ("thinks" in style)
-    assert trained(tmp_path, {"messages": CHAT}, TEMPLATES[style])[0] == ["two$", f"{thinks}in the café, 4$"]
+    assert trained(tmp_path, {"messages": CHAT}, TEMPLATES[style])[0] == [
+        f"{thinks}two$",
+        f"{thinks}in the café, 4$",
+    ]
 
 
 @pytest.mark.parametrize("style", ["plain", "marked"])
@@ -59,11 +63,9 @@ def test_a_chat_is_the_same_as_tables_and_apis_write_it(tmp_path):
 
     for record in (
         {"messages": json.dumps(CHAT), "tools": '[{"name": "add"}]'},
-        {"text": None, "messages": in_parts, "tools": [{"name": "add", "doc": None}]},
+        {"text": None, "messages": in_parts, "tools": [{"name": "add"}]},
     ):
         assert trained(tmp_path, record, template) == clean
-    with pytest.raises(InputError, match="tool_calls, which the chat template leaves out"):
-        trained(tmp_path, {"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{"name": "add"}]}]})
 
 
 def test_padding_is_dropped_and_a_completion_mask_is_obeyed(tmp_path):

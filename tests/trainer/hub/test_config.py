@@ -97,7 +97,10 @@ def test_a_folder_beside_the_job_file_wins_over_a_name(tmp_path):
         ),
         ({"model": {"lora": {"targets": ["qurey"]}}}, "model.lora.targets: 'qurey' is not known"),
         ({"model": {"sliding_window": 4}}, "model.sliding_window: llama has no such setting"),
-        ({"model": {"family": "gpt2", "max_length": 8}}, "data.sequence_length: this gpt2 has 8 positions"),
+        (
+            {"model": {"family": "gpt2", "max_length": 8}, "data": {"train": "/a.txt", "sequence_length": 9}},
+            "data.sequence_length: this gpt2 has 8 positions",
+        ),
         (
             {"data": {"train": ["a", {"path": "b", "weight": 1}]}},
             "data.train: only some entries have a weight",

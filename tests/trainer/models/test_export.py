@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from meshwright.models.saved import with_model
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright.storage import CheckpointDirectory
 from tests.service.command_line import meshwright, objects, one_line
-from tests.trainer.hub.folders import BEGIN, END, START
+from tests.trainer.hub.folders import BEGIN, CHATML, END, START, write_tokenizer
 from tests.trainer.jobs import attempt, losses_of, program_for, tiny_document
 from tests.trainer.models.test_families import chat_data, chat_job
 
@@ -51,6 +52,25 @@ def from_folder(folder, directory, overrides=None, **mesh):
     }
     settings |= {"data.sequence_length": 90, "checkpoint.directory": str(directory), "parallelism.mesh": mesh}
     return resolve(settle_model(resolve_resources(parse_job(tiny_document(settings | (overrides or {})))))[0])
+
+
+@pytest.mark.slow
+def test_named_templates_go_from_the_tokenizer_through_the_checkpoint_into_the_export(tmp_path):
+    named = "additional_chat_templates/tool_use.jinja"
+    tokenizer = Path(write_tokenizer(tmp_path / "tokenizer"))
+    (tokenizer / named).parent.mkdir()
+    (tokenizer / named).write_text("{{ tools }}")
+    (tokenizer / "chat_template.jinja").write_text(CHATML)
+    settings = {
+        "data.tokenizer": str(tokenizer),
+        "training.steps": 1,
+        "checkpoint.directory": str(tmp_path / "run"),
+    }
+    attempt(chat_job(MODEL | settings))
+
+    export(opened(tmp_path / "run"), tmp_path / "out")
+
+    assert (tmp_path / "out" / named).read_text() == "{{ tools }}"
 
 
 @pytest.fixture(scope="module")

@@ -169,3 +169,33 @@ def test_a_script_has_no_training_keys_and_its_paths_start_from_the_job_file(loa
 )
 def test_a_mistake_about_code_gets_one_line(load, setting, message):
     assert message in refusal(load, SCRIPT, setting)
+
+
+def test_no_break_spaces_around_keys_are_spaces_and_in_values_stay(tmp_path):
+    text = "name: a~b\nmodel:~{layers~:~1,~width: 16}\ndata:~\n~~train: a.txt~\n"
+    text += "~~chat_template: |\n    {{ 1 }}:~\ntraining:\n  steps:~5"
+    (tmp_path / "job.yaml").write_text(text.replace("~", "\u00a0"))
+
+    spec = load_job(tmp_path / "job.yaml")
+
+    assert (spec.name, spec.data.chat_template) == ("a\u00a0b", "{{ 1 }}:\u00a0\n")
+    assert (spec.model.layers, spec.model.width, spec.steps, spec.data.train) == (
+        1,
+        16,
+        5,
+        (f"{tmp_path}/a.txt",),
+    )
+
+
+def test_case_does_not_matter_in_a_built_in_name():
+    model = {"family": "Llama", "preset": "Llama3.2-1B", "lora": {"targets": ["Query"]}}
+    rest = {"training": {"steps": 1, "precision": "BF16"}, "optimizer": {"name": "AdamW"}}
+
+    spec = parse_job({"model": model, "data": {"train": "Builtin:Random"}, **rest})
+
+    assert (spec.model.family, spec.model.layers, spec.model.lora.targets) == ("llama", 16, ("query",))
+    assert (spec.training.precision, spec.optimizer.name, spec.data.train) == (
+        "bf16",
+        "adamw",
+        ("builtin:random",),
+    )

@@ -66,8 +66,8 @@ def test_a_source_names_the_same_files_as_it_would_in_a_folder(server, tmp_path)
     locate(f"{BUCKET}/globs").take(tmp_path, names)
 
     for source in ("", "/a.txt", "/*.txt", "/**/*.txt", "/d*", "/[ab]*", "/deep/"):
-        found = find_objects("data.train", locate(f"{BUCKET}/globs{source}"))
-        expected = find_files("data.train", f"{tmp_path}{source}")
+        found, _ = find_objects("data.train", locate(f"{BUCKET}/globs{source}"))
+        expected, _ = find_files("data.train", f"{tmp_path}{source}")
         assert [each.path.read_bytes() for each in found] == [path.read_bytes() for path in expected], source
     with pytest.raises(InputError, match=r"data\.train: .*/glob matches no object"):
         find_objects("data.train", locate(f"{BUCKET}/glob"))

@@ -13,7 +13,7 @@ def test_a_glob_works_from_a_folder_whose_name_looks_like_one(tmp_path):
         (folder / "text" / name).write_text("text")
     (folder / "job.yaml").write_text("model: {}\ndata: {train: [text/*.txt, text]}\ntraining: {steps: 1}")
 
-    found = [find_files("data.train", source) for source in load_job(folder / "job.yaml").data.train]
+    found = [find_files("data.train", source)[0] for source in load_job(folder / "job.yaml").data.train]
 
     assert [[file.name for file in files] for files in found] == [
         ["a.txt", "b.txt"],
@@ -21,17 +21,77 @@ def test_a_glob_works_from_a_folder_whose_name_looks_like_one(tmp_path):
     ]
 
 
+def chosen(folder, names, source="", key="data.train", split=None):
+    for name in names.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("{}")
+    files, notes = find_files(key, f"{folder}{source}", split)
+    return " ".join(str(file.relative_to(folder)) for file in files), notes
+
+
+@pytest.mark.parametrize("source", ["", "/**/*", "/*"])
+@pytest.mark.parametrize(
+    ("train", "others"),
+    [
+        ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet data/validation-0.parquet"),
+        ("extra.jsonl train_sft.jsonl", "dev.jsonl test_sft.jsonl"),
+        ("train/a.txt train/test-cricket.txt", "test/b.txt"),
+        ("wiki.train.txt", "wiki.valid.txt"),
+        ("train.bin", "val.bin"),
+    ],
+)
+def test_the_other_splits_beside_train_are_left_out_and_named(tmp_path, train, others, source):
+    files, (note,) = chosen(tmp_path / "test", f"{train} {others}", source)
+    assert files == train
+    assert all(name in note for name in others.split())
+
+
+def test_a_split_is_chosen_by_its_key_or_by_name(tmp_path):
+    names = "test.jsonl train.jsonl train_hard.jsonl val.jsonl"
+    assert chosen(tmp_path, names, key="data.eval")[0] == "val.jsonl"
+    assert chosen(tmp_path, names, split="test") == ("test.jsonl", [])
+    assert chosen(tmp_path, names, split="train_hard")[0] == "train_hard.jsonl"
+    assert chosen(tmp_path, names, "/test*") == ("test.jsonl", [])
+    with pytest.raises(InputError, match=r"data\.train\.split: .* has no split extra"):
+        chosen(tmp_path, names, split="extra")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "contract.jsonl license.jsonl notice.csv readme.parquet",
+        "contest.jsonl latest.jsonl train.jsonl",
+        "test-cricket.txt train-times.txt",
+        "test.py tests/a.py train.py",
+    ],
+)
+def test_no_data_file_is_passed_over_for_its_name(tmp_path, names):
+    assert chosen(tmp_path, names) == (names, [])
+
+
+@pytest.mark.parametrize("source", ["", "/**/*.txt", "/**"])
+def test_links_give_each_file_once_and_those_that_loop_end_the_walk(tmp_path, source):
+    folder = tmp_path / "data"
+    chosen(tmp_path, "data/one/a.txt data/two/b.txt elsewhere/c.txt unrelated.txt")
+    links = {"one/next": "../two", "two/previous": "../one", "one/all": "..", "up": "..", "self": "self"}
+    for name, target in (links | {"0.txt": "two/b.txt", "more": "../elsewhere", "most": "more"}).items():
+        (folder / name).symlink_to(target)
+    os.link(folder / "one/a.txt", folder / "two/hard.txt")
+
+    assert chosen(folder, "", source)[0] == "more/c.txt one/a.txt two/b.txt"
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("absent.txt", "does not exist.*workers can see"),
         ("*.md", "matches no file"),
-        ("rows.CSV", "is a .csv file"),
+        ("rows.XLSX", "is a .xlsx file"),
         ("pipe", "is not an ordinary file"),
     ],
 )
 def test_a_source_that_gives_no_text_is_refused(tmp_path, name, message):
-    (tmp_path / "rows.CSV").write_text("{}")
+    (tmp_path / "rows.XLSX").write_text("{}")
     os.mkfifo(tmp_path / "pipe")
 
     with pytest.raises(InputError, match=rf"^data\.eval: .*{message}"):

@@ -134,7 +134,7 @@ class Saver:
                 with cleanup:
                     finish()
                     for name, content in attachments.items():
-                        (draft / name).parent.mkdir(exist_ok=True)
+                        (draft / name).parent.mkdir(parents=True, exist_ok=True)
                         (draft / name).write_bytes(content)
                     # Every host has written the same metadata, and the lead's is kept.
                     return checkpoint.publish(

@@ -42,7 +42,9 @@ def shuffled(count: int, seed: int | str) -> Callable[[int], int]:
 
 def mixed(mixture: Mixture, seed: int) -> Callable[[int], int]:
     """As `shuffled`, for sources whose rows follow each other. Each has epochs of its own."""
-    orders = [shuffled(size, f"{seed} source {index}") for index, size in enumerate(mixture.sizes)]
+    orders = [
+        shuffled(size, f"{seed}{order}") for size, order in zip(mixture.sizes, mixture.orders, strict=True)
+    ]
     starts = [0, *itertools.accumulate(mixture.sizes)]
 
     def row_at(position: int) -> int:
@@ -75,14 +77,19 @@ class Feed:
     def first_row(self) -> Any:
         return jax.tree.map(lambda x: x[0], self._checked([0]))
 
-    def for_training(self, seed: int, positions: Positions, count: int, sharding: NamedSharding) -> Batches:
-        """`count` batches, from the given places in the shuffled order."""
+    def for_training(
+        self, seed: int, positions: Positions, count: int, sharding: NamedSharding, end: int | None = None
+    ) -> Batches:
+        """`count` batches, from the given places in the shuffled order. From `end` on, rows are padding."""
         row_at, size = shuffled(self.rows, seed) if self.rows else int, positions.batch_size
         row_at = mixed(self.mixture, seed) if self.mixture else row_at
-        begins = functools.lru_cache(1)(positions.of_batch)
-        return self._batches(
-            lambda index: row_at(begins(index // size) + index % size), count, size, sharding
-        )
+        begins, padding = functools.lru_cache(1)(positions.of_batch), self.rows or 0
+
+        def row_for(index: int) -> int:
+            position = begins(index // size) + index % size
+            return row_at(position) if end is None or position < end else padding
+
+        return self._batches(row_for, count, size, sharding)
 
     def in_order(self, first: int, count: int, size: int, sharding: NamedSharding) -> Batches:
         return self._batches(lambda index: first + index, count, size, sharding)

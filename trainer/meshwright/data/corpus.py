@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 from meshwright.data.digests import content_digests, digest
 from meshwright.data.entries import FORMAT, HEADER_BYTES, Entry, read_array
 from meshwright.data.files import DataFile
-from meshwright.data.index import CUT_SHORT, Selection, write_index
+from meshwright.data.index import write_index
 from meshwright.data.packing import PIECE
 from meshwright.data.parts import UNTRAINED
 from meshwright.data.rows import Batch, Rows
+from meshwright.data.selection import CUT_SHORT, Chunk, Selection, chunks_of
 from meshwright.data.tokenizing import Share, fill_cache
 from meshwright.data.units import Settings, units_of
 from meshwright.hub.tokenizer import Tokenizer
@@ -27,8 +28,9 @@ _REQUESTS_AT_ONCE = 64
 
 
 class PackedRows(Rows):
-    def __init__(self, index: Entry, folder: Location, length: int) -> None:
-        self._index, self._folder, self._length = index, folder, length
+    def __init__(self, index: Entry, folder: Location, selection: Selection, label: str) -> None:
+        self._index, self._folder, self._selection = index, folder, selection
+        self.name, self.label = index.path.name, label
         self.facts = facts = index.header
         listed = json.loads(index.path.read_range(facts["parts"], facts["bytes"] - facts["parts"]))
         self.parts = [(folder / name, np.dtype(dtype)) for name, dtype in listed]
@@ -45,30 +47,35 @@ class PackedRows(Rows):
 
     @property
     def losses(self) -> str:
-        """What was skipped or cut short, in words."""
+        """What was skipped, cut short or otherwise worth knowing, in words."""
         counts = dict(self.facts["skipped"])
         cut = counts.pop(CUT_SHORT, 0)
         skipped = ", ".join(f"{count:,} {why}" for why, count in counts.items())
-        return " ".join(
-            [f"Records skipped: {skipped}."] * bool(skipped)
-            + [f"Records cut short at data.sequence_length: {cut:,}."] * bool(cut)
-        )
+        sentences = [f"Records skipped: {skipped}."] if skipped else []
+        if cut:
+            sentences.append(f"Records cut short at data.sequence_length: {cut:,}.")
+        return " ".join(sentences + [f"{what}: {count:,}." for what, count in self.facts["remarks"].items()])
 
     def read(self, numbers: Sequence[int]) -> list[Batch]:
         def pieces_of(number: int) -> list[tuple[int, int, int]]:
             first, end = self._index.read("starts", np.dtype("<i8"), number, 2).tolist()
             return self._index.read("pieces", PIECE, first, end - first).tolist()
 
-        def tokens_of(piece: tuple[int, int, int]) -> np.ndarray:
-            (path, dtype), places, start = self.parts[piece[0]], *piece[1:]
-            return read_array(path, HEADER_BYTES, dtype, start, places + 1)
-
         rows = self._each(pieces_of, numbers)
-        tokens = iter(self._each(tokens_of, [piece for row in rows for piece in row]))
+        tokens = iter(self._each(self.tokens_of, [piece for row in rows for piece in row]))
         return [self._row([next(tokens) for _ in row]) for row in rows]
 
+    def tokens_of(self, piece: tuple[int, int, int]) -> np.ndarray:
+        """`piece` is a part, a number of places and a start. An untrained token has `UNTRAINED` set."""
+        (path, dtype), places, start = self.parts[piece[0]], *piece[1:]
+        return read_array(path, HEADER_BYTES, dtype, start, places + 1)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Its documents, in the order of the files."""
+        return chunks_of(in_parallel(lambda part: _written(part[0]), self.parts), self._selection)
+
     def _row(self, pieces: list[np.ndarray]) -> Batch:
-        row, at = Batch.padding(self._length), 0
+        row, at = Batch.padding(self._selection.length), 0
         for segment, piece in enumerate(pieces, 1):
             piece, span = piece.astype(np.int64), slice(at, at := at + len(piece) - 1)
             ids = piece & (UNTRAINED - 1)
@@ -92,9 +99,15 @@ class PackedRows(Rows):
 
 class Corpus:
     def __init__(
-        self, key: str, files: Sequence[DataFile], tokenizer: Tokenizer, vocab_size: int, cache: Location
+        self,
+        key: str,
+        label: str,
+        files: Sequence[DataFile],
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        cache: Location,
     ) -> None:
-        self._files, self._root = files, cache / FORMAT
+        self._label, self._files, self._root = label, files, cache / FORMAT
         self._settings = Settings(key, tokenizer, vocab_size, self._root / "parts")
         contents = content_digests(files, self._root / "digests")
         self._digests = [self._settings.digest_of(*pair) for pair in zip(files, contents, strict=True)]
@@ -105,16 +118,24 @@ class Corpus:
         fill_cache(self._settings, units, share)
         return [unit.name for unit in units]
 
+    def longest_answered(self, share: Share) -> int:
+        """The tokens of its longest chat or pair, or 0."""
+        if all(file.format in ("text", "npy", "bin") for file in self._files):
+            return 0
+        return max(part.header["longest"] for part in self._parts(share))
+
     def rows(self, selection: Selection, share: Share) -> PackedRows:
         """Makes whatever the cache lacks."""
         path, folder = self._root / "rows" / digest(self._digests, astuple(selection)), self._settings.folder
         if index := Entry.open(path):
-            rows = PackedRows(index, folder, selection.length)
+            rows = PackedRows(index, folder, selection, self._label)
             if {part.name for part, _ in rows.parts} <= set(folder.names()):
                 return rows
-        parts = in_parallel(lambda name: _written(folder / name), self.tokenize(share))
-        write_index(path, parts, selection, self._settings.tokenizer)
-        return PackedRows(_written(path), folder, selection.length)
+        write_index(path, self._parts(share), selection, self._settings.tokenizer)
+        return PackedRows(_written(path), folder, selection, self._label)
+
+    def _parts(self, share: Share) -> list[Entry]:
+        return in_parallel(lambda name: _written(self._settings.folder / name), self.tokenize(share))
 
 
 def _written(path: Location) -> Entry:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshwright.data.files import DataFile
-from meshwright.storage import BucketPath, Location
+from meshwright.storage import LocalPath, Location
 from meshwright.storage.threads import in_parallel
 
 _WORTH_A_NOTE_BYTES = 2**24
@@ -19,7 +19,7 @@ def digest(*values: Any) -> str:
 
 def content_digests(files: Sequence[DataFile], notes: Location) -> list[str]:
     def of_file(file: DataFile) -> str:
-        if isinstance(file.path, BucketPath):
+        if not isinstance(file.path, LocalPath):
             return digest(file.size, file.version)
 
         def read() -> list[str]:
@@ -36,7 +36,7 @@ def content_digests(files: Sequence[DataFile], notes: Location) -> list[str]:
 
 
 def _remembered(files: Sequence[DataFile], notes: Location, work: Callable[[], list[str]]) -> list[str]:
-    to_read = sum(file.size + 2**16 for file in files if not isinstance(file.path, BucketPath))
+    to_read = sum(file.size + 2**16 for file in files if isinstance(file.path, LocalPath))
     if to_read < _WORTH_A_NOTE_BYTES or not all(file.is_settled for file in files):
         return work()
     note = notes / digest([(str(file.path), file.version) for file in files])

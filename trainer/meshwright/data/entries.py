@@ -17,10 +17,10 @@ from meshwright.storage import LocalPath, Location
 from meshwright.storage.files import flush
 from meshwright.storage.locations import staging_folder
 
-FORMAT = "v1"
+FORMAT = "v2"
 """The cache's folder for this layout. Another layout gets another, since all can be made again."""
 
-HEADER_BYTES = 1024
+HEADER_BYTES = 2048
 
 _ABANDONED_SECONDS = 6 * 3600
 

@@ -1,21 +1,20 @@
-"""The files that a source names, and reading them wherever they are."""
+"""A data file, and reading it wherever it is."""
 
 import bz2
+import functools
 import gzip
 import io
-import json
 import lzma
 import sys
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from meshwright.spec.data import PYTHON_DOCS, SourceSpec
-from meshwright.storage import BucketPath, LocalPath, Location, find_files, locate
-from meshwright.storage.formats import Format, format_of
-from meshwright.storage.sources import find_objects
+from meshwright.hub.datasets import HubPath
+from meshwright.storage import BucketPath, LocalPath, Location
+from meshwright.storage.formats import Format, format_of, is_compressed
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -46,17 +45,38 @@ class BadRecord(Exception):
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What a job says about a file's records."""
+
+    text_field: str | None = None
+    fields: tuple[tuple[str, str | None], ...] = ()
+    """Pairs of our name for a field and the file's."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+
+
+@dataclass(frozen=True)
 class DataFile:
-    path: Location
+    path: Location | HubPath
     size: int
-    format: Format
-    text_field: str | None
+    reading: Reading
     version: str
-    """A bucket's checksum, or a file's times."""
+    """The checksum from a bucket or the Hub, or a file's times."""
     is_settled: bool = True
     """Whether any change would show in `version`."""
     content: bytes | None = None
     """Of a built-in source."""
+
+    @classmethod
+    def local(cls, path: LocalPath, reading: Reading) -> "DataFile":
+        status = path.stat()
+        is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
+        version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return cls(path, status.st_size, reading, version, is_settled)
+
+    @functools.cached_property
+    def format(self) -> Format:
+        return format_of(self.path.name) if self.content is None else "json"
 
     def read_range(self, start: int, size: int) -> bytes:
         size = max(min(size, self.size - start), 0)
@@ -77,15 +97,16 @@ class DataFile:
         return opened
 
     def decompressor(self) -> Callable[[Any], Any] | None:
-        head = (
-            b"" if self.path.suffix.lower() == ".bin" else self.read_range(0, 8)
-        )  # Ids can look like anything.
+        may_look_like_anything = self.format == "bin" and not is_compressed(self.path.name)
+        head = b"" if may_look_like_anything else self.read_range(0, 8)
         return next((function for magic, function in _DECOMPRESSORS.items() if head.startswith(magic)), None)
 
     def has_changed(self) -> bool:
         if isinstance(self.path, BucketPath):
             return (found := self.path.object()) is None or found.version != self.version
-        return self.content is None and _local(self.path, self.format, None).version != self.version
+        if isinstance(self.path, HubPath) or self.content is not None:
+            return False
+        return DataFile.local(self.path, self.reading).version != self.version
 
 
 class _Reader(io.RawIOBase):
@@ -109,26 +130,3 @@ class _Reader(io.RawIOBase):
         if self._advance:
             self._advance(len(block))
         return len(block)
-
-
-def files_of(key: str, source: SourceSpec) -> list[DataFile]:
-    field = source.text_field
-    if source.path == PYTHON_DOCS:
-        from pydoc_data.topics import topics
-
-        texts = dict.fromkeys(text for _, text in sorted(topics.items()))
-        content = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-        return [DataFile(LocalPath(PYTHON_DOCS), len(content), "json", None, "", False, content)]
-    if isinstance(place := locate(source.path), BucketPath):
-        objects = find_objects(key, place)
-        return [
-            DataFile(each.path, each.size, format_of(key, each.path), field, each.version) for each in objects
-        ]
-    return [_local(LocalPath(path), format_of(key, path), field) for path in find_files(key, source.path)]
-
-
-def _local(path: LocalPath, format: Format, text_field: str | None) -> DataFile:
-    status = path.stat()
-    is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
-    version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return DataFile(path, status.st_size, format, text_field, version, is_settled)

@@ -6,54 +6,50 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from meshwright.data.entries import HEADER_BYTES, Entry, read_array, writing
 from meshwright.data.packing import CHUNK, PLACED, Packer, Rows, permuted
-from meshwright.data.parts import DOCUMENT, UNTRAINED
+from meshwright.data.parts import UNTRAINED
+from meshwright.data.selection import Selection, chunks_of
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.storage import Location
-
-CUT_SHORT = "cut short"
-
-
-@dataclass(frozen=True)
-class Selection:
-    length: int
-    """Of a row."""
-    is_held_out: bool
-    """Then it is not shuffled."""
-    tail: float = 0.0
-    """The share of the tokens, from the end, that is held out. 0 selects all either way."""
-
-    def span(self, tokens: int) -> tuple[int, int]:
-        cut = tokens - round(tokens * self.tail)
-        return (cut, tokens) if self.is_held_out and self.tail else (0, cut)
 
 
 def write_index(path: Location, parts: Sequence[Entry], selection: Selection, tokenizer: Tokenizer) -> None:
     """It holds a chunk of documents at a time, and keeps the rest in temporary files."""
-    skipped = sum((collections.Counter(part.header["skipped"]) for part in parts), collections.Counter[str]())
-    if selection.is_held_out and selection.tail:
-        skipped.clear()  # The other side counts them.
+    skipped, remarks, lengths = (
+        collections.Counter[str](),
+        collections.Counter[str](),
+        collections.Counter[int](),
+    )
+    for part in [] if selection.is_held_out and selection.tail else parts:  # The other side counts them.
+        skipped.update(part.header["skipped"])
+        remarks.update(part.header["remarks"])
     fingerprint, has_ids = hashlib.sha256(), any(part.header["has_ids"] for part in parts)
     is_measured = selection.is_held_out and not (has_ids and tokenizer.is_bytes)
-    lengths = tokenizer.byte_lengths() if is_measured else None
-    targets = target_bytes = 0
+    byte_lengths = tokenizer.byte_lengths() if is_measured else None
+    places = targets = target_bytes = 0
     with (
         writing(path) as (file, header),
         tempfile.TemporaryFile() as table,
         tempfile.TemporaryFile() as starts,
     ):
-        for documents in _selected(parts, selection, fingerprint, skipped):
-            table.write(documents.tobytes())
-            if selection.is_held_out and len(documents):
-                for ids in _targets(parts[documents["part"][0]], documents):
-                    targets += len(ids)
-                    target_bytes += 0 if lengths is None else int(lengths[ids[ids < len(lengths)]].sum())
+        for chunk in chunks_of(parts, selection):
+            fingerprint.update(chunk.table.tobytes())
+            table.write((documents := chunk.kept).tobytes())
+            skipped.update(chunk.skipped)
+            lengths.update(chunk.lengths.tolist())
+            places += int(documents["places"].sum())
+            if not (len(documents) and (is_measured or documents["first_answer"].any())):
+                targets += int(documents["places"].sum())
+                continue
+            for ids in _targets(parts[documents["part"][0]], documents):
+                targets += len(ids)
+                if byte_lengths is not None:
+                    target_bytes += int(byte_lengths[ids[ids < len(byte_lengths)]].sum())
         pieces = rows = 0
         starts.write(np.zeros(1, "<i8").tobytes())
         for chosen, counts in _packed(table, selection):
@@ -69,37 +65,23 @@ def write_index(path: Location, parts: Sequence[Entry], selection: Selection, to
             highest=max(part.header["highest"] for part in parts),
             fingerprint=fingerprint.hexdigest()[:16],
             skipped=+skipped,
+            remarks=remarks,
+            kept=lengths.total(),
+            places=places,
+            lengths=_percentiles(lengths),
             targets=targets,
             target_bytes=target_bytes,
         )
         file.write(json.dumps([(part.path.name, part.header["dtype"]) for part in parts]).encode())
 
 
-def _selected(
-    parts: Sequence[Entry], selection: Selection, fingerprint: Any, skipped: collections.Counter[str]
-) -> Iterator[np.ndarray]:
-    """The documents, cut to the selection and to a row. `fingerprint` takes in all of them."""
-    low, high = selection.span(sum(part.header["tokens"] for part in parts))
-    for number, part in enumerate(parts):
-        position, count = 0, part.header["documents"]
-        for first in range(0, count, CHUNK):
-            table = part.read("table", DOCUMENT, first, min(CHUNK, count - first))
-            fingerprint.update(table.tobytes())
-            ends = position + np.cumsum(table["length"])
-            starts, position, is_text = ends - table["length"], int(ends[-1]), table["first_answer"] == 0
-            is_chosen = (starts < high) & np.where(is_text, ends > low, starts >= low)
-            documents = np.zeros(len(table), PLACED)
-            documents["part"], documents["first_answer"] = number, table["first_answer"]
-            documents["start"] = np.where(is_text, np.maximum(starts, low), starts)
-            ends = np.where(is_text, np.minimum(ends, high), np.minimum(ends, starts + selection.length + 1))
-            documents["places"] = ends - documents["start"] - 1
-            is_late = is_chosen & (table["first_answer"] > selection.length)
-            is_kept = is_chosen & ~is_late & (documents["places"] > 0)
-            skipped["with no answer within data.sequence_length"] += int(is_late.sum())
-            skipped["of a single token"] += int((is_chosen & (table["length"] < 2)).sum())
-            skipped[CUT_SHORT] += int((is_kept & ~is_text & (table["length"] > selection.length + 1)).sum())
-            yield documents[is_kept]
-        low, high = low - part.header["tokens"], high - part.header["tokens"]
+def _percentiles(counts: collections.Counter[int]) -> dict[str, int]:
+    if not counts:
+        return {}
+    values = sorted(counts)
+    reached = np.cumsum([counts[value] for value in values])
+    shares = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+    return {name: values[np.searchsorted(reached, share * reached[-1])] for name, share in shares.items()}
 
 
 def _targets(part: Entry, documents: np.ndarray) -> Iterator[np.ndarray]:

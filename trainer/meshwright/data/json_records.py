@@ -13,9 +13,10 @@ from meshwright.data.files import BadRecord
 from meshwright.data.text import NOT_UTF8, read_text
 
 LONGEST_RECORD = 2**26
+TOO_LONG = f"a record may have at most {LONGEST_RECORD // 2**20} MiB."
 
-_TOO_LONG = f"a record may have at most {LONGEST_RECORD // 2**20} MiB."
-_SPACE = re.compile(r"[\s\ufeff]*")
+_MOST_DEPTH = 200
+_TOO_DEEP = "this value is nested too deep, or has too long a number."
 
 
 def is_lines(head: bytes) -> bool:
@@ -37,7 +38,7 @@ def read_lines(stream: io.BufferedReader, span: tuple[int, int] | None) -> Itera
     while position < end and (line := stream.readline(LONGEST_RECORD + 1)):
         position, number = position + len(line), number + 1
         if len(line) > LONGEST_RECORD:
-            raise BadRecord(number, _TOO_LONG)
+            raise BadRecord(number, TOO_LONG)
         try:
             value = orjson.loads(line)
         except ValueError:
@@ -49,69 +50,49 @@ def read_lines(stream: io.BufferedReader, span: tuple[int, int] | None) -> Itera
 
 
 def read_values(stream: io.BufferedReader) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or values that follow each other, however they are spread over lines."""
-    text = _Window(read_text(stream))
-    if text.next_character() != "[":
-        while text.next_character():
-            yield text.value()
-        return
-    text.skip(1)
-    while text.next_character() != "]":
-        yield text.value()
-        if (following := text.next_character()) not in (",", "]"):
-            raise BadRecord(text.line, "this is not valid JSON: expected a comma, or the array's end.")
-        text.skip(following == ",")
-    text.skip(1)
-    if text.next_character():
-        raise BadRecord(text.line, "more follows the array. Use one array, or an object on each line.")
+    """The items of an array, or values that follow each other, each with the line on which it begins."""
+    import ijson
+
+    # `ijson.items` would do this, but its memory grows with the square of a value's depth.
+    depth, outer, builder, first = 0, None, None, (0, 0)
+    for number, position, event, value in _events(stream):
+        if outer is None:
+            outer = int(event == "start_array")
+        depth -= event in ("end_map", "end_array")
+        if depth >= outer:
+            if builder is None:
+                builder, first = ijson.ObjectBuilder(), (number, position)
+            builder.event(event, value)
+        depth += event in ("start_map", "start_array")
+        if depth > _MOST_DEPTH:
+            raise BadRecord(number, _TOO_DEEP)
+        if position - first[1] > LONGEST_RECORD and builder is not None:
+            raise BadRecord(first[0], TOO_LONG)
+        if depth == outer and builder is not None:
+            yield first[0], builder.value
+            builder = None
 
 
-class _Window:
-    """As much of a text as its next value needs."""
+def _events(stream: io.BufferedReader) -> Iterator[tuple[int, int, str, Any]]:
+    """Each with its line, and the characters that were read before its part of that."""
+    import ijson
 
-    def __init__(self, blocks: Iterator[str]) -> None:
-        self._blocks, self._text, self._at, self.line = blocks, "", 0, 1
-        self._decoder = json.JSONDecoder()
-
-    def skip(self, count: int) -> None:
-        self.line += self._text.count("\n", self._at, self._at + count)
-        self._at += count
-
-    def next_character(self) -> str:
-        """Past white space. Empty at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self.skip(space.end() - self._at if space else 0)
-            if self._at < len(self._text) or not self._grow():
-                return self._text[self._at : self._at + 1]
-
-    def value(self) -> tuple[int, Any]:
-        while True:
-            line = self.line
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                line += self._text.count("\n", self._at, error.pos)
-                if not (may_go_on and self._grow()):
-                    raise BadRecord(line, _invalid(error)) from None
-            except (RecursionError, ValueError):
-                raise BadRecord(line, "this value is nested too deep, or has too long a number.") from None
-            else:
-                self.skip(end - self._at)
-                return line, value
-
-    def _grow(self) -> bool:
-        """Doubles what is held, so that a long value is parsed only a few times."""
-        parts = [self._text[self._at :]]
-        if (size := len(parts[0])) > LONGEST_RECORD:
-            raise BadRecord(self.line, _TOO_LONG)
-        for block in self._blocks:
-            parts.append(block)
-            if (size := size - len(block)) <= 0:
-                break
-        self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
+    found, number, position, last = ijson.sendable_list(), 1, 0, 0
+    parser = ijson.basic_parse_coro(found, multiple_values=True, use_float=True)
+    try:
+        for line in read_text(stream, by_line=True):
+            parser.send(line.encode())
+            if position - (last := position if found else last) > LONGEST_RECORD:
+                raise BadRecord(number, TOO_LONG)
+            yield from ((number, position, event, value) for event, value in found)
+            found.clear()
+            number, position = number + line.endswith("\n"), position + len(line)
+        parser.send(b"\nnull")  # The parser refuses a file with no value in it, and holds back a last number.
+        parser.close()
+    except (ijson.JSONError, UnicodeDecodeError) as error:
+        reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise BadRecord(number, f"this is not valid JSON: {reason.splitlines()[0].rstrip('.')}.") from None
+    yield from ((number, position, event, value) for event, value in found[:-1])
 
 
 def _parse(line: bytes, number: int) -> Any:
@@ -122,7 +103,7 @@ def _parse(line: bytes, number: int) -> Any:
     except json.JSONDecodeError as error:
         raise BadRecord(number, _invalid(error)) from None
     except (RecursionError, ValueError):
-        raise BadRecord(number, "this value is nested too deep, or has too long a number.") from None
+        raise BadRecord(number, _TOO_DEEP) from None
 
 
 def _invalid(error: json.JSONDecodeError) -> str:

@@ -1,6 +1,5 @@
 """Which source each position of the order draws from. It is exact, and takes no longer far from the start."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from fractions import Fraction
 
 @dataclass(frozen=True)
 class Mixture:
+    """A job with one source has a mixture of one."""
+
     sizes: tuple[int, ...]
     """The rows of each source."""
     shares: tuple[Fraction, ...]
@@ -16,11 +17,27 @@ class Mixture:
     """The position from which these shares hold."""
     used: tuple[int, ...]
     """How many rows each source had given by then."""
+    orders: tuple[str, ...]
+    """What each source adds to the seed for its shuffle. A source keeps it when others join."""
 
     @classmethod
     def of(cls, sizes: Sequence[int], weights: Sequence[float]) -> "Mixture":
-        exact = [Fraction(str(weight)) for weight in weights]
-        return cls(tuple(sizes), tuple(weight / sum(exact) for weight in exact), 0, (0,) * len(sizes))
+        exact, count = [Fraction(str(weight)) for weight in weights], len(sizes)
+        shares = tuple(weight / sum(exact) for weight in exact)
+        return cls(tuple(sizes), shares, 0, (0,) * count, _first_orders(count))
+
+    @classmethod
+    def decode(cls, encoded: bytes | None) -> "Mixture":
+        """Format 1 allows no file for a lone source, and no `sizes` or `orders`. An unknown size is 0."""
+        values = json.loads(encoded or '{"shares": ["1"], "start": 0, "used": [0]}')
+        count = len(values["shares"])
+        return cls(
+            tuple(values.get("sizes", [0] * count)),
+            tuple(map(Fraction, values["shares"])),
+            values["start"],
+            tuple(values["used"]),
+            tuple(values.get("orders", _first_orders(count))),
+        )
 
     def used_before(self, position: int) -> list[int]:
         """Each source in turn takes its share of the positions that the earlier ones leave, rounded down."""
@@ -36,17 +53,13 @@ class Mixture:
         pairs = enumerate(zip(self.used_before(position), self.used_before(position + 1), strict=True))
         return next((source, before) for source, (before, after) in pairs if after > before)
 
-    def encode(self) -> bytes:
-        return json.dumps(
-            {"shares": [*map(str, self.shares)], "start": self.start, "used": self.used}
-        ).encode()
+    def end_of(self, epochs: float) -> int:
+        """The position by which a lone source has given its rows that many times."""
+        return self.start + max(round(epochs * self.sizes[0]), 1) - self.used[0]
 
-    def after(self, encoded: bytes, position: int) -> "Mixture":
-        """Goes on from a run that got to `position`. Even with new shares, no row comes twice or never."""
-        values = json.loads(encoded)
-        earlier = Mixture(
-            self.sizes, (*map(Fraction, values["shares"]),), values["start"], (*values["used"],)
-        )
-        if earlier.shares == self.shares:
-            return earlier
-        return dataclasses.replace(self, start=position, used=tuple(earlier.used_before(position)))
+    def encode(self) -> bytes:
+        return json.dumps(vars(self), default=str).encode()
+
+
+def _first_orders(count: int) -> tuple[str, ...]:
+    return ("",) if count == 1 else tuple(f" source {index}" for index in range(count))

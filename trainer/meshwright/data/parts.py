@@ -16,6 +16,9 @@ from meshwright.storage import Location
 DOCUMENT = np.dtype([("length", "<i8"), ("first_answer", "<u4"), ("crc", "<u4")])
 """`first_answer` is the place of the first token that is trained on, or 0 in a text, where all are."""
 
+SEQUEL = 1 << 31
+"""Set in the `first_answer` of a document that comes from the same chat as the one before it."""
+
 UNTRAINED = 1 << 31
 """Set in a token that is not a target."""
 
@@ -26,8 +29,11 @@ class PartWriter:
         self.dtype: np.dtype | None = None
         """To be set before the first tokens are written."""
         self.skipped = collections.Counter[str]()
+        self.remarks = collections.Counter[str]()
         self.has_ids = False
         self.documents = self.count = self.highest = 0
+        self.longest = 0
+        """Of the documents with answers, in tokens."""
         self._length = self._crc = 0
 
     def write(
@@ -43,6 +49,7 @@ class PartWriter:
         self._crc = zlib.crc32(view[start:], self._crc)
         table["length"] = np.diff(np.array([-self._length, *ends]))
         table["crc"], table["first_answer"] = crcs, first_answers or 0
+        self.longest = max(self.longest, int(table["length"][table["first_answer"] > 0].max(initial=0)))
         self._length = len(tokens) - start + (0 if len(ends) else self._length)
         self._tokens.write(view)
         self._table.write(table.tobytes())
@@ -67,7 +74,9 @@ def writing_part(path: Location) -> Iterator[PartWriter]:
             documents=part.documents,
             highest=part.highest,
             has_ids=part.has_ids,
+            longest=part.longest,
             skipped=part.skipped,
+            remarks=+part.remarks,
         )
         table.seek(0)
         shutil.copyfileobj(table, file)

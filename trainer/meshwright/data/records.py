@@ -1,195 +1,193 @@
-"""What a record is to be trained on as: text, a text with answers in it, or token ids."""
+"""The example that each record makes."""
 
+import collections
 import contextlib
-import functools
-import json
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
-from meshwright.data.files import BadRecord
-from meshwright.hub.chat import ChatError, ChatTemplate, Message, Span
+from meshwright.data.chats import Chats
+from meshwright.data.examples import Example, Pair, Skipped, Unfit
+from meshwright.data.files import BadRecord, Reading
+from meshwright.data.layouts import KINDS, Layout, check_columns, layout_of
+from meshwright.data.messages import from_json, is_false, is_null, kind_of, messages_of, text_of
+from meshwright.data.token_ids import ids_of
+from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.tokenizer import Tokenizer
+from meshwright.spec.data import RENDERING_ARGUMENTS
 
-_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-COMPANIONS = {
-    "completion": ("prompt", "tools"),
-    "input_ids": ("labels", "attention_mask", *_MASKS),
-    "text": (),
-}
-"""The other fields that are read with one."""
+Record = dict[str, Any]
 
-_USUAL_FIELDS = ("text", "messages", "completion", "input_ids")
-
-
-@dataclass(frozen=True)
-class Dialogue:
-    text: str
-    answers: list[Span]
-    is_templated: bool
-    """If so, the text has its own special tokens."""
-
-
-@dataclass(frozen=True)
-class Ids:
-    tokens: np.ndarray
-    is_trained: np.ndarray | None = None
-
-
-Example = str | Dialogue | Ids | None
-"""None for a record with nothing in it."""
-
-
-def field_among(names: Collection[str], text_field: str | None, number: int) -> str:
-    usual = [name for name in _USUAL_FIELDS if name in names and (name != "completion" or "prompt" in names)]
-    if text_field is None and len(usual) > 1:
-        raise BadRecord(number, f"it has {' and '.join(usual)}. Choose one with data.text_field.")
-    if text_field is None and usual:
-        return usual[0]
-    if text_field is not None and text_field in names:
-        return text_field
-    wanted = f"field {text_field!r}" if text_field else "text, messages, prompt and completion, or input_ids"
-    raise BadRecord(
-        number, f"it has no {wanted}. Its fields are {_listed(names)}. Set data.text_field to one."
-    )
+BESIDE_TEXT = (
+    "Records that are trained on by their text, though they also have answers in another field, "
+    "which data.text_field could choose"
+)
 
 
 class Examples:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    """Reads the records of one file. `remarks` counts what the user should know of them."""
 
-    def of(self, records: Iterable[tuple[int, Any]], text_field: str | None) -> Iterator[tuple[int, Example]]:
-        field = None
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, remarks: collections.Counter[str]) -> None:
+        self._reading, self._remarks, self._chats = reading, remarks, Chats(tokenizer, remarks)
+        self._layouts: dict[tuple[str, ...], Layout | Unfit] = {}
+
+    def of(self, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Example]]:
+        seen: Record = {}
         for number, record in records:
-            if isinstance(record, dict):
-                if field is None or record.get(field) is None:
-                    # A table that was joined from several gives each record the others' fields, as nulls.
-                    filled = [name for name, value in record.items() if value is not None]
-                    if text_field is None and set(filled) & set(_USUAL_FIELDS):
-                        field = field_among([*filled, *{"prompt"} & set(record)], None, number)
-                    elif field not in record:
-                        field = field_among(record, text_field, number)
-                value = record[field]
-            elif isinstance(record, str | None):
-                value, record = record, {}
-            else:
-                raise BadRecord(number, f"expected an object with fields, got {_kind(record)}.")
             try:
-                yield number, self._example(str(field), value, record)
+                if isinstance(record, dict):
+                    seen.update(record if self._reading.fields else ())
+                    yield number, self._example(record)
+                elif isinstance(record, str | None):
+                    yield number, self._text({"text": record})
+                else:
+                    raise Unfit(f"expected an object with fields, got {kind_of(record)}.")
             except UnicodeEncodeError:
-                raise BadRecord(number, f"{field} has half of a surrogate pair, which is no text.") from None
-            except ChatError as error:
-                raise BadRecord(number, f"the chat template refuses it: {error}") from None
-            except _Unfit as error:
+                raise BadRecord(number, "its text has half of a surrogate pair, which is no text.") from None
+            except RecursionError:
+                raise BadRecord(number, "it is nested too deep.") from None
+            except (ChatError, Unfit) as error:
                 raise BadRecord(number, str(error)) from None
+        try:
+            if seen:
+                check_columns(seen, self._reading)
+        except Unfit as error:
+            raise BadRecord(0, str(error)) from None
 
-    def _example(self, field: str, value: Any, record: dict[str, Any]) -> Example:
-        is_pair = field == "completion" and "prompt" in record
-        if field in ("messages", "input_ids"):
-            value = _parsed(field, value)
-        if isinstance(value, str):
-            if not value or value.isspace():
-                return None
-            if not is_pair:
-                return _checked(value)
-            if not isinstance(prompt := "" if _is_null(record["prompt"]) else record["prompt"], str):
-                raise _Unfit("prompt and completion must both be text, or both be lists of messages.")
-            return Dialogue(_checked(prompt + value), [(len(prompt), len(prompt) + len(value))], False)
-        if _is_null(value) or value == []:
-            return None
+    def _example(self, record: Record) -> Example:
+        # A table that was joined from several gives each record the others' fields, as nulls.
+        filled = tuple(name for name, value in record.items() if value is not None)
+        if isinstance(layout := self._layout(filled), Unfit):
+            layout = self._layout(tuple(record))
+        if isinstance(layout, Unfit):
+            if len(KINDS.keys() & record.keys()) > 1 and KINDS.keys().isdisjoint(filled):
+                return Skipped.EMPTY
+            raise layout
+        if layout.has_unused_answers:
+            self._remarks[BESIDE_TEXT] += 1
+        values = {name: record[column] for name, column in layout.columns.items()}
+        if isinstance(label := values.get("label"), int | float) and label > 1:
+            raise Unfit(
+                f"its label is {label}. A label of false or 0 marks a bad answer, which is skipped. If this "
+                "one means something else, set data.fields to {label: null}."
+            )
+        if label is not None and is_false(label):
+            return Skipped.MARKED_AS_BAD
+        return _READERS[layout.kind](self, values)
+
+    def _layout(self, names: tuple[str, ...]) -> Layout | Unfit:
+        if names not in self._layouts:
+            if len(self._layouts) > 1024:
+                self._layouts.clear()
+            try:
+                self._layouts[names] = layout_of(names, self._reading)
+            except Unfit as error:
+                self._layouts[names] = error
+        return self._layouts[names]
+
+    def _text(self, record: Record) -> Example:
+        if isinstance(value := record["text"], str):
+            return _checked(value) if value and not value.isspace() else Skipped.EMPTY
+        if is_null(value) or value == []:
+            return Skipped.EMPTY
         if not isinstance(value, list):
-            raise _Unfit(f"{field} is {_kind(value)}. Use text, a list of messages or a list of token ids.")
-        if isinstance(value[0], int):
-            return _ids(field, value, record if field == "input_ids" else {})
-        prompt = _messages("prompt", record["prompt"]) if is_pair else []
-        messages = prompt + _messages(field, value)
-        tools = _without_nulls(_parsed("tools", record.get("tools"))) or None
-        text, answers = self._template.with_answers(messages, tools, len(prompt))
-        if any(x.get("tool_calls") for x in messages) and "tool_calls" not in str(self._tokenizer.template):
-            raise _Unfit("it has tool_calls, which the chat template leaves out. Set data.chat_template.")
-        return Dialogue(_checked(text), answers, True)
+            name = self._reading.text_field or "text"
+            raise Unfit(f"{name} is {kind_of(value)}. Use text, a list of messages or a list of token ids.")
+        return ids_of({"input_ids": value}) if isinstance(value[0], int) else self._chat(record, [], value)
 
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        if not self._tokenizer.template:
-            raise _Unfit("this is a chat, and the tokenizer has no chat template. Set data.chat_template.")
-        return ChatTemplate(self._tokenizer.template, self._tokenizer.special)
+    def _messages(self, record: Record) -> Example:
+        return self._chat(record, [], from_json("messages", record["messages"], list))
 
+    def _pair(self, record: Record) -> Example:
+        prompt, completion = (_maybe_messages(record[name]) for name in ("prompt", "completion"))
+        if isinstance(completion, list) and isinstance(prompt, list | None):
+            return self._chat(record, messages_of("prompt", prompt or []), completion)
+        if isinstance(prompt, list) and is_null(completion):
+            return Skipped.EMPTY
+        if isinstance(prompt, list) or isinstance(completion, list):
+            raise Unfit("prompt and completion must both be text, or both be lists of messages.")
+        if dict(self._reading.fields).get("system"):
+            raise Unfit(
+                "a pair of texts has no system message. Name them as instruction and output in data.fields."
+            )
+        prompt, completion = _words("prompt", prompt), _words("completion", completion)
+        return Pair(_checked(prompt), _checked(completion)) if completion.strip() else Skipped.EMPTY
 
-class _Unfit(Exception):
-    pass
+    def _instruction(self, record: Record) -> Example:
+        parts = [_words(name, record.get(name)) for name in ("instruction", "input")]
+        history = from_json("history", record.get("history"), list) or []
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise Unfit("expected history to be a list of pairs, each with a question and its answer.")
+        if not (output := _words("output", record["output"])).strip():
+            return Skipped.EMPTY
+        pairs = [*history, ("\n\n".join(part for part in parts if part.strip()), output)]
+        roles = ("user", "assistant")
+        turns = [
+            {"role": role, "content": words}
+            for pair in pairs
+            for role, words in zip(roles, pair, strict=True)
+        ]
+        return self._chat(record, [], turns)
 
+    def _ids(self, record: Record) -> Example:
+        lists = {name: from_json(name, value, list) for name, value in record.items()}
+        return ids_of(lists) if lists["input_ids"] else Skipped.EMPTY
 
-def _messages(field: str, value: Any) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise _Unfit(f"expected {field} to be a list of messages, each with a role and content.")
-    messages = []
-    for message in value:
-        if not isinstance(message.get("role"), str) or not {"content", "tool_calls"} & message.keys():
-            raise _Unfit(f"a message needs role and content. This one has {_listed(message)}.")
-        message = {"content": ""} | _without_nulls(message)
-        if (role := message["role"].strip().lower()) in ("system", "user", "assistant", "tool"):
-            message["role"] = role
-        if isinstance(parts := message["content"], list) and all(_is_text_part(part) for part in parts):
-            message["content"] = "".join(part["text"] for part in parts)
-        if not isinstance(message["content"], str):
-            raise _Unfit(f"a message's content is {_kind(message['content'])}. Use text.")
-        messages.append(message)
-    return messages
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives every object in a column every key."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _parsed(field: str, value: Any) -> Any:
-    """Tables often hold a list as its JSON."""
-    if not isinstance(value, str) or not value.strip():
-        return None if _is_null(value) else value
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(value), list):
-            return parsed
-    raise _Unfit(f"{field} is text. Use a list.")
+    def _chat(self, record: Record, prompt: list[Message], stored: Any) -> Example:
+        if not stored:
+            return Skipped.EMPTY
+        answered = messages_of("messages", stored)
+        prompt = _system_before(record, (prompt or answered)[0]) + prompt
+        own = from_json("chat_template_kwargs", record.get("chat_template_kwargs"), dict) or {}
+        for name in own.keys() & set(RENDERING_ARGUMENTS):
+            raise Unfit(f"its chat_template_kwargs has {name}. Leave that out.")
+        tools = from_json("tools", record.get("tools"), list) or None
+        found = self._chats.transcripts(prompt + answered, tools, self._reading.variables | own, len(prompt))
+        for transcript in found:
+            _checked(transcript.text)
+        return found or Skipped.NO_ANSWER
 
 
-def _ids(field: str, value: list[Any], record: dict[str, Any]) -> Ids:
-    if set(map(type, value)) != {int} or min(value) < 0 or max(value) >= 2**24:
-        raise _Unfit(f"{field} has a value that is no token id.")
-    tokens, others = np.array(value), {}
-    for name in (name for name in COMPANIONS["input_ids"] if isinstance(record.get(name), list)):
-        if len(record[name]) != len(value) or not set(map(type, record[name])) <= {int, bool, float}:
-            raise _Unfit(f"{name} must have a number for each of input_ids.")
-        others[name] = np.array(record[name])
-    labels, is_real = others.pop("labels", tokens), others.pop("attention_mask", np.ones(len(tokens))) != 0
-    if ((labels != tokens) & (labels != -100)).any():
-        raise _Unfit("each of labels must be -100, or the same as in input_ids.")
-    is_trained = np.all([labels != -100, *others.values()], axis=0)[is_real]
-    return Ids(tokens[is_real], None if is_trained.all() and is_real.any() else is_trained)
+_READERS: dict[str, Callable[[Examples, Record], Example]] = {
+    "text": Examples._text,
+    "messages": Examples._messages,
+    "completion": Examples._pair,
+    "output": Examples._instruction,
+    "input_ids": Examples._ids,
+}
+
+
+def _system_before(record: Record, first: Message) -> list[Message]:
+    """The record's `system` field as a message, unless the chat's first message is that already."""
+    if not (system := _words("system", record.get("system"))).strip():
+        return []
+    if first["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": system}]
+    if system.strip() not in text_of(first):
+        raise Unfit(
+            "it has a system field, and begins with another system message. Join them, or set data.fields "
+            "to {system: null} to use the message alone."
+        )
+    return []
+
+
+def _maybe_messages(value: Any) -> Any:
+    """A spreadsheet's cell holds a list of messages as its JSON."""
+    with contextlib.suppress(Unfit):
+        if isinstance(value, str) and value.startswith("[{") and '"role"' in value[:200]:
+            return from_json("", value, list)
+    return value
+
+
+def _words(name: str, value: Any) -> str:
+    """A number is an answer too."""
+    if is_null(value):
+        return ""
+    if type(value) not in (str, int, float):
+        raise Unfit(f"{name} is {kind_of(value)}. Use text.")
+    return str(value)
 
 
 def _checked(text: str) -> str:
     if not text.isascii():
         text.encode()
     return text
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or value != value
-
-
-def _kind(value: Any) -> str:
-    names = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number"}
-    return names.get(type(value), type(value).__name__)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(repr(name)[1:-1] for name in names)[:300] or "none"

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from meshwright.data.corpus import Corpus, PackedRows
-from meshwright.data.files import files_of
-from meshwright.data.index import Selection
+from meshwright.data.entries import FORMAT
 from meshwright.data.mixture import Mixture
+from meshwright.data.overlap import count_overlap
 from meshwright.data.rows import ChainedRows, RandomRows, Rows
+from meshwright.data.selection import Selection
+from meshwright.data.sources import files_of
 from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import open_tokenizer, settle_model
 from meshwright.spec import InputError, JobSpec
@@ -16,6 +18,10 @@ from meshwright.spec.data import RANDOM_DATA, SourceSpec
 from meshwright.storage import StorageError, locate
 from meshwright.storage.errors import unless_passing
 
+FINGERPRINT_SEPARATOR = ", and "
+
+_LENGTH_MULTIPLE = 128
+"""Attention's kernels work in blocks of this many tokens."""
 _RANDOM_TRAINING_ROWS = 2**31 - 1
 _RANDOM_HELD_OUT_ROWS = 64
 _ALONE = Share()
@@ -27,18 +33,23 @@ class Splits:
     held_out: Rows | None
     fingerprint: str
     """Of the training data."""
-    mixture: Mixture | None = None
-    """Where `train` has the rows of several weighted sources, one after another."""
-    bytes_per_token: float | None = None
+    mixture: Mixture
+    """Of the sources whose rows follow each other in `train`, as a new run begins."""
+    bytes_per_token: float | None
     """Of the held-out targets, where the text is known."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    train_sources: list[PackedRows]
+    """Random rows are not among these."""
+    held_out_sources: list[PackedRows]
+    overlap: int = 0
+    """How many held-out documents are training documents too."""
 
 
 @dataclass(frozen=True)
 class _Source:
     corpus: Corpus
-    label: str
     weight: float | None
+    notes: list[str]
 
 
 def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
@@ -50,12 +61,14 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
     def rows_of(key: str, sources: Sequence[_Source], selection: Selection) -> list[PackedRows]:
         with _reading(key):
             found = [source.corpus.rows(selection, share) for source in sources]
-        for source, rows in zip(sources, found, strict=True):
-            _check(spec, key, source.label, rows)
-            notes.extend([f"{key}: {source.label}: {rows.losses}"] * bool(rows.losses))
+        for rows in found:
+            _check(spec, key, rows)
+            if rows.losses:
+                notes.append(f"{key}: {rows.label}: {rows.losses}")
         return found
 
     sources = {key: _sources(spec, key) for key in data.sources}
+    notes += [note for each in sources.values() for source in each for note in source.notes]
     train = rows_of("data.train", sources["data.train"], Selection(length, False, data.eval_fraction))
     if data.eval_fraction:
         tests = rows_of(
@@ -68,12 +81,42 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
         held_out = RandomRows(1, _RANDOM_HELD_OUT_ROWS, length, _vocab_size(spec))
     if not train:
         random = RandomRows(0, _RANDOM_TRAINING_ROWS, length, _vocab_size(spec))
-        return Splits(random, held_out, RANDOM_DATA, None, bytes_per_token, notes)
-    fingerprint = ", and ".join(rows.fingerprint for rows in train)
-    if len(train) == 1:
-        return Splits(train[0], held_out, fingerprint, None, bytes_per_token, notes)
-    mixture = Mixture.of([*map(len, train)], [source.weight or 0 for source in sources["data.train"]])
-    return Splits(ChainedRows(train), held_out, fingerprint, mixture, bytes_per_token, notes)
+        alone = Mixture.of([len(random)], [1])
+        return Splits(random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests)
+    fingerprint = FINGERPRINT_SEPARATOR.join(rows.fingerprint for rows in train)
+    weights = [1 if source.weight is None else source.weight for source in sources["data.train"]]
+    rows = ChainedRows(train) if len(train) > 1 else train[0]
+    mixture = Mixture.of([*map(len, train)], weights)
+    with _reading("data.cache"):
+        overlap = count_overlap(train, tests, locate(data.cache or "") / FORMAT / "overlaps")
+    if overlap:
+        notes.append(
+            f"{overlap:,} of {sum(rows.facts['kept'] for rows in tests):,} held-out documents are also in "
+            "data.train, so the evaluation loss is too low."
+        )
+    return Splits(rows, held_out, fingerprint, mixture, bytes_per_token, notes, train, tests, overlap)
+
+
+def length_for(spec: JobSpec, share: Share) -> int:
+    """For a new job that gives no `data.sequence_length`. It holds each chat and pair, if the model can."""
+    assert spec.data is not None
+    longest = 0
+    for key in spec.data.sources:
+        with _reading(key):
+            longest = max(
+                [longest, *(source.corpus.longest_answered(share) for source in _sources(spec, key))]
+            )
+    length = max(usual_length(spec), -(-(longest - 1) // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+    return min(length, spec.model.max_length or length) if spec.model and longest else length
+
+
+def usual_length(spec: JobSpec) -> int:
+    """As `length_for`, for plain text. Only GPT-2 cannot run past its context."""
+    assert spec.data is not None
+    length = spec.data.sequence_length
+    return (
+        min(length, spec.model.max_length or length) if spec.model and spec.model.family == "gpt2" else length
+    )
 
 
 def help_tokenize(spec: JobSpec, share: Share) -> None:
@@ -92,18 +135,23 @@ def fingerprint_of(splits: Splits | None) -> str:
 
 def _sources(spec: JobSpec, key: str) -> list[_Source]:
     """Entries with no weights make one source."""
-    assert spec.data is not None
-    assert spec.data.cache is not None
-    entries = [entry for entry in spec.data.sources[key] if entry.path != RANDOM_DATA]
+    data = spec.data
+    assert data is not None
+    assert data.cache is not None
+    entries = [entry for entry in data.sources[key] if entry.path != RANDOM_DATA]
     if not entries:
         return []
-    tokenizer, cache = open_tokenizer(spec), locate(spec.data.cache)
+    tokenizer, cache = open_tokenizer(spec), locate(data.cache)
 
     def source_of(group: Sequence[SourceSpec]) -> _Source:
         with _reading(key):
-            files = [file for entry in group for file in files_of(key, entry)]
-            corpus = Corpus(key, files, tokenizer, _vocab_size(spec), cache)
-        return _Source(corpus, ", ".join(entry.path for entry in group)[:300], group[0].weight)
+            found = [files_of(key, entry, data) for entry in group]
+            label, files = (
+                ", ".join(entry.path for entry in group)[:300],
+                [x for each, _ in found for x in each],
+            )
+            corpus = Corpus(key, label, files, tokenizer, _vocab_size(spec), cache)
+        return _Source(corpus, group[0].weight, [note for _, notes in found for note in notes])
 
     return [source_of(entries)] if entries[0].weight is None else [source_of([entry]) for entry in entries]
 
@@ -112,15 +160,15 @@ def _vocab_size(spec: JobSpec) -> int:
     return spec.model.vocab_size if spec.model else open_tokenizer(spec).size
 
 
-def _check(spec: JobSpec, key: str, label: str, rows: PackedRows) -> None:
+def _check(spec: JobSpec, key: str, rows: PackedRows) -> None:
     if not len(rows):
         advice = "Hold out more." if key == "data.eval_fraction" else "Use text of at least 2 tokens."
-        raise InputError(f"{key}: {label} gives nothing to predict. {rows.losses or advice}")
+        raise InputError(f"{key}: {rows.label} gives nothing to predict. {rows.losses or advice}")
     if spec.model and (highest := rows.facts["highest"]) >= spec.model.vocab_size:
         remedy = "the model's tokenizer" if spec.model.pretrained else f"a model.vocab_size over {highest}"
         raise InputError(
-            f"{key}: {label} has the token id {highest}, and the model has {spec.model.vocab_size} tokens. "
-            f"Use {remedy}."
+            f"{key}: {rows.label} has the token id {highest}, and the model has "
+            f"{spec.model.vocab_size} tokens. Use {remedy}."
         )
 
 

@@ -1,7 +1,7 @@
 """Reading text as people save it."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 
@@ -14,17 +14,14 @@ NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
 _CUTS = (re.compile(r"(?s:.*)\S\n(?=\S)"), re.compile(r"(?s:.*)\S(?= \S)"), re.compile(r"(?s:.*)\n"))
 
 
-def is_utf16(head: bytes) -> bool:
-    return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
-
-def read_text(stream: io.BufferedReader) -> Iterator[str]:
-    """In blocks, with no byte-order mark and with `\\n` for each line end."""
-    encoding, lines = "utf-16" if is_utf16(stream.peek(2)) else "utf-8-sig", 1
+def read_text(stream: io.BufferedReader, by_line: bool = False) -> Iterator[str]:
+    """In blocks or lines of limited length, with no byte-order mark and with `\\n` for each line end."""
+    lines = 1
     # Bad bytes are let through as surrogates, which fail to encode at a place that gives the line.
-    with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+    with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape") as text:
+        read = text.readline if by_line else text.read
         try:
-            while block := text.read(BLOCK_CHARACTERS):
+            while block := read(BLOCK_CHARACTERS):
                 if "\0" in block:
                     raise BadRecord(lines + block.count("\n", 0, block.index("\0")), NOT_UTF8)
                 block.encode()

@@ -1,17 +1,38 @@
-"""Files that hold token ids already."""
+"""Files and records that hold token ids already."""
 
 import io
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from meshwright.data.examples import Ids, Unfit
 from meshwright.data.files import BadRecord
+
+ID_COMPANIONS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 
 _BLOCK_TOKENS = 2**20
 _LLM_C_HEADERS = {20240520: "<u2", 20240801: "<u4"}
 
 Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
 """Tokens, with the offsets among them at which documents end."""
+
+
+def ids_of(lists: dict[str, Any]) -> Ids:
+    """Of a record's `input_ids`, and any of `ID_COMPANIONS`."""
+    value = lists["input_ids"]
+    if set(map(type, value)) != {int} or min(value) < 0 or max(value) >= 2**24:
+        raise Unfit("one of its ids is no token id.")
+    tokens, others = np.array(value), {}
+    for name in (name for name in ID_COMPANIONS if lists.get(name) is not None):
+        if len(lists[name]) != len(value) or not set(map(type, lists[name])) <= {int, bool, float}:
+            raise Unfit(f"{name} must have a number for each of input_ids.")
+        others[name] = np.array(lists[name])
+    labels, is_real = others.pop("labels", tokens), others.pop("attention_mask", np.ones(len(tokens))) != 0
+    if ((labels != tokens) & (labels != -100)).any():
+        raise Unfit("each of labels must be -100, or the same as in input_ids.")
+    is_trained = np.all([labels != -100, *others.values()], axis=0)[is_real]
+    return Ids(tokens[is_real], None if is_trained.all() and is_real.any() else is_trained)
 
 
 def read_npy(stream: io.BufferedReader, end_token: int | None) -> Blocks:

@@ -3,12 +3,12 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 
-from meshwright.data import json_records, parquet, token_ids
+from meshwright.data import json_records, spreadsheets, tables, token_ids
 from meshwright.data.digests import digest
 from meshwright.data.encoding import Encoder
 from meshwright.data.files import DAMAGE, BadRecord, DataFile
@@ -18,7 +18,7 @@ from meshwright.data.text import read_text
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError
 from meshwright.storage import Location
-from meshwright.storage.formats import extension_of
+from meshwright.storage.formats import may_hide_records
 from meshwright.storage.threads import in_parallel
 
 UNIT_BYTES = 2**25
@@ -36,7 +36,7 @@ class Settings:
     def digest_of(self, file: DataFile, content: str) -> str:
         """Of all that decides a file's tokens."""
         is_wide = file.format == "bin" and self.vocab_size > 2**16
-        return digest(content, file.format, file.text_field, is_wide, self.tokenizer.digest)
+        return digest(content, file.format, astuple(file.reading), is_wide, self.tokenizer.digest)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,9 @@ def tokenize(settings: Settings, unit: Unit, advance: Callable[[int], None]) -> 
                     _copy_ids(settings, file, file.open(advance), part)
                 else:
                     records = _records(file, unit.span, advance)
-                    for number, example in Examples(settings.tokenizer).of(records, file.text_field):
+                    for number, example in Examples(settings.tokenizer, file.reading, part.remarks).of(
+                        records
+                    ):
                         if not encoder.add(example):
                             raise BadRecord(
                                 number, "this is no text, and earlier records are. Split the file."
@@ -91,7 +93,7 @@ def _spans(file: DataFile) -> list[tuple[int, int]]:
         count = -(-file.size // UNIT_BYTES)
         return [(file.size * i // count, file.size * (i + 1) // count) for i in range(count)]
     spans, first, held = [], 0, 0
-    sizes = parquet.group_sizes(file) if file.format == "parquet" else []
+    sizes = tables.group_sizes(file) if file.format == "parquet" else []
     for end, size in enumerate(sizes, 1):
         if (held := held + size) >= UNIT_BYTES or end == len(sizes):
             spans.append((first, end))
@@ -103,8 +105,12 @@ def _records(
     file: DataFile, span: tuple[int, int] | None, advance: Callable[[int], None]
 ) -> Iterator[tuple[int, Any]]:
     if file.format == "parquet":
-        return parquet.read_rows(file, span, advance)
+        return tables.read_parquet(file, span, advance)
+    if file.format == "arrow":
+        return tables.read_arrow(file, advance)
     stream = file.open(advance)
+    if file.format == "csv":
+        return spreadsheets.read_sheet(stream, file.reading)
     if span or json_records.is_lines(stream.peek(2**20)):
         return json_records.read_lines(stream, span)
     return json_records.read_values(stream)
@@ -112,7 +118,7 @@ def _records(
 
 def _plain(file: DataFile, stream: io.BufferedReader) -> io.BufferedReader:
     head = stream.peek(2**12)
-    if not extension_of(file.path.name) and json_records.is_lines(head) and b'":' in head[:200]:
+    if may_hide_records(file.path.name) and json_records.is_lines(head) and b'":' in head[:200]:
         raise BadRecord(0, "this looks like JSON Lines. Name it .jsonl, or .txt to train on it as it is.")
     return stream
 
@@ -139,7 +145,9 @@ def _naming(key: str, file: DataFile, span: tuple[int, int] | None) -> Iterator[
             number += 1 + sum(
                 file.read_range(i, min(UNIT_BYTES, span[0] - 1 - i)).count(b"\n") for i in starts
             )
-        place = f", {'row' if file.format == 'parquet' else 'line'} {number}" if error.number else ""
+        place = (
+            f", {'row' if file.format in ('parquet', 'arrow') else 'line'} {number}" if error.number else ""
+        )
         raise InputError(f"{key}: {file.path}{place}: {error.problem}") from None
     except (*DAMAGE, OSError) as error:
         if getattr(error, "errno", None) is not None:

@@ -2,6 +2,7 @@
 
 from meshwright.events.encoding import decode, encode
 from meshwright.events.kinds import (
+    Described,
     Event,
     Exited,
     Failed,
@@ -22,6 +23,7 @@ from meshwright.events.kinds import (
 )
 
 __all__ = [
+    "Described",
     "Event",
     "Exited",
     "Failed",

@@ -46,6 +46,27 @@ class Tokenizing:
 
 
 @dataclass(frozen=True)
+class Described:
+    """What the job's prepared data holds. From `prepare`. The first counts are of all training sources."""
+
+    documents: int
+    rows: int
+    tokens: int
+    trained_tokens: int
+    steps_per_epoch: int
+    sequence_length: int
+    padding: float
+    """The share of the rows' places that hold no token."""
+    sources: list[dict[str, Any]]
+    """Each has a `key` and a `path`, the first four counts and `padding`, and percentiles in `lengths`."""
+    held_out_in_training: int
+    """How many held-out documents are training documents too."""
+    notices: list[str]
+    examples: list[list[tuple[str, bool]]]
+    """The first few, as stretches of text, each with whether it is trained on. Long ones are shortened."""
+
+
+@dataclass(frozen=True)
 class Placed:
     """Where things lie. From the lead, before `Started`."""
 
@@ -164,6 +185,7 @@ Event = (
     Prepared
     | Planned
     | Tokenizing
+    | Described
     | Placed
     | Started
     | Step

@@ -1,12 +1,14 @@
 """From a Hugging Face name or folder to its files."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from meshwright.spec import InputError
+from meshwright.spec.data import HUB
 from meshwright.storage import StorageError
 from meshwright.storage.errors import unless_passing
 
@@ -16,7 +18,8 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
-TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE)
+NAMED_TEMPLATES = "additional_chat_templates/"
+TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, f"{NAMED_TEMPLATES}*.jinja")
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = (WEIGHTS, WEIGHTS_INDEX, "model-*.safetensors")
@@ -33,21 +36,34 @@ def fetch(key: str, name: str, revision: str | None, patterns: Sequence[str]) ->
             )
         return Path(name)
     import huggingface_hub as hub
+
+    with asking_hub(key, name, revision):
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+
+
+@contextlib.contextmanager
+def asking_hub(key: str, name: str, revision: str | None) -> Iterator[None]:
+    """Turns the failure of a request for a model, or for a data set's URL, into one line."""
     from huggingface_hub import constants, errors, utils
 
     utils.disable_progress_bars()
+    is_data_set = name.startswith(HUB)
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        yield
     except Exception as error:  # Those of its HTTP client pass through as they are.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         reason = (str(cause or error).strip().splitlines() or [type(error).__name__])[0][:200]
         if isinstance(error, errors.RevisionNotFoundError):
-            raise InputError(f"model.revision: {name} has no revision {revision}.") from None
+            section = key if is_data_set else "model"
+            raise InputError(f"{section}.revision: {name} has no revision {revision}.") from None
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            problem = f"Hugging Face does not give {name}"
+            if not is_data_set:
+                problem = f"{name} is not a folder, and Hugging Face does not give it"
             raise InputError(
-                f"{key}: {name} is not a folder, and Hugging Face does not give it. Check the name. "
-                "A gated or private model needs HF_TOKEN, in environment.secrets."
+                f"{key}: {problem}. Check the name. A gated or private "
+                f"{'data set' if is_data_set else 'model'} needs HF_TOKEN, in environment.secrets."
             ) from None
         if constants.HF_HUB_OFFLINE:
             raise InputError(f"{key}: {name} is not in the cache, and HF_HUB_OFFLINE is set.") from None
@@ -55,8 +71,9 @@ def fetch(key: str, name: str, revision: str | None, patterns: Sequence[str]) ->
 
 
 def read_files(key: str, folder: Path, names: Sequence[str]) -> dict[str, bytes]:
-    """Those that are there."""
-    return {name: read_file(key, folder / name) for name in names if (folder / name).exists()}
+    """Those that are there. A name may be a glob."""
+    paths = (path for name in names for path in sorted(folder.glob(name)))
+    return {path.relative_to(folder).as_posix(): read_file(key, path) for path in paths}
 
 
 def read_file(key: str, path: Path) -> bytes:

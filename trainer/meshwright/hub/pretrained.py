@@ -6,7 +6,7 @@ from pathlib import Path
 
 from meshwright.hub import fetching
 from meshwright.hub.config import dropouts_in, model_of
-from meshwright.hub.fetching import CONFIG, GENERATION, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.arithmetic import check_job
@@ -67,7 +67,8 @@ def open_tokenizer(spec: JobSpec) -> Tokenizer:
     content = template.encode()
     if not is_template(template):
         content = fetching.read_file("data.chat_template", Path(template)).replace(b"\r\n", b"\n")
-    return Tokenizer(tokenizer.files | {TEMPLATE: content})
+    files = {name: file for name, file in tokenizer.files.items() if not name.startswith(NAMED_TEMPLATES)}
+    return Tokenizer(files | {TEMPLATE: content})
 
 
 def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:

@@ -11,12 +11,21 @@ from typing import Any
 import numpy as np
 
 from meshwright.hub import fetching
-from meshwright.hub.fetching import CONFIG, SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from meshwright.hub.fetching import (
+    CONFIG,
+    NAMED_TEMPLATES,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from meshwright.spec import InputError
 from meshwright.spec.data import BYTES
 
 _KEY = "data.tokenizer"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_LEAD = "\ufdd0"
+"""Unicode keeps it for a program's own use, so no token joins it to a text."""
 
 
 class Tokenizer:
@@ -56,13 +65,22 @@ class Tokenizer:
         return 256 if self.is_bytes else max(self._library.get_vocab().values()) + 1
 
     @functools.cached_property
-    def template(self) -> str | None:
-        if TEMPLATE in self.files:
-            return self.files[TEMPLATE].decode(errors="replace")
-        found = fetching.parse(_KEY, self.files, TOKENIZER_CONFIG).get("chat_template")
+    def templates(self) -> dict[str, str]:
+        """By name. As in transformers, templates in files of their own hide those in the config."""
+        names = {name: Path(name).stem for name in self.files if name.startswith(NAMED_TEMPLATES)}
+        names |= {TEMPLATE: "default"} if TEMPLATE in self.files else {}
+        if names:
+            return {name: self.files[file].decode(errors="replace") for file, name in names.items()}
+        found = fetching.parse(_KEY, self.files, TOKENIZER_CONFIG).get("chat_template") or {}
         if isinstance(found, list):
-            return next((each["template"] for each in found if each.get("name") == "default"), None)
-        return found
+            return {each["name"]: each["template"] for each in found}
+        return found if isinstance(found, dict) else {"default": found}
+
+    @functools.cached_property
+    def added(self) -> dict[str, bool]:
+        """The tokens that are matched whole wherever they are spelt, and whether each is special."""
+        tokens = [] if self.is_bytes else self._description()["added_tokens"]
+        return {token["content"]: token["special"] for token in tokens}
 
     @functools.cached_property
     def special(self) -> dict[str, str]:
@@ -90,6 +108,20 @@ class Tokenizer:
         end = self.id_of(self.special.get("eos_token", ""))
         return whole[:start], whole[start + len(bare) :] if end is None else [end]
 
+    def missing_start(self, text: str) -> np.ndarray:
+        """What goes before this document, unless it begins with that."""
+        ids, spelt = self._edges[0]
+        return ids[:0] if spelt and text[:256].lstrip().startswith(spelt) else ids
+
+    def missing_end(self, text: str) -> np.ndarray:
+        """The token that ends this document, unless it has that before any last white space."""
+        ids, spelt = self._edges[1]
+        return ids[:0] if spelt and text[-256:].rstrip().endswith(spelt) else ids
+
+    @functools.cached_property
+    def _edges(self) -> list[tuple[np.ndarray, str]]:
+        return [(np.array(ids, np.int64), self.decode(ids, with_special=True)) for ids in self.around]
+
     def id_of(self, token: str) -> int | None:
         return None if self.is_bytes or not token else self._library.token_to_id(token)
 
@@ -103,10 +135,21 @@ class Tokenizer:
         encodings = self._library.encode_batch(texts, add_special_tokens=False)
         return [np.from_dlpack(each.ids_dlpack) for each in encodings]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens, and those that only the model has."""
+    def encode_continuation(self, text: str) -> np.ndarray:
+        """As in mid-text, where a tokenizer that puts a space before each text adds none."""
+        lead, led, alone = self.encode([_LEAD, _LEAD + text, text])
+        return led[len(lead) :] if np.array_equal(led[: len(lead)], lead) else alone
+
+    def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
+        """One text, in which no token lies across two pieces."""
+        return np.concatenate([*self.encode(pieces[:1]), *map(self.encode_continuation, pieces[1:])])
+
+    def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
+        """Without the tokens that only the model has."""
         known = [number for number in ids if number < self.size]
-        return bytes(known).decode(errors="replace") if self.is_bytes else self._library.decode(known)
+        if self.is_bytes:
+            return bytes(known).decode(errors="replace")
+        return self._library.decode(known, skip_special_tokens=not with_special)
 
     def byte_lengths(self) -> np.ndarray:
         """How much UTF-8 each token stands for. A special one stands for none."""

@@ -41,6 +41,7 @@ def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | Non
             written = _write_shards(_in_type(_merged(saved), dtype), folder)
             files |= _settings(saved, written)
         for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
 
 

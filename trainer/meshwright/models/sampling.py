@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 
 from meshwright.hardware import Platform
 from meshwright.hub import fetching
-from meshwright.hub.chat import ChatError, ChatTemplate
+from meshwright.hub.templates import ChatError
+from meshwright.hub.turns import ChatFormats
 from meshwright.models.decoder import Decoder, keep_all
 from meshwright.models.saved import SavedModel
 from meshwright.ops import Target
@@ -36,18 +37,20 @@ def prompt_tokens(saved: SavedModel, prompt: str, system: str | None, raw: bool)
     tokenizer = saved.tokenizer
     if tokenizer.is_bytes and saved.job is None:
         raise InputError(f"SOURCE: it has no {fetching.TOKENIZER}.")
-    if raw or not tokenizer.template:
+    if raw or "default" not in tokenizer.templates:
         if system is not None:
             raise InputError("--system: this needs a chat template. Put the text in --prompt.")
         before, after = tokenizer.around
         return [*before, *tokenizer.encode([prompt])[0].tolist()] or after
     messages = [{"role": "system", "content": system}] * (system is not None)
-    template = ChatTemplate(tokenizer.template, tokenizer.special, datetime.now())
+    variables = saved.job.data.chat_template_kwargs if saved.job and saved.job.data else None
+    chat_format = ChatFormats(tokenizer, datetime.now()).choose(False, variables)
     try:
-        text = template.render([*messages, {"role": "user", "content": prompt}], prompting=True)
+        messages, separator = chat_format.separated([*messages, {"role": "user", "content": prompt}])
+        text = chat_format.render(messages, None, prompting=True)
     except ChatError as error:
-        raise InputError(f"--prompt: the chat template refuses it: {error}") from None
-    return tokenizer.encode([text])[0].tolist()
+        raise InputError(f"--prompt: {error}") from None
+    return tokenizer.encode_pieces(text.split(separator) if separator else [text]).tolist()
 
 
 def sampling_mesh(spec: ModelSpec) -> Mesh:

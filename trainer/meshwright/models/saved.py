@@ -19,9 +19,9 @@ from meshwright.checkpoint import restore_arrays
 from meshwright.checkpoint.names import array_name
 from meshwright.events.progress import Stage, mark
 from meshwright.hub import fetching
-from meshwright.hub.chat import ChatTemplate
 from meshwright.hub.pretrained import open_pretrained, tokenizer_files
 from meshwright.hub.tokenizer import Tokenizer
+from meshwright.hub.turns import ChatFormats
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.models import FAMILIES, Decoder, Initializer
 from meshwright.sharding.init import ShardedInit
@@ -64,9 +64,9 @@ class SavedModel:
             found += [
                 number for number in (ids if isinstance(ids, list) else [ids]) if isinstance(number, int)
             ]
-        if tokenizer.template:
-            closing = tokenizer.encode([ChatTemplate(tokenizer.template, tokenizer.special).closing()])[0]
-            found += [number for number in closing.tolist() if not tokenizer.decode([number])][:1]
+        if "default" in tokenizer.templates:
+            closing = tokenizer.encode([ChatFormats(tokenizer).choose(False, None).closing])[0]
+            found += [number for number in closing.tolist() if not tokenizer.decode([number])][-1:]
         return list(dict.fromkeys(found + tokenizer.around[1]))
 
     def on(self, mesh: Mesh) -> Decoder:
@@ -149,7 +149,7 @@ def _trained(checkpoint: Checkpoint) -> SavedModel:
             f"SOURCE: {checkpoint.path} is of a task, not a built-in model. Read it with mw.restore."
         )
     names = [name for name in manifest.files if name.startswith(f"{MODEL_FILES}/")]
-    files = {Path(name).name: checkpoint.attachment(name) or b"" for name in names}
+    files = {name.removeprefix(f"{MODEL_FILES}/"): checkpoint.attachment(name) or b"" for name in names}
     place = functools.partial(restore_arrays, checkpoint, prefix="parameters")
     return SavedModel(job.model, files, _CheckpointWeights(checkpoint), place, job, checkpoint.step)
 

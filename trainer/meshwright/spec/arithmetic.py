@@ -2,8 +2,9 @@
 
 import math
 import os
+import re
 
-from meshwright.spec.data import BYTES, PYTHON_DOCS, RANDOM_DATA, DataSpec
+from meshwright.spec.data import BYTES, HUB, PYTHON_DOCS, RANDOM_DATA, DataSpec, SourceSpec
 from meshwright.spec.documents import is_template
 from meshwright.spec.errors import InputError, one_of
 from meshwright.spec.job import TRAINING_SECTIONS, JobSpec, MeshSpec
@@ -42,6 +43,8 @@ def check_job(spec: JobSpec) -> None:
             f"optimizer.decay_steps: {optimizer.decay_steps} is the step at which the decay ends, so it must "
             f"come after optimizer.warmup_steps. Use {optimizer.warmup_steps + 1} or more."
         )
+    if optimizer.warmup_steps and optimizer.warmup_fraction is not None:
+        raise InputError("optimizer.warmup_fraction: warmup_steps is given too. Keep one of the two.")
     if optimizer.cooldown_steps and optimizer.schedule != "wsd":
         raise InputError(
             "optimizer.cooldown_steps: only the wsd schedule has this. Leave it out, or use wsd."
@@ -104,7 +107,11 @@ def _check_sections(spec: JobSpec) -> None:
     elif spec.model and not spec.data:
         raise InputError("data: this key is required. Give data.train.")
     elif "training" not in spec.model_fields_set:
-        raise InputError("training: this key is required. Give training.steps.")
+        raise InputError("training: this key is required. Give training.steps or training.epochs.")
+    elif not (spec.training.steps or spec.training.epochs):
+        raise InputError("training.steps: this key is required. Give it, or training.epochs.")
+    elif spec.training.epochs and not spec.data:
+        raise InputError("training.epochs: the rows of data.train are what is counted. Use training.steps.")
     if spec.model and spec.code:
         raise InputError("code: a built-in model runs none of it. Leave it out, or use task or script.")
 
@@ -159,7 +166,12 @@ def _check_model(model: ModelSpec) -> None:
 def _check_data(spec: JobSpec, data: DataSpec) -> None:
     check_location("data.cache", data.cache or "")
     model, template = spec.known_model, data.chat_template
-    if model and model.family == "gpt2" and data.sequence_length > (model.max_length or 0):
+    if (
+        model
+        and model.family == "gpt2"
+        and data.has_length
+        and data.sequence_length > (model.max_length or 0)
+    ):
         raise InputError(f"data.sequence_length: this gpt2 has {model.max_length} positions. Use no more.")
     if is_url(data.tokenizer or ""):
         raise InputError("data.tokenizer: a URL is not supported. Use a name like org/model, or a path.")
@@ -173,8 +185,15 @@ def _check_data(spec: JobSpec, data: DataSpec) -> None:
             )
         if weights and not any(weights):
             raise InputError(f"{key}: every weight is 0. Raise one.")
-        for source in (source.path for source in sources):
-            check_location(key, source)
+        if key == "data.train" and spec.training.epochs and len(weights) > 1:
+            raise InputError(
+                "training.epochs: with weights, each source has epochs of its own. Use training.steps."
+            )
+        for entry in sources:
+            _check_place(key, entry)
+            source = entry.path
+            if source == RANDOM_DATA and key == "data.train" and spec.training.epochs:
+                raise InputError(f"training.epochs: {RANDOM_DATA} has no end. Use training.steps.")
             if source.startswith("builtin:") and source not in (PYTHON_DOCS, RANDOM_DATA):
                 raise InputError(f"{key}: {source!r} is not known. Use {PYTHON_DOCS} or {RANDOM_DATA}.")
             if source == RANDOM_DATA and len(sources) > 1:
@@ -193,3 +212,14 @@ def _check_data(spec: JobSpec, data: DataSpec) -> None:
         raise InputError(
             "training.eval_every_steps: there is nothing to evaluate on. Set data.eval or data.eval_fraction."
         )
+
+
+def _check_place(key: str, source: SourceSpec) -> None:
+    if source.path.startswith("hf://"):
+        if not re.fullmatch(rf"{HUB}[\w.-]+/[\w.-]+(@[^/]+)?(/.*)?", source.path):
+            raise InputError(f"{key}: expected a data set as {HUB}OWNER/NAME, got {source.path[:200]}.")
+        return
+    check_location(key, source.path)
+    for name in ("subset", "revision"):
+        if getattr(source, name):
+            raise InputError(f"{key}.{name}: this is for a data set at {HUB}OWNER/NAME. Leave it out.")

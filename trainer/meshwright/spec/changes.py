@@ -9,7 +9,6 @@ from meshwright.spec.job import JobSpec
 from meshwright.spec.model import SHAPE_KEYS
 
 _FIXED_KEYS = (
-    ("data", "sequence_length"),
     ("data", "eval_fraction"),
     ("training", "seed"),
     ("optimizer", "name"),
@@ -37,7 +36,7 @@ def check_change(
     notes = []
     if old["task"] != new["task"]:
         notes.append(f"The task was {old['task']}, and is now {new['task']}. Its arrays must be the same.")
-    if (was := _schedule(before)) != (now := _schedule(after)):
+    if before.steps and after.steps and (was := _schedule(before)) != (now := _schedule(after)):
         notes.append(f"This reshapes the learning-rate schedule. It was {was}, and is now {now}.")
     return notes
 
@@ -72,9 +71,9 @@ def _differences(old: dict[str, Any], new: dict[str, Any], keys: Iterable[tuple[
 
 def _schedule(spec: JobSpec) -> str:
     optimizer = spec.optimizer
-    text = f"{optimizer.learning_rate:g} from step {max(optimizer.warmup_steps, 1)}"
+    text = f"{optimizer.learning_rate:g} from step {optimizer.peak_step(spec.steps)}"
     if optimizer.schedule == "constant":
         return text
-    start, end = optimizer.decay_span(spec.training.steps)
+    start, end = optimizer.decay_span(spec.steps)
     how = {"linear": " in a line", "wsd": f" from step {start}"}.get(optimizer.schedule, "")
     return f"{text} falling{how} to {optimizer.final_learning_rate:g} at step {end}"

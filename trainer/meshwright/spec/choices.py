@@ -135,6 +135,7 @@ def _same_work(spec: JobSpec, previous: JobSpec) -> bool:
         return (
             job.resources.model_dump(exclude={"min_hosts", "min_slices"}),
             job.task,
+            job.data and job.data.sequence_length,
             job.parallelism.mode,
             job.training.batch_size,
             job.training.precision,

@@ -1,25 +1,56 @@
 """The `data` section."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
 
 from meshwright.spec.fields import Count, Fraction, NonNegative, Section, Size, Text
 
 RANDOM_DATA = "builtin:random"
 PYTHON_DOCS = "builtin:python-docs"
 BYTES = "bytes"
+HUB = "hf://datasets/"
+
+FieldName = Literal[
+    "text",
+    "messages",
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+    "input_ids",
+    "system",
+    "tools",
+    "label",
+]
+Fields = dict[FieldName, Text | None]
+
+RENDERING_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
+"""What a chat template is given for each rendering, and so cannot be in `chat_template_kwargs`."""
+
+_Path = Annotated[
+    Text, AfterValidator(lambda path: path.lower() if path.lower().startswith("builtin:") else path)
+]
 
 
 class SourceSpec(Section):
     """An entry of `data.train` or `data.eval` that says more than a path."""
 
-    path: Text
-    """A file, folder, glob or URL."""
+    path: _Path
+    """A file, folder, glob, URL, or `hf://datasets/OWNER/NAME`."""
     weight: NonNegative | None = None
     """Its share of the rows, relative to the others. Give every entry one, or none."""
     text_field: Text | None = None
     """Default: `data.text_field`."""
+    fields: Fields | None = None
+    """Default: `data.fields`."""
+    split: Text | None = None
+    """Of a data set with several. Default: `train`, and for `data.eval`, `validation` or else `test`."""
+    subset: Text | None = None
+    """Of a data set on the Hub. Default: its only one, or its default."""
+    revision: Text | None = None
+    """A branch, tag or commit of a data set on the Hub. The job keeps the commit that it finds."""
 
 
 def _as_list(value: Any) -> Any:
@@ -28,7 +59,7 @@ def _as_list(value: Any) -> Any:
 
 # Pydantic puts a tag in an error's path, from which those in brackets are dropped.
 _Entry = Annotated[
-    Annotated[Text, Tag("[path]")] | Annotated[SourceSpec, Tag("[entry]")],
+    Annotated[_Path, Tag("[path]")] | Annotated[SourceSpec, Tag("[entry]")],
     Discriminator(lambda value: "[entry]" if isinstance(value, dict | SourceSpec) else "[path]"),
 ]
 _Sources = Annotated[
@@ -42,23 +73,36 @@ class DataSpec(Section):
     """What the model learns from. See [data](data.md)."""
 
     train: _Sources
-    """A file, folder, glob or URL, or a list of them; or `builtin:python-docs` or `builtin:random`."""
+    """A file, folder, glob, URL or Hub data set, or a list; or `builtin:python-docs` or `builtin:random`."""
     eval: _Sources | None = None
     """Held-out data, in the same forms as `train`."""
     eval_fraction: Fraction = 0.0
     """Hold out this share, from the end of `train`, instead of giving `eval`."""
     text_field: Text | None = None
-    """Default: whichever of `text`, `messages`, `completion` with `prompt`, and `input_ids` is there."""
+    """The field to train on. Default: that of whichever [kind of record](data.md#records) is there."""
+    fields: Fields | None = None
+    """Your names for a record's fields, such as `{prompt: question, completion: answer}`. Null hides one."""
     tokenizer: Text | None = None
     """`bytes`, or a Hugging Face name, folder or `tokenizer.json`. Default: the model's, or else `bytes`."""
     chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
     """A Jinja template, or a file that holds one. Default: the tokenizer's."""
-    sequence_length: Size = 256
-    """Tokens in a row."""
+    chat_template_kwargs: dict[str, JsonValue] | None = None
+    """Variables for the template, such as `{enable_thinking: false}`. A record's own come first."""
+    sequence_length: Size = Field(default_factory=lambda: 256)
+    """Tokens in a row. Default: the checkpoint's; else 256, or what holds the longest chat or pair."""
+    accept_tokens: Text | None = None
+    """Go on from a checkpoint with other tokens, from a new epoch. The refusal gives the value."""
     cache: Text | None = None
     """The folder or URL for tokenized data. Default: `cache/data` under the service's storage."""
     skip_steps: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=1000)] = ()
     """Ranges such as `[[500, 520]]`. The batches that those steps would get are passed over."""
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _are_not_ours(cls, values: dict[str, Any] | None) -> dict[str, Any] | None:
+        for name in set(values or ()) & set(RENDERING_ARGUMENTS):
+            raise ValueError(f"{name} comes from each record. Leave it out")
+        return values
 
     @field_validator("skip_steps", mode="before")
     @classmethod
@@ -82,9 +126,16 @@ class DataSpec(Section):
 
         def in_full(entry: str | SourceSpec) -> SourceSpec:
             source = SourceSpec(path=entry) if isinstance(entry, str) else entry
-            return source.model_copy(update={"text_field": source.text_field or self.text_field})
+            if source.text_field or source.fields is not None:
+                return source
+            return source.model_copy(update={"text_field": self.text_field, "fields": self.fields})
 
         return {"data.train": [*map(in_full, self.train)], "data.eval": [*map(in_full, self.eval or ())]}
+
+    @property
+    def has_length(self) -> bool:
+        """Until then, `sequence_length` is only what plain text would get."""
+        return "sequence_length" in self.model_fields_set
 
     @property
     def paths(self) -> list[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """Job files as plain dictionaries: reading them, overriding keys and anchoring paths."""
 
-import codecs
+import contextlib
 import copy
 import datetime
 import glob
@@ -26,6 +26,13 @@ _MOST_DEPTH = 32
 _SOURCE_KEYS = (("data", "train"), ("data", "eval"))
 _FOLDER_KEYS = (("data", "cache"), ("checkpoint", "directory"))
 _NAME_OR_PATH_KEYS = (("model", "pretrained"), ("data", "tokenizer"), ("data", "chat_template"))
+_RIVALS = (("training.steps", "training.epochs"), ("optimizer.warmup_steps", "optimizer.warmup_fraction"))
+# Text that is copied from a web page has these where YAML needs a space.
+_ODD_SPACE = "[\u00a0\u2000-\u200a\u202f\u3000]"
+_ODD_SPACING = re.compile(
+    rf"(?:^|(?<=[:,{{\[]))[ -]*+{_ODD_SPACE}(?: |{_ODD_SPACE})*+|{_ODD_SPACE}++(?= *+[:,#}}\]\r\n]| *+$)",
+    re.M,
+)
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:
@@ -38,9 +45,8 @@ def read_document(path: str | os.PathLike[str]) -> Document:
         raise InputError(f"{path}: cannot read the job file: {error.strerror}.") from None
     if len(raw) > MOST_BYTES:
         raise InputError(f"{path}: a job file may have at most {MOST_BYTES // 1024} KiB.")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -65,8 +71,15 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def apply_overrides(document: Document, overrides: Mapping[str, Any]) -> Document:
-    """A copy with each dotted key set to its value. None clears a key."""
+    """A copy with each dotted key set to its value. None clears a key.
+
+    Setting one of two keys that stand in place of each other clears the other.
+    """
     document = copy.deepcopy(document)
+    for key, rival in (*_RIVALS, *(pair[::-1] for pair in _RIVALS)):
+        name, _, last = rival.partition(".")
+        if overrides.get(key) is not None and isinstance(document.get(name), dict):
+            document[name].pop(last, None)
     for dotted, value in overrides.items():
         *sections, last = dotted.split(".")
         if len(sections) > _MOST_DEPTH:
@@ -97,7 +110,7 @@ def anchor_paths(document: Document, base: Path) -> Document:
             return path | {"path": anchor(path["path"], may_be_glob)}
         if not isinstance(path, str | int | os.PathLike) or isinstance(path, bool) or path == "":
             return path
-        if re.match(r"builtin:|[a-z][a-z0-9+]+://", path := str(path)):
+        if re.match(r"(?i:builtin):|[a-z][a-z0-9+]+://", path := str(path)):
             return path
         path = os.path.expanduser(path)
         is_glob = may_be_glob and glob.escape(path) != path and not os.path.exists(base / path)
@@ -166,7 +179,21 @@ def _load(text: str) -> Any:
         # JSON is YAML but for tabs between values, and YAML's parser also finds repeated keys.
         text = text.replace("\t", " ")
     with warnings.catch_warnings(action="ignore"):
-        return YAML(typ="safe", pure=True).load(text)
+        return YAML(typ="safe", pure=True).load(_with_plain_spaces(text))
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Around keys and values. Quoted text and blocks stay as they are."""
+    spaced = _ODD_SPACING.sub(lambda match: re.sub(_ODD_SPACE, " ", match[0]), text)
+    if spaced == text:
+        return text
+    characters = list(spaced)
+    with contextlib.suppress(YAMLError):  # Loading meets it again.
+        for token in YAML(typ="safe", pure=True).scan(spaced):
+            if getattr(token, "style", None):
+                span = slice(token.start_mark.index, token.end_mark.index)
+                characters[span] = text[span]
+    return "".join(characters)
 
 
 def _describe(error: MarkedYAMLError, text: str, where: str) -> str:

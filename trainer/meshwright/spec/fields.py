@@ -1,6 +1,7 @@
 """The base class and the value types that the job file's sections share."""
 
-from typing import Annotated, Any
+import typing
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -26,7 +27,10 @@ Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1
 
 
 class Section(BaseModel):
-    """A part of the job file. A key set to null is the same as a key left out."""
+    """A part of the job file. A key set to null is the same as a key left out.
+
+    Case does not matter in a built-in name.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -38,10 +42,26 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
+    def _tidy(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         # An unknown key stays, so that a misspelt one is reported whatever its value.
+        fields = cls.model_fields
         return {
-            key: value for key, value in values.items() if value is not None or key not in cls.model_fields
+            key: _in_lower_case(value, _names_in(fields[key].annotation)) if key in fields else value
+            for key, value in values.items()
+            if value is not None or key not in fields
         }
+
+
+def _names_in(annotation: Any) -> list[Any]:
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Literal:
+        return list(parts)
+    return [name for part in parts for name in _names_in(part)]
+
+
+def _in_lower_case(value: Any, names: list[Any]) -> Any:
+    if names and isinstance(value, list | tuple):
+        return [_in_lower_case(item, names) for item in value]
+    return value.lower() if isinstance(value, str) and value.lower() in names else value

@@ -28,8 +28,10 @@ TRAINING_SECTIONS = ("data", "training", "optimizer", "checkpoint")
 class TrainingSpec(Section):
     """How long to train, and how a step is computed."""
 
-    steps: Count
-    """Optimizer steps in the whole run."""
+    steps: Count | None = None
+    """Optimizer steps in the whole run. Give this or `epochs`."""
+    epochs: Annotated[Positive, Field(le=1e6)] | None = None
+    """How many times each row is trained on in the whole run. The steps are counted from the data."""
     batch_size: Size = 8
     """Rows in a step, over all devices."""
     microbatch_size: Size | None = None
@@ -196,8 +198,10 @@ class JobSpec(Section):
     recovery: RecoverySpec = RecoverySpec()
 
     def document(self) -> dict[str, Any]:
-        """Every key with its value, defaults included, as JSON types. Only `open_model_keys` are left out."""
+        """Every key with its value, defaults included, as JSON types. Those still open are left out."""
         unused: dict[str, Any] = dict.fromkeys(TRAINING_SECTIONS if self.script else (), True)
+        if self.data and not self.data.has_length:
+            unused["data"] = {"sequence_length"}
         return self.model_dump(
             mode="json", exclude_none=True, exclude=unused | {"model": self.open_model_keys}
         )
@@ -232,6 +236,11 @@ class JobSpec(Section):
     def known_model(self) -> ModelSpec | None:
         """The model, if its sizes are known."""
         return None if self.model is None or self.model.awaits_config else self.model
+
+    @property
+    def steps(self) -> int:
+        """It is 0 for a script, and for a run of `epochs` until its data is prepared."""
+        return 0 if self.script else self.training.steps or 0
 
     @property
     def mesh(self) -> MeshSpec:

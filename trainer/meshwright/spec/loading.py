@@ -16,6 +16,7 @@ from meshwright.spec.errors import InputError, one_of
 from meshwright.spec.job import JobSpec
 from meshwright.spec.resolution import resolve_resources
 
+_TAGS = ("[path]", "[entry]", "[key]")
 _PROBLEMS = {
     "model_type": "expected a section of keys",
     "int_parsing": "expected a whole number",
@@ -34,8 +35,11 @@ def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None =
     return parse_job(anchor_paths(apply_overrides(read_document(path), overrides or {}), Path.cwd()))
 
 
-def parse_job(document: Document) -> JobSpec:
-    """Checks the schema, and all the arithmetic that does not depend on what a cluster has."""
+def parse_job(document: Document, may_be_prepared: bool = False) -> JobSpec:
+    """Checks the schema, and all the arithmetic that does not depend on what a cluster has.
+
+    Only a job that has been prepared may have `training.steps` beside the `epochs` that they come from.
+    """
     try:
         spec = JobSpec.model_validate(document)
     except ValidationError as failure:
@@ -45,6 +49,8 @@ def parse_job(document: Document) -> JobSpec:
             _describe(min(errors, key=lambda error: error["type"] != "extra_forbidden"))
         ) from None
     check_job(spec)
+    if spec.training.steps and spec.training.epochs and not may_be_prepared:
+        raise InputError("training.epochs: training.steps is given too. Keep one of the two.")
     resources = spec.resources
     if resources.accelerator == "cpu" or (resources.accelerator and resources.topology):
         resolve_resources(spec)
@@ -52,7 +58,7 @@ def parse_job(document: Document) -> JobSpec:
 
 
 def _describe(error: ErrorDetails) -> str:
-    parts = [part for part in error["loc"] if isinstance(part, str) and part not in ("[path]", "[entry]")]
+    parts = [part for part in error["loc"] if isinstance(part, str) and part not in _TAGS]
     key = ".".join(part if part.isprintable() else repr(part) for part in parts)[:200] or "the job"
     given = repr(error["input"])[:80]
     match error["type"]:

@@ -125,7 +125,7 @@ class ModelSpec(Section):
         if not isinstance(values, dict) or not isinstance(values.get("preset"), str):
             return values
         filled = dict(values)
-        for key, value in PRESETS.get(values["preset"], {}).items():
+        for key, value in PRESETS.get(values["preset"].lower(), {}).items():
             if filled.get(key) is None:
                 filled[key] = value
             elif isinstance(value, dict) and isinstance(filled[key], dict):

@@ -20,8 +20,10 @@ class OptimizerSpec(Section):
     """The shape after warm-up. `wsd` stays at the peak, and then falls in a line."""
     warmup_steps: Natural = 0
     """The rate rises in a line, and reaches its peak at this step."""
+    warmup_fraction: Fraction | None = None
+    """The warm-up as a share of the run's steps, in place of `warmup_steps`."""
     decay_steps: Count | None = None
-    """The step at which the final rate is reached. Default: `training.steps`."""
+    """The step at which the final rate is reached. Default: the run's last."""
     cooldown_steps: Count | None = None
     """How many steps `wsd` takes to fall. Default: the last fifth."""
     beta1: Fraction = 0.9
@@ -33,9 +35,13 @@ class OptimizerSpec(Section):
     clip_norm: NonNegative = 1.0
     """The largest global norm of the gradient. 0 turns clipping off."""
 
+    def peak_step(self, steps: int) -> int:
+        """The first step at the peak rate, in a run of `steps`."""
+        return max(self.warmup_steps, round((self.warmup_fraction or 0) * steps), 1)
+
     def decay_span(self, steps: int) -> tuple[int, int]:
         """The last step at the peak rate, and the first at the final one, in a run of `steps`."""
-        start, end = max(self.warmup_steps, 1), self.decay_steps or steps
+        start, end = self.peak_step(steps), self.decay_steps or steps
         if self.schedule == "wsd":
             start = max(end - (self.cooldown_steps or max(end // 5, 1)), start)
         return start, max(end, start + 1)

@@ -1,56 +1,62 @@
 """What a data file holds, going by its name."""
 
 import re
-from pathlib import Path
+from collections.abc import Collection
 from typing import Literal
 
 from meshwright.spec import InputError
-from meshwright.storage.buckets import BucketPath
 
-Format = Literal["text", "json", "parquet", "npy", "bin"]
+Format = Literal["text", "json", "csv", "parquet", "arrow", "npy", "bin"]
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
+    **dict.fromkeys(("csv", "tsv"), "csv"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
     "npy": "npy",
     "bin": "bin",
 }
 # Read as plain text, these would teach a model their syntax or be refused as bad UTF-8.
-_REFUSED = {
-    "csv",
-    "tsv",
-    "arrow",
-    "feather",
-    "xlsx",
-    "zip",
-    "tar",
-    "tgz",
-    "7z",
-    "npz",
-    "idx",
-    "pt",
-    "pkl",
-    "pdf",
-}
-_SIDE_FILE = re.compile(
-    r"(readme|licen[cs]e|notice)(\.\w+)?|_success|_(common_)?metadata|dataset_(infos?|dict)\.json", re.I
-)
+_REFUSED = {"xlsx", "xls", "ods", "zip", "tar", "tgz", "7z", "npz", "idx", "pt", "pkl", "pdf"}
+_NOTES = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?|_success|_(common_)?metadata", re.I)
+_COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)(?![a-z0-9])")
+_SHARD_NUMBER = re.compile(r"([-._](part|shard|chunk)?[-._]?\d+(-?of-?\d+)?)+$")
 
 
 def extension_of(name: str) -> str:
-    """In lower case, and from before that of any compression."""
-    stem, _, extension = re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", name.lower()).rpartition(".")
+    """In lower case, without compression or a shard number: `a.JSONL.gz.003` has `jsonl`."""
+    stem, _, extension = _SHARD_NUMBER.sub("", _COMPRESSION.sub("", name.lower())).rpartition(".")
     return extension if stem else ""
 
 
-def format_of(key: str, path: Path | BucketPath) -> Format:
-    if (extension := extension_of(path.name)) in _REFUSED:
+def format_of(name: str) -> Format:
+    return _FORMATS.get(extension_of(name), "text")
+
+
+def is_compressed(name: str) -> bool:
+    return bool(_COMPRESSION.search(name.lower()))
+
+
+def check_format(key: str, path: object) -> None:
+    if (extension := extension_of(str(path).rpartition("/")[2])) in _REFUSED:
         raise InputError(
-            f"{key}: {path} is a .{extension} file, which is not supported. Use text, JSON Lines, "
-            "Parquet, or token ids in .npy or .bin."
+            f"{key}: {path} is a .{extension} file, which is not supported. Use text, JSON Lines, CSV, "
+            "Parquet, Arrow, or token ids in .npy or .bin."
         )
-    return _FORMATS.get(extension, "text")
 
 
-def is_side_file(name: str) -> bool:
-    return bool(_SIDE_FILE.fullmatch(name))
+def may_hide_records(name: str) -> bool:
+    """Whether a name that stands for text could be that of records: `part-00000`, or `a.jsonl.bak`."""
+    extension = extension_of(name)
+    return not extension or (
+        extension != "txt" and not _FORMATS.keys().isdisjoint(name.lower().split(".")[1:])
+    )
+
+
+def is_side_file(path: str, paths: Collection[str]) -> bool:
+    """Whether it says something about a data set's records, and holds none. `paths` has all of its files."""
+    folder, slash, name = path.rpartition("/")
+    if f"{folder}{slash}dataset_info.json" in paths and re.fullmatch(r"state\.json|cache-\w+\.arrow", name):
+        return True  # The datasets library keeps its state, and what `map` returned, beside the records.
+    is_a_note = bool(_NOTES.fullmatch(name)) and format_of(name) == "text"
+    return is_a_note or name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")

@@ -1,88 +1,80 @@
 """From the paths, folders, globs and URLs in a job to files."""
 
+import collections
+import errno
 import fnmatch
 import glob
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import stat
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.urls import is_url
 from meshwright.storage.buckets import BucketPath, StoredObject
 from meshwright.storage.errors import unless_passing
-from meshwright.storage.formats import extension_of, format_of, is_side_file
-
-_File = TypeVar("_File")
+from meshwright.storage.selection import select
 
 
-def find_files(key: str, source: str) -> list[Path]:
-    """The files that one source names, in the order of their paths. `key` names the source in errors."""
+def find_files(key: str, source: str, split: str | None = None) -> tuple[list[Path], list[str]]:
+    """The files that one source names, in the order of their paths, and notes on what is left out.
+
+    `key` names the source in errors.
+    """
     try:
-        matches = [source] if os.path.exists(source) else sorted(glob.glob(source, recursive=True))
-        files = list(dict.fromkeys(file for match in matches for file in _files_under(Path(match))))
-        if not matches:
+        root, found = _local_files(source)
+        if not found and not os.path.exists(source):
             problem = "does not exist" if glob.escape(source) == source else "matches no file"
             raise InputError(
                 f"{key}: {source} {problem}. Data is not uploaded, so use a path that the workers can see."
             )
-        for file in files:
-            if not file.is_file():
-                raise InputError(f"{key}: {file} is not an ordinary file. Use a text file.")
-        files = _with_data(key, files, lambda file: file)
+        names, notes = select(key, str(root), [str(file.relative_to(root)) for file in found], split)
+        files = _each_once(key, [root / name for name in names])
         if not any(file.stat().st_size for file in files):
             raise InputError(f"{key}: {source} is empty. Use a file with some text in it.")
     except OSError as error:
         raise unless_passing(key, error) from None
-    return files
+    return files, notes
 
 
-def find_objects(key: str, source: BucketPath) -> list[StoredObject]:
+def find_objects(
+    key: str, source: BucketPath, split: str | None = None
+) -> tuple[list[StoredObject], list[str]]:
     """As `find_files`, in the same order, for a bucket. Raises `OSError` if that cannot be reached."""
-    exact = source.object()
-    found = [exact] if exact else _objects_matching(source)
-    if not any(each.size for each in found):
+    if exact := source.object():
+        root, found = source.parent, {source.name: exact}
+    else:
+        plain, pattern = _divided(source.key)
+        root = BucketPath(source.scheme, source.bucket, plain)
+        # Some tools mark a folder with an empty object, and an empty file is no document anyway.
+        listed = {each.path.key.removeprefix(plain).lstrip("/"): each for each in root.objects() if each.size}
+        found = {name: listed[name] for name in matching(pattern, listed)}
+    if not any(each.size for each in found.values()):
         raise InputError(f"{key}: {source} matches no object with text in it.")
-    return _with_data(key, found, lambda each: each.path)
+    names, notes = select(key, str(root), list(found), split)
+    return [found[name] for name in names], notes
 
 
 def check_sources(spec: JobSpec) -> None:
     """A quick look at a job's data files, for a caller that sees the same files as the workers.
 
-    Buckets are left to the workers, which may have other credentials.
+    Buckets and the Hub are left to the workers, which may have other credentials.
     """
-    for key, source in spec.data.paths if spec.data else ():
-        if not source.startswith("builtin:") and not is_url(source):
-            find_files(key, source)
+    for key, sources in spec.data.sources.items() if spec.data else ():
+        for source in sources:
+            if not source.path.startswith("builtin:") and not is_url(source.path):
+                find_files(key, source.path, source.split)
 
 
-def _with_data(key: str, files: list[_File], path_of: Callable[[_File], Path | BucketPath]) -> list[_File]:
-    """Without the notes that lie beside a data set's records."""
-    others = [file for file in files if not is_side_file(path_of(file).name)]
-    formats = {format_of(key, path_of(file)) for file in others}
-    if formats <= {"text"}:
-        return files
-    for path in map(path_of, others):
-        if format_of(key, path) == "text" and extension_of(path.name) not in ("txt", "md"):
-            raise InputError(
-                f"{key}: {path} lies among records, and would be trained on as text. Use a glob that "
-                "leaves it out, or list it by itself."
-            )
-    return others
-
-
-def _objects_matching(source: BucketPath) -> list[StoredObject]:
-    pattern = source.key.split("/") if source.key else []
-    plain = list(itertools.takewhile(lambda part: glob.escape(part) == part, pattern))
-    ranked = {}
-    for each in BucketPath(source.scheme, source.bucket, "/".join(plain)).objects():
-        parts = each.path.key.split("/")[len(plain) :]
-        # Some tools mark a folder with an empty object, and an empty file is no document anyway.
-        for depth in range(len(parts) + 1) if each.size else ():
-            is_hidden = any(part.startswith(".") for part in parts[depth:])
-            if not is_hidden and _matches(pattern[len(plain) :], parts[:depth]):
-                ranked["/".join(parts[:depth]), tuple(parts[depth:])] = each
+def matching(pattern: str, paths: Iterable[str]) -> list[str]:
+    """Those that the glob names, or that lie under a folder which it names, in order."""
+    wanted, ranked = [part for part in pattern.split("/") if part], {}
+    for path in paths:
+        parts = path.split("/")
+        for depth in range(len(parts) + 1):
+            if not any(part.startswith(".") for part in parts[depth:]) and _matches(wanted, parts[:depth]):
+                ranked["/".join(parts[:depth]), tuple(parts[depth:])] = path
                 break
     return [ranked[rank] for rank in sorted(ranked)]
 
@@ -97,10 +89,68 @@ def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     return is_shown and fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
 
 
-def _files_under(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for child in sorted(path.iterdir()):
-        if not child.name.startswith("."):
-            yield from _files_under(child)
+def _divided(source: str) -> tuple[str, str]:
+    """The folder that all of a glob's matches are in, and the rest of the glob."""
+    parts = source.split("/")
+    plain = list(itertools.takewhile(lambda part: glob.escape(part) == part, parts))
+    return "/".join(plain), "/".join(parts[len(plain) :])
+
+
+def _local_files(source: str) -> tuple[Path, list[Path]]:
+    """The folder from which the files' paths tell their splits, and the files."""
+    if os.path.exists(source):
+        path = Path(source)
+        return (path, list(_walk([path]))) if path.is_dir() else (path.parent, [path])
+    # `glob` would follow links without end for `**`, so it gets only what comes before that.
+    head, deep, tail = f"{source}/".partition("/**/")
+    starts = [Path(match) for match in sorted(glob.glob(head if deep else source))]
+    if deep:
+        found = []
+        for start in starts:
+            under = [str(file.relative_to(start)) for file in _walk([start], "/." in f"/{tail}")]
+            found += [start / name for name in matching(f"**/{tail}", under)] if start.is_dir() else []
+    else:
+        found = list(_walk(starts))
+    # A folder with brackets in its name is escaped in a glob, and is still no part of a file's own path.
+    depth = len(Path(_divided(source.replace("[[]", "_"))[0]).parts)
+    return (Path(*found[0].parts[: min(depth, len(found[0].parts) - 1)]) if found else Path()), found
+
+
+def _walk(starts: Sequence[Path], with_hidden: bool = False) -> Iterator[Path]:
+    """In order. Each folder is entered once, by its own path if that is here, and no link leads back up."""
+    found, entered = [], set[Path]()
+    pending = collections.deque(sorted(enumerate(starts), key=lambda start: start[1].is_symlink()))
+    while pending:
+        rank, path = pending.popleft()
+        if not os.path.isdir(path):
+            found.append((rank, path))
+        elif (real := path.resolve()) not in entered and (path in starts or not _leads_up(path, real)):
+            entered.add(real)
+            for child in sorted(path.iterdir()):
+                if with_hidden or not child.name.startswith("."):
+                    (pending.append if child.is_symlink() else pending.appendleft)((rank, child))
+    return (path for _, path in sorted(found) if not _is_a_loop(path))
+
+
+def _leads_up(path: Path, real: Path) -> bool:
+    return path.is_symlink() and any(above.resolve().is_relative_to(real) for above in path.parents)
+
+
+def _is_a_loop(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
+def _each_once(key: str, files: Sequence[Path]) -> list[Path]:
+    """Of several paths to one file, the first that is no link stays."""
+    kept: dict[tuple[int, int] | Path, Path] = {}
+    for file in sorted(files, key=Path.is_symlink):
+        if not (os.path.exists(file) and stat.S_ISREG((status := file.stat()).st_mode)):
+            raise InputError(f"{key}: {file} is not an ordinary file. Use a text file.")
+        # Only a file with several names is known by its inode, since some mounted buckets make those up.
+        kept.setdefault((status.st_dev, status.st_ino) if status.st_nlink > 1 else file.resolve(), file)
+    chosen = set(kept.values())
+    return [file for file in dict.fromkeys(files) if file in chosen]

@@ -14,8 +14,8 @@ from meshwright.training.task import Task
 def learning_rate(spec: JobSpec, step: jax.Array) -> jax.Array:
     """The rate that `step` uses. Steps count from 1, so no step is wasted on a rate of 0."""
     optimizer = spec.optimizer
-    peak, warmup = optimizer.learning_rate, max(optimizer.warmup_steps, 1)
-    (start, end), final = optimizer.decay_span(spec.training.steps), optimizer.final_learning_rate
+    peak, warmup = optimizer.learning_rate, optimizer.peak_step(spec.steps)
+    (start, end), final = optimizer.decay_span(spec.steps), optimizer.final_learning_rate
     if optimizer.schedule == "cosine":
         decay = optax.cosine_decay_schedule(peak, end - start, final / peak)
     else:

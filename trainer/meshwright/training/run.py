@@ -10,7 +10,7 @@ from collections.abc import Callable
 from meshwright.checkpoint import Saver
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data import Splits, fingerprint_of
-from meshwright.data.skipping import Positions
+from meshwright.data.stages import stage_after
 from meshwright.events import Finished, Report, Started
 from meshwright.events.progress import Stage, mark
 from meshwright.hub.pretrained import model_files
@@ -48,21 +48,21 @@ def run_attempt(
     spec, training = program.spec, program.spec.training
     state, start = starting_state(program, claim, start, report)
     with reaching("checkpoint.directory"):
-        before = start.checkpoint.manifest() if start and not start.weights_only else None
-    first, position = (before.step, before.data_position) if before else (0, 0)
+        stage = stage_after(start.checkpoint if start and not start.weights_only else None, spec, splits)
+    positions, first, last, end = stage.positions, stage.positions.step, spec.steps, stage.end(spec)
     history = History(start.checkpoint if start and not start.is_borrowed else None)
     for row in [] if logged_step is None else history.after(logged_step):
         report(row)
     report(Started(first, bool(start and start.is_borrowed)))
-    if first >= training.steps:
+    if first >= last:
         return Finished(first, stopped=False)
 
     mark(Stage.COMPILING, first)
-    splits = _going_on(splits, start if before else None, position)
     feed, held_out = load_feeds(spec, program.task, splits)
+    feed = dataclasses.replace(feed, mixture=stage.mixture)
     evaluate = Evaluator(program, held_out, splits.bytes_per_token if splits else None) if held_out else None
     files = {f"{MODEL_FILES}/{name}": x for name, x in (model_files(spec) | _base(spec, start)).items()}
-    files |= {MIXTURE: splits.mixture.encode()} if splits and splits.mixture else {}
+    files |= {MIXTURE: stage.mixture.encode()} if stage.mixture else {}
     meter, saved_at = Meter(spec), time.monotonic()
     saver = Saver(
         claim,
@@ -72,10 +72,13 @@ def run_attempt(
         unbounded_arrays(program, state),
         lambda: files | history.attachments(),
     )
-    positions = Positions(first, position, training.batch_size, spec.data.skip_steps if spec.data else ())
+
+    def position_after(step: int) -> int:
+        """The padding in the last batch is not counted, so that a run with more epochs passes over no row."""
+        return positions.after(step) if end is None else min(positions.after(step), end)
 
     def is_due(step: int, every: int | None) -> bool:
-        return step == training.steps or (every is not None and step % every == 0)
+        return step == last or (every is not None and step % every == 0)
 
     def saves_at(step: int) -> bool:
         return is_due(step, spec.checkpoint.every_steps) or is_due(step, spec.checkpoint.keep_every_steps)
@@ -87,7 +90,7 @@ def run_attempt(
         overdue = 0 < spec.checkpoint.every_minutes * 60 <= time.monotonic() - saved_at
         return Requests(save=overdue or saver.wants_to_retry(), stop=wants_to_stop())
 
-    batches = feed.for_training(training.seed, positions, training.steps - first, program.batch_sharding)
+    batches = feed.for_training(training.seed, positions, last - first, program.batch_sharding, end)
     with contextlib.closing(batches):
         for done in run_steps(program, state, batches, pauses_at, own_requests):
             saver.check()
@@ -106,13 +109,13 @@ def run_attempt(
                 history.add(row)
             if done.state and (any(done.requests) or saves_at(done.step)):
                 mark(Stage.SAVING)
-                saver.save(done.step, positions.after(done.step), done.state)
+                saver.save(done.step, position_after(done.step), done.state)
                 saved_at = time.monotonic()
             if done.requests.stop:
                 break
         assert done.state is not None
-        saver.finish(positions.after(done.step), done.state)
-    return Finished(done.step, stopped=done.step < training.steps)
+        saver.finish(position_after(done.step), done.state)
+    return Finished(done.step, stopped=done.step < last)
 
 
 def _base(spec: JobSpec, start: Start | None) -> dict[str, bytes]:
@@ -124,13 +127,3 @@ def _base(spec: JobSpec, start: Start | None) -> dict[str, bytes]:
     with reaching("checkpoint"):
         earlier = start.checkpoint.attachment(f"{MODEL_FILES}/{BASE}")
     return {BASE: earlier} if earlier else {}
-
-
-def _going_on(splits: Splits | None, start: Start | None, position: int) -> Splits | None:
-    """With the mixture as the checkpoint's run left it."""
-    if not (splits and splits.mixture and start):
-        return splits
-    with reaching("checkpoint"):
-        earlier = start.checkpoint.attachment(MIXTURE)
-    assert earlier is not None, "the same data had the same sources"
-    return dataclasses.replace(splits, mixture=splits.mixture.after(earlier, position))

@@ -23,7 +23,7 @@ def main() -> int:
         assignment = channel.receive()
         if (cache := assignment.compile_cache) and not os.path.isabs(cache):
             assignment = dataclasses.replace(assignment, compile_cache=str(home() / cache))
-        spec = parse_job(assignment.spec)
+        spec = parse_job(assignment.spec, may_be_prepared=True)
         runs_user_code, code = spec.model is None, assignment.code
         if (spec.resources.accelerator or local_platform()) == "cpu":
             keep_freed_memory()

@@ -1,5 +1,6 @@
 """What a worker does for each action of an assignment."""
 
+from meshwright.data.description import describe
 from meshwright.data.splits import help_tokenize
 from meshwright.data.tokenizing import Share
 from meshwright.events import Notice, Prepared
@@ -9,6 +10,8 @@ from meshwright.launch.installation import own_imports
 from meshwright.spec import JobSpec
 from meshwright.worker.channel import Channel
 from meshwright.worker.prepare import open_inputs, prepare
+
+_EXAMPLES_ON_A_PAGE = 3
 
 
 def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
@@ -33,8 +36,11 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         help_tokenize(spec, Share(rank, hosts, only_helps=True))
         channel.report(Prepared(spec.document()))
         return
-    preparation = prepare(*open_inputs(spec, Share(rank, hosts, report=channel.report)), assignment.from_step)
+    spec, splits = open_inputs(spec, Share(rank, hosts, report=channel.report), assignment.from_step)
+    preparation = prepare(spec, splits, assignment.from_step)
     spec = preparation.spec
+    if splits and splits.train_sources:
+        channel.report(describe(spec, splits, _EXAMPLES_ON_A_PAGE))
     if spec.model is None or preparation.to_plan:
         with own_imports():
             from meshwright.worker.planning import try_out

@@ -1,5 +1,6 @@
 """Plans a job in a worker, and tells the user what came of it."""
 
+from meshwright.data.splits import usual_length
 from meshwright.events import FailureCode, Notice, Planned, Report
 from meshwright.hub.pretrained import settle_model
 from meshwright.spec import InputError, JobSpec
@@ -12,6 +13,11 @@ from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.prepare import Preparation
 from meshwright.worker.rehearsal import rehearse, use_virtual_devices
 
+_OPEN_LENGTH = (
+    "This plan is for rows of {} tokens. Chats or pairs may get longer ones: `meshwright data` shows the "
+    "length, to give as data.sequence_length."
+)
+
 
 def report_plan(spec: JobSpec, compile: bool, report: Report) -> None:
     """It touches neither data nor checkpoints."""
@@ -20,6 +26,10 @@ def report_plan(spec: JobSpec, compile: bool, report: Report) -> None:
             "script: a script lays out its own work, so it has no plan. Use mw.parallelize in it."
         )
     spec, _ = settle_model(spec)
+    if spec.data and not spec.data.has_length:
+        if not all(path.startswith("builtin:") or path.endswith(".txt") for _, path in spec.data.paths):
+            report(Notice(_OPEN_LENGTH.format(usual_length(spec))))
+        spec = spec.replace("data", sequence_length=usual_length(spec))
     use_virtual_devices(spec)
     devices = open_compiler(spec) if compile else None
     task = load_task(spec)

@@ -5,7 +5,10 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
-from meshwright.data import Splits, fingerprint_of, open_splits
+from meshwright.data import Splits, open_splits
+from meshwright.data.sources import at_commits
+from meshwright.data.splits import length_for
+from meshwright.data.stages import stage_after
 from meshwright.data.tokenizing import Share
 from meshwright.events import Notice
 from meshwright.hub.pretrained import settle_model
@@ -13,7 +16,17 @@ from meshwright.hub.weights import PretrainedWeights
 from meshwright.spec import InputError, JobSpec, check_change, resolve
 from meshwright.spec.changes import check_weights_fit, late_skips
 from meshwright.spec.choices import carry_over, needs_plan
-from meshwright.storage import CheckpointDirectory, LocalPath, Start, locate, reaching, start_at, start_in
+from meshwright.spec.data import HUB
+from meshwright.storage import (
+    CheckpointDirectory,
+    DamageError,
+    LocalPath,
+    Start,
+    locate,
+    reaching,
+    start_at,
+    start_in,
+)
 
 
 @dataclass(frozen=True)
@@ -26,9 +39,21 @@ class Preparation:
     notes: list[str]
 
 
-def open_inputs(spec: JobSpec, share: Share) -> tuple[JobSpec, Splits | None]:
-    """The job with its model's sizes read from Hugging Face's files, and its rows."""
-    spec, notes = settle_model(_at_its_revision(spec))
+def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tuple[JobSpec, Splits | None]:
+    """The job with all that its files decide, but for the steps of its epochs, and its rows."""
+    before, goes_on = _job_before(spec, from_step)
+    if spec.model and not spec.model.revision and before and before.model:
+        # A branch on the Hub may have moved since the job's checkpoints were made.
+        is_same = before.model.pretrained == spec.model.pretrained
+        spec = spec.replace("model", revision=before.model.revision) if is_same else spec
+    spec, notes = settle_model(spec)
+    spec = at_commits(spec, before if goes_on else None)
+    if spec.data and not spec.data.has_length:
+        if goes_on and before and before.data:
+            length = before.data.sequence_length
+        elif (length := length_for(spec, share)) != spec.data.sequence_length:
+            notes.append(f"data.sequence_length is {length}, to suit the data and the model.")
+        spec = spec.replace("data", sequence_length=length)
     for note in notes:
         share.report(Notice(note))
     return spec, open_splits(spec, share)
@@ -47,30 +72,37 @@ def _prepare(spec: JobSpec, splits: Splits | None, from_step: int | None) -> Pre
         return _preparation(spec, None, None, [])
     with reaching("checkpoint.directory"):
         start = start_in(checkpoint_directory(spec), from_step) or _borrowed_start(spec)
-        if start is None:
-            return _preparation(spec, None, None, [])
-        manifest, path = start.checkpoint.manifest(), start.checkpoint.path
-    previous = JobSpec.model_validate(manifest.spec)
+        while True:
+            try:
+                return _from(start, spec, splits)
+            except DamageError as damage:
+                assert start is not None
+                start = start.before(damage)
+
+
+def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparation:
+    if start is None or start.weights_only:
+        spec = spec.replace("training", steps=stage_after(None, spec, splits).steps(spec))
+    if start is None:
+        return _preparation(spec, None, None, [])
+    previous, path = JobSpec.model_validate(start.checkpoint.manifest().spec), start.checkpoint.path
     if start.weights_only:
         check_weights_fit(previous, spec)
         return _preparation(spec, None, start, [f"Starting from the weights in {path}."])
     remedy = (
         "set checkpoint.start_from.weights_only" if start.is_borrowed else "use another checkpoint.directory"
     )
-    notes = [*check_change(previous, spec, remedy), *late_skips(previous, spec, start.step)]
-    if previous.data and manifest.data_fingerprint != fingerprint_of(splits):
-        paths = ", ".join(source.path for source in previous.data.sources["data.train"])
-        raise InputError(
-            f"data.train: this is not the text that {path} was trained on, or not tokenized alike. That was "
-            f"{manifest.data_fingerprint} from {paths[:200]} by the tokenizer {previous.tokenizer}, "
-            f"and this is {fingerprint_of(splits)}. Bring that back, or {remedy}."
-        )
-    if start.step < spec.training.steps:
+    check_change(previous, spec, remedy)  # Another model or seed is a better reason than its other tokens.
+    stage = stage_after(start.checkpoint, spec, splits, remedy)
+    spec = spec.replace("training", steps=stage.steps(spec))
+    notes = [*stage.notes, *check_change(previous, spec, remedy), *late_skips(previous, spec, start.step)]
+    key = "training.epochs" if spec.training.epochs else "training.steps"
+    if start.step < spec.steps:
         notes = [f"Going on from step {start.step}, in {path}.", *notes]
     elif start.is_borrowed:
-        raise InputError(f"training.steps: {path} is at step {start.step} already. Use more, or {remedy}.")
+        raise InputError(f"{key}: {path} is at step {start.step} already. Use more, or {remedy}.")
     else:
-        notes = [f"{path} is at step {start.step} already. Raise training.steps to go further."]
+        notes = [f"{path} is at step {start.step} already. Raise {key} to go further."]
     return _preparation(spec, previous, start, notes)
 
 
@@ -88,16 +120,19 @@ def checkpoint_directory(spec: JobSpec) -> CheckpointDirectory:
     return directory
 
 
-def _at_its_revision(spec: JobSpec) -> JobSpec:
-    """A branch on the Hub may have moved since the job's checkpoints were made."""
-    model = spec.model
-    if model is None or model.revision or os.path.isabs(model.pretrained or "/"):
-        return spec
+def _job_before(spec: JobSpec, from_step: int | None) -> tuple[JobSpec | None, bool]:
+    """The starting checkpoint's job, if it has anything to decide, and whether this one goes on from it."""
+    model, data = spec.model, spec.data
+    sources = [source for each in data.sources.values() for source in each] if data else []
+    follows_branch = (model and not model.revision and not os.path.isabs(model.pretrained or "/")) or any(
+        source.path.startswith(HUB) and not source.revision for source in sources
+    )
+    if not (follows_branch or (data and not data.has_length)):
+        return None, False
     with reaching("checkpoint.directory"):
-        start = start_in(checkpoint_directory(spec)) or _borrowed_start(spec)
-        before = start.checkpoint.manifest().spec.get("model", {}) if start else {}
-    is_same = before.get("pretrained") == model.pretrained
-    return spec.replace("model", revision=before.get("revision")) if is_same else spec
+        if (start := start_in(checkpoint_directory(spec), from_step) or _borrowed_start(spec)) is None:
+            return None, False
+        return JobSpec.model_validate(start.checkpoint.manifest().spec), not start.weights_only
 
 
 def _is_there(path: LocalPath) -> bool:

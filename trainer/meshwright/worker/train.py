@@ -82,7 +82,8 @@ def _in_group(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
 def _train(
     spec: JobSpec, assignment: Assignment, last_claim: int, channel: Channel, report: Report
 ) -> Finished:
-    spec, splits = open_inputs(spec, Share(jax.process_index(), jax.process_count(), report=report))
+    share = Share(jax.process_index(), jax.process_count(), report=report)
+    spec, splits = open_inputs(spec, share, assignment.from_step)
     task = load_task(spec)
     # A job with a mistake in it must fail here, before its claim shuts out an attempt that is running.
     preparation = prepare(spec, splits, assignment.from_step)

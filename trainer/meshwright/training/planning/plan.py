@@ -89,7 +89,7 @@ def plan_job(spec: JobSpec, task: Task) -> Decision:
         flops=estimate.flops,
         mfu=useful / (estimate.seconds * peak * resources.devices) if peak and useful else None,
         tokens_per_second=tokens / estimate.seconds or None,
-        total_seconds=estimate.seconds * spec.training.steps,
+        total_seconds=estimate.seconds * spec.steps,
         collectives=estimate.traffic,
         alternatives=tuple(
             Alternative(**_setup(way, limit), why=_why(spec, way, best, limit)) for way in shown

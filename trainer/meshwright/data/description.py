@@ -1,0 +1,104 @@
+"""What a job's prepared data holds, in figures and examples."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meshwright.data.corpus import PackedRows
+from meshwright.data.parts import UNTRAINED
+from meshwright.data.splits import Splits
+from meshwright.events import Described
+from meshwright.hub.pretrained import open_tokenizer
+from meshwright.hub.tokenizer import Tokenizer
+from meshwright.spec import JobSpec
+from meshwright.storage import reaching
+
+LONGEST_EXAMPLE = 2**21
+"""In tokens. Only the beginning of a longer text is decoded."""
+
+_COUNTS = ("documents", "rows", "tokens", "trained_tokens")
+_LONGEST_STRETCH = 600
+_MOST_STRETCHES = 24
+_MOST_SOURCES = 100
+
+
+@dataclass(frozen=True)
+class ShownExample:
+    tokenizer: Tokenizer
+    tokens: np.ndarray
+    is_trained: np.ndarray
+
+    @property
+    def text(self) -> str:
+        return self._decoded(self.tokens)
+
+    @property
+    def trained(self) -> str:
+        return self._decoded(self.tokens[self.is_trained])
+
+    def stretches(self) -> list[tuple[str, bool]]:
+        """Its text, cut wherever training begins or ends, and shortened for a screen."""
+        edges = [0, *(np.flatnonzero(np.diff(self.is_trained)) + 1).tolist(), len(self.tokens)]
+        found = []
+        for start, end in itertools.islice(itertools.pairwise(edges), _MOST_STRETCHES):
+            if end - start <= _LONGEST_STRETCH:
+                text = self._between(start, end)
+            else:
+                side = _LONGEST_STRETCH // 4
+                gap = f" [... {end - start - 2 * side:,} tokens ...] "
+                text = self._between(start, start + side) + gap + self._between(end - side, end)
+            found.append((text, bool(self.is_trained[start])))
+        rest = len(self.tokens) - edges[len(found)]
+        return [*found, (f" [... {rest:,} tokens]", False)] if rest else found
+
+    def _between(self, start: int, end: int) -> str:
+        """Some tokenizers drop the space that begins a text, so the token before is decoded too."""
+        lead = self._decoded(self.tokens[max(start - 1, 0) : start])
+        return self._decoded(self.tokens[max(start - 1, 0) : end]).removeprefix(lead)
+
+    def _decoded(self, tokens: np.ndarray) -> str:
+        return self.tokenizer.decode(tokens.tolist(), with_special=True)
+
+
+def describe(spec: JobSpec, splits: Splits, examples: int) -> Described:
+    data = spec.data
+    assert data is not None
+    held_out_key = "data.eval_fraction" if data.eval_fraction else "data.eval"
+    train = [_figures("data.train", rows, data.sequence_length) for rows in splits.train_sources]
+    held_out = [_figures(held_out_key, rows, data.sequence_length) for rows in splits.held_out_sources]
+    counts = {name: sum(source[name] for source in train) for name in _COUNTS}
+    with reaching("data.cache"):
+        shown = [example.stretches() for example in itertools.islice(examples_of(spec, splits), examples)]
+    return Described(
+        **counts,
+        steps_per_epoch=-(-counts["rows"] // spec.training.batch_size),
+        sequence_length=data.sequence_length,
+        padding=sum(source["padding"] * source["rows"] for source in train) / max(counts["rows"], 1),
+        sources=train[:_MOST_SOURCES] + held_out[:_MOST_SOURCES],
+        held_out_in_training=splits.overlap,
+        notices=splits.notes,
+        examples=shown,
+    )
+
+
+def examples_of(spec: JobSpec, splits: Splits) -> Iterator[ShownExample]:
+    """The training examples in the order of the files, as far as they are trained on."""
+    tokenizer = open_tokenizer(spec)
+    for rows in splits.train_sources:
+        for chunk in rows.chunks():
+            for part, _, start, places in chunk.kept.tolist():
+                stored = rows.tokens_of((part, min(places, LONGEST_EXAMPLE - 1), start)).astype(np.int64)
+                is_trained = stored < UNTRAINED
+                is_trained[0] = False
+                yield ShownExample(tokenizer, stored & (UNTRAINED - 1), is_trained)
+
+
+def _figures(key: str, rows: PackedRows, length: int) -> dict[str, Any]:
+    facts = rows.facts
+    counts = (facts["kept"], len(rows), facts["places"] + facts["kept"], facts["targets"])
+    padding = 1 - facts["places"] / (len(rows) * length)
+    named = dict(zip(_COUNTS, counts, strict=True))
+    return {"key": key, "path": rows.label, **named, "padding": padding, "lengths": facts["lengths"]}

@@ -1,0 +1,75 @@
+"""Which documents, or how much of each, go into the training rows and the held-out rows."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.data.entries import Entry
+from meshwright.data.packing import CHUNK, PLACED
+from meshwright.data.parts import DOCUMENT, SEQUEL
+
+CUT_SHORT = "cut short"
+
+
+@dataclass(frozen=True)
+class Selection:
+    length: int
+    """Of a row."""
+    is_held_out: bool
+    """Then it is not shuffled."""
+    tail: float = 0.0
+    """The share of the tokens, from the end, that is held out. 0 selects all either way."""
+
+    def span(self, tokens: int) -> tuple[int, int]:
+        cut = tokens - round(tokens * self.tail)
+        return (cut, tokens) if self.is_held_out and self.tail else (0, cut)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some documents that follow each other in one part."""
+
+    table: np.ndarray
+    """All of them, as the part has them."""
+    is_kept: np.ndarray
+    kept: np.ndarray
+    """Those that are kept, cut to the selection and to a row."""
+    skipped: collections.Counter[str]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of the kept ones in tokens, before they are cut to a row."""
+        return np.where(
+            self.kept["first_answer"], self.table["length"][self.is_kept], self.kept["places"] + 1
+        )
+
+
+def chunks_of(parts: Sequence[Entry], selection: Selection) -> Iterator[Chunk]:
+    low, high = selection.span(sum(part.header["tokens"] for part in parts))
+    for number, part in enumerate(parts):
+        position, record_start, count = 0, 0, part.header["documents"]
+        for first in range(0, count, CHUNK):
+            table = part.read("table", DOCUMENT, first, min(CHUNK, count - first))
+            first_answers, ends = table["first_answer"] & (SEQUEL - 1), position + np.cumsum(table["length"])
+            starts, position, is_text = ends - table["length"], int(ends[-1]), first_answers == 0
+            # All examples of one chat go where its first does.
+            origins = np.maximum.accumulate(np.where(table["first_answer"] & SEQUEL, record_start, starts))
+            record_start = int(origins[-1])
+            is_chosen = (origins < high) & np.where(is_text, ends > low, origins >= low)
+            documents = np.zeros(len(table), PLACED)
+            documents["part"], documents["first_answer"] = number, first_answers
+            documents["start"] = np.where(is_text, np.maximum(starts, low), starts)
+            ends = np.where(is_text, np.minimum(ends, high), np.minimum(ends, starts + selection.length + 1))
+            documents["places"] = ends - documents["start"] - 1
+            is_late = is_chosen & (first_answers > selection.length)
+            is_kept = is_chosen & ~is_late & (documents["places"] > 0)
+            skipped = {
+                "with no answer within data.sequence_length": is_late,
+                "of a single token": is_chosen & (table["length"] < 2),
+                CUT_SHORT: is_kept & ~is_text & (table["length"] > selection.length + 1),
+            }
+            counts = collections.Counter({why: int(which.sum()) for why, which in skipped.items()})
+            yield Chunk(table, is_kept, documents[is_kept], counts)
+        low, high = low - part.header["tokens"], high - part.header["tokens"]

@@ -1,0 +1,76 @@
+"""The files that an entry of `data.train` or `data.eval` names."""
+
+import contextlib
+import dataclasses
+import json
+from typing import Any
+
+from meshwright.data.digests import digest
+from meshwright.data.entries import FORMAT
+from meshwright.data.files import DataFile, Reading
+from meshwright.hub.datasets import HubPath, Listing, address_of, choose_files, list_data_set
+from meshwright.spec import JobSpec
+from meshwright.spec.data import HUB, PYTHON_DOCS, DataSpec, SourceSpec
+from meshwright.storage import BucketPath, LocalPath, find_files, locate, reaching
+from meshwright.storage.sources import find_objects
+
+
+def files_of(key: str, source: SourceSpec, data: DataSpec) -> tuple[list[DataFile], list[str]]:
+    """Also returns notes on the files that are left out."""
+    if source.path == PYTHON_DOCS:
+        from pydoc_data.topics import topics
+
+        texts = dict.fromkeys(text for _, text in sorted(topics.items()))
+        content = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+        return [DataFile(LocalPath(PYTHON_DOCS), len(content), Reading(), "", False, content)], []
+    fields = tuple(sorted((source.fields or {}).items()))
+    reading = Reading(source.text_field, fields, data.chat_template_kwargs or {})
+    if source.path.startswith(HUB):
+        listing, repository = _listing(key, source, data), address_of(source)[0]
+        names, notes = choose_files(key, source, listing)
+        chosen = {HubPath(key, repository, listing.commit, name): listing.files[name] for name in names}
+        return [DataFile(path, size, reading, checksum) for path, (size, checksum) in chosen.items()], notes
+    if isinstance(place := locate(source.path), BucketPath):
+        objects, notes = find_objects(key, place, source.split)
+        return [DataFile(each.path, each.size, reading, each.version) for each in objects], notes
+    paths, notes = find_files(key, source.path, source.split)
+    return [DataFile.local(LocalPath(path), reading) for path in paths], notes
+
+
+def at_commits(spec: JobSpec, before: JobSpec | None) -> JobSpec:
+    """The job with each Hub data set at one commit. Without a revision, it is the one that `before` had."""
+    if (data := spec.data) is None:
+        return spec
+    earlier = (
+        [each for sources in before.data.sources.values() for each in sources]
+        if before and before.data
+        else []
+    )
+    commits = {source.path: source.revision for source in earlier}
+
+    def settled(key: str, entry: str | SourceSpec) -> str | SourceSpec:
+        source = SourceSpec(path=entry) if isinstance(entry, str) else entry
+        if not source.path.startswith(HUB):
+            return entry
+        source = source.model_copy(update={"revision": source.revision or commits.get(source.path)})
+        return source.model_copy(update={"revision": _listing(key, source, data).commit})
+
+    lists: dict[str, Any] = {"train": data.train, "eval": data.eval}
+    return spec.replace(
+        "data",
+        **{name: tuple(settled(f"data.{name}", x) for x in given) for name, given in lists.items() if given},
+    )
+
+
+def _listing(key: str, source: SourceSpec, data: DataSpec) -> Listing:
+    """A commit's is kept in the cache, so a job that has been prepared never needs the Hub again."""
+    assert data.cache is not None
+    (repository, revision, _), folder = address_of(source), locate(data.cache) / FORMAT / "hub"
+    with reaching("data.cache"), contextlib.suppress(FileNotFoundError, ValueError):
+        return Listing(**json.loads((folder / digest(repository, revision)).read_bytes()))
+    listing = list_data_set(key, source)
+    with reaching("data.cache"):
+        (folder / digest(repository, listing.commit)).write_whole(
+            json.dumps(dataclasses.asdict(listing), default=str)
+        )
+    return listing

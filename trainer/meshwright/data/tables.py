@@ -1,0 +1,129 @@
+"""The rows of a Parquet or Arrow file. PyArrow is imported only when there is one."""
+
+import contextlib
+import io
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from meshwright.data.files import BadRecord, DataFile
+from meshwright.data.layouts import columns_to_read
+
+_ROWS_AT_ONCE = 256
+
+
+def group_sizes(file: DataFile) -> list[int]:
+    """The bytes of each of a Parquet file's row groups, before compression."""
+    with _parquet(file, None) as table:
+        return [table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)]
+
+
+def read_parquet(
+    file: DataFile, span: tuple[int, int] | None, advance: Callable[[int], None]
+) -> Iterator[tuple[int, Any]]:
+    """Of the row groups in `span`, and with only the columns that are used."""
+    with _parquet(file, advance) as table:
+        first, end = span or (0, table.num_row_groups)
+        columns = columns_to_read(table.schema_arrow.names, file.reading)
+        batches = (
+            batch
+            for group in range(first, end)
+            for batch in table.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False)
+        )
+        before = sum(table.metadata.row_group(i).num_rows for i in range(first))
+        yield from enumerate((row for batch in batches for row in _rows(batch)), before + 1)
+
+
+def read_arrow(file: DataFile, advance: Callable[[int], None]) -> Iterator[tuple[int, Any]]:
+    """A stream, as the datasets library writes, or a Feather file."""
+    import pyarrow.ipc
+
+    with _sound("Arrow"):
+        if file.read_range(0, 6) == b"ARROW1":
+            reader = pyarrow.ipc.open_file(io.BufferedReader(file.open_raw(advance)))
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pyarrow.ipc.open_stream(file.open(advance))
+        columns = columns_to_read(reader.schema.names, file.reading)
+        slices = (
+            batch.select(columns).slice(start, _ROWS_AT_ONCE)
+            for batch in batches
+            for start in range(0, batch.num_rows, _ROWS_AT_ONCE)
+        )
+        yield from enumerate((row for batch in slices for row in _rows(batch)), 1)
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    rows = batch.to_pylist()
+    for column in batch.schema:
+        if (restore := _restorer(column.type)) is not None:
+            for row in rows:
+                row[column.name] = restore(row[column.name])
+    return rows
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any] | None:
+    """What makes a value of this Arrow type the one that was stored. None if it is that already."""
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return _unless_null(json.loads)
+    if types.is_map(kind):
+        item = _restorer(kind.item_type) or _same
+        return _unless_null(lambda pairs: {key: item(value) for key, value in pairs})
+    if types.is_struct(kind):
+        return _unless_null(_struct_restorer(kind))
+    if hasattr(kind, "value_field") and (inner := _restorer(kind.value_type)):
+        return _unless_null(lambda values: list(map(inner, values)))
+    return None
+
+
+def _unless_null(restore: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else restore(value)
+
+
+def _struct_restorer(kind: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """A table gives every object in a column the keys of all the others, as nulls, and this drops them.
+
+    A key that is null in all of them was written so, and stays in the objects that have every other key.
+    """
+    from pyarrow import types
+
+    inner = {field.name: _restorer(field.type) or _same for field in kind}
+    typed = [field.name for field in kind if not types.is_null(field.type)]
+
+    def restore(value: dict[str, Any]) -> dict[str, Any]:
+        is_whole = all(value[name] is not None for name in typed)
+        is_message = "role" in value or "from" in value
+        return {
+            name: inner[name](item)
+            for name, item in value.items()
+            if item is not None or is_whole or (is_message and name in ("content", "value"))
+        }
+
+    return restore
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+@contextlib.contextmanager
+def _parquet(file: DataFile, advance: Callable[[int], None] | None) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with (
+        _sound("Parquet"),
+        pyarrow.parquet.ParquetFile(file.open_raw(advance), buffer_size=2**22, pre_buffer=False) as table,
+    ):
+        yield table
+
+
+@contextlib.contextmanager
+def _sound(format: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, ValueError) as error:
+        raise BadRecord(0, f"this is not a sound {format} file: {str(error).splitlines()[0][:200]}") from None
