@@ -1,12 +1,10 @@
 """Preparing JSON Lines beside the tokenizer library alone, starting from the cache, and resuming late."""
 
 import argparse
-import contextlib
 import json
 import random
 import shutil
 import statistics
-import sys
 import sysconfig
 import tempfile
 import time
@@ -16,13 +14,10 @@ from typing import Any
 import psutil
 import tokenizers
 
-from meshwright.hub.pretrained import open_tokenizer, settle_model
-from meshwright.spec import JobSpec, parse_job, resolve, resolve_resources
+from benchmarks.data_speed.preparing import job_for, prepare
+from meshwright.hub.pretrained import open_tokenizer
+from meshwright.spec import JobSpec
 
-_PREPARE = (
-    "import json, sys; from meshwright.data import open_splits; from meshwright.spec import parse_job; "
-    "open_splits(parse_job(json.loads(sys.argv[1])))"
-)
 _PEER_BATCH = 2000
 
 
@@ -35,19 +30,6 @@ def write_records(path: Path, text: str, megabytes: int) -> None:
             file.writelines(
                 json.dumps({"text": text[i : i + draw.randint(500, 5500)]}) + "\n" for i in starts
             )
-
-
-def prepare(spec: JobSpec) -> tuple[float, int]:
-    """The seconds of a new process, and the peak of its and its children's resident memory together."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-c", _PREPARE, json.dumps(spec.document())])
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
-        with contextlib.suppress(psutil.TimeoutExpired):
-            process.wait(0.2)
-    assert process.returncode == 0
-    return time.perf_counter() - start, peak
 
 
 def library_alone(spec: JobSpec, path: Path) -> tuple[float, float]:
@@ -80,9 +62,7 @@ def main() -> None:
         cache, ratios = Path(scratch, "cache"), []
         for megabytes in (arguments.megabytes // 10, arguments.megabytes):
             write_records(path := Path(scratch, f"{megabytes}.jsonl"), text, megabytes)
-            data = {"train": str(path), "tokenizer": arguments.tokenizer, "cache": str(cache)}
-            document = {"model": {"layers": 1, "width": 16}, "data": data, "training": {"steps": 1}}
-            spec = resolve(settle_model(resolve_resources(parse_job(document)))[0])
+            spec = job_for(path, arguments.tokenizer, cache)
             for _ in range(arguments.rounds if megabytes == arguments.megabytes else 1):
                 shutil.rmtree(cache, ignore_errors=True)
                 (inside, loop), (ours, peak) = library_alone(spec, path), prepare(spec)
