@@ -1,6 +1,7 @@
 """Every template that TRL ships, against transformers' renderings. Add -s to see the refusals by template."""
 
 import collections
+import contextlib
 import functools
 import importlib.util
 import json
@@ -92,9 +93,22 @@ def leaves_no_room_to_reason(answers):
     """The prompt closes the block in which the template puts an answer's reasoning."""
     return any(
         re.search(r"(</think>|<channel\|>)\s*$", context)
-        and re.search(rf"{words[0]}|{words[-1]}", re.split(r"</think>|<channel\|>", through)[-2])
+        and re.search("|".join(words), "".join(re.split(r"</think>|<channel\|>", through)[-2:-1]))
         for words, context, through in answers
     )
+
+
+def check_answers_that_follow_no_question(tokenizer, examples):
+    """A greeting is not trained on, and a second answer in a row is as it would be after a question."""
+    asked, first, second = (
+        {"role": role, "content": f"W{number}x"}
+        for number, role in enumerate(("user", "assistant", "assistant"))
+    )
+    for messages, count in (([first, asked, second], 1), ([asked, first, second], 2)):
+        with contextlib.suppress(BadRecord):  # Many templates take only turns that alternate.
+            ((_, alone),) = trained_spans(tokenizer, examples, {"messages": [asked, second]})
+            trained = "".join(text for _, text in trained_spans(tokenizer, examples, {"messages": messages}))
+            assert trained.replace("W1x", "W2x") == alone * count
 
 
 def is_ordinary(name, features):
@@ -133,4 +147,5 @@ def test_each_answer_is_trained_on_once_in_the_context_that_transformers_gives_i
             assert found
             assert rest.strip() in ("", "<stop>") or context.endswith(rest)
             assert head == context or not through.startswith(context)
+    check_answers_that_follow_no_question(ours, examples)
     print(f"\n{name}: {refusals.total()} of {len(CHATS)} refused", dict(refusals) or "")

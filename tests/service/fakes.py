@@ -112,8 +112,12 @@ class FakeGang:
             self.records = [*self.records, Record(rank, number, moment, event, after_kill)]
         self._announce()
 
-    def prepare(self):
-        self.emit(Prepared(resolve(parse_job(self.assignment.spec)).document()), Exited(0))
+    def prepare(self, **training):
+        spec = parse_job(self.assignment.spec, may_be_prepared=True)
+        self.emit(
+            Prepared(resolve(spec.replace("training", **training) if training else spec).document()),
+            Exited(0),
+        )
 
     def finish(self, step, stopped=False):
         for rank in range(len(self.gang.ranks)):

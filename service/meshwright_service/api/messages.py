@@ -36,7 +36,7 @@ def job_message(job: Job, with_spec: bool = True, result: str | None = None) -> 
             if rank.pid is not None and not rank.exited
         ],
         checkpoint_directory=job.checkpoint_directory,
-        spec_json=json.dumps(job.spec) if with_spec else "",
+        spec_json=json.dumps(job.spec_to_submit) if with_spec else "",
         create_time=_timestamp(job.created_at),
         kind=job.kind,
         mode=job.mode,

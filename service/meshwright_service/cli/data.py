@@ -45,12 +45,12 @@ def data(job: Path, overrides: dict[str, Any], count: int, json_output: bool) ->
         for example in examples:
             say_json({"text": example.text, "trained": example.trained})
         return
-    _say_figures(described, spec.training.batch_size)
+    _say_figures(described, spec.training.batch_size, len(splits.train_sources) > 1)
     for number, example in enumerate(examples, 1):
         _say_example(number, example)
 
 
-def _say_figures(described: Described, batch_size: int) -> None:
+def _say_figures(described: Described, batch_size: int, is_mixture: bool) -> None:
     counts = ("documents", "rows", "tokens", "trained_tokens")
     for source in described.sources:
         say(f"{source['key']}: {source['path']}")
@@ -60,8 +60,9 @@ def _say_figures(described: Described, batch_size: int) -> None:
             ("", *row) for row in (*figures, ("padding", f"{source['padding']:.1%}"), ("lengths", lengths))
         ]
         say_table(first, rest)
+    one_pass = "The sources' rows together make" if is_mixture else "An epoch is"
     say(
-        f"An epoch is {described.steps_per_epoch:,} step{'s' * (described.steps_per_epoch != 1)} of "
+        f"{one_pass} {described.steps_per_epoch:,} step{'s' * (described.steps_per_epoch != 1)} of "
         f"{batch_size:,} rows, each of {described.sequence_length:,} tokens."
     )
     for notice in described.notices:

@@ -48,7 +48,8 @@ def report_end(status: JobStatus, json_output: bool) -> int:
         )
         note(f"Job {status.id} {status.state}.{advice}")
         return 0
-    summary = f"Job {status.id} {status.state} at step {status.step} of {status.total_steps}"
+    summary = f"Job {status.id} {status.state} at step {status.step}"
+    summary += f" of {status.total_steps}" if status.total_steps else ""
     losses = {"loss": status.loss, "eval loss": status.eval_loss}
     summary += "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
     note(f"{summary}. {status.reason or ''}".strip())

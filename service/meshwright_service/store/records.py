@@ -187,6 +187,13 @@ class Job:
         return 0 if self.is_script else self.spec["training"].get("steps", 0)
 
     @property
+    def spec_to_submit(self) -> Document:
+        """Without the steps that were counted from epochs, since a job file has only one of the two."""
+        if "epochs" not in (training := self.spec.get("training", {})):
+            return self.spec
+        return self.spec | {"training": {key: value for key, value in training.items() if key != "steps"}}
+
+    @property
     def checkpoint_directory(self) -> str:
         return "" if self.is_script else self.spec["checkpoint"]["directory"]
 

@@ -27,7 +27,7 @@ _EVENT_KINDS = {
 _EVENT_NAMES: dict[type, str] = {kind: name for name, kind in _EVENT_KINDS.items()}
 _LISTED_SECTIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("model", "task", "script"), ()),
-    "training": ("steps",),
+    "training": ("steps", "epochs"),
     "parallelism": ("mesh", "mode"),
     "resources": ("hosts",),
     "checkpoint": ("directory",),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from meshwright.events import Described, Exited, Failed, Output, Placed, Planned, Progress, Saved, Started
+from meshwright.spec import parse_job
 from meshwright.training.placing import placement
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.store import Job
@@ -51,6 +52,9 @@ def test_a_job_of_epochs_shows_its_data_once_that_is_prepared(served, owner):
 
     wait_for(lambda: "Trained tokens 1,000 25" in text(owner.get(f"/jobs/{job.id}/data")))
     assert "tide<mark>said tide</mark>" in owner.get(f"/jobs/{job.id}/data").text
+    served.gang(job, "prepare").prepare(steps=6)
+    wait_for(lambda: job.status().total_steps == 6)
+    assert parse_job(job.spec()).training.epochs == 2
 
 
 def test_markup_stays_text_on_every_page(served, owner):

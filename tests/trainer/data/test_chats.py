@@ -32,17 +32,6 @@ def call(arguments, **message):
     return {"role": "assistant", "tool_calls": [{"type": "function", "function": function}], **message}
 
 
-@pytest.fixture
-def shown(tmp_path):
-    def run(source, *records, **data):
-        records = [{"messages": x} if isinstance(x, list) else x for x in records]
-        tokenizer = write_tokenizer(tmp_path / "tokenizer", source)
-        found = examples(write_lines(tmp_path / "a.jsonl", records), tokenizer=tokenizer, **data)
-        return [tuple(text.replace("<|end|>", "$") for text in example) for example in found]
-
-    return run
-
-
 def test_answers_share_an_example_until_the_template_rewrites_one(shown):
     assert shown(FORGETFUL, chat("a?", "A", "b?", "<r>hm</r>B", "c?", "C")) == [
         ("user:a?$assistant:A$user:b?$assistant:<r>hm</r>B$", "A$<r>hm</r>B$"),
@@ -119,6 +108,7 @@ def test_the_context_has_the_tokens_of_serving_where_a_token_would_lie_across_th
         (template("{{ m.content[:9] }}"), chat("a?", "A long answer"), r"content of message 2 \(assistant\)"),
         (template("{{ m.content.split('</r>')[-1] }}"), chat("a?", "<r>hm</r>A"), "content of message 2"),
         (template(), [*chat("a?"), call({})], "the call of 'tide' in message 2"),
+        (template("{{ '' + m.content }}"), [*chat("a?"), call({}, content=None)], "the call of 'tide'"),
         (template("{{ m.content }}{# tool_calls #}"), [*chat("a?"), call({})], "the call of 'tide'"),
         (
             WITH_CALLS.replace("m.tool_calls", "(m.tool_calls or [])[:0]"),
@@ -237,49 +227,34 @@ def test_a_start_or_end_token_is_not_added_twice(shown, record, text):
     assert shown(None, record)[0][0] == text
 
 
-def test_other_names_for_roles_are_understood_and_an_unknown_one_is_named(shown):
-    turns = [("developer", "Hush."), ("Human", "a?"), ("function_call", '{"name": "tide", "arguments": {}}')]
-    turns += [("observation", "six"), ("model", "A")]
-    record = {"conversations": [{"from": role, "value": text} for role, text in turns]}
-
-    assert shown(WITH_CALLS, record) == [
-        ("system:Hush.$user:a?$assistant:tide{}$tool:six$assistant:A$", "tide{}$A$")
-    ]
-    with pytest.raises(InputError, match="line 1: message 2 has the role 'helper'"):
-        shown(WITH_CALLS, [*chat("a?"), {"role": "helper", "content": "A"}])
-
-
-@pytest.mark.parametrize(
-    "mark", [{"label": False}, {"label": 0}, {"label": "FALSE"}, {"label": "No"}, {"kto_tag": False}]
-)
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"prompt": "a?", "completion": "A"},
-        {"messages": chat("a?", "A")},
-        {"instruction": "a?", "output": "A"},
-    ],
-    ids=lambda record: next(iter(record)),
-)
-def test_an_answer_that_is_marked_as_bad_is_not_trained_on(shown, record, mark):
-    assert len(shown(template(), record | mark, record | {"label": True})) == 1
-    assert len(shown(template(), record | mark, record, fields={"label": None})) == 2
-
-
-def test_a_system_field_is_shown_once_and_never_dropped(shown):
-    messages = [{"role": "system", "content": "Hush."}, *chat("a?", "A")]
-    records = [{"system": "Hush.", "messages": each} for each in (messages, messages[1:])]
-    assert [text for text, _ in shown(template(), *records)] == ["system:Hush.$user:a?$assistant:A$"] * 2
-
-    other = {"system": "Shout.", "messages": messages}
-    with pytest.raises(InputError, match="line 1: it has a system field, and begins with another"):
-        shown(template(), other)
-    assert shown(template(), other, fields={"system": None})[0][0].startswith("system:Hush.$user")
-
-
-def test_a_greeting_that_no_prompt_could_lead_to_is_only_context(shown):
+@pytest.mark.parametrize("start", ["", "{{ messages[0].role[:0] }}", "{{ 'Be an assistant.' if messages }}"])
+def test_a_greeting_is_only_context(shown, start):
     messages = [{"role": "assistant", "content": "Hello."}, *chat("a?", "A")]
-    assert shown("{{ messages[0].role[:0] }}" + template(), messages)[0][1] == "A$"
+    assert [trained for _, trained in shown(start + template(), messages)] == ["A$"]
+
+
+def test_answers_in_a_row_are_each_trained_on_alone_where_the_template_joins_them(shown):
+    joining = (
+        "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% else %}{{ m.content }}"
+        "{{ ' and ' if not loop.last and loop.nextitem.role == m.role else '<|end|>' }}"
+        "{% endif %}{% endfor %}"
+    )
+    messages = [*chat("a?", "One"), {"role": "assistant", "content": "Two"}]
+    assert shown(joining, messages) == [("[a?]One$Two$", "One$Two$")]
+
+
+@pytest.mark.parametrize("result", [{"deep": 2.5, "port": "Hull"}, [{"deep": 2.5}], 2.5, []])
+@pytest.mark.parametrize("words", ["m.content | tojson", "m.content if m.content is string"])
+def test_a_result_that_is_no_text_is_shown_once_as_json(shown, result, words):
+    source = template("{{ (" + words + ") if m.role == 'tool' else m.content }}" + CALLS)
+    messages = [*chat("a?"), call({}), {"role": "tool", "content": result}, chat("", "A")[1]]
+    assert f"tool:{json.dumps(result)}$" in shown(source, messages)[0][0]
+
+
+def test_an_end_token_that_json_text_escapes_stays_text(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"messages": [*chat("a?"), call('{"a": "\\u003c|end|>"}')]}])
+    ((tokens, _),) = pieces(opened(path, tokenizer=write_tokenizer(tmp_path / "t", WITH_CALLS)).train)
+    assert tokens.count(END) == 2
 
 
 def test_holding_out_a_tail_keeps_the_examples_of_a_chat_together(tmp_path):

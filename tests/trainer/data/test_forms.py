@@ -64,6 +64,10 @@ FORMS = {
     "capitals": {"a.CSV": sheet([{f" {key.title()}": value for key, value in x.items()} for x in ALPACA])},
     "unicode text": {"a.tsv": sheet(ALPACA, "utf-16", delimiter="\t")},
     "json in cells": {"a.csv": sheet([{"messages": json.dumps(x["messages"])} for x in MESSAGES])},
+    "json as text": {"a.csv": sheet([{"text": json.dumps(x["messages"])} for x in MESSAGES])},
+    "joined": {"a.csv": sheet(ALPACA[:9], "utf-8-sig") + sheet(ALPACA[9:], "utf-8-sig")},
+    "title like a field": {"a.csv": sheet(ALPACA, above="Text\n")},
+    "commas in a name": {"a.csv": sheet([x | {"a, b, c, d, e": ""} for x in ALPACA], delimiter=";")},
     "parquet": {"a.parquet": parquet(MESSAGES)},
     "feather": {"a.feather": arrow(ALPACA, pyarrow.ipc.new_file)},
     "arrow folder": {

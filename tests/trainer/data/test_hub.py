@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from meshwright.data.sources import at_commits
 from meshwright.data.tokenizing import Share
 from meshwright.spec import InputError, parse_job
 from meshwright.worker.prepare import open_inputs
@@ -31,6 +32,11 @@ def named(*paths):
     return {path: json.dumps({"text": path}).encode() for path in paths}
 
 
+def carded(data_files, *paths):
+    card = f"---\nconfigs: [{{config_name: default, data_files: {data_files}}}]\n---\n"
+    return {"README.md": card.encode()} | named(*paths)
+
+
 WITH_CARD = {"README.md": CARD} | named(
     "n/a-0.jsonl", "n/a-1.jsonl", "n/b-0.jsonl", "n/c-0.jsonl", "s/train.jsonl", "s/test.jsonl"
 )
@@ -47,6 +53,15 @@ WITHOUT = {"README.md": b"Tides.", "make.py": b"pass"} | named("data/train-0.jso
         (WITH_CARD, {"path": f"{URL}@main/n/b*"}, ["n/b-0.jsonl"]),
         (WITHOUT, {}, ["data/train-0.jsonl"]),
         (named("all.jsonl"), {"split": "train"}, ["all.jsonl"]),
+        (named("all.jsonl", "test.jsonl"), {}, ["all.jsonl"]),
+        (named("train.jsonl", "sample.jsonl", "test.csv", "dev.csv"), {}, ["train.jsonl"]),
+        (named("dev/a.jsonl", "ops/a.jsonl"), {"subset": "dev"}, ["dev/a.jsonl"]),
+        (
+            carded("{train: d/**.jsonl, test: t}", "d/a.jsonl", "d/e/b.jsonl"),
+            {},
+            ["d/a.jsonl", "d/e/b.jsonl"],
+        ),
+        (carded("[{split: train, path: d/*}]", "d/a.jsonl", "d/README.md", "d/b.png"), {}, ["d/a.jsonl"]),
     ],
 )
 def test_only_the_files_of_one_subsets_split_are_fetched(hub, tmp_path, files, source, expected):
@@ -83,6 +98,17 @@ def test_what_a_data_set_lacks_is_named(hub, data, message):
     hub.push(f"{NAME}-plain", named("all.jsonl"))
     with pytest.raises(InputError, match=message):
         opened(**data)
+
+
+def test_each_entry_of_one_data_set_keeps_its_own_commit(hub):
+    old, new = (hub.push(NAME, named("train.jsonl", name)) for name in ("test.jsonl", "dev.jsonl"))
+    asked = data_job(URL, eval=[{"path": URL, "revision": old}])
+    first = at_commits(asked, None)
+    hub.push(NAME, named("train.jsonl"))
+
+    data = at_commits(asked, first).data
+
+    assert (data.train[0].revision, data.eval[0].revision) == (new, old)
 
 
 def test_a_job_keeps_its_commit_and_once_prepared_needs_no_hub(hub, tmp_path):

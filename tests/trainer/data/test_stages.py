@@ -84,6 +84,12 @@ def test_the_steps_are_counted_from_the_rows(job, tmp_path, settings, steps):
     assert prepare(spec, open_splits(spec), None).spec.steps == steps
 
 
+def test_a_decay_that_ends_within_a_share_of_the_epochs_is_refused(job, tmp_path):
+    settings = {"training.epochs": 2, "optimizer.warmup_fraction": 0.5, "optimizer.decay_steps": 2}
+    with pytest.raises(InputError, match=r"must come after optimizer\.warmup_fraction\. Use 4 or more"):
+        notes_of(job(pairs(tmp_path, "a", 24), settings))
+
+
 def test_warm_up_is_a_share_of_the_run():
     spec = tiny_job({"training.steps": 40, "optimizer.warmup_fraction": 0.25})
     assert [float(learning_rate(spec, np.int32(step))) for step in (5, 10)] == pytest.approx([1.5e-3, 3e-3])
@@ -160,13 +166,13 @@ def test_a_source_joins_and_each_old_one_keeps_its_place(job, tmp_path, seen, fi
 
 @pytest.mark.slow
 def test_other_tokens_stop_a_resume_until_the_named_key_accepts_just_those(job, tmp_path, seen):
-    attempt(job(pairs(tmp_path, "a", 20), {"training.steps": 2}))
+    attempt(job(pairs(tmp_path, "a", 12), {"training.steps": 2}))
     with pytest.raises(InputError, match="not the text") as refusal:
         attempt(job(edited := pairs(tmp_path, "b", 16), {"training.steps": 4}))
     key, value = re.search(r"set (data\.\w+)=(\w+)", str(refusal.value)).groups()
     seen.clear()
 
-    events = attempt(job(edited, {"training.steps": 4, key: value}))
+    events = attempt(job(edited, {"training.epochs": 1, key: value}))
 
     assert (Started(2) in events, sorted(seen)) == (True, sorted(f"b{number}" for number in range(16)))
     assert CheckpointDirectory(tmp_path / "run").starting_point().step == 4

@@ -38,12 +38,36 @@ def chosen(folder, names, source="", key="data.train", split=None):
         ("train/a.txt train/test-cricket.txt", "test/b.txt"),
         ("wiki.train.txt", "wiki.valid.txt"),
         ("train.bin", "val.bin"),
+        ("train/a.jsonl train/driving_test.jsonl", "test/strength_training.jsonl train/val.jsonl"),
+        ("train/the-turing-test.txt", "test/dog-training.txt"),
+        ("training/sums_train.jsonl", "training/sums_test.jsonl"),
+        ("trainSet.jsonl", "held-out.jsonl myTestData.jsonl valset.jsonl"),
+        ("train_data.txt", "test_data.txt valid.en.txt"),
+        ("train.de train.en", "test.de test.en"),
     ],
 )
 def test_the_other_splits_beside_train_are_left_out_and_named(tmp_path, train, others, source):
     files, (note,) = chosen(tmp_path / "test", f"{train} {others}", source)
     assert files == train
     assert all(name in note for name in others.split())
+
+
+@pytest.mark.parametrize("source", ["", "/*/*.arrow"])
+def test_a_saved_data_set_gives_only_the_records_of_its_train_split(tmp_path, source):
+    others = "dataset_dict.json train/cache-5f0e.arrow" + " unsupervised/data-0-of-1.arrow" * (not source)
+    assert chosen(tmp_path, f"train/data-0-of-1.arrow {others}", source)[0] == "train/data-0-of-1.arrow"
+
+
+def test_a_link_to_a_held_out_file_and_the_notes_beside_splits_are_left_out(tmp_path):
+    (tmp_path / "latest.txt").symlink_to("test.txt")
+    assert chosen(tmp_path, "README.md test.txt train.txt")[0] == "train.txt"
+
+
+def test_a_notice_names_what_evaluation_leaves_out_and_a_test_file_that_is_trained_on(tmp_path):
+    assert (
+        "extra.jsonl" in chosen(tmp_path / "a", "extra.jsonl test.jsonl train.jsonl", key="data.eval")[1][0]
+    )
+    assert "even test.jsonl" in chosen(tmp_path / "b", "all.jsonl test.jsonl")[1][0]
 
 
 def test_a_split_is_chosen_by_its_key_or_by_name(tmp_path):

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright.data.messages import text_of
-from meshwright.hub.templates import ChatError, Message
+from meshwright.data.messages import holds_data, text_of
+from meshwright.hub.templates import Message
 from meshwright.hub.turns import ChatFormat
 
 _ANCHOR = "ProbeAnchor"
@@ -29,20 +29,15 @@ class Turn:
 
 
 def turn_of(chat_format: ChatFormat, messages: list[Message], tools: Any, index: int) -> Turn | None:
-    """None for a greeting that no model could be asked for."""
-    try:
-        context = chat_format.render(messages[:index], tools, True)
-    except ChatError:
-        if index:
-            raise
+    """None for a greeting, since no model is asked for an answer to an empty chat."""
+    if not index:
         return None
-    if not context and not index:
-        return None
+    context = chat_format.render(messages[:index], tools, True)
     through, is_prompted_otherwise = chat_format.render(messages[: index + 1], tools, False), False
     if through.startswith(context):
         rest = through[len(context) :]
     else:
-        ends = _from_last_words(chat_format, messages, tools, index) or (context, through)
+        ends = _from_last_words(chat_format, messages[:index], messages[index], tools) or (context, through)
         rest, is_prompted_otherwise = _after_prompt(chat_format, *ends)
     answer = rest.removesuffix(chat_format.surplus)
     opening = chat_format.opening if context.endswith(chat_format.opening) else ""
@@ -50,20 +45,25 @@ def turn_of(chat_format: ChatFormat, messages: list[Message], tools: Any, index:
 
 
 def _from_last_words(
-    chat_format: ChatFormat, messages: list[Message], tools: Any, index: int
+    chat_format: ChatFormat, before: list[Message], answer: Message, tools: Any
 ) -> tuple[str, str] | None:
     """The prompt, and the chat through the answer, each from the end of the message before the answer.
 
     Before that, a template may have moved things. Mistral's puts the system message in the last question.
     """
-    if not index:
-        return None
-    last, words = messages[index - 1], text_of(messages[index - 1]) + _ANCHOR
-    content = [{"type": "text", "text": words}] if isinstance(last.get("content"), list) else words
-    history = [*messages[: index - 1], last | {"content": content}]
+    *history, last = before
+    if last["role"] == "assistant":
+        # Some templates join two answers in a row, so this takes the answer as it would follow a question.
+        history, last = before, {"role": "user", "content": [] if _has_parts(last) else ""}
+    words = text_of(last) + _ANCHOR
+    history = [*history, last | {"content": [{"type": "text", "text": words}] if _has_parts(last) else words}]
     _, in_prompt, prompt = chat_format.render(history, tools, True).partition(_ANCHOR)
-    _, in_chat, through = chat_format.render([*history, messages[index]], tools, False).partition(_ANCHOR)
+    _, in_chat, through = chat_format.render([*history, answer], tools, False).partition(_ANCHOR)
     return (prompt, through) if in_prompt and in_chat else None
+
+
+def _has_parts(message: Message) -> bool:
+    return isinstance(message.get("content"), list) and not holds_data(message)
 
 
 def _after_prompt(chat_format: ChatFormat, prompt: str, through: str) -> tuple[str, bool]:

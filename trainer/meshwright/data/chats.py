@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from meshwright.data.answers import Turn, turn_of
-from meshwright.data.completeness import Completeness
+from meshwright.data.completeness import Completeness, Lost
 from meshwright.data.examples import Transcript
 from meshwright.data.messages import forms_of, is_answer
 from meshwright.hub.templates import ChatError, Message
@@ -30,14 +30,15 @@ class Chats:
     ) -> list[Transcript]:
         """Of the answers from message `first` on. Answers share one for as long as the template allows."""
         chat_format = self._formats.choose(tools is not None, variables)
-        (messages, tools), separator = chat_format.separated([messages, tools])
         errors = []
-        for form in forms_of(messages):
+        for form in forms_of(messages, tools):
+            (chat, its_tools), separator = chat_format.separated([*form])
             try:
-                return self._transcripts(chat_format, form, tools, first, separator)
+                return self._transcripts(chat_format, chat, its_tools, first, separator)
             except ChatError as error:
                 errors.append(error)
-        raise errors[0]
+        # What a template would lose says more than how it failed on a form that it does not take.
+        raise min(errors, key=lambda error: not isinstance(error, Lost))
 
     def _transcripts(
         self, chat_format: ChatFormat, messages: list[Message], tools: Any, first: int, separator: str

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from meshwright.data.answers import Turn, turn_of
-from meshwright.data.messages import REASONING, functions_of, text_of
+from meshwright.data.messages import REASONING, functions_of, holds_data, text_of
 from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.turns import ChatFormat, texts_in
 
@@ -19,6 +19,10 @@ _MOST_SHAPES = 4096
 _FIRST_LABEL = 0xF0000
 """A label is one character for private use, so that no template cuts it or has it already."""
 _WORD = re.compile(r"[^\W_]+")
+
+
+class Lost(ChatError):
+    """The template renders a chat, but not all of it."""
 
 
 class Part(NamedTuple):
@@ -35,7 +39,7 @@ class Completeness:
     def check(
         self, chat_format: ChatFormat, messages: list[Message], tools: Any, turns: Mapping[int, Turn]
     ) -> None:
-        """Raises `ChatError` for the first thing that is lost. `turns` has the answers, by their messages."""
+        """Raises `Lost` for the first thing that is lost. `turns` has the answers, by their messages."""
         if not turns:
             return
         parts = dict(_parts(messages[: max(turns) + 1], turns))
@@ -58,7 +62,7 @@ class Completeness:
             else [text for text in texts_in(tools) if " " in text] + _names_of(tools)
         )
         if not all(any(_holds(turn.context, text) for turn in turns.values()) for text in needed):
-            raise ChatError(
+            raise Lost(
                 "the chat template leaves out its tools. Set data.chat_template to one that shows them."
             )
 
@@ -66,7 +70,10 @@ class Completeness:
 def _parts(messages: list[Message], turns: Mapping[int, Turn]) -> Iterator[tuple[Part, list[str]]]:
     """Each with the texts that it is made of."""
     for index, message in enumerate(messages):
-        if (content := text_of(message)).strip():
+        if holds_data(message):
+            values = [*texts_in(message["content"]), *_numbers_in(message["content"], (int, float))]
+            yield Part(index, "content"), values or [text_of(message)]
+        elif (content := text_of(message)).strip():
             yield Part(index, "content"), [content]
         if len(message) == 2 and "content" in message:
             continue
@@ -78,7 +85,7 @@ def _parts(messages: list[Message], turns: Mapping[int, Turn]) -> Iterator[tuple
             arguments = function.get("arguments")
             yield (
                 Part(index, "call", number),
-                [function["name"], *texts_in(arguments), *_numbers_in(arguments)],
+                [function["name"], *texts_in(arguments), *_numbers_in(arguments, (int,))],
             )
 
 
@@ -91,7 +98,7 @@ def _with_labels(
         message, labels[part] = labelled[part.message], chr(_FIRST_LABEL + number)
         if part.kind == "call":
             functions_of(message)[part.number]["name"] = labels[part]
-        elif isinstance(message[part.kind], list):
+        elif isinstance(message[part.kind], list) and not holds_data(message):
             message[part.kind] = [{"type": "text", "text": labels[part]}]
         else:
             same = [
@@ -138,11 +145,11 @@ def _holds(rendering: str, text: str) -> bool:
     return bool(words)
 
 
-def _numbers_in(value: Any) -> list[str]:
+def _numbers_in(value: Any, kinds: tuple[type, ...]) -> list[str]:
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
-        return [number for item in items for number in _numbers_in(item)]
-    return [str(value)] if type(value) is int else []
+        return [number for item in items for number in _numbers_in(item, kinds)]
+    return [str(value)] if type(value) in kinds else []
 
 
 def _names_of(tools: Any) -> list[str]:
@@ -160,5 +167,7 @@ def _refuse(part: Part, message: Message) -> NoReturn:
     else:
         what = f"{'the reasoning' if part.kind in REASONING else 'all or part of the content'} of {place}"
         if message["role"] == "assistant":
-            remedy += ", or turn on its reasoning in data.chat_template_kwargs"
-    raise ChatError(f"the chat template leaves out {what}. {remedy}.")
+            remedy += (
+                ". If the template has a switch for reasoning, turn that on in data.chat_template_kwargs"
+            )
+    raise Lost(f"the chat template leaves out {what}. {remedy}.")

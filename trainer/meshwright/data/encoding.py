@@ -28,13 +28,12 @@ class Encoder:
 
         That is so for any other kind after a text, since the part then has no bit for what is untrained.
         """
-        if isinstance(example, Skipped):
+        if type(example) is str and len(example) <= BLOCK_CHARACTERS:
+            self._add_piece(example, True, True)
+        elif isinstance(example, Skipped):
             self._part.skipped[example] += 1
         elif isinstance(example, str):
-            if len(example) > BLOCK_CHARACTERS:
-                self.add_text([example])
-            else:
-                self._add_piece(example, True, True)
+            self.add_text([example])
         else:
             if self._pieces:
                 self.flush()
@@ -75,15 +74,17 @@ class Encoder:
         tokenizer, arrays, ends, count = self._tokenizer, list[np.ndarray](), [], 0
         if self._part.dtype is None:
             self._part.dtype = np.min_scalar_type(tokenizer.size - 1)
-        encoded = tokenizer.encode([text for text, _, _ in self._pieces])
-        for (text, is_first, is_last), tokens in zip(self._pieces, encoded, strict=True):
-            if is_first and len(before := tokenizer.missing_start(text)):
+        texts = [text for text, _, _ in self._pieces]
+        for (_, is_first, is_last), tokens, (before, after) in zip(
+            self._pieces, tokenizer.encode(texts), tokenizer.missing_around(texts), strict=True
+        ):
+            if is_first and len(before):
                 arrays.append(before)
                 count += len(before)
             arrays.append(tokens)
             count += len(tokens)
             if is_last:
-                arrays.append(after := tokenizer.missing_end(text))
+                arrays.append(after)
                 ends.append(count := count + len(after))
         self._part.write(arrays, ends)
 

@@ -1,6 +1,7 @@
 """The values in JSON Lines, or in a JSON array, one at a time."""
 
 import codecs
+import decimal
 import io
 import json
 import re
@@ -10,12 +11,13 @@ from typing import Any
 import orjson
 
 from meshwright.data.files import BadRecord
-from meshwright.data.text import NOT_UTF8, read_text
+from meshwright.data.text import HALF_A_PAIR, NOT_UTF8, read_text
 
 LONGEST_RECORD = 2**26
 TOO_LONG = f"a record may have at most {LONGEST_RECORD // 2**20} MiB."
 
 _MOST_DEPTH = 200
+_LONE_SURROGATE = re.compile(r"\\u[dD][89abAB]..(?=[^\\]|\\[^u]|\\u(?![dD][c-fC-F])..)")
 _TOO_DEEP = "this value is nested too deep, or has too long a number."
 
 
@@ -55,44 +57,54 @@ def read_values(stream: io.BufferedReader) -> Iterator[tuple[int, Any]]:
 
     # `ijson.items` would do this, but its memory grows with the square of a value's depth.
     depth, outer, builder, first = 0, None, None, (0, 0)
-    for number, position, event, value in _events(stream):
-        if outer is None:
-            outer = int(event == "start_array")
-        depth -= event in ("end_map", "end_array")
-        if depth >= outer:
-            if builder is None:
-                builder, first = ijson.ObjectBuilder(), (number, position)
-            builder.event(event, value)
-        depth += event in ("start_map", "start_array")
-        if depth > _MOST_DEPTH:
-            raise BadRecord(number, _TOO_DEEP)
+    for number, position, events in _events(stream):
         if position - first[1] > LONGEST_RECORD and builder is not None:
             raise BadRecord(first[0], TOO_LONG)
-        if depth == outer and builder is not None:
-            yield first[0], builder.value
-            builder = None
+        for event, value in events:
+            if outer is None:
+                outer = int(event == "start_array")
+            depth -= event in ("end_map", "end_array")
+            if depth >= outer:
+                if builder is None:
+                    builder, first = ijson.ObjectBuilder(), (number, position)
+                builder.event(event, float(value) if type(value) is decimal.Decimal else value)
+            depth += event in ("start_map", "start_array")
+            if depth > _MOST_DEPTH:
+                raise BadRecord(number, _TOO_DEEP)
+            if depth == outer and builder is not None:
+                yield first[0], builder.value
+                builder = None
 
 
-def _events(stream: io.BufferedReader) -> Iterator[tuple[int, int, str, Any]]:
-    """Each with its line, and the characters that were read before its part of that."""
+def _events(stream: io.BufferedReader) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
+    """For each line or piece of a long one, its number, the characters before it, and the parser's events."""
     import ijson
 
-    found, number, position, last = ijson.sendable_list(), 1, 0, 0
-    parser = ijson.basic_parse_coro(found, multiple_values=True, use_float=True)
+    found, line, number, position, last = ijson.sendable_list(), "", 1, 0, 0
+    parser = ijson.basic_parse_coro(found, multiple_values=True)
     try:
         for line in read_text(stream, by_line=True):
+            if _has_half_a_pair(line):
+                raise BadRecord(number, HALF_A_PAIR)
             parser.send(line.encode())
             if position - (last := position if found else last) > LONGEST_RECORD:
                 raise BadRecord(number, TOO_LONG)
-            yield from ((number, position, event, value) for event, value in found)
+            yield number, position, found
             found.clear()
             number, position = number + line.endswith("\n"), position + len(line)
         parser.send(b"\nnull")  # The parser refuses a file with no value in it, and holds back a last number.
         parser.close()
     except (ijson.JSONError, UnicodeDecodeError) as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise BadRecord(number, f"this is not valid JSON: {reason.splitlines()[0].rstrip('.')}.") from None
-    yield from ((number, position, event, value) for event, value in found[:-1])
+        advice = " Write null in place of NaN and Infinity." if "NaN" in line or "Infinity" in line else ""
+        problem = f"this is not valid JSON: {reason.splitlines()[0].rstrip('.')}.{advice}"
+        raise BadRecord(number, problem) from None
+    yield number, position, found[:-1]
+
+
+def _has_half_a_pair(line: str) -> bool:
+    """The parser would put a question mark in its place."""
+    return bool(_LONE_SURROGATE.search(line) and _LONE_SURROGATE.search(line.replace("\\\\", "..")))
 
 
 def _parse(line: bytes, number: int) -> Any:

@@ -7,16 +7,18 @@ from typing import Any
 
 from meshwright.data.examples import Unfit
 from meshwright.data.files import Reading
-from meshwright.data.messages import listed
+from meshwright.data.marks import RECORD_MARKS
 from meshwright.data.token_ids import ID_COMPANIONS
+from meshwright.data.values import listed
 
-_OF_CHATS = ("system", "tools", "chat_template_kwargs", "label")
+_OF_CHATS = ("system", "tools", "chat_template_kwargs", *RECORD_MARKS)
 _OTHER_NAMES = {
     "messages": ("conversations", "conversation"),
-    "input": ("context",),
     "output": ("response",),
-    "label": ("kto_tag",),
+    "tools": ("functions",),
 }
+_REPLACED_BY = {"context": "input", "kto_tag": "label", "weight": "label"}
+"""Each is read beside the other field, unless `data.fields` names that one."""
 _PREFERENCES = ("chosen", "rejected")
 
 
@@ -28,10 +30,10 @@ class Kind:
 
 
 KINDS = {
-    "text": Kind(("text",), ("tools", "chat_template_kwargs")),
-    "messages": Kind(("messages",), _OF_CHATS),
+    "text": Kind(("text",), _OF_CHATS),
+    "messages": Kind(("messages",), ("prompt", *_OF_CHATS)),
     "completion": Kind(("prompt", "completion"), _OF_CHATS),
-    "output": Kind(("instruction", "output"), ("input", "history", *_OF_CHATS)),
+    "output": Kind(("instruction", "output"), ("input", "context", "history", *_OF_CHATS)),
     "input_ids": Kind(("input_ids",), ID_COMPANIONS),
 }
 """By the field that holds what is trained on."""
@@ -48,8 +50,10 @@ class Layout:
 
 
 def layout_of(names: Collection[str], reading: Reading) -> Layout:
-    stored, asked = {name.strip().lower(): name for name in names}, dict(reading.fields)
+    stored = {name.strip().lower(): name for name in names} | {name: name for name in names}
+    asked = dict(reading.fields)
     usual = [name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)]
+    usual = [name for name in usual if _REPLACED_BY.get(name) not in asked]
     found = {
         name: stored[other]
         for name in usual
@@ -102,13 +106,14 @@ def _main_field(names: Collection[str], found: Mapping[str, str], asked: Mapping
     if all(name in {each.lower() for each in names} for name in _PREFERENCES):
         raise Unfit(
             "it is a preference pair, with chosen and rejected, and no objective trains on those yet. To "
-            "train on the chosen answers alone, set data.fields to {messages: chosen} if they are whole "
-            "chats, or else to {completion: chosen}."
+            "train on the chosen answers alone, set data.fields to {messages: chosen} if they are lists of "
+            "messages, or to {instruction: A, output: chosen} if they are texts that answer the field A."
         )
     fitting = [name for name, kind in KINDS.items() if {*kind.needs} <= {*found}]
     fitting = [name for name in fitting if set(asked) & set(KINDS[name].needs)] or fitting
     # A field that is known by another name, or Alpaca's, gives way to the usual ones.
     fitting = [name for name in fitting if name != "output" and found[name].lower() == name] or fitting
+    fitting = [name for name in fitting if found[name] == name] or fitting
     if len(fitting) > 1:
         raise Unfit(
             f"it has {' and '.join(found[name] for name in fitting)}. Choose one with data.text_field."

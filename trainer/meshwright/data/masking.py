@@ -1,6 +1,7 @@
 """The tokens of pairs and chats, and which of them are trained on."""
 
-import itertools
+import bisect
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,32 +13,49 @@ from meshwright.hub.tokenizer import Tokenizer
 def pair_ids(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Iterator[Ids]:
     """The tokens are those of the joined text. One that lies across the seam is trained on."""
     texts = [pair.prompt + pair.completion for pair in pairs]
-    encoded = zip(
-        texts, tokenizer.encode(texts), tokenizer.encode([pair.prompt for pair in pairs]), strict=True
-    )
-    for text, tokens, prompt in encoded:
-        before, after = tokenizer.missing_start(text), tokenizer.missing_end(text)
+    prompts = tokenizer.encode([pair.prompt for pair in pairs])
+    for tokens, prompt, (before, after) in zip(
+        tokenizer.encode(texts), prompts, tokenizer.missing_around(texts), strict=True
+    ):
         whole = np.concatenate([before, tokens, after])
         yield Ids(whole, np.arange(len(whole)) >= len(before) + _shared(prompt, tokens))
 
 
 def transcript_ids(tokenizer: Tokenizer, transcripts: Sequence[Transcript]) -> Iterator[list[Ids]]:
     """For each, its examples. Every answer follows the tokens that a server would make of its context."""
-    edges = [[0, *itertools.chain(*each.answers), len(each.text)] for each in transcripts]
-    texts = [
-        each.text[start:end]
-        for each, own in zip(transcripts, edges, strict=True)
-        for start, end in ((0, None), *itertools.pairwise(own))
-    ]
-    encoded = iter(tokenizer.encode(texts))
-    for transcript, own in zip(transcripts, edges, strict=True):
-        whole, *stretches = itertools.islice(encoded, len(own))
-        # Mostly the stretches have the same tokens alone as together, and nothing more needs to be tried.
-        if not transcript.separator and np.array_equal(whole, np.concatenate(stretches)):
-            is_answer = np.arange(len(stretches)) % 2 == 1
-            yield [Ids(whole, np.repeat(is_answer, [len(stretch) for stretch in stretches]))]
+    ids = {token: tokenizer.id_of(token) for token in tokenizer.added if token.strip()}
+    is_added = np.zeros(tokenizer.size, bool)
+    is_added[[number for number in ids.values() if number is not None]] = True
+    found = [list(tokenizer.added_pattern.finditer(each.text)) for each in transcripts]
+    tails = [_tails(*pair) for pair in zip(transcripts, found, strict=True)]
+    texts = list({text: None for own in tails for _, text in own})
+    tails_tokens = {
+        text: tokens.tolist() for text, tokens in zip(texts, tokenizer.encode(texts), strict=True)
+    }
+    wholes = tokenizer.encode([each.text for each in transcripts])
+    for transcript, whole, matches, own in zip(transcripts, wholes, found, tails, strict=True):
+        places = np.flatnonzero(is_added[whole])
+        starts = [0, *places.tolist()]
+        is_aligned = not transcript.separator and whole[places].tolist() == [ids[x[0]] for x in matches]
+        spans = [(starts[count], tails_tokens[text]) for count, text in own] if is_aligned else []
+        if spans and all(whole[at : at + len(tail)].tolist() == tail for at, tail in spans):
+            edges, is_trained = [at + len(tail) for at, tail in spans], np.zeros(len(whole), bool)
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
+                is_trained[start:end] = True
+            yield [Ids(whole, is_trained)]
         else:
             yield _answer_by_answer(tokenizer, transcript)
+
+
+def _tails(transcript: Transcript, matches: list[re.Match[str]]) -> list[tuple[int, str]]:
+    """For each start and end of an answer, the count of added tokens before it, and the text from the last.
+
+    A tokenizer cuts a text at its added tokens first. So the text up to such a place has the whole
+    transcript's tokens if this short tail has, and the rest need not be tokenized twice.
+    """
+    ends, starts = [match.end() for match in matches], [0, *(match.start() for match in matches)]
+    counts = ((bisect.bisect_right(ends, edge), edge) for span in transcript.answers for edge in span)
+    return [(count, transcript.text[starts[count] : edge]) for count, edge in counts]
 
 
 def _answer_by_answer(tokenizer: Tokenizer, transcript: Transcript) -> list[Ids]:

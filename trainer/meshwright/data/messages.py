@@ -1,53 +1,82 @@
 """A chat's messages, from the ways in which people store them to the one that templates expect."""
 
 import contextlib
+import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from meshwright.data.examples import Unfit
+from meshwright.data.marks import is_bad_message
+from meshwright.data.values import from_json, kind_of, listed
 from meshwright.hub.templates import Message
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
+_CALLERS = ("function_call", "tool_call")
+"""The roles of a row whose content is a call."""
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
-    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", *_CALLERS), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), "tool"),
     **dict.fromkeys(("function_response", "tool_response"), "tool"),
 }
 _ROLES_OF_SOME_TEMPLATES = ("developer", "ipython", "environment")
-_MARKS = ("weight", "label", "train", "training", "loss")
 _PLAIN_KEYS = {"role", "content"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_KEYS_OF_CALLS = {"name", "id", "call_id", "type", "index", *_ARGUMENTS}
 
 
 def messages_of(field: str, value: Any) -> list[Message]:
     """With their own roles, parts and calls. `forms_of` says what to render."""
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise Unfit(f"expected {field} to be a list of messages, each with a role and content.")
-    return [_message(message, number) for number, message in enumerate(value, 1)]
+    found: list[Message] = []
+    for number, stored in enumerate(value, 1):
+        message = _message(stored, number)
+        # Calls in rows that follow each other were made at once, in one turn.
+        is_parallel = found and _is_a_call(stored) and _is_a_call(value[number - 2])
+        if is_parallel and is_answer(message) == is_answer(found[-1]):
+            found[-1]["tool_calls"] = [*found[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
+        else:
+            found.append(message)
+    return found
 
 
-def forms_of(messages: list[Message]) -> Iterator[list[Message]]:
-    """The same chat in each form that a template may need, with the usual one first.
+def forms_of(messages: list[Message], tools: Any) -> Iterator[tuple[list[Message], Any]]:
+    """The same chat and tools in each form that a template may need, with the usual one first.
 
-    That is what transformers renders for a server: the four usual roles, text as content, arguments as an
-    object, and no key for null content.
+    That is what transformers renders for a server: the four usual roles, text in place of text parts,
+    arguments as an object, and no key for null content.
     """
-    usual = [_usual(message, number) for number, message in enumerate(messages, 1)]
-    tried: list[list[Message]] = []
-    for base in (usual, messages):
-        for no_content in ({}, {"content": ""}, {"content": None}):
-            if (form := [each if "content" in each else each | no_content for each in base]) not in tried:
-                tried.append(form)
-                yield form
+    yield (first := [_usual(message, number) for number, message in enumerate(messages, 1)], tools)
+    tried, wrapped = [(first, tools)], tools and [_wrapped(tool) for tool in tools]
+    blanks: tuple[Message, ...] = ({}, {"content": ""}, {"content": None})
+    for each_tools, base, as_text, blank in itertools.product(
+        (tools, wrapped), (first, messages), (False, True), blanks
+    ):
+        chat = [each | {"content": text_of(each)} if as_text and holds_data(each) else each for each in base]
+        if (
+            form := ([each if "content" in each else each | blank for each in chat], each_tools)
+        ) not in tried:
+            tried.append(form)
+            yield form
 
 
 def text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if isinstance(content := message.get("content"), str):
+        return content
+    if holds_data(message):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    return "".join(part["text"] for part in content or ())
+
+
+def holds_data(message: Message) -> bool:
+    """Whether its content is an object, a number or the like, as a tool's result may be."""
+    if isinstance(content := message.get("content"), list):
+        return not (all(map(_is_text_part, content)) and (content or _ROLES[message["role"]] != "tool"))
+    return not isinstance(content, str | None)
 
 
 def functions_of(message: Message) -> list[dict[str, Any]]:
@@ -60,37 +89,7 @@ def is_answer(message: Message) -> bool:
     if message["role"] != "assistant":
         return False
     has_words = text_of(message).strip() or "tool_calls" in message or any(map(message.get, REASONING))
-    return bool(has_words) and not any(is_false(message[key]) for key in _MARKS if key in message)
-
-
-def is_false(mark: Any) -> bool:
-    if isinstance(mark, str):
-        return mark.strip().lower() in ("false", "no", "0", "0.0", "-1", "bad", "rejected")
-    return isinstance(mark, int | float) and mark <= 0
-
-
-def from_json(field: str, value: Any, kind: type) -> Any:
-    """Tables often hold a list or an object as its JSON. An empty cell gives None."""
-    if is_null(value) or (isinstance(value, str) and not value.strip()):
-        return None
-    with contextlib.suppress(ValueError, RecursionError):
-        value = json.loads(value) if isinstance(value, str) else value
-    if isinstance(value, kind | None):
-        return value
-    raise Unfit(f"{field} is {kind_of(value)}. Use {kind_of(kind())}, or the JSON of one.")
-
-
-def is_null(value: Any) -> bool:
-    return value is None or value != value
-
-
-def kind_of(value: Any) -> str:
-    names = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number"}
-    return (names | {str: "text", type(None): "null"}).get(type(value), type(value).__name__)
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(repr(name)[1:-1] for name in names)[:300] or "none"
+    return bool(has_words) and not is_bad_message(message)
 
 
 def _message(stored: dict[str, Any], number: int) -> Message:
@@ -107,46 +106,67 @@ def _message(stored: dict[str, Any], number: int) -> Message:
             message[ours] = message.pop(theirs)
     has_something = {"content", "value", "tool_calls", "function_call", *REASONING} & stored.keys()
     if not isinstance(message.get("role"), str) or not has_something:
-        raise Unfit(f"a message needs role and content. Message {number} has {listed(stored)}.")
+        filled = listed(key for key, value in stored.items() if value is not None)
+        raise Unfit(f"a message needs role and content. Message {number} has {filled}.")
     if (role := message["role"].strip().lower()) not in _ROLES:
         raise Unfit(
             f"message {number} has the role {message['role'][:80]!r}. Use system, user, assistant or tool."
         )
     message["role"] = role if role in _ROLES_OF_SOME_TEMPLATES else _ROLES[role]
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if role in ("function_call", "tool_call") and not calls:
+    if role in _CALLERS and not calls:
         calls = message.pop("content", None)
     if calls := _calls(calls, number):
         message["tool_calls"] = calls
+    message |= _reasoning(message, number)
+    if _ROLES[role] == "tool" or not holds_data(message):
+        return message
+    if type(content := message["content"]) in (int, float) and content == content:
+        return message | {"content": str(content)}
+    raise Unfit(f"the content of message {number} is {kind_of(content)}, and not all text. Use text.")
+
+
+def _reasoning(message: Message, number: int) -> dict[str, str]:
+    """Templates differ in the key that they read, so this fills those that are blank."""
     for key in (key for key in REASONING if not isinstance(message.get(key, ""), str)):
         raise Unfit(f"the {key} of message {number} is {kind_of(message[key])}. Use text.")
-    if reasoning := [message[key] for key in REASONING if key in message]:
-        # Templates differ in the key that they read, so transformers fills both.
-        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    content = message.get("content", "")
-    if isinstance(content, str) or (isinstance(content, list) and all(map(_is_text_part, content))):
-        return message
-    if _ROLES[role] != "tool":
-        raise Unfit(f"the content of message {number} is {kind_of(content)}, and not all text. Use text.")
-    return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    filled = {key: message[key] for key in REASONING if message.get(key, "").strip()}
+    return {key: text for text in list(filled.values())[:1] for key in REASONING[:2] if key not in filled}
+
+
+def _is_a_call(stored: dict[str, Any]) -> bool:
+    return str(stored.get("role") or stored.get("from")).strip().lower() in _CALLERS
 
 
 def _calls(stored: Any, number: int) -> list[dict[str, Any]]:
     with contextlib.suppress(ValueError, RecursionError):
         stored = json.loads(stored) if isinstance(stored, str) else stored
     calls = stored if isinstance(stored, list) else [stored] if stored else []
-    for call in calls:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise Unfit(f"a call in message {number} needs a function with a name and arguments.")
-    return calls
+    return [
+        call | {"function": _function(call["function"], number)}
+        if isinstance(call, dict) and "function" in call
+        else _function(call, number)
+        for call in calls
+    ]
+
+
+def _function(stored: Any, number: int) -> dict[str, Any]:
+    """With its arguments under the usual key."""
+    if not (isinstance(stored, dict) and isinstance(stored.get("name"), str)):
+        raise Unfit(f"a call in message {number} needs a function with a name and arguments.")
+    if key := next((key for key in _ARGUMENTS if stored.get(key) is not None), None):
+        kept = {name: value for name, value in stored.items() if name == key or name not in _ARGUMENTS}
+        return {"arguments" if name == key else name: value for name, value in kept.items()}
+    if others := [name for name, value in stored.items() if value is not None and name not in _KEYS_OF_CALLS]:
+        raise Unfit(f"a call in message {number} has {listed(others)}, and no arguments. Put that there.")
+    return stored
 
 
 def _usual(message: Message, number: int) -> Message:
     changes: dict[str, Any] = {}
     if message["role"] in _ROLES_OF_SOME_TEMPLATES:
         changes["role"] = _ROLES[message["role"]]
-    if isinstance(message.get("content"), list):
+    if isinstance(message.get("content"), list) and not holds_data(message):
         changes["content"] = text_of(message)
     if "tool_calls" in message:
         changes["tool_calls"] = [_usual_call(call, number) for call in message["tool_calls"]]
@@ -160,6 +180,11 @@ def _usual_call(call: dict[str, Any], number: int) -> dict[str, Any]:
     )
     rest = {key: value for key, value in call.items() if key not in ("name", "arguments")}
     return {"type": "function", **rest, "function": function | {"arguments": arguments or {}}}
+
+
+def _wrapped(tool: Any) -> Any:
+    """As OpenAI's API has a tool."""
+    return {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
 
 
 def _is_text_part(part: Any) -> bool:

@@ -1,7 +1,7 @@
 """The example that each record makes."""
 
 import collections
-import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,8 +9,11 @@ from meshwright.data.chats import Chats
 from meshwright.data.examples import Example, Pair, Skipped, Unfit
 from meshwright.data.files import BadRecord, Reading
 from meshwright.data.layouts import KINDS, Layout, check_columns, layout_of
-from meshwright.data.messages import from_json, is_false, is_null, kind_of, messages_of, text_of
+from meshwright.data.marks import is_bad_record
+from meshwright.data.messages import messages_of, text_of
+from meshwright.data.text import HALF_A_PAIR
 from meshwright.data.token_ids import ids_of
+from meshwright.data.values import from_json, is_null, kind_of, spells_messages, text_from
 from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec.data import RENDERING_ARGUMENTS
@@ -28,21 +31,28 @@ class Examples:
 
     def __init__(self, tokenizer: Tokenizer, reading: Reading, remarks: collections.Counter[str]) -> None:
         self._reading, self._remarks, self._chats = reading, remarks, Chats(tokenizer, remarks)
+        self._names_a_label = bool(dict(reading.fields).get("label"))
         self._layouts: dict[tuple[str, ...], Layout | Unfit] = {}
 
     def of(self, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Example]]:
         seen: Record = {}
+        keys, column = Record().keys(), None
         for number, record in records:
             try:
                 if isinstance(record, dict):
-                    seen.update(record if self._reading.fields else ())
-                    yield number, self._example(record)
+                    if record.keys() != keys:
+                        keys, column = record.keys(), self._only_text(tuple(record))
+                        seen.update(record if self._reading.fields else ())
+                    if column and type(text := record[column]) is str and text and not text.isspace():
+                        yield number, text if text.isascii() else _checked(text)
+                    else:
+                        yield number, self._example(record)
                 elif isinstance(record, str | None):
                     yield number, self._text({"text": record})
                 else:
                     raise Unfit(f"expected an object with fields, got {kind_of(record)}.")
             except UnicodeEncodeError:
-                raise BadRecord(number, "its text has half of a surrogate pair, which is no text.") from None
+                raise BadRecord(number, HALF_A_PAIR) from None
             except RecursionError:
                 raise BadRecord(number, "it is nested too deep.") from None
             except (ChatError, Unfit) as error:
@@ -52,6 +62,12 @@ class Examples:
                 check_columns(seen, self._reading)
         except Unfit as error:
             raise BadRecord(0, str(error)) from None
+
+    def _only_text(self, names: tuple[str, ...]) -> str | None:
+        """The field that makes such a record a plain document, which is the usual case and must be quick."""
+        if isinstance(layout := self._layout(names), Unfit) or self._names_a_label:
+            return None
+        return layout.columns["text"] if layout.kind == "text" and not layout.has_unused_answers else None
 
     def _example(self, record: Record) -> Example:
         # A table that was joined from several gives each record the others' fields, as nulls.
@@ -65,12 +81,9 @@ class Examples:
         if layout.has_unused_answers:
             self._remarks[BESIDE_TEXT] += 1
         values = {name: record[column] for name, column in layout.columns.items()}
-        if isinstance(label := values.get("label"), int | float) and label > 1:
-            raise Unfit(
-                f"its label is {label}. A label of false or 0 marks a bad answer, which is skipped. If this "
-                "one means something else, set data.fields to {label: null}."
-            )
-        if label is not None and is_false(label):
+        # A document's label is usually its class, as in a set of reviews.
+        is_document = layout.kind == "text" and not isinstance(values["text"], list)
+        if (not is_document or self._names_a_label) and is_bad_record(values):
             return Skipped.MARKED_AS_BAD
         return _READERS[layout.kind](self, values)
 
@@ -95,29 +108,41 @@ class Examples:
         return ids_of({"input_ids": value}) if isinstance(value[0], int) else self._chat(record, [], value)
 
     def _messages(self, record: Record) -> Example:
-        return self._chat(record, [], from_json("messages", record["messages"], list))
+        stored, prompt = from_json("messages", record["messages"], list), record.get("prompt")
+        # The question is in a field of its own in some data sets, and in others it is there as a copy.
+        if not (stored and prompt) or any(x["role"] == "user" for x in messages_of("messages", stored)):
+            return self._chat(record, [], stored)
+        if isinstance(prompt, list) or spells_messages(prompt):
+            return self._chat(record, messages_of("prompt", from_json("prompt", prompt, list)), stored)
+        asked = [{"role": "user", "content": text_from("prompt", prompt)}]
+        systems = list(itertools.takewhile(_is_system, messages_of("messages", stored)))
+        return self._chat(record, systems + asked, stored[len(systems) :])
 
     def _pair(self, record: Record) -> Example:
-        prompt, completion = (_maybe_messages(record[name]) for name in ("prompt", "completion"))
+        prompt, completion = record["prompt"], record["completion"]
+        if spells_messages(prompt) and (is_null(completion) or spells_messages(completion)):
+            prompt, completion = from_json("prompt", prompt, list), from_json("completion", completion, list)
         if isinstance(completion, list) and isinstance(prompt, list | None):
             return self._chat(record, messages_of("prompt", prompt or []), completion)
         if isinstance(prompt, list) and is_null(completion):
             return Skipped.EMPTY
         if isinstance(prompt, list) or isinstance(completion, list):
             raise Unfit("prompt and completion must both be text, or both be lists of messages.")
-        if dict(self._reading.fields).get("system"):
+        prompt, completion = text_from("prompt", prompt), text_from("completion", completion)
+        if text_from("system", record.get("system")).strip() not in prompt:
             raise Unfit(
-                "a pair of texts has no system message. Name them as instruction and output in data.fields."
+                "a pair of texts has no place for its system field. To make it a chat, set data.fields to "
+                "{instruction: prompt, output: completion}. To leave the field out, use {system: null}."
             )
-        prompt, completion = _words("prompt", prompt), _words("completion", completion)
         return Pair(_checked(prompt), _checked(completion)) if completion.strip() else Skipped.EMPTY
 
     def _instruction(self, record: Record) -> Example:
-        parts = [_words(name, record.get(name)) for name in ("instruction", "input")]
+        parts = [text_from(name, record.get(name)) for name in ("instruction", "input", "context")]
+        parts = parts[:2] if parts[1] == parts[2] else parts
         history = from_json("history", record.get("history"), list) or []
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise Unfit("expected history to be a list of pairs, each with a question and its answer.")
-        if not (output := _words("output", record["output"])).strip():
+        if not (output := text_from("output", record["output"])).strip():
             return Skipped.EMPTY
         pairs = [*history, ("\n\n".join(part for part in parts if part.strip()), output)]
         roles = ("user", "assistant")
@@ -158,9 +183,9 @@ _READERS: dict[str, Callable[[Examples, Record], Example]] = {
 
 def _system_before(record: Record, first: Message) -> list[Message]:
     """The record's `system` field as a message, unless the chat's first message is that already."""
-    if not (system := _words("system", record.get("system"))).strip():
+    if not (system := text_from("system", record.get("system"))).strip():
         return []
-    if first["role"] not in ("system", "developer"):
+    if not _is_system(first):
         return [{"role": "system", "content": system}]
     if system.strip() not in text_of(first):
         raise Unfit(
@@ -170,21 +195,8 @@ def _system_before(record: Record, first: Message) -> list[Message]:
     return []
 
 
-def _maybe_messages(value: Any) -> Any:
-    """A spreadsheet's cell holds a list of messages as its JSON."""
-    with contextlib.suppress(Unfit):
-        if isinstance(value, str) and value.startswith("[{") and '"role"' in value[:200]:
-            return from_json("", value, list)
-    return value
-
-
-def _words(name: str, value: Any) -> str:
-    """A number is an answer too."""
-    if is_null(value):
-        return ""
-    if type(value) not in (str, int, float):
-        raise Unfit(f"{name} is {kind_of(value)}. Use text.")
-    return str(value)
+def _is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
 
 
 def _checked(text: str) -> str:

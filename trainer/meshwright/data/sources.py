@@ -1,5 +1,6 @@
 """The files that an entry of `data.train` or `data.eval` names."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -41,18 +42,18 @@ def at_commits(spec: JobSpec, before: JobSpec | None) -> JobSpec:
     """The job with each Hub data set at one commit. Without a revision, it is the one that `before` had."""
     if (data := spec.data) is None:
         return spec
-    earlier = (
-        [each for sources in before.data.sources.values() for each in sources]
-        if before and before.data
-        else []
-    )
-    commits = {source.path: source.revision for source in earlier}
+    commits = collections.defaultdict[tuple[str | None, ...], list[str | None]](list)
+    for key, sources in before.data.sources.items() if before and before.data else ():
+        for source in sources:
+            commits[key, source.path, source.subset, source.split].append(source.revision)
 
     def settled(key: str, entry: str | SourceSpec) -> str | SourceSpec:
         source = SourceSpec(path=entry) if isinstance(entry, str) else entry
         if not source.path.startswith(HUB):
             return entry
-        source = source.model_copy(update={"revision": source.revision or commits.get(source.path)})
+        earlier = commits[key, source.path, source.subset, source.split]
+        commit = earlier.pop(0) if earlier else None
+        source = source.model_copy(update={"revision": source.revision or commit})
         return source.model_copy(update={"revision": _listing(key, source, data).commit})
 
     lists: dict[str, Any] = {"train": data.train, "eval": data.eval}

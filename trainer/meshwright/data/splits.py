@@ -163,6 +163,7 @@ def _vocab_size(spec: JobSpec) -> int:
 def _check(spec: JobSpec, key: str, rows: PackedRows) -> None:
     if not len(rows):
         advice = "Hold out more." if key == "data.eval_fraction" else "Use text of at least 2 tokens."
+        advice = advice if rows.facts["documents"] else "It has no records."
         raise InputError(f"{key}: {rows.label} gives nothing to predict. {rows.losses or advice}")
     if spec.model and (highest := rows.facts["highest"]) >= spec.model.vocab_size:
         remedy = "the model's tokenizer" if spec.model.pretrained else f"a model.vocab_size over {highest}"

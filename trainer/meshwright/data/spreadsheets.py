@@ -3,41 +3,68 @@
 Python's reader is used, and not PyArrow's, which lets a stray quote swallow the rows after it with no error.
 """
 
+import collections
+import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
+from typing import Any
 
 from meshwright.data import json_records
 from meshwright.data.examples import Unfit
 from meshwright.data.files import BadRecord, Reading
-from meshwright.data.layouts import layout_of
+from meshwright.data.layouts import KINDS, Layout, layout_of
 from meshwright.data.text import read_text
+from meshwright.data.values import from_json, spells_messages
 
+Row = dict[str, Any]
+
+NO_RECORDS = "Lines that stand above a spreadsheet's header or repeat it, which are passed over"
+
+_IDS = re.compile(r"\[\s*\d+(?:[,\s]+\d+)++\s*\]")
 _DELIMITERS = (",", ";", "\t")
 _NO_DELIMITER = "\0"
 _MOST_LINES_ABOVE_HEADER = 10
 
 
-def read_sheet(stream: io.BufferedReader, reading: Reading) -> Iterator[tuple[int, dict[str, str | None]]]:
+def read_sheet(
+    stream: io.BufferedReader, reading: Reading, remarks: collections.Counter[str]
+) -> Iterator[tuple[int, Row]]:
     """Each with the line on which it begins. An empty cell is a null."""
     lines = _lines(stream)
     head = list(itertools.islice(lines, _MOST_LINES_ABOVE_HEADER + 1))
-    above, delimiter = _header(head, reading)
+    above, delimiter, layout = _header(head, reading)
+    remarks[NO_RECORDS] += sum(bool(line.strip(",;\t\n ")) for line in head[:above])
+    # In a file that was typed with a space after each comma, the header has those too.
+    is_spaced = any(0 < line.count(f"{delimiter} ") == line.count(delimiter) for line in head[above:][:1])
+    rest = itertools.chain(head[above:], lines)
+    rows = _rows(
+        csv.reader(rest, delimiter=delimiter, skipinitialspace=is_spaced, strict=True), above, remarks
+    )
+    if layout and layout.kind == "text" and "text" not in dict(reading.fields):
+        return _with_lists(rows, layout.columns["text"])
+    return rows
+
+
+def _rows(rows: Any, above: int, remarks: collections.Counter[str]) -> Iterator[tuple[int, Row]]:
+    """`rows` is a CSV reader that begins with the header."""
     csv.field_size_limit(json_records.LONGEST_RECORD)
-    rows = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, strict=True)
-    number = above + 1
+    number, delimiter = above + 1, rows.dialect.delimiter
     try:
         names = [name.strip() for name in next(rows, [])]
         for name in (name for name in names if name and names.count(name) > 1):
             raise BadRecord(number, f"two columns are called {name[:80]!r}. Rename one.")
         number = above + rows.line_num + 1
         for cells in rows:
-            if any(cell.strip() for cell in cells):
+            if len(names) > 1 and [cell.strip().lstrip("\ufeff") for cell in cells] == names:
+                remarks[NO_RECORDS] += 1  # Files that were joined repeat their header.
+            elif any(cell.strip() for cell in cells):
                 if len(cells) < len(names) or any(cells[len(names) :]):
                     raise BadRecord(
                         number,
-                        f"it has {len(cells)} cells, and the header has {len(names)}. Put a cell in double "
+                        f"the header has {len(names)} cells, and this has {len(cells)}. Put a cell in double "
                         f"quotes if it holds {delimiter!r} or a line break.",
                     )
                 yield number, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
@@ -51,23 +78,49 @@ def read_sheet(stream: io.BufferedReader, reading: Reading) -> Iterator[tuple[in
         ) from None
 
 
-def _header(lines: list[str], reading: Reading) -> tuple[int, str]:
-    """How many lines come before the first that names a record's fields, and its delimiter.
+def _with_lists(rows: Iterator[tuple[int, Row]], column: str) -> Iterator[tuple[int, Row]]:
+    """Where the column's first cell holds messages or token ids, all its cells are read as JSON."""
+    has_lists = None
+    for number, row in rows:
+        if has_lists is None and (cell := row[column]):
+            has_lists = spells_messages(cell) or bool(_IDS.fullmatch(cell))
+        try:
+            yield number, row | {column: from_json(column, row[column], list)} if has_lists else row
+        except Unfit as error:
+            raise BadRecord(number, str(error)) from None
+
+
+def _header(lines: list[str], reading: Reading) -> tuple[int, str, Layout | None]:
+    """How many lines come before the one that names a record's fields, its delimiter, and those fields.
 
     Failing that, it is the first line with anything in it, and reading its rows gives the error.
     """
-    first = None
+    first, lone, widest = None, None, 0
     for number, line in enumerate(lines):
-        delimiter = max(_DELIMITERS, key=line.count)
-        delimiter = delimiter if delimiter in line else _NO_DELIMITER
-        names = [name.strip() for name in next(csv.reader([line[: 2**16]], delimiter=delimiter), [])]
-        try:
-            layout_of(names, reading)
-        except Unfit:
-            first = first or ((number, delimiter) if any(names) and not line.startswith("sep=") else None)
-        else:
-            return number, delimiter
-    return first or (0, ",")
+        delimiters = sorted((each for each in _DELIMITERS if each in line), key=line.count, reverse=True)
+        for delimiter in delimiters or [_NO_DELIMITER]:
+            names = [name.strip() for name in next(csv.reader([line[: 2**16]], delimiter=delimiter), [])]
+            if (layout := _layout(names, reading)) is None:
+                continue
+            if len(KINDS[layout.kind].needs) > 1:
+                return number, delimiter, layout
+            # One word such as `text` may be a title, or a cell under a header that is not understood.
+            if lone is None and len(names) > widest:
+                if delimiters:
+                    return number, delimiter, layout
+                lone = (number, delimiter, layout)
+        delimiter = next(iter(delimiters), _NO_DELIMITER)
+        cells = next(csv.reader([line[: 2**16]], delimiter=delimiter), [])
+        filled = 0 if line.startswith("sep=") else sum(bool(cell.strip()) for cell in cells)
+        first = first or ((number, delimiter, None) if filled else None)
+        widest = max(widest, filled) if filled else 0
+    return lone or first or (0, ",", None)
+
+
+def _layout(names: list[str], reading: Reading) -> Layout | None:
+    with contextlib.suppress(Unfit):
+        return layout_of(names, reading)
+    return None
 
 
 def _lines(stream: io.BufferedReader) -> Iterator[str]:

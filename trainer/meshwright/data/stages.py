@@ -68,11 +68,11 @@ def stage_after(
         notes.append(f"data.sequence_length was {was}, and is now {now}. Each source begins a new epoch.")
     restarts = [was != now] * len(new)
     for index in (index for index, origin in enumerate(origins) if origin is None):
-        what = "has other tokens, and begins a new epoch" if is_changed else "joins the mixture"
+        what = "has other tokens, and begins its first epoch" if is_changed else "joins the mixture"
         label = splits.train_sources[index].label if splits.train_sources else splits.fingerprint
         notes.append(f"data.train: {label} {what} after step {step}.")
-        if len(old) == len(new) == 1:
-            origins, restarts = [0], [True]
+    if is_changed and None not in origins:
+        notes.append(f"data.train: a source is taken out after step {step}.")
     if notes:
         notes[-1] += " The step and the optimizer are kept" + (
             ", and each other source keeps its place." if len(new) > 1 and was == now else "."

@@ -9,6 +9,7 @@ from meshwright.data.files import BadRecord
 
 BLOCK_CHARACTERS = 2**18
 NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
+HALF_A_PAIR = "its text has half of a surrogate pair, which is no text."
 
 # Tokenizers that split words first make no token across these. The best place comes first.
 _CUTS = (re.compile(r"(?s:.*)\S\n(?=\S)"), re.compile(r"(?s:.*)\S(?= \S)"), re.compile(r"(?s:.*)\n"))
@@ -24,9 +25,10 @@ def read_text(stream: io.BufferedReader, by_line: bool = False) -> Iterator[str]
             while block := read(BLOCK_CHARACTERS):
                 if "\0" in block:
                     raise BadRecord(lines + block.count("\n", 0, block.index("\0")), NOT_UTF8)
-                block.encode()
+                if not block.isascii():
+                    block.encode()
                 yield block
-                lines += block.count("\n")
+                lines += block.endswith("\n") if by_line else block.count("\n")
         except UnicodeEncodeError as error:
             raise BadRecord(lines + error.object.count("\n", 0, error.start), NOT_UTF8) from None
         except UnicodeDecodeError:

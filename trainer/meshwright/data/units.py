@@ -75,10 +75,9 @@ def tokenize(settings: Settings, unit: Unit, advance: Callable[[int], None]) -> 
                 elif file.format in ("npy", "bin"):
                     _copy_ids(settings, file, file.open(advance), part)
                 else:
-                    records = _records(file, unit.span, advance)
-                    for number, example in Examples(settings.tokenizer, file.reading, part.remarks).of(
-                        records
-                    ):
+                    records = _records(file, unit.span, advance, part)
+                    examples = Examples(settings.tokenizer, file.reading, part.remarks)
+                    for number, example in examples.of(records):
                         if not encoder.add(example):
                             raise BadRecord(
                                 number, "this is no text, and earlier records are. Split the file."
@@ -102,7 +101,7 @@ def _spans(file: DataFile) -> list[tuple[int, int]]:
 
 
 def _records(
-    file: DataFile, span: tuple[int, int] | None, advance: Callable[[int], None]
+    file: DataFile, span: tuple[int, int] | None, advance: Callable[[int], None], part: PartWriter
 ) -> Iterator[tuple[int, Any]]:
     if file.format == "parquet":
         return tables.read_parquet(file, span, advance)
@@ -110,7 +109,7 @@ def _records(
         return tables.read_arrow(file, advance)
     stream = file.open(advance)
     if file.format == "csv":
-        return spreadsheets.read_sheet(stream, file.reading)
+        return spreadsheets.read_sheet(stream, file.reading, part.remarks)
     if span or json_records.is_lines(stream.peek(2**20)):
         return json_records.read_lines(stream, span)
     return json_records.read_values(stream)

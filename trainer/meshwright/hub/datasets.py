@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 import urllib.parse
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,13 @@ from meshwright.spec import InputError
 from meshwright.spec.data import HUB, SourceSpec
 from meshwright.spec.errors import one_of
 from meshwright.storage import LocalPath
-from meshwright.storage.formats import extension_of, format_of, is_side_file
-from meshwright.storage.selection import default_split, select, split_of
+from meshwright.storage.formats import extension_of, format_of, side_files
+from meshwright.storage.selection import select
 from meshwright.storage.sources import matching
+from meshwright.storage.split_names import default_split, splits_of, usual_split
 
 _CARD = "README.md"
+_TEXT_EXTENSIONS = ("txt", "raw", "tokens")
 
 
 @dataclass(frozen=True)
@@ -91,26 +94,45 @@ def choose_files(key: str, source: SourceSpec, listing: Listing) -> tuple[list[s
             raise InputError(f"{key}.subset: {source.path} names its files already. Leave the key out.")
         return select(key, root, _some(key, source.path, matching(pattern, paths)), source.split)
     subset = _subset(key, root, source.subset, listing)
-    folder, listed = subset.get("data_dir") or "", subset.get("data_files") or ""
-    entries = listed if isinstance(listed, list) else [listed]
-    if splits := {entry["split"]: entry["path"] for entry in entries if isinstance(entry, dict)}:
-        split = source.split or default_split(key, list(splits))
-        if split not in splits:
-            raise InputError(f"{key}.split: {root} has no split {split}. Use {one_of(splits)}.")
-        others = ", ".join(name for name in splits if name != split)
-        notes = [f"{key}: {root}: The {split} split is used. Other splits are left out: {others}."]
-        return _some(
-            key, root, _under(folder, splits[split], paths)
-        ), notes if others and not source.split else []
-    paths = _some(key, root, _of_the_main_format(_under(folder, entries, paths)))
-    # Files that name no split are the train split.
-    if key == "data.eval" and not source.split and set(map(split_of, paths)) <= {None, "train"}:
-        raise InputError(f"{key}.split: {root} has no validation or test split. Use data.eval_fraction.")
-    if source.split == "train" and not any(map(split_of, paths)):
-        return select(key, root, paths, None)
-    if not source.split and set(map(split_of, paths)) <= {"validation", "test"}:
-        return select(key, root, paths, default_split(key, [split_of(path) or "" for path in paths]))
-    return select(key, root, paths, source.split)
+    folder, named = str(subset.get("data_dir") or "").strip("/"), _splits_in(subset.get("data_files"))
+    splits = {name: _under(folder, patterns, paths) for name, patterns in named.items()}
+    splits = splits or _splits_by_name(folder, _data_files(_under(folder, [""], paths)))
+    _some(key, root, [path for files in splits.values() for path in files])
+    split = source.split or default_split(key, list(splits))
+    split = split if split in splits or named else usual_split(split) or split
+    if split not in splits:
+        if key == "data.eval" and not source.split:
+            raise InputError(f"{key}.split: {root} has no validation or test split. Use data.eval_fraction.")
+        if source.split and not named:
+            return select(key, root, _of_the_main_format(_data_files(_under(folder, [""], paths))), split)
+        advice = f"Use {one_of(splits)}." if source.split else f"Its splits are {', '.join(splits)}."
+        raise InputError(f"{key}.split: {root} has no split {split}. {advice}")
+    others = ", ".join(name for name in splits if name != split)
+    notes = [f"{key}: {root}: The {split} split is used. Other splits are left out: {others}."]
+    files = _data_files(splits[split]) if named else _of_the_main_format(splits[split])
+    return _some(key, root, files), notes if others and not source.split else []
+
+
+def _splits_in(listed: Any) -> dict[str, list[str]]:
+    """The globs of each split in a card's `data_files`. Globs that name no split are the train split."""
+    splits = collections.defaultdict[str, list[str]](list)
+    if isinstance(listed, dict):
+        listed = [{"split": split, "path": globs} for split, globs in listed.items()]
+    for entry in listed if isinstance(listed, list) else [listed] if listed else []:
+        split, globs = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else (None, entry)
+        splits[str(split or "train")] += map(str, globs if isinstance(globs, list) else filter(None, [globs]))
+    return splits
+
+
+def _splits_by_name(folder: str, paths: list[str]) -> dict[str, list[str]]:
+    """Files that name no split are the train split, unless others name that one."""
+    found = splits_of([path.removeprefix(f"{folder}/") for path in paths]).values()
+    splits = collections.defaultdict[str, list[str]](list)
+    unnamed = None if "train" in found else "train"
+    for path, split in zip(paths, found, strict=True):
+        if split := split or unnamed:
+            splits[split].append(path)
+    return splits
 
 
 def _subset(key: str, root: str, name: str | None, listing: Listing) -> dict[str, Any]:
@@ -129,18 +151,22 @@ def _subset(key: str, root: str, name: str | None, listing: Listing) -> dict[str
     return subsets[str(name)]
 
 
-def _under(folder: str, patterns: str | list[str], paths: list[str]) -> list[str]:
-    each = [patterns] if isinstance(patterns, str) else patterns
-    found = (path for pattern in each for path in matching(f"{folder}/{pattern.removeprefix('./')}", paths))
-    return list(dict.fromkeys(found))
+def _under(folder: str, patterns: list[str], paths: list[str]) -> list[str]:
+    deep = [re.sub(r"\*\*(?=[^/])", "**/*", pattern.removeprefix("./")) for pattern in patterns]
+    return list(dict.fromkeys(path for pattern in deep for path in matching(f"{folder}/{pattern}", paths)))
+
+
+def _data_files(paths: list[str]) -> list[str]:
+    """A repository also holds notes, scripts and pictures."""
+    sides = side_files(paths)
+    names = {path: path.rpartition("/")[2] for path in paths if path not in sides}
+    records = [path for path, name in names.items() if format_of(name) != "text"]
+    return records or [path for path, name in names.items() if extension_of(name) in _TEXT_EXTENSIONS]
 
 
 def _of_the_main_format(paths: list[str]) -> list[str]:
-    """A repository also holds scripts and pictures, and often the same records in two formats."""
-    everything = set(paths)
-    names = {path: path.rpartition("/")[2] for path in paths if not is_side_file(path, everything)}
-    formats = {path: format_of(name) for path, name in names.items() if format_of(name) != "text"}
-    formats = formats or {path: "text" for path, name in names.items() if extension_of(name) == "txt"}
+    """A repository often holds the same records in two formats."""
+    formats = {path: format_of(path.rpartition("/")[2]) for path in paths}
     counts = collections.Counter(formats.values())
     main = max(counts, key=lambda format: (counts[format], format == "parquet"), default=None)
     return [path for path, format in formats.items() if format == main]

@@ -40,7 +40,7 @@ class ChatTemplate:
         """With `prompting`, it ends where the assistant would begin. `variables` holds any `tools`."""
         values = {**self._globals, **variables, "messages": messages, "add_generation_prompt": prompting}
         try:
-            # A shared context spares `Template.render`'s copy of the globals, a third of a short rendering.
+            # A shared context spares `Template.render`'s copy of the globals.
             return "".join(self._template.root_render_func(self._template.new_context(values, shared=True)))
         except Exception as error:  # A template is a program, and can fail in any way.
             reason = " ".join(str(error).split())[:200] or type(error).__name__
@@ -51,7 +51,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """A template comes with a model, so it is not trusted."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja gets to `message.role` by way of an exception, which is most of a rendering's time.
+        # Jinja gets to `message.role` by way of an exception, which is slow.
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,11 @@ class Tokenizer:
         return {token["content"]: token["special"] for token in tokens}
 
     @functools.cached_property
+    def added_pattern(self) -> re.Pattern[str]:
+        """Finds those that are not just white space."""
+        return any_of(self.added)
+
+    @functools.cached_property
     def special(self) -> dict[str, str]:
         """The text of `eos_token`, `bos_token` and their like."""
         found: dict[str, Any] = {}
@@ -108,15 +114,20 @@ class Tokenizer:
         end = self.id_of(self.special.get("eos_token", ""))
         return whole[:start], whole[start + len(bare) :] if end is None else [end]
 
-    def missing_start(self, text: str) -> np.ndarray:
-        """What goes before this document, unless it begins with that."""
-        ids, spelt = self._edges[0]
-        return ids[:0] if spelt and text[:256].lstrip().startswith(spelt) else ids
-
-    def missing_end(self, text: str) -> np.ndarray:
-        """The token that ends this document, unless it has that before any last white space."""
-        ids, spelt = self._edges[1]
-        return ids[:0] if spelt and text[-256:].rstrip().endswith(spelt) else ids
+    def missing_around(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each document, the tokens of `around` that it does not spell at its start and its end."""
+        (before, start), (after, end) = self._edges
+        if len(texts) > 1000:  # For many short texts, one search is quicker than a look at each.
+            joined = "".join(texts)
+            if not any(spelt in joined for spelt in (start, end) if spelt):
+                return [(before, after)] * len(texts)
+        return [
+            (
+                before[:0] if start and text[:256].lstrip().startswith(start) else before,
+                after[:0] if end and text[-256:].rstrip().endswith(end) else after,
+            )
+            for text in texts
+        ]
 
     @functools.cached_property
     def _edges(self) -> list[tuple[np.ndarray, str]]:
@@ -198,6 +209,12 @@ class Tokenizer:
         loaded.no_truncation()
         loaded.no_padding()
         return loaded
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """The longest comes first, as in a tokenizer."""
+    ranked = sorted(filter(str.strip, tokens), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, ranked)) or "(?!)")
 
 
 def byte_tokenizer_files() -> dict[str, bytes]:

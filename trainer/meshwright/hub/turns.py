@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from meshwright.hub.templates import TRAINING_DATE, ChatError, ChatTemplate, Message
-from meshwright.hub.tokenizer import Tokenizer
+from meshwright.hub.tokenizer import Tokenizer, any_of
 
 _RULES, _QUESTION, _ANSWER, _AGAIN, _RESULT = (f"Probe{name}" for name in "ABCDE")
 _TOOL = {
@@ -27,7 +27,7 @@ class ChatFormat:
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
         self._template, self._tokenizer, self._variables = template, tokenizer, variables
-        self.tokens = _any_of(tokenizer.added)
+        self.tokens = tokenizer.added_pattern
         """Finds the tokenizer's added tokens in a text."""
         self.closing, self.surplus = self._ending()
         """What follows an answer's words: first what the model writes, then what only the template does."""
@@ -37,7 +37,7 @@ class ChatFormat:
         )
         self.opening = prompted.removeprefix(plain)
         """The generation prompt."""
-        self._turn_tokens = _any_of(self._find_turn_tokens())
+        self._turn_tokens = any_of(self._find_turn_tokens())
 
     def render(self, messages: list[Message], tools: Any, prompting: bool) -> str:
         return self._template.render(messages, {**self._variables, "tools": tools}, prompting)
@@ -47,7 +47,7 @@ class ChatFormat:
 
         Also returns the separator, which is empty if none was needed.
         """
-        if not any(map(self._turn_tokens.search, texts_in(value))):
+        if not self._turn_tokens.search("\0".join(texts_in(value))):
             return value, ""
         whole = json.dumps(value, ensure_ascii=False, default=str)
         if not (unused := [each for each in _SEPARATORS if each not in whole and escaped(each) not in whole]):
@@ -161,9 +161,3 @@ def texts_in(value: Any) -> list[str]:
 
 def _said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
-
-
-def _any_of(texts: Any) -> re.Pattern[str]:
-    return re.compile(
-        "|".join(map(re.escape, sorted(filter(str.strip, texts), key=len, reverse=True))) or "(?!)"
-    )

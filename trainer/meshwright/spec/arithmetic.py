@@ -38,13 +38,9 @@ def check_job(spec: JobSpec) -> None:
             f"optimizer.final_learning_rate: {optimizer.final_learning_rate:g} is above "
             f"optimizer.learning_rate. Use {optimizer.learning_rate:g} or less."
         )
-    if optimizer.decay_steps is not None and optimizer.decay_steps <= optimizer.warmup_steps:
-        raise InputError(
-            f"optimizer.decay_steps: {optimizer.decay_steps} is the step at which the decay ends, so it must "
-            f"come after optimizer.warmup_steps. Use {optimizer.warmup_steps + 1} or more."
-        )
     if optimizer.warmup_steps and optimizer.warmup_fraction is not None:
         raise InputError("optimizer.warmup_fraction: warmup_steps is given too. Keep one of the two.")
+    check_decay(spec)
     if optimizer.cooldown_steps and optimizer.schedule != "wsd":
         raise InputError(
             "optimizer.cooldown_steps: only the wsd schedule has this. Leave it out, or use wsd."
@@ -91,6 +87,18 @@ def divisors(number: int) -> list[int]:
 
 def _nearest(values: list[int], wanted: int) -> list[int]:
     return sorted(sorted(values, key=lambda value: abs(math.log(value / wanted)))[:6])
+
+
+def check_decay(spec: JobSpec) -> None:
+    """A warm-up that is a share of some epochs can be checked only once their steps are counted."""
+    optimizer = spec.optimizer
+    key = "warmup_fraction" if optimizer.warmup_fraction else "warmup_steps"
+    warmup = optimizer.peak_step(spec.steps) if optimizer.warmup_fraction else optimizer.warmup_steps
+    if optimizer.decay_steps is not None and optimizer.decay_steps <= warmup:
+        raise InputError(
+            f"optimizer.decay_steps: {optimizer.decay_steps} is the step at which the decay ends, so it must "
+            f"come after optimizer.{key}. Use {warmup + 1} or more."
+        )
 
 
 def _check_sections(spec: JobSpec) -> None:

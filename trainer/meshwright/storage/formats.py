@@ -19,6 +19,8 @@ _FORMATS: dict[str, Format] = {
 # Read as plain text, these would teach a model their syntax or be refused as bad UTF-8.
 _REFUSED = {"xlsx", "xls", "ods", "zip", "tar", "tgz", "7z", "npz", "idx", "pt", "pkl", "pdf"}
 _NOTES = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?|_success|_(common_)?metadata", re.I)
+_SAVED = re.compile(r"dataset_info\.json|data-\d+-of-\d+\.arrow")
+_STATE = re.compile(r"state\.json|cache-\w+\.arrow")
 _COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)(?![a-z0-9])")
 _SHARD_NUMBER = re.compile(r"([-._](part|shard|chunk)?[-._]?\d+(-?of-?\d+)?)+$")
 
@@ -53,10 +55,15 @@ def may_hide_records(name: str) -> bool:
     )
 
 
-def is_side_file(path: str, paths: Collection[str]) -> bool:
-    """Whether it says something about a data set's records, and holds none. `paths` has all of its files."""
-    folder, slash, name = path.rpartition("/")
-    if f"{folder}{slash}dataset_info.json" in paths and re.fullmatch(r"state\.json|cache-\w+\.arrow", name):
-        return True  # The datasets library keeps its state, and what `map` returned, beside the records.
-    is_a_note = bool(_NOTES.fullmatch(name)) and format_of(name) == "text"
-    return is_a_note or name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+def side_files(paths: Collection[str]) -> set[str]:
+    """Those that say something about a data set's records, and hold none."""
+    named = [(path, *path.rpartition("/")[::2]) for path in paths]
+    # The datasets library keeps its state, and what `map` returned, in the folder of the records.
+    saved = {folder for _, folder, name in named if _SAVED.fullmatch(name)}
+    return {
+        path
+        for path, folder, name in named
+        if (folder in saved and _STATE.fullmatch(name))
+        or (_NOTES.fullmatch(name) and format_of(name) == "text")
+        or name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+    }

@@ -29,7 +29,8 @@ def find_files(key: str, source: str, split: str | None = None) -> tuple[list[Pa
             raise InputError(
                 f"{key}: {source} {problem}. Data is not uploaded, so use a path that the workers can see."
             )
-        names, notes = select(key, str(root), [str(file.relative_to(root)) for file in found], split)
+        relative = [str(file.relative_to(root)) for file in found]
+        names, notes = select(key, str(root), relative, split, lambda name: os.path.realpath(root / name))
         files = _each_once(key, [root / name for name in names])
         if not any(file.stat().st_size for file in files):
             raise InputError(f"{key}: {source} is empty. Use a file with some text in it.")

@@ -14,6 +14,7 @@ from meshwright.events import Notice
 from meshwright.hub.pretrained import settle_model
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.spec import InputError, JobSpec, check_change, resolve
+from meshwright.spec.arithmetic import check_decay
 from meshwright.spec.changes import check_weights_fit, late_skips
 from meshwright.spec.choices import carry_over, needs_plan
 from meshwright.spec.data import HUB
@@ -158,5 +159,6 @@ def _borrowed_start(spec: JobSpec) -> Start | None:
 def _preparation(
     spec: JobSpec, previous: JobSpec | None, start: Start | None, notes: list[str]
 ) -> Preparation:
+    check_decay(spec)
     to_plan = carry_over(spec, previous) if needs_plan(spec, previous) else None
     return Preparation(resolve(spec, previous), to_plan, start, notes)

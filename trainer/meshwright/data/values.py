@@ -1,0 +1,61 @@
+"""The values in a record's fields, as tables and spreadsheets store them."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from meshwright.data.examples import Unfit
+
+_KEYS_OF_MESSAGES = (("role", "content"), ("role", "tool_calls"), ("from", "value"))
+
+
+def from_json(field: str, value: Any, kind: type) -> Any:
+    """Tables often hold a list or an object as its JSON. An empty cell gives None."""
+    if is_null(value) or (isinstance(value, str) and not value.strip()):
+        return None
+    wanted = f"Use {kind_of(kind())}, or the JSON of one."
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise Unfit(f"{field} is text that is not valid JSON: {value[:40]!r}. {wanted}") from None
+    if isinstance(value, kind | None):
+        return value
+    raise Unfit(f"{field} is {kind_of(value)}. {wanted}")
+
+
+def text_from(field: str, value: Any) -> str:
+    """A number is an answer too."""
+    if is_null(value):
+        return ""
+    if type(value) not in (str, int, float):
+        raise Unfit(f"{field} is {kind_of(value)}. Use text.")
+    return str(value)
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether it is a text that holds a list of messages: as JSON, or as pandas prints one in a cell."""
+    if not (isinstance(value, str) and value.startswith("[") and value.rstrip().endswith("]")):
+        return False
+    with contextlib.suppress(ValueError, RecursionError):
+        items = json.loads(value)
+        return bool(items) and all(isinstance(item, dict) and _is_message(item) for item in items)
+    has_keys = any(all(f"'{key}': " in value for key in pair) for pair in _KEYS_OF_MESSAGES)
+    return value.startswith("[{'") and has_keys
+
+
+def is_null(value: Any) -> bool:
+    return value is None or value != value
+
+
+def kind_of(value: Any) -> str:
+    names = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number"}
+    return (names | {str: "text", type(None): "null"}).get(type(value), type(value).__name__)
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name)[1:-1] for name in names)[:300] or "none"
+
+
+def _is_message(item: dict[str, Any]) -> bool:
+    return any({*pair} <= item.keys() for pair in _KEYS_OF_MESSAGES)
