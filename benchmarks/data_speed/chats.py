@@ -1,9 +1,11 @@
 """Preparing chats beside TRL's `SFTTrainer`, with the same file, tokenizer and template.
 
-Run it where TRL is installed, as after `make test-peers`. Both then use the same tokenizers library.
+Run it where TRL is installed, as after `make test-peers`. TRL needs an older tokenizers library than a
+new install of Meshwright gets, so `--python` times our side in a second environment too.
 """
 
 import argparse
+import collections
 import importlib.metadata
 import importlib.resources
 import json
@@ -11,6 +13,7 @@ import os
 import random
 import shutil
 import statistics
+import sys
 import sysconfig
 import tempfile
 import time
@@ -43,8 +46,9 @@ def trl_seconds(path: Path, tokenizer: str, template: str, processes: int | None
     datasets.disable_progress_bars()
     loaded: Any = transformers.AutoTokenizer.from_pretrained(tokenizer)
     loaded.chat_template = template
-    sizes: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(len(loaded), num_hidden_layers=1, **sizes))
+    sizes: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 1
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(loaded), **sizes))
     start = time.perf_counter()
     chats = datasets.load_dataset("json", data_files=str(path), split="train", cache_dir=str(scratch))
     settings = trl.SFTConfig(
@@ -69,6 +73,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--template", default="qwen2_5", help="the name of one that TRL ships")
     parser.add_argument("--chats", type=int, default=20_000)
+    parser.add_argument("--python", help="that of another environment with Meshwright")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
@@ -81,27 +86,30 @@ def main() -> None:
     ).read_text()
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("trl", "tokenizers")))
     with tempfile.TemporaryDirectory(prefix="chat-speed-") as scratch:
-        path, cache, ratios = Path(scratch, "chats.jsonl"), Path(scratch, "cache"), []
+        path, cache = Path(scratch, "chats.jsonl"), Path(scratch, "cache")
         write_chats(path, text, arguments.chats)
         spec = job_for(path, arguments.tokenizer, cache, chat_template=template, sequence_length=2048)
+        pythons, peaks = [sys.executable, *filter(None, [arguments.python])], {}
+        times = collections.defaultdict[str | int | None, list[float]](list)
         for _ in range(arguments.rounds):
-            shutil.rmtree(cache, ignore_errors=True)
-            ours, peak = prepare(spec)
-            alone, on_all = (
-                trl_seconds(path, arguments.tokenizer, template, processes, Path(scratch, "trl"))
-                for processes in (None, os.cpu_count())
-            )
-            ratios.append((alone / ours, on_all / ours))
-            print(
-                f"{arguments.chats:,} chats: ours {ours:.1f} s and {peak / 1e6:.0f} MB; TRL {alone:.1f} s, "
-                f"and {on_all:.1f} s with a process for each core",
-                flush=True,
-            )
-        usual, best = (statistics.median(column) for column in zip(*ratios, strict=True))
-        print(f"Our speed is {usual:.2f} times TRL's by default, and {best:.2f} times that on every core.")
+            for python in pythons:
+                shutil.rmtree(cache, ignore_errors=True)
+                seconds, peaks[python] = prepare(spec, python)
+                times[python].append(seconds)
+            for processes in (None, os.cpu_count()):
+                seconds = trl_seconds(path, arguments.tokenizer, template, processes, Path(scratch, "trl"))
+                times[processes].append(seconds)
+        alone, on_all = (statistics.median(times[processes]) for processes in (None, os.cpu_count()))
+        print(f"TRL takes {alone:.1f} s by default, and {on_all:.1f} s with a process for each core.")
         write_chats(path, text, 10 * arguments.chats)
-        seconds, larger = prepare(spec)
-        print(f"Ten times the chats take {seconds:.1f} s, and {larger / peak:.2f} times the memory.")
+        for python in pythons:
+            shutil.rmtree(cache, ignore_errors=True)
+            ours, (_, larger) = statistics.median(times[python]), prepare(spec, python)
+            print(
+                f"Under {python} we take {ours:.1f} s and {peaks[python] / 1e6:.0f} MB. That is "
+                f"{alone / ours:.2f} and {on_all / ours:.2f} times those speeds. Ten times the chats take "
+                f"{larger / 1e6:.0f} MB."
+            )
 
 
 if __name__ == "__main__":

@@ -24,10 +24,10 @@ def job_for(path: Path, tokenizer: str, cache: Path, **data: Any) -> JobSpec:
     return resolve(settle_model(resolve_resources(parse_job(document)))[0])
 
 
-def prepare(spec: JobSpec) -> tuple[float, int]:
+def prepare(spec: JobSpec, python: str = sys.executable) -> tuple[float, int]:
     """The seconds of a new process, and the peak of its and its children's resident memory together."""
     start, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-c", _PREPARE, json.dumps(spec.document())])
+    process = psutil.Popen([python, "-c", _PREPARE, json.dumps(spec.document())])
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
