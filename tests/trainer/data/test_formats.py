@@ -120,6 +120,8 @@ def test_a_data_sets_readme_is_not_trained_on_and_a_stray_file_is_refused(tmp_pa
         ("a.jsonl", b'{"text": null}\n', "gives nothing to predict. Records skipped: 1 empty."),
         ("a.json", b'[\n{"text": "ab"},\n{"text": "cd"}\n{"text": "x"}]', "line 4: this is not valid JSON"),
         ("a.json", b'[\n{"text": "ab"},\n', "line 3: this is not valid JSON"),
+        ("a.json", b'[{"text": "ab"}]\n{"text": "cd", "id": "x1"}', "line 2: more follows the array"),
+        ("a.json", b'[{"text": "ab"}]\n\n"cd"', "line 3: more follows the array"),
         ("a.json", b"[" * 100_000, "line 1: this value is nested too deep"),
         ("a.jsonl.gz", gzip.compress(CLEAN)[:-9], "a.jsonl.gz is damaged or cut short"),
         ("a.jsonl.zst", zstd.compress(CLEAN)[:-4], "a.jsonl.zst is damaged or cut short"),

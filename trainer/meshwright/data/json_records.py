@@ -63,6 +63,8 @@ def read_values(stream: io.BufferedReader) -> Iterator[tuple[int, Any]]:
         for event, value in events:
             if outer is None:
                 outer = int(event == "start_array")
+            elif depth < outer:
+                raise BadRecord(number, "more follows the array. Use one array, or an object on each line.")
             depth -= event in ("end_map", "end_array")
             if depth >= outer:
                 if builder is None:
