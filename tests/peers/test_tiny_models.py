@@ -87,15 +87,20 @@ def test_a_model_trained_on_bytes_from_nothing_loads_with_its_tokenizer(tmp_path
     assert_same_model(saved, theirs(tmp_path / "out"), mesh_of(), TOKENS % 256)
 
 
-@pytest.mark.parametrize("style", [style for style in TEMPLATES if "rules" not in style])
+@pytest.mark.parametrize("style", TEMPLATES)
 def test_a_chat_of_several_turns_has_the_tokens_of_the_template(style, tmp_path):
     folder = write_tokenizer(tmp_path / "tokenizer", TEMPLATES[style])
     rows = opened_data(write_lines(tmp_path / "a.jsonl", [{"messages": CHAT}]), tokenizer=folder).train
     tokens, weights = max(pieces(rows), key=lambda piece: len(piece[0]))
 
-    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = theirs.apply_chat_template(
         CHAT, return_dict=True, return_assistant_tokens_mask=style == "marked"
     )
+    if "rules" in style:  # This template shows them only when it prompts.
+        prompt = theirs.apply_chat_template(CHAT[:-1], add_generation_prompt=True, return_dict=True)
+        answer = theirs(CHAT[-1]["content"] + theirs.eos_token, add_special_tokens=False)
+        expected = {"input_ids": prompt["input_ids"] + answer["input_ids"]}
 
     assert tokens == expected["input_ids"]
     assert style != "marked" or weights == expected["assistant_masks"]
