@@ -5,7 +5,6 @@ import json
 import random
 import shutil
 import statistics
-import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import psutil
 import tokenizers
 
-from benchmarks.data_speed.preparing import job_for, prepare
+from benchmarks.data_speed.preparing import job_for, prepare, read_corpus
 from meshwright.hub.pretrained import open_tokenizer
 from meshwright.spec import JobSpec
 
@@ -53,10 +52,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    sources = (
-        [arguments.corpus] if arguments.corpus else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    )
-    text = "".join(source.read_text(errors="replace") for source in sources)
+    text = read_corpus(arguments.corpus)
     print(f"tokenizers {tokenizers.__version__}, {psutil.cpu_count()} cores")
     with tempfile.TemporaryDirectory(prefix="data-speed-") as scratch:
         cache, ratios = Path(scratch, "cache"), []

@@ -14,13 +14,12 @@ import random
 import shutil
 import statistics
 import sys
-import sysconfig
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data_speed.preparing import job_for, prepare
+from benchmarks.data_speed.preparing import job_for, prepare, read_corpus
 
 
 def write_chats(path: Path, text: str, count: int) -> None:
@@ -77,10 +76,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-    sources = (
-        [arguments.corpus] if arguments.corpus else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    )
-    text = "".join(source.read_text(errors="replace") for source in sources)
+    text = read_corpus(arguments.corpus)
     template = (
         importlib.resources.files("trl") / "chat_templates" / f"{arguments.template}.jinja"
     ).read_text()

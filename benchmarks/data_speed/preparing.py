@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import sysconfig
 import time
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,12 @@ _PREPARE = (
     "import json, sys; from meshwright.data import open_splits; from meshwright.spec import parse_job; "
     "open_splits(parse_job(json.loads(sys.argv[1])))"
 )
+
+
+def read_corpus(path: Path | None) -> str:
+    """The text that records are cut from. Default: Python's own source."""
+    sources = [path] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return "".join(source.read_text(errors="replace") for source in sources)
 
 
 def job_for(path: Path, tokenizer: str, cache: Path, **data: Any) -> JobSpec:

@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from meshwright.data.description import ShownExample, describe, examples_of
+from meshwright.data.description import COUNTS, ShownExample, describe, examples_of
 from meshwright.data.tokenizing import Share
 from meshwright.events import Described, Event, Notice, Tokenizing
 from meshwright.spec import InputError, load_job
@@ -51,10 +51,9 @@ def data(job: Path, overrides: dict[str, Any], count: int, json_output: bool) ->
 
 
 def _say_figures(described: Described, batch_size: int, is_mixture: bool) -> None:
-    counts = ("documents", "rows", "tokens", "trained_tokens")
     for source in described.sources:
         say(f"{source['key']}: {source['path']}")
-        figures = [(name.replace("_", " "), f"{source[name]:,}") for name in counts]
+        figures = [(name.replace("_", " "), f"{source[name]:,}") for name in COUNTS]
         lengths = ", ".join(f"{name} {value:,}" for name, value in source["lengths"].items())
         first, *rest = [
             ("", *row) for row in (*figures, ("padding", f"{source['padding']:.1%}"), ("lengths", lengths))

@@ -26,7 +26,7 @@ def test_new_weights_repeat_no_row_and_pass_over_none():
     for weights, start, end in (([3, 1], 0, 21), ([6, 2], 21, 30), ([1, 3], 30, 70)):
         mixture = Mixture.of(sizes, weights)
         if earlier:
-            mixture = going_on(Mixture.decode(earlier.encode()), mixture, start, [0, 1], [False, False])
+            mixture = going_on(Mixture.decode(earlier.encode()), mixture, start, [0, 1], restart=False)
         rows += map(mixed(earlier := mixture, seed=0), range(start, end))
 
     for source, count in ((0, 32), (1, 38)):

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright.data.messages import holds_data, text_of
+from meshwright.data.messages import has_parts, text_of
 from meshwright.hub.templates import Message
 from meshwright.hub.turns import ChatFormat
 
@@ -28,10 +28,8 @@ class Turn:
     is_prompted_otherwise: bool
 
 
-def turn_of(chat_format: ChatFormat, messages: list[Message], tools: Any, index: int) -> Turn | None:
-    """None for a greeting, since no model is asked for an answer to an empty chat."""
-    if not index:
-        return None
+def turn_of(chat_format: ChatFormat, messages: list[Message], tools: Any, index: int) -> Turn:
+    """Of the answer at `index`, which has a message before it."""
     context = chat_format.render(messages[:index], tools, True)
     through, is_prompted_otherwise = chat_format.render(messages[: index + 1], tools, False), False
     if through.startswith(context):
@@ -54,16 +52,12 @@ def _from_last_words(
     *history, last = before
     if last["role"] == "assistant":
         # Some templates join two answers in a row, so this takes the answer as it would follow a question.
-        history, last = before, {"role": "user", "content": [] if _has_parts(last) else ""}
+        history, last = before, {"role": "user", "content": [] if has_parts(last) else ""}
     words = text_of(last) + _ANCHOR
-    history = [*history, last | {"content": [{"type": "text", "text": words}] if _has_parts(last) else words}]
+    history = [*history, last | {"content": [{"type": "text", "text": words}] if has_parts(last) else words}]
     _, in_prompt, prompt = chat_format.render(history, tools, True).partition(_ANCHOR)
     _, in_chat, through = chat_format.render([*history, answer], tools, False).partition(_ANCHOR)
     return (prompt, through) if in_prompt and in_chat else None
-
-
-def _has_parts(message: Message) -> bool:
-    return isinstance(message.get("content"), list) and not holds_data(message)
 
 
 def _after_prompt(chat_format: ChatFormat, prompt: str, through: str) -> tuple[str, bool]:

@@ -44,7 +44,8 @@ class Chats:
         self, chat_format: ChatFormat, messages: list[Message], tools: Any, first: int, separator: str
     ) -> list[Transcript]:
         wanted = [index for index in range(first, len(messages)) if is_answer(messages[index])]
-        turns = {index: turn for index in wanted if (turn := turn_of(chat_format, messages, tools, index))}
+        # Message 0 is a greeting, since no model is asked for an answer to an empty chat.
+        turns = {index: turn_of(chat_format, messages, tools, index) for index in wanted if index > 0}
         self._completeness.check(chat_format, messages, tools, turns)
         found: list[Transcript] = []
         for turn in (_unescaped(turn, separator) for turn in turns.values()):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from meshwright.data.answers import Turn, turn_of
-from meshwright.data.messages import REASONING, functions_of, holds_data, text_of
+from meshwright.data.messages import REASONING, functions_of, has_parts, holds_data, text_of
 from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.turns import ChatFormat, texts_in
 
@@ -98,7 +98,7 @@ def _with_labels(
         message, labels[part] = labelled[part.message], chr(_FIRST_LABEL + number)
         if part.kind == "call":
             functions_of(message)[part.number]["name"] = labels[part]
-        elif isinstance(message[part.kind], list) and not holds_data(message):
+        elif part.kind == "content" and has_parts(message):
             message[part.kind] = [{"type": "text", "text": labels[part]}]
         else:
             same = [
@@ -106,7 +106,7 @@ def _with_labels(
             ]
             message |= dict.fromkeys([part.kind, *same], labels[part])
     try:
-        turns = {index: turn for index in answers if (turn := turn_of(chat_format, labelled, tools, index))}
+        turns = {index: turn_of(chat_format, labelled, tools, index) for index in answers}
     except ChatError:  # This template cares what a message says, so only the chat's own words can tell.
         return None, True
     lost = next((part for part in parts if not _is_shown(part, [labels[part]], turns)), None)

@@ -18,8 +18,8 @@ from meshwright.storage import reaching
 
 LONGEST_EXAMPLE = 2**21
 """In tokens. Only the beginning of a longer text is decoded."""
+COUNTS = ("documents", "rows", "tokens", "trained_tokens")
 
-_COUNTS = ("documents", "rows", "tokens", "trained_tokens")
 _LONGEST_STRETCH = 600
 _MOST_STRETCHES = 24
 _MOST_SOURCES = 100
@@ -69,7 +69,7 @@ def describe(spec: JobSpec, splits: Splits, examples: int) -> Described:
     held_out_key = "data.eval_fraction" if data.eval_fraction else "data.eval"
     train = [_figures("data.train", rows, data.sequence_length) for rows in splits.train_sources]
     held_out = [_figures(held_out_key, rows, data.sequence_length) for rows in splits.held_out_sources]
-    counts = {name: sum(source[name] for source in train) for name in _COUNTS}
+    counts = {name: sum(source[name] for source in train) for name in COUNTS}
     with reaching("data.cache"):
         shown = [example.stretches() for example in itertools.islice(examples_of(spec, splits), examples)]
     return Described(
@@ -100,5 +100,5 @@ def _figures(key: str, rows: PackedRows, length: int) -> dict[str, Any]:
     facts = rows.facts
     counts = (facts["kept"], len(rows), facts["places"] + facts["kept"], facts["targets"])
     padding = 1 - facts["places"] / (len(rows) * length)
-    named = dict(zip(_COUNTS, counts, strict=True))
+    named = dict(zip(COUNTS, counts, strict=True))
     return {"key": key, "path": rows.label, **named, "padding": padding, "lengths": facts["lengths"]}

@@ -79,6 +79,11 @@ def holds_data(message: Message) -> bool:
     return not isinstance(content, str | None)
 
 
+def has_parts(message: Message) -> bool:
+    """Whether its content is a list of text parts."""
+    return isinstance(message.get("content"), list) and not holds_data(message)
+
+
 def functions_of(message: Message) -> list[dict[str, Any]]:
     """The name and the arguments of each of its calls."""
     return [call.get("function", call) for call in message.get("tool_calls", ())]
@@ -166,7 +171,7 @@ def _usual(message: Message, number: int) -> Message:
     changes: dict[str, Any] = {}
     if message["role"] in _ROLES_OF_SOME_TEMPLATES:
         changes["role"] = _ROLES[message["role"]]
-    if isinstance(message.get("content"), list) and not holds_data(message):
+    if has_parts(message):
         changes["content"] = text_of(message)
     if "tool_calls" in message:
         changes["tool_calls"] = [_usual_call(call, number) for call in message["tool_calls"]]

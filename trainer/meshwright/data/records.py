@@ -105,25 +105,30 @@ class Examples:
         if not isinstance(value, list):
             name = self._reading.text_field or "text"
             raise Unfit(f"{name} is {kind_of(value)}. Use text, a list of messages or a list of token ids.")
-        return ids_of({"input_ids": value}) if isinstance(value[0], int) else self._chat(record, [], value)
+        if isinstance(value[0], int):
+            return ids_of({"input_ids": value})
+        return self._chat(record, [], messages_of("messages", value))
 
     def _messages(self, record: Record) -> Example:
-        stored, prompt = from_json("messages", record["messages"], list), record.get("prompt")
+        messages = messages_of("messages", from_json("messages", record["messages"], list) or [])
+        prompt = record.get("prompt")
         # The question is in a field of its own in some data sets, and in others it is there as a copy.
-        if not (stored and prompt) or any(x["role"] == "user" for x in messages_of("messages", stored)):
-            return self._chat(record, [], stored)
+        if not (messages and prompt) or any(message["role"] == "user" for message in messages):
+            return self._chat(record, [], messages)
         if isinstance(prompt, list) or spells_messages(prompt):
-            return self._chat(record, messages_of("prompt", from_json("prompt", prompt, list)), stored)
+            return self._chat(record, messages_of("prompt", from_json("prompt", prompt, list)), messages)
         asked = [{"role": "user", "content": text_from("prompt", prompt)}]
-        systems = list(itertools.takewhile(_is_system, messages_of("messages", stored)))
-        return self._chat(record, systems + asked, stored[len(systems) :])
+        systems = list(itertools.takewhile(_is_system, messages))
+        return self._chat(record, systems + asked, messages[len(systems) :])
 
     def _pair(self, record: Record) -> Example:
         prompt, completion = record["prompt"], record["completion"]
         if spells_messages(prompt) and (is_null(completion) or spells_messages(completion)):
             prompt, completion = from_json("prompt", prompt, list), from_json("completion", completion, list)
         if isinstance(completion, list) and isinstance(prompt, list | None):
-            return self._chat(record, messages_of("prompt", prompt or []), completion)
+            return self._chat(
+                record, messages_of("prompt", prompt or []), messages_of("messages", completion)
+            )
         if isinstance(prompt, list) and is_null(completion):
             return Skipped.EMPTY
         if isinstance(prompt, list) or isinstance(completion, list):
@@ -151,16 +156,15 @@ class Examples:
             for pair in pairs
             for role, words in zip(roles, pair, strict=True)
         ]
-        return self._chat(record, [], turns)
+        return self._chat(record, [], messages_of("messages", turns))
 
     def _ids(self, record: Record) -> Example:
         lists = {name: from_json(name, value, list) for name, value in record.items()}
         return ids_of(lists) if lists["input_ids"] else Skipped.EMPTY
 
-    def _chat(self, record: Record, prompt: list[Message], stored: Any) -> Example:
-        if not stored:
+    def _chat(self, record: Record, prompt: list[Message], answered: list[Message]) -> Example:
+        if not answered:
             return Skipped.EMPTY
-        answered = messages_of("messages", stored)
         prompt = _system_before(record, (prompt or answered)[0]) + prompt
         own = from_json("chat_template_kwargs", record.get("chat_template_kwargs"), dict) or {}
         for name in own.keys() & set(RENDERING_ARGUMENTS):

@@ -66,7 +66,6 @@ def stage_after(
     was, now = before.data.sequence_length if before.data else 0, spec.data.sequence_length
     if was != now:
         notes.append(f"data.sequence_length was {was}, and is now {now}. Each source begins a new epoch.")
-    restarts = [was != now] * len(new)
     for index in (index for index, origin in enumerate(origins) if origin is None):
         what = "has other tokens, and begins its first epoch" if is_changed else "joins the mixture"
         label = splits.train_sources[index].label if splits.train_sources else splits.fingerprint
@@ -77,21 +76,21 @@ def stage_after(
         notes[-1] += " The step and the optimizer are kept" + (
             ", and each other source keeps its place." if len(new) > 1 and was == now else "."
         )
-    return Stage(going_on(earlier, splits.mixture, position, origins, restarts), positions, notes)
+    return Stage(going_on(earlier, splits.mixture, position, origins, was != now), positions, notes)
 
 
 def going_on(
-    earlier: Mixture, fresh: Mixture, position: int, origins: list[int | None], restarts: list[bool]
+    earlier: Mixture, fresh: Mixture, position: int, origins: list[int | None], restart: bool
 ) -> Mixture:
     """`fresh` as it goes on from `position`. Even with new shares, no row comes twice or never.
 
-    `origins` has each source's index in `earlier`, if it was there. One that restarts keeps its whole epochs.
+    `origins` has each source's index in `earlier`, if it was there. A `restart` keeps only its whole epochs.
     """
-    if origins == list(range(len(earlier.shares))) and earlier.shares == fresh.shares and not any(restarts):
+    if origins == list(range(len(earlier.shares))) and earlier.shares == fresh.shares and not restart:
         return dataclasses.replace(earlier, sizes=fresh.sizes)
     given, used, orders = earlier.used_before(position), [], []
     for index, (origin, size) in enumerate(zip(origins, fresh.sizes, strict=True)):
-        if origin is None or restarts[index]:
+        if origin is None or restart:
             epochs = (
                 given[origin] // earlier.sizes[origin] if origin is not None and earlier.sizes[origin] else 0
             )

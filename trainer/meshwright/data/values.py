@@ -14,14 +14,15 @@ def from_json(field: str, value: Any, kind: type) -> Any:
     """Tables often hold a list or an object as its JSON. An empty cell gives None."""
     if is_null(value) or (isinstance(value, str) and not value.strip()):
         return None
-    wanted = f"Use {kind_of(kind())}, or the JSON of one."
     try:
         value = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        raise Unfit(f"{field} is text that is not valid JSON: {value[:40]!r}. {wanted}") from None
-    if isinstance(value, kind | None):
-        return value
-    raise Unfit(f"{field} is {kind_of(value)}. {wanted}")
+        found = f"text that is not valid JSON: {value[:40]!r}"
+    else:
+        if isinstance(value, kind | None):
+            return value
+        found = kind_of(value)
+    raise Unfit(f"{field} is {found}. Use {kind_of(kind())}, or the JSON of one.")
 
 
 def text_from(field: str, value: Any) -> str:

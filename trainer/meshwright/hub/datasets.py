@@ -12,13 +12,12 @@ from meshwright.spec import InputError
 from meshwright.spec.data import HUB, SourceSpec
 from meshwright.spec.errors import one_of
 from meshwright.storage import LocalPath
-from meshwright.storage.formats import extension_of, format_of, side_files
+from meshwright.storage.formats import TEXT_EXTENSIONS, extension_of, format_of, side_files
 from meshwright.storage.selection import select
 from meshwright.storage.sources import matching
 from meshwright.storage.split_names import default_split, splits_of, usual_split
 
 _CARD = "README.md"
-_TEXT_EXTENSIONS = ("txt", "raw", "tokens")
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ def _data_files(paths: list[str]) -> list[str]:
     sides = side_files(paths)
     names = {path: path.rpartition("/")[2] for path in paths if path not in sides}
     records = [path for path, name in names.items() if format_of(name) != "text"]
-    return records or [path for path, name in names.items() if extension_of(name) in _TEXT_EXTENSIONS]
+    return records or [path for path, name in names.items() if extension_of(name) in TEXT_EXTENSIONS]
 
 
 def _of_the_main_format(paths: list[str]) -> list[str]:

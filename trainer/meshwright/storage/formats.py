@@ -8,6 +8,9 @@ from meshwright.spec import InputError
 
 Format = Literal["text", "json", "csv", "parquet", "arrow", "npy", "bin"]
 
+TEXT_EXTENSIONS = ("txt", "raw", "tokens")
+"""Those that data sets give to their plain text."""
+
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
     **dict.fromkeys(("csv", "tsv"), "csv"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from meshwright.storage.formats import extension_of, format_of
+from meshwright.storage.formats import TEXT_EXTENSIONS, extension_of, format_of
 
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -12,7 +12,6 @@ _WORDS = {
 }
 _FILLER = {"data", "dataset", "set", "split", "corpus", "of", "part", "shard"}
 _WORD_AND_FILLER = re.compile(rf"({'|'.join(_WORDS)})(?:set|data|dataset|split)")
-_TEXT_EXTENSIONS = ("", "txt", "raw", "tokens")
 
 
 def splits_of(paths: Sequence[str]) -> dict[str, str | None]:
@@ -34,7 +33,7 @@ def splits_of(paths: Sequence[str]) -> dict[str, str | None]:
             splits[path] = (of_folder == "train" and _whole(name.partition(".")[0])) or of_folder
         elif format_of(name) != "text" or are_twins:
             splits[path] = next(filter(None, map(_any_word, [name, *reversed(folders)])), None)
-        elif extension_of(name) in _TEXT_EXTENSIONS:
+        elif extension_of(name) in ("", *TEXT_EXTENSIONS):
             # A document may be about test cricket, so only the last word before a dot counts.
             last = (_WORDS.get(word) for piece in reversed(name.split(".")) for word in _words(piece)[-1:])
             splits[path] = next(filter(None, last), of_folder)
