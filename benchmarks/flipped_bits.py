@@ -91,7 +91,7 @@ def trials(program: Program, flips: int, seed: int) -> Iterator[Trial]:
 def _train(program: Program, directory: CheckpointDirectory) -> dict[int, dict[str, bytes]]:
     """Saves each step, and returns the states as they were on the devices."""
     spec, splits, states = program.spec, open_splits(program.spec), {}
-    (claim := directory.claim()).start_from(0)
+    (claim := directory.claim()).start_from(None)
     saver = Saver(claim, spec, fingerprint_of(splits), lambda _: None, (), lambda: {STEPS: b"{}\n" * 50})
     positions = Positions(0, 0, spec.training.batch_size)
     batches = load_feeds(spec, program.task, splits)[0].for_training(0, positions, 2, program.batch_sharding)

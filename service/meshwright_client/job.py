@@ -80,7 +80,7 @@ class Job:
 
     def result(self, timeout: float | None = None) -> Any:
         """Waits for what a script returns, or None for another job. Raises JobError unless it succeeds."""
-        if (status := self.wait(timeout)).state != "succeeded":
+        if (status := self.wait(timeout)).state != "succeeded" or status.reason_code == "resume_refused":
             raise JobError(status)
         return status.result
 
@@ -95,7 +95,8 @@ class Job:
     ) -> Resumed:
         """Goes on from the newest checkpoint, or from the one at `step`, which sets later ones aside.
 
-        `force` goes ahead even if the planner says that the job cannot fit.
+        `force` goes ahead even if the planner says that the job cannot fit. If the workers refuse it,
+        the job ends as it was before, with a `reason` that says why.
         """
         request = pb.ResumeJobRequest(id=self.id, step=step, force=force)
         if overrides:
@@ -107,10 +108,10 @@ class Job:
         response = self._call(lambda stub: stub.ResumeJob, request, repeatable=False)
         return Resumed(messages.status_of(response.job), tuple(response.notes))
 
-    def delete(self, *, checkpoints: bool = False) -> None:
-        """Forgets an ended job. Its checkpoints stay unless `checkpoints`."""
+    def delete(self, *, checkpoints: bool = False) -> int:
+        """Forgets an ended job. Its checkpoints stay unless `checkpoints`. Returns how many were deleted."""
         request = pb.DeleteJobRequest(id=self.id, checkpoints=checkpoints)
-        self._call(lambda stub: stub.DeleteJob, request, repeatable=False, timeout=None)
+        return self._call(lambda stub: stub.DeleteJob, request, repeatable=False, timeout=None).checkpoints
 
     def metrics(self) -> list[Step]:
         """One row for each logged step so far, in order."""

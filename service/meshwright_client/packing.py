@@ -3,6 +3,7 @@
 import collections
 import io
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,9 +16,12 @@ from meshwright_client.wheels import wheels_of
 from meshwright_protos.v1.limits import MOST_CODE_BYTES, MOST_CODE_FILES
 
 _SKIPPED = {
-    *(".git", ".hg", ".svn", ".jj", ".env", ".DS_Store", "node_modules", "__pycache__"),
+    *(".git", ".hg", ".svn", ".jj", ".DS_Store", "node_modules", "__pycache__"),
     *(".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox"),
 }
+_SECRETS = re.compile(
+    r"\.env([._-].*|rc|~)?|.*\.env|\.(netrc|pypirc|npmrc|git-credentials|ssh|aws)", re.IGNORECASE | re.DOTALL
+)
 _MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 
 _Ignores = tuple[tuple[Path, GitIgnoreSpec], ...]
@@ -71,7 +75,7 @@ def _walk(folder: Path, ignores: _Ignores, shunned: set[str]) -> Iterator[Path]:
         ignores = ((folder, _read_rules(rules)), *ignores)
     shunned = shunned | {os.path.realpath(folder)}
     for path in folder.iterdir():
-        if path.name in _SKIPPED or _is_ignored(path, ignores):
+        if path.name in _SKIPPED or _SECRETS.fullmatch(path.name) or _is_ignored(path, ignores):
             continue
         if path.is_file():
             yield path

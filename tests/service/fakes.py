@@ -103,7 +103,7 @@ class FakeGang:
             work.read_code(),
             announce,
         )
-        self.records, self.lost = [], {}
+        self.records, self.lost, self.held, self.lag = [], {}, work.held, 0.0
 
     def emit(self, *events, rank=0, at=None, after_kill=False):
         for event in events:
@@ -149,9 +149,10 @@ class FakeCluster:
     def follow(self, gang, work):
         if (fake := self.gangs.get(gang.name)) is None:
             return Sighting(gone=True)
-        fake.gang = gang
+        fake.gang, fake.held = gang, work.held
         # Every record comes again on every pass, which a real cluster may also do.
-        return Sighting(tuple(fake.records), {rank: 100 + rank for rank in range(len(gang.ranks))}, fake.lost)
+        pids = {rank: 100 + rank for rank in range(len(gang.ranks))}
+        return Sighting(tuple(fake.records), pids, fake.lost, lag=fake.lag)
 
     def keep_only(self, names):
         self.gangs = {name: fake for name, fake in self.gangs.items() if name in names}

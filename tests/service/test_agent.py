@@ -3,7 +3,7 @@ from meshwright.launch import Assignment
 from meshwright.spec import parse_job
 from meshwright_service.cluster import spool
 from meshwright_service.cluster.agent import Agent
-from meshwright_service.cluster.environment import USER_HOME, worker_environment
+from meshwright_service.cluster.environment import PASSED_VARIABLES, USER_HOME, worker_environment
 from tests.service.fakes import document
 
 
@@ -21,16 +21,27 @@ def test_events_can_be_read_again_until_they_are_stored():
     assert events.read(3, 3, 0) == []
 
 
-def test_a_flood_of_lines_is_cut_with_a_note_and_costs_no_other_event(monkeypatch):
-    monkeypatch.setattr(spool, "MOST_WAITING_LINES", 2)
+def read_all(events):
+    found = []
+    while batch := events.read(cursor := found[-1][0] + 1 if found else 0, cursor, 0):
+        found += batch
+    return events_of(found)
+
+
+def test_lines_within_the_logs_limit_all_wait_for_a_service_that_is_behind():
+    events, lines = spool.Spool(), [Output(str(number)) for number in range(40_000)]
+    for line in lines:
+        events.add(line)
+    assert read_all(events) == lines
+
+
+def test_past_the_logs_limit_the_oldest_lines_go_with_a_note_and_no_other_event(monkeypatch):
+    monkeypatch.setattr(spool, "MOST_LOG_BYTES", 2 * 65)
     events = spool.Spool()
-    for event in (*map(Output, "abcde"), Exited(0)):
+    for event in (Output("a"), Notice("kept"), *map(Output, "bcde"), Exited(0)):
         events.add(event)
-    assert events_of(events.read(0, 0, 0))[1:] == [
-        Output("b"),
-        Output("[3 lines were dropped here]"),
-        Exited(0),
-    ]
+    note = Output("[3 lines were dropped here]")
+    assert read_all(events) == [Notice("kept"), note, Output("d"), Output("e"), Exited(0)]
 
 
 def test_heartbeats_that_nobody_reads_do_not_pile_up_and_one_that_was_read_is_never_replaced():
@@ -57,8 +68,25 @@ def test_a_worker_gets_rays_variables_and_the_real_home_but_no_token_or_stale_sl
         "RAY_AUTH_TOKEN": "secret",
         "MEGASCALE_NUM_SLICES": "4",
     }
-    assert worker_environment(inherited, {}) == {"CUDA_VISIBLE_DEVICES": "2,3", "HOME": "/home/ada"}
-    assert worker_environment(inherited, {"MEGASCALE_NUM_SLICES": "2"})["MEGASCALE_NUM_SLICES"] == "2"
+    assert worker_environment(inherited, {}, {}) == {"CUDA_VISIBLE_DEVICES": "2,3", "HOME": "/home/ada"}
+    assert worker_environment(inherited, {}, {"MEGASCALE_NUM_SLICES": "2"})["MEGASCALE_NUM_SLICES"] == "2"
+
+
+def test_a_worker_gets_what_the_platform_and_its_storage_need_and_what_the_operator_passes():
+    needed = {"PATH", "LD_LIBRARY_PATH", "NCCL_IB_HCA", "XLA_FLAGS", "TPU_WORKER_ID", "https_proxy", "HF_HOME"}
+    needed |= {"AWS_REGION", "AWS_WEB_IDENTITY_TOKEN_FILE", "GOOGLE_APPLICATION_CREDENTIALS"}
+    needed |= {"TOKENIZERS_PARALLELISM", "HF_HUB_DISABLE_IMPLICIT_TOKEN"}
+    bucket = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
+    others = {"DATABASE_URL", "HF_TOKEN", "GOOGLE_API_KEY", "WANDB_API_KEY", "SITE_A", "RAY_REDIS_PASSWORD"}
+    inherited = dict.fromkeys({*needed, *bucket, *others, "MESHWRIGHT_TOKEN"}, "x")
+
+    def names(spec, passed=""):
+        return set(worker_environment(inherited | {PASSED_VARIABLES: passed}, spec, {}))
+
+    assert names(document()) == needed
+    assert names(document(checkpoint={"directory": "s3://bucket/run"})) == needed | bucket
+    assert names(document(), "SITE_*, HF_TOKEN") == needed | {"SITE_A", "HF_TOKEN"}
+    assert names(document(), "*") == needed | bucket | others
 
 
 def test_a_secret_that_a_restarted_service_lacks_is_named_and_no_worker_starts():

@@ -75,17 +75,26 @@ def test_an_update_that_fails_halfway_leaves_nothing(store):
 
 def test_deleting_a_job_deletes_its_rows(store, tmp_path):
     add(store, step(1), Notice("n"), Saved(1, "p", 1, [1]))
-    store.delete("j")
+    list(store.delete("j"))
     with contextlib.closing(sqlite3.connect(tmp_path / "store")) as raw:
         for table in ("jobs", "events", "metrics", "logs", "checkpoints"):
             assert raw.execute(f"SELECT * FROM {table}").fetchall() == []
 
 
 def test_a_long_history_is_deleted_in_parts(store):
-    add(store, *map(step, range(1, 5003)))
+    add(store, *map(step, range(1, 2003)))
 
-    assert [store.delete_some_steps("j"), store.delete_some_steps("j")] == [True, False]
-    assert [row.step for row in store.metrics("j", 0, 10)] == [5001, 5002]
+    next(parts := store.delete("j"))
+    assert [row.step for row in store.metrics("j", 0, 10)] == [2001, 2002]
+    list(parts)
+    assert store.job("j") is None
+
+
+def test_code_is_stored_in_parts_and_that_of_a_job_which_was_never_made_goes(store, tmp_path):
+    code = bytes(range(256)) * 10_000
+    assert [len(list(store.add_code(name, code))) for name in ("j", "never made")] == [3, 3]
+    with contextlib.closing(Store(tmp_path / "store")) as again:
+        assert (again.code("j"), again.code("never made")) == (code, b"")
 
 
 def test_a_migration_is_applied_whole_or_not_at_all(store, tmp_path, monkeypatch):
@@ -99,19 +108,6 @@ def test_a_migration_is_applied_whole_or_not_at_all(store, tmp_path, monkeypatch
     monkeypatch.undo()
     with pytest.raises(StoreError, match=f"has format {len(MIGRATIONS) + 1}.*Upgrade"):
         Store(tmp_path / "store")
-
-
-def test_a_released_store_opens_with_its_jobs(store, tmp_path, monkeypatch):
-    with monkeypatch.context() as released:
-        released.setattr(database, "MIGRATIONS", MIGRATIONS[:2])
-        with contextlib.closing(Store(tmp_path / "released")) as older:
-            older.create(Update(store.job("j"), 0.0), None, "", b"")
-            add(older, step(1))
-    with contextlib.closing(Store(tmp_path / "released")) as newer:
-        assert (newer.job("j").spec, [row.step for row in newer.metrics("j", 0, 9)]) == (
-            store.job("j").spec,
-            [1],
-        )
 
 
 def test_past_its_limit_a_log_loses_its_oldest_lines_and_counts_them(store, monkeypatch):

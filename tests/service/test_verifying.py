@@ -20,7 +20,7 @@ def directory(request, tmp_path):
 
 
 def test_the_service_finds_damage_keeps_a_directory_to_one_job_and_deletes_it(served, directory):
-    (claim := directory.claim()).start_from(0)
+    (claim := directory.claim()).start_from(None)
     for step, text in {1: "123456789", 2: "123456788", 3: "123456789"}.items():
         (claim.checkpoint(step).arrays / "w" / "0").write_whole(text)
         claim.commit(Manifest(step, {}, 0, "", {}, {"arrays/w/0": 9}, {"arrays/w/0": 0xCBF43926}))

@@ -19,7 +19,7 @@ def standbys_in(folder):
 
 class Worker:
     def __init__(self, standbys, assignment, environment):
-        self._inbox = queue.SimpleQueue()
+        self._inbox = queue.Queue()
         start = functools.partial(standbys.start, assignment.code, lambda: True)
         self.process = WorkerProcess(assignment, self._inbox.put, environment, start=start)
 

@@ -101,7 +101,9 @@ class Job(_message.Message):
     checkpoint_directory: _builtins.str
     """Empty for a script."""
     spec_json: _builtins.str
-    """The job with every choice that has been made so far. ListJobs leaves it out."""
+    """The job with every choice that has been made so far, and without the credentials in its URLs. The changes
+    of a resume show here, and in the plan, once its attempt has started. ListJobs leaves it out.
+    """
     kind: _builtins.str
     """`model`, `task` or `script`."""
     mode: _builtins.str
@@ -1223,12 +1225,17 @@ Global___DeleteJobRequest: _TypeAlias = DeleteJobRequest  # noqa: Y015
 class DeleteJobResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    checkpoints: _builtins.int
+    """How many were deleted. A job deletes only those of a run that it began or went on with."""
     def __init__(
         self,
+        *,
+        checkpoints: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,6 +13,7 @@ from meshwright.spec import InputError
 from meshwright_service.api.load import Load, TooManyStreams
 from meshwright_service.jobs import Conflict, DuplicateRequest, PlanFailed, UnknownJob
 from meshwright_service.scheduler import PlannerBusy, PlanTimeout
+from meshwright_service.store import StoreFull
 
 _LOG = logging.getLogger(__name__)
 _HEALTH = "/grpc.health.v1.Health/"
@@ -26,6 +27,7 @@ _STATUS: dict[type[Exception], grpc.StatusCode] = {
     DuplicateRequest: grpc.StatusCode.ALREADY_EXISTS,
     PlanFailed: grpc.StatusCode.FAILED_PRECONDITION,
     PlannerBusy: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    StoreFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
     TooManyStreams: grpc.StatusCode.RESOURCE_EXHAUSTED,
     PlanTimeout: grpc.StatusCode.DEADLINE_EXCEEDED,
 }

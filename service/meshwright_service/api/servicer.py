@@ -62,8 +62,7 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
         return pb.ResumeJobResponse(job=messages.job_message(job), notes=notes)
 
     async def DeleteJob(self, request: pb.DeleteJobRequest, context: Any) -> pb.DeleteJobResponse:
-        await self._jobs.delete(request.id, request.checkpoints)
-        return pb.DeleteJobResponse()
+        return pb.DeleteJobResponse(checkpoints=await self._jobs.delete(request.id, request.checkpoints))
 
     async def ListCheckpoints(
         self, request: pb.ListCheckpointsRequest, context: Any

@@ -35,14 +35,18 @@ def watch(job_id: str, json_output: bool) -> int:
 def stop(job_id: str, now: bool, json_output: bool) -> int:
     with Client(notify=tell) as client:
         job = client.job(job_id)
-        had_ended = job.status().ended
+        before = job.status()
         job.stop(now=now)
         status = job.wait()
+    # A resume that is stopped before it starts leaves the job as it was.
+    is_undone = before.state not in ("running", "stopping") and status.state != "stopped"
     if json_output:
         say_status_json(status)
-    elif had_ended:
+    elif before.ended:
         say(f"Job {status.id} had already {status.state}.")
-    if had_ended:
+    elif is_undone:
+        say(f"Job {status.id} did not start again, and has {status.state}.")
+    if before.ended or is_undone:
         return 0
     return min(report_end(status, json_output), 1)
 
@@ -62,13 +66,15 @@ def delete(job_id: str, checkpoints: bool, json_output: bool) -> None:
     with Client() as client:
         job = client.job(job_id)
         directory = job.status().checkpoint_directory
-        job.delete(checkpoints=checkpoints)
+        count = job.delete(checkpoints=checkpoints)
     if json_output:
-        say_json({"id": job_id, "checkpoint_directory": directory, "checkpoints_deleted": checkpoints})
+        say_json({"id": job_id, "checkpoint_directory": directory, "checkpoints_deleted": count > 0})
     elif directory is None:
         say(f"Deleted job {job_id}.")
-    elif checkpoints:
+    elif count:
         say(f"Deleted job {job_id} and its checkpoints.")
+    elif checkpoints:
+        say(f"Deleted job {job_id}. It had no checkpoint of its own, so none was deleted in {directory}")
     else:
         say(f"Deleted job {job_id}. Its checkpoints stay in {directory}")
 

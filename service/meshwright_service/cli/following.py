@@ -1,6 +1,6 @@
 """Showing a job as it goes, and how it ended."""
 
-from meshwright.events import FailureCode
+from meshwright.events import FailureCode, Started
 from meshwright_client import Checkpoint, Job, JobStatus, LogLine, Notice, Plan, StateChange, Step, Tokenizing
 from meshwright_service.cli.display import JobDisplay
 from meshwright_service.cli.terminal import say, say_result, tell, tell_traceback
@@ -28,8 +28,9 @@ def follow(job: Job, json_output: bool) -> JobStatus:
                     display.note(f"Running: {reason}")
                     shown = reason
                 case StateChange(state="starting"):
-                    display.expect(status.total_steps or job.status(reconnect=True).total_steps)
                     display.note("Starting the workers.")
+                case Started():
+                    display.expect(job.status(reconnect=True).total_steps)
                 case StateChange(state="stopping"):
                     display.note("Stopping.")
     return job.status(reconnect=True)
@@ -37,7 +38,7 @@ def follow(job: Job, json_output: bool) -> JobStatus:
 
 def report_end(status: JobStatus, json_output: bool) -> int:
     """Says how a job ended, and returns the exit status for that."""
-    if status.state == "failed":
+    if status.state == "failed" or status.reason_code == "resume_refused":
         tell_traceback(status.traceback)
         tell(f"error: {status.reason}")
         return 2 if status.reason_code == FailureCode.BAD_INPUT else 1

@@ -1,6 +1,7 @@
 """`meshwright run`. Its service has a store, token and ports of its own, so it runs beside any other."""
 
 import contextlib
+import os
 import secrets
 import shlex
 import sys
@@ -17,7 +18,7 @@ from meshwright_client.packing import choose_files
 from meshwright_service.cli.following import follow, report_outcome
 from meshwright_service.cli.signals import on_interrupt
 from meshwright_service.cli.terminal import say, tell
-from meshwright_service.cluster import MOST_CPU_HOSTS, connect
+from meshwright_service.cluster import MOST_CPU_HOSTS, PASSED_VARIABLES, connect
 from meshwright_service.dashboard import viewing_key
 from meshwright_service.jobs import check_secrets
 from meshwright_service.server import Home, Ports, Service
@@ -32,6 +33,7 @@ def run(path: Path, overrides: dict[str, Any], force: bool, json_output: bool) -
     check_secrets(spec)
     choose_files(spec)
     cpu_hosts = _cpu_hosts(spec)
+    os.environ[PASSED_VARIABLES] = "*"  # The job is the caller's own.
     token, note = secrets.token_urlsafe(18), tell if json_output else say
     with (
         # Ray prints its warnings on the standard output of the process that joined it.

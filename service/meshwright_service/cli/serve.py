@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ _CHECK_SECONDS = 0.2
 _STEADY_SECONDS = 60
 """A service that has run this long starts again with no pause."""
 _LEAVING_SECONDS = 45
+_SWITCH_SECONDS = 0.0002
 
 
 def serve(
@@ -76,6 +78,8 @@ def serve(
         service = stack.enter_context(Service(folder.store, cluster, root, ports, token, view_token))
         # What is loaded by now stays, and walking it in each full collection would hold up every call.
         gc.freeze()
+        # The event loop lets go of the interpreter at each query, and waits this long for a busy thread.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         folder.publish(ports.api_url, tls)
         with contextlib.suppress(OSError):  # Whoever read the first start's output may have gone.
             _announce(folder, ports, root)

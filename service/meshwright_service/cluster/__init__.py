@@ -2,6 +2,7 @@
 
 from meshwright_service.cluster.archive import check_archive
 from meshwright_service.cluster.connection import MOST_CPU_HOSTS, connect
+from meshwright_service.cluster.environment import PASSED_VARIABLES
 from meshwright_service.cluster.interface import (
     Capacity,
     Cluster,
@@ -15,6 +16,7 @@ from meshwright_service.cluster.interface import (
 
 __all__ = [
     "MOST_CPU_HOSTS",
+    "PASSED_VARIABLES",
     "Capacity",
     "Cluster",
     "ClusterError",

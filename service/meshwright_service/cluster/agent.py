@@ -37,6 +37,7 @@ class Agent:
         self._worker: WorkerProcess | None = None
         self._code: str | None = None
         self._authors_code = ""
+        self._held: list[str] = []
         self._used = False
         self._killed = False
         self._engaged = threading.Event()
@@ -48,7 +49,7 @@ class Agent:
     def stand_by(self) -> None:
         """Renews a spare's lease, and keeps the standby for jobs with no environment of their own."""
         self._renewed.set()
-        node_standbys().keep(worker_environment(os.environ, {}))
+        node_standbys().keep(worker_environment(os.environ, {}, {}))
 
     def coordinator(self) -> tuple[str, int]:
         """Where this host's worker will listen, if it is rank 0."""
@@ -80,6 +81,12 @@ class Agent:
         with self._lock:
             if self._worker:
                 self._worker.request_stop()
+
+    def hold(self, checkpoints: list[str]) -> None:
+        with self._lock:
+            self._held = checkpoints
+            if self._worker:
+                self._worker.hold(checkpoints)
 
     def profile(self, seconds: float) -> tuple[int, str]:
         """The number under which `read_profile` has it, or else why there is none."""
@@ -116,10 +123,14 @@ class Agent:
             self._code = tempfile.mkdtemp(prefix="code-", dir=node_folder())
             self._authors_code = assignment.spec["code"]
             unpack(code, Path(self._code))
-        environment = worker_environment(os.environ, {**asked["variables"], **secrets, **variables})
+        environment = worker_environment(
+            os.environ, assignment.spec, {**asked["variables"], **secrets, **variables}
+        )
         assignment = dataclasses.replace(assignment, code=self._code)
         start = functools.partial(node_standbys().start, self._code, lambda: not self._killed)
         self._worker = WorkerProcess(assignment, self._report, environment, list(secrets), start)
+        if self._held:
+            self._worker.hold(self._held)
 
     def _give_up(self, code: FailureCode, message: str) -> None:
         self._report(Failed(code, message))

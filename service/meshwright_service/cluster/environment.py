@@ -1,23 +1,65 @@
 """The environment that a worker gets."""
 
-from collections.abc import Mapping
+import fnmatch
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 USER_HOME = "MESHWRIGHT_USER_HOME"
 """The embedded Ray runs with a HOME of its own, and keeps the real one here. Empty means there was none."""
 
-_WITHHELD = ("MESHWRIGHT_TOKEN", "MESHWRIGHT_VIEW_TOKEN", "RAY_AUTH_TOKEN", USER_HOME)
+PASSED_VARIABLES = "MESHWRIGHT_WORKER_VARIABLES"
+"""Further names or patterns, with commas between them, that a node passes on to every worker."""
+
+_PLATFORM = (
+    # The system and Python.
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "HOSTNAME", "LANG", "LANGUAGE", "LC_*", "TZ", "TERM"),
+    *("TMPDIR", "TEMP", "TMP", "XDG_*", "LD_*", "MALLOC_*", "PYTHON*", "VIRTUAL_ENV", "CONDA_PREFIX"),
+    *("OMP_*", "MKL_*", "OPENBLAS_*", "RAYON_*", "TOKENIZERS_*", "NPROC"),
+    # The network.
+    *("SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy", "GLOO_*", "NCCL_*", "NVSHMEM_*", "UCX_*", "FI_*"),
+    # JAX and the chips, with what GKE sets for TPUs.
+    *("JAX_*", "XLA_*", "PJRT_*", "TF_CPP_*", "CUDA_*", "CUDNN_*", "NVIDIA_*", "TPU_*", "LIBTPU_*", "OFI_*"),
+    *("CLOUD_TPU_*", "MEGASCALE_*", "VBAR_*", "*HOST_BOUNDS", "ALT", "WRAP", "WORKER_ID"),
+    # Storage, and our own.
+    *("AWS_*", "GOOGLE_*", "GCE_METADATA_*", "CLOUDSDK_CONFIG", "HF_*", "KUBERNETES_SERVICE_*"),
+    *("MESHWRIGHT_HOME", "MESHWRIGHT_CHIPS", "MESHWRIGHT_GANG"),
+)
+_LOOKS_SECRET = re.compile(r"(TOKEN|KEY|KEY_ID|ACCOUNT_KEY)(_\d+)?$|SECRET|PASSWORD|TOKEN_(?!FILE|PATH)")
+_BUCKET_KEYS = {
+    "s3://": (
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    ),
+    "gs://": ("GOOGLE_SERVICE_ACCOUNT_KEY",),
+}
+_WITHHELD = ("MESHWRIGHT_TOKEN", "MESHWRIGHT_VIEW_TOKEN", "RAY_AUTH_TOKEN", USER_HOME, PASSED_VARIABLES)
 _SLICE_VARIABLES = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
 
 
-def worker_environment(inherited: Mapping[str, str], added: Mapping[str, str]) -> dict[str, str]:
-    """All that Ray gave the agent, such as CUDA_VISIBLE_DEVICES, but for tokens and another job's slices."""
-    environment = {
-        name: value
-        for name, value in inherited.items()
-        if name not in _WITHHELD and name not in _SLICE_VARIABLES
-    }
+def worker_environment(
+    inherited: Mapping[str, str], spec: Mapping[str, Any], added: Mapping[str, str]
+) -> dict[str, str]:
+    """What the platform needs of the agent's own, and a bucket's keys if the job names such a bucket."""
+    text = json.dumps(spec)
+    asked = [name.strip() for name in inherited.get(PASSED_VARIABLES, "").split(",")]
+    asked += [name for scheme, names in _BUCKET_KEYS.items() if scheme in text for name in names]
+
+    def is_passed(name: str) -> bool:
+        if name in _WITHHELD or name in _SLICE_VARIABLES:
+            return False
+        return _matches(name, asked) or (_matches(name, _PLATFORM) and not _LOOKS_SECRET.search(name))
+
+    environment = {name: value for name, value in inherited.items() if is_passed(name)}
     if inherited.get(USER_HOME):
         environment["HOME"] = inherited[USER_HOME]
     elif USER_HOME in inherited:
         environment.pop("HOME", None)
     return {**environment, **added}
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

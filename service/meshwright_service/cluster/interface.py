@@ -75,6 +75,8 @@ class Sighting:
     """The ranks whose agents died, each with what is known of why."""
     gone: bool = False
     """The cluster has no such gang."""
+    lag: float = 0.0
+    """How many seconds of the gang's life the service has yet to hear of, through its own delay."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,9 @@ class Work:
 
     assignment: Assignment
     read_code: Callable[[], bytes]
-    """Gives the job's archive, or nothing. It reads the store, so only the scheduler's thread may call it."""
+    """Gives the job's archive, or nothing. That takes a while, and any thread may call it."""
+    held: tuple[str, ...] = ()
+    """The checkpoints that its retention must spare for now, as `Claim.held` gives them."""
 
 
 class Cluster(Protocol):

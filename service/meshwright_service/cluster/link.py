@@ -20,12 +20,12 @@ from ray.exceptions import ActorUnavailableError, RayError, RuntimeEnvSetupError
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from meshwright.events import Failed
-from meshwright.launch import Assignment, Group
+from meshwright.launch import Group
 from meshwright.launch.assignment import NODE_VARIABLE
 from meshwright.launch.redaction import Redactor
 from meshwright.spec.job import ResourcesSpec
 from meshwright_service.cluster import packages, reservation
-from meshwright_service.cluster.interface import Sighting
+from meshwright_service.cluster.interface import Sighting, Work
 from meshwright_service.cluster.news import News
 from meshwright_service.cluster.reservation import AgentHandle
 from meshwright_service.cluster.spares import Spares
@@ -38,7 +38,6 @@ _READ_EVERY_SECONDS = 0.04
 _PATIENCE_SECONDS = 5.0
 _KILL_SECONDS = 10.0
 _START_SECONDS = 30.0
-_MOST_UNSTORED = 5_000
 
 
 class GangLink:
@@ -46,19 +45,19 @@ class GangLink:
         self,
         name: str,
         gang: Gang,
-        assignment: Assignment,
-        code: bytes,
+        work: Work,
         has_node: Callable[[str], bool],
         announce: Callable[[], None],
         spares: Spares,
     ) -> None:
-        self._name, self.gang, self._assignment = name, gang, assignment
-        self._code: Any = code
-        names = assignment.spec["environment"]["secrets"]
+        self._name, self.gang, self._assignment = name, gang, work.assignment
+        self._read_code, self._held = work.read_code, work.held
+        self._code: Any = None
+        names = work.assignment.spec["environment"]["secrets"]
         self._secrets = {name: os.environ[name] for name in names if name in os.environ}
         self._has_node, self._news = has_node, News(gang, announce)
         self._ranks = range(len(gang.ranks))
-        self._inbox = queue.SimpleQueue[Callable[[], None]]()
+        self._inbox = queue.Queue[Callable[[], None]]()
         self._closed, self._releases = threading.Event(), False
         self._environments: dict[int, dict[str, Any] | None] = {}
         self._spares, self._opened_at = spares, time.monotonic()
@@ -70,6 +69,8 @@ class GangLink:
         self._next_read: dict[int, float] = {}
         """When to ask each agent that is up, and is not being asked now."""
         self._passed_on: dict[int, Order] = {}
+        self._told_to_hold: dict[int, tuple[str, ...] | None] = {}
+        """None while an agent has not answered, since two calls might overtake each other."""
         self._kill_due: dict[int, float] = {}
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
 
@@ -83,14 +84,20 @@ class GangLink:
         is_young = time.monotonic() - self._opened_at < _START_SECONDS
         return is_young and not (self._news.is_under_way or self._closed.is_set())
 
+    @property
+    def has_backlog(self) -> bool:
+        return self._news.has_backlog
+
     def agent(self, rank: int) -> AgentHandle | None:
         return self._agents.get(rank)
 
-    def follow(self, gang: Gang) -> Sighting:
-        before, self.gang = self.gang, gang
-        if gang.order is not before.order:
+    def follow(self, gang: Gang, held: tuple[str, ...], backlogs: int) -> Sighting:
+        """`backlogs` counts the gangs that have more news than one pass takes."""
+        is_changed = (gang.order, held) != (self.gang.order, self._held)
+        self.gang, self._held = gang, held
+        if is_changed:
             self._wake()
-        return self._news.sighting(gang)
+        return self._news.sighting(gang, backlogs)
 
     def close(self, release: bool) -> None:
         """Ends the thread. Unless it is released, the gang goes on."""
@@ -104,7 +111,8 @@ class GangLink:
     def _run(self) -> None:
         try:
             # One copy in Ray's object store serves every rank, until the workers have started.
-            self._code = self._code and ray.put(self._code)
+            self._code = (code := self._read_code()) and ray.put(code)
+            del code
             pause = 0.0
             while not (self._closed.is_set() or self._news.gone):
                 try:
@@ -113,13 +121,15 @@ class GangLink:
                     pass
                 else:
                     deal_with_answer()
+                self._news.note_listening()
                 self._give_up_if_hopeless()
                 self._pass_on_order()
+                self._pass_on_held()
                 pause = self._read()
         except Exception as error:
             _LOG.exception("Lost touch with the workers of %s.", self._name)
             for rank in self._ranks:
-                self._news.lose(rank, _last_line(error))
+                self._news.lose(rank, self._last_line(error))
         self._closed.wait()
         if self._releases:
             reservation.release(self._name)
@@ -144,12 +154,12 @@ class GangLink:
                 again.daemon = True
                 again.start()
             except RuntimeEnvSetupError as error:
-                self._news.fail(rank, packages.install_failure(Redactor(self._secrets).text(str(error))))
+                self._news.fail(rank, packages.install_failure(self._redacted(error)))
             except RayError as error:
                 if if_dead:
                     if_dead(rank)
                 else:
-                    self._news.lose(rank, _last_line(error))
+                    self._news.lose(rank, self._last_line(error))
             else:
                 then(rank, answer)
 
@@ -264,7 +274,7 @@ class GangLink:
                     self._kill_due[rank] = now + _KILL_SECONDS
                 method = agent.kill if order is Order.KILL else agent.request_stop
                 self._call(rank, method.remote, functools.partial(self._obeyed, order))
-            if now > self._kill_due.get(rank, math.inf):
+            if now - self._news.deaf_seconds(rank) > self._kill_due.get(rank, math.inf):
                 del self._kill_due[rank]
                 self._news.lose(rank, f"It did not end its worker within {_KILL_SECONDS:g} seconds.")
 
@@ -272,9 +282,18 @@ class GangLink:
         if order is Order.KILL:
             self._kill_due.pop(rank, None)
 
+    def _pass_on_held(self) -> None:
+        held = self._held
+        for rank in self._addresses:
+            # An agent that an earlier release started cannot hold checkpoints.
+            if self._told_to_hold.get(rank, ()) not in (None, held) and hasattr(self._agents[rank], "hold"):
+                self._told_to_hold[rank] = None
+                hold = functools.partial(self._agents[rank].hold.remote, list(held))
+                self._call(rank, hold, lambda rank, _: self._told_to_hold.update({rank: held}))
+
     def _read(self) -> float:
         """Asks the agents that are due for their events, and returns the time until the next is."""
-        if self._news.unstored >= _MOST_UNSTORED:
+        if self._news.is_full:
             return _READ_EVERY_SECONDS  # While the store is behind, events wait with the agents.
         now = time.monotonic()
         for rank in [rank for rank, due in self._next_read.items() if due <= now]:
@@ -286,9 +305,13 @@ class GangLink:
 
     def _receive(self, asked_at: float, rank: int, spooled: list[Spooled]) -> None:
         self._next_read[rank] = asked_at + _READ_EVERY_SECONDS
-        self._news.receive(rank, spooled)
+        self._news.receive(rank, spooled, asked_at)
 
+    def _redacted(self, error: Exception) -> str:
+        spec = self._assignment.spec
+        environment = {**os.environ, **spec["environment"]["variables"]}
+        return Redactor.of_job(spec, environment, self._secrets).text(str(error))
 
-def _last_line(error: Exception) -> str:
-    """Ray's messages run to many lines of identifiers, with the cause in the last."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]
+    def _last_line(self, error: Exception) -> str:
+        """Ray's messages run to many lines of identifiers, with the cause in the last."""
+        return (self._redacted(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]

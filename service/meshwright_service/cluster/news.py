@@ -1,5 +1,6 @@
-"""What a gang's link has learned, kept until the scheduler has stored it."""
+"""What a gang's link has learned, kept until the scheduler has stored it, and how old that news is."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -7,32 +8,82 @@ from collections.abc import Callable
 from meshwright.events import Exited, Failed, Progress, Step, decode
 from meshwright.events.progress import Stage
 from meshwright_service.cluster.interface import Record, Sighting
-from meshwright_service.cluster.spool import Spooled
+from meshwright_service.cluster.spool import BATCH, BATCH_BYTES, Spooled
 from meshwright_service.store import Gang
+
+# A record costs the scheduler about as much as this many bytes of its text do.
+_RECORD_BYTES = 512
+_PASS_BYTES = 2**18
+"""What one pass of the scheduler takes from the gangs that have more, between them."""
+_LEAST_BYTES = 2**14
+_MOST_UNSTORED_BYTES = 2**21
+_DEAF_SECONDS = 1.0
+"""A link that has not come round in this long was held up."""
 
 
 class News:
     """The link's thread writes it, and the scheduler's takes sightings."""
 
-    def __init__(self, gang: Gang, announce: Callable[[], None]) -> None:
-        self._announce = announce
+    def __init__(
+        self, gang: Gang, announce: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._announce, self._clock = announce, clock
         self._lock = threading.Lock()
-        self._records: list[Record] = []
+        self._records: list[tuple[Record, int]] = []
+        """Each with its cost."""
+        self._unstored_bytes = 0
         self._pids: dict[int, int] = {}
+        self._offsets = [math.inf for _ in gang.ranks]
+        """What turns a time of each agent's into one of this clock, by the record that came quickest."""
+        self._behind_seconds = [0.0 for _ in gang.ranks]
+        """The age of the last record that each agent gave, if it has more."""
+        self._listened_at = self._woke_at = clock()
+        self._deaf_seconds = [0.0 for _ in gang.ranks]
         self.lost: dict[int, str] = {}
-        self.gone = False
+        self.gone = self.has_backlog = False
         self.is_under_way = False
         """Whether its workers are past their start-up."""
         self.fetched = [rank.cursor for rank in gang.ranks]
 
     @property
-    def unstored(self) -> int:
-        return len(self._records)
+    def is_full(self) -> bool:
+        return self._unstored_bytes >= _MOST_UNSTORED_BYTES
 
-    def sighting(self, gang: Gang) -> Sighting:
+    def sighting(self, gang: Gang, backlogs: int = 1) -> Sighting:
+        """The oldest records. The loss of a rank is told only after all that it had reported."""
         with self._lock:
-            self._records = [r for r in self._records if r.number >= gang.ranks[r.rank].cursor]
-            return Sighting(tuple(self._records), dict(self._pids), dict(self.lost), self.gone)
+            self._records = [x for x in self._records if x[0].number >= gang.ranks[x[0].rank].cursor]
+            self._unstored_bytes = sum(cost for _, cost in self._records)
+            room, records = max(_PASS_BYTES // max(backlogs, 1), _LEAST_BYTES), []
+            for record, cost in self._records:
+                if room <= 0:
+                    break
+                records.append(record)
+                room -= cost
+            self.has_backlog = len(records) < len(self._records)
+            now, untold = self._clock(), (record for record, _ in self._records[len(records) :])
+            lag = max(
+                now - min((record.time + self._offsets[record.rank] for record in untold), default=now),
+                *(seconds + self.deaf_seconds(rank) for rank, seconds in enumerate(self._behind_seconds)),
+            )
+            if self.has_backlog:
+                return Sighting(tuple(records), dict(self._pids), lag=lag)
+            return Sighting(tuple(records), dict(self._pids), dict(self.lost), self.gone, lag)
+
+    def note_listening(self) -> None:
+        """The link calls this several times a second. Nothing can have been heard in a longer gap."""
+        with self._lock:
+            now = self._clock()
+            if (gap := now - self._listened_at) > _DEAF_SECONDS or self.is_full:
+                self._deaf_seconds, self._woke_at = [seconds + gap for seconds in self._deaf_seconds], now
+            self._listened_at = now
+
+    def deaf_seconds(self, rank: int) -> float:
+        """For how long the service has not been listening, since that rank's agent last answered."""
+        if self.gone or rank in self.lost:
+            return 0.0
+        gap = self._clock() - self._listened_at
+        return self._deaf_seconds[rank] + (gap if gap > _DEAF_SECONDS else 0.0)
 
     def started(self, rank: int, pid: int | None) -> None:
         if pid is not None:
@@ -40,14 +91,31 @@ class News:
                 self._pids[rank] = pid
             self._announce()
 
-    def receive(self, rank: int, spooled: list[Spooled]) -> None:
+    def receive(self, rank: int, spooled: list[Spooled], asked_at: float) -> None:
+        self.note_listening()
+        records = [
+            (Record(rank, number, moment, event, after_kill), _RECORD_BYTES + len(line))
+            for number, moment, line, after_kill in spooled
+            if (event := decode(line)) is not None
+        ]
+        for record, _ in records:
+            is_past = isinstance(record.event, Progress) and record.event.stage in (
+                Stage.STEPPING,
+                Stage.SCRIPT,
+            )
+            self.is_under_way |= is_past or isinstance(record.event, Step)
         with self._lock:
-            for number, moment, line, after_kill in spooled:
+            self._records += records
+            self._unstored_bytes += sum(cost for _, cost in records)
+            if asked_at >= self._woke_at:
+                self._deaf_seconds[rank] = 0.0
+            self._behind_seconds[rank] = 0.0
+            if spooled:
+                number, moment, _, _ = spooled[-1]
                 self.fetched[rank] = number + 1
-                if (event := decode(line)) is not None:
-                    self._records.append(Record(rank, number, moment, event, after_kill))
-                is_past = isinstance(event, Progress) and event.stage in (Stage.STEPPING, Stage.SCRIPT)
-                self.is_under_way |= is_past or isinstance(event, Step)
+                self._offsets[rank] = min(self._offsets[rank], self._clock() - moment)
+                if len(spooled) >= BATCH or sum(len(line) for _, _, line, _ in spooled) >= BATCH_BYTES:
+                    self._behind_seconds[rank] = self._clock() - moment - self._offsets[rank]
         if spooled:
             self._announce()
 
@@ -55,7 +123,9 @@ class News:
         """Reports for a rank that never had an agent, so that no other rank has a worker."""
         number, now = self.fetched[rank], time.time()
         with self._lock:
-            self._records += [Record(rank, number, now, failure), Record(rank, number + 1, now, Exited(1))]
+            self._records += [
+                (Record(rank, number + n, now, x), 0) for n, x in enumerate((failure, Exited(1)))
+            ]
         self.end()
 
     def lose(self, rank: int, why: str) -> None:

@@ -30,6 +30,7 @@ class RayCluster:
         self._head = head
         self._listeners: list[Callable[[], None]] = []
         self._links: dict[str, GangLink] = {}
+        self._backlogs = 0
         self._released: list[tuple[GangLink, float]] = []
         self._wishes: tuple[Wish, ...] | None = None
         self._shown: tuple[Wish, ...] | None = None
@@ -59,7 +60,7 @@ class RayCluster:
     def follow(self, gang: Gang, work: Work) -> Sighting:
         if self._prefix + gang.name not in self._links:
             self._link(gang, work, is_new=False)
-        return self._links[self._prefix + gang.name].follow(gang)
+        return self._links[self._prefix + gang.name].follow(gang, work.held, self._backlogs)
 
     def keep_only(self, names: Collection[str]) -> None:
         wanted, now = {self._prefix + name for name in names}, time.monotonic()
@@ -71,6 +72,7 @@ class RayCluster:
         for name in self._links.keys() - wanted:
             self._released.append((self._links[name], now))
             self._links.pop(name).close(release=True)
+        self._backlogs = sum(link.has_backlog for link in self._links.values())
         self._knows_its_gangs.set()
 
     def ask_for(self, wishes: Sequence[Wish]) -> None:
@@ -103,9 +105,7 @@ class RayCluster:
 
     def _link(self, gang: Gang, work: Work, is_new: bool) -> None:
         name = self._prefix + gang.name
-        link = GangLink(
-            name, gang, work.assignment, work.read_code(), self._has_node, self._announce, self._spares
-        )
+        link = GangLink(name, gang, work, self._has_node, self._announce, self._spares)
         self._links[name] = link
         link.open(is_new)
 

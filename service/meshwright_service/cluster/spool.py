@@ -2,63 +2,92 @@
 
 import collections
 import dataclasses
-import itertools
 import threading
 import time
 
 from meshwright.events import Event, Output, Progress, encode
+from meshwright.events.texts import LINE_OVERHEAD_BYTES, MOST_LOG_BYTES, map_texts
 
-MOST_WAITING_LINES = 10_000
-_BATCH = 1_000
+BATCH = 1_000
+BATCH_BYTES = 2**19
 
 Spooled = tuple[int, float, str, bool]
 """Number, time, encoded event, and whether it came after a kill. Plain types outlive an upgrade."""
 
 
 class Spool:
+    """So that a worker cannot fill its host's memory, it keeps as much of the unread log as the store would,
+    and a heartbeat takes the place of an unread one just before it. No other event is ever lost."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._waiting: collections.deque[Spooled] = collections.deque()
-        self._first = 0
-        self._dropped = 0
-        self._unread_beat: int | None = None
-        """The number of the last event, if that is a heartbeat that no reader has been given."""
+        self._count = 0
+        self._given: collections.deque[Spooled] = collections.deque()
+        """Those that a reader has had. The others wait in two queues, so that old lines can go."""
+        self._events: collections.deque[Spooled] = collections.deque()
+        self._lines: collections.deque[tuple[Spooled, int]] = collections.deque()
+        self._line_bytes = self._dropped = 0
+        self._last_dropped: Spooled | None = None
+        self._last_beat: int | None = None
 
     def add(self, event: Event, after_kill: bool = False) -> None:
-        """So that a worker cannot fill its host's memory, printed lines may be dropped, and a heartbeat
-        takes the place of an unread one just before it. No other event is ever lost."""
+        event = _as_unicode(event)
+        line = encode(event)
         with self._changed:
-            if isinstance(event, Progress) and self._unread_beat == self._first + len(self._waiting) - 1:
-                self._waiting.pop()
-            if isinstance(event, Output) and len(self._waiting) >= MOST_WAITING_LINES:
-                self._dropped += 1
-                return
-            if self._dropped:
-                self._append(Output(f"[{self._dropped:,} lines were dropped here]"), after_kill)
-                self._dropped = 0
-            self._append(event, after_kill)
             if isinstance(event, Progress):
-                self._unread_beat = self._first + len(self._waiting) - 1
+                if self._events and self._events[-1][0] == self._last_beat == self._count - 1:
+                    self._count = self._events.pop()[0]
+                self._last_beat = self._count
+            spooled, self._count = (self._count, time.time(), line, after_kill), self._count + 1
+            if isinstance(event, Output):
+                self._add_line(spooled, len(event.text.encode()) + LINE_OVERHEAD_BYTES)
+            else:
+                self._events.append(spooled)
             self._changed.notify_all()
 
     def read(self, start: int, stored: int, patience: float) -> list[Spooled]:
-        """Forgets the events before `stored`, and waits up to `patience` seconds for some from `start` on."""
-        with self._changed:
-            while self._waiting and self._first < stored:
-                self._waiting.popleft()
-                self._first += 1
-            self._changed.wait_for(lambda: self._first + len(self._waiting) > start, patience)
-            self._unread_beat = None
-            offset = max(start - self._first, 0)
-            return list(itertools.islice(self._waiting, offset, offset + _BATCH))
+        """Forgets the events before `stored`, and waits up to `patience` seconds for some from `start` on.
 
-    def _append(self, event: Event, after_kill: bool) -> None:
-        number = self._first + len(self._waiting)
-        self._waiting.append((number, time.time(), encode(_as_unicode(event)), after_kill))
+        The numbers rise, and pass over those of dropped lines.
+        """
+        with self._changed:
+            while self._given and self._given[0][0] < stored:
+                self._given.popleft()
+            self._changed.wait_for(lambda: self._count > start, patience)
+            batch = [spooled for spooled in self._given if spooled[0] >= start]
+            size = sum(len(line) for _, _, line, _ in batch)
+            while len(batch) < BATCH and size < BATCH_BYTES and (spooled := self._take()):
+                self._given.append(spooled)
+                if spooled[0] >= start:
+                    batch.append(spooled)
+                    size += len(spooled[2])
+            return batch
+
+    def _add_line(self, spooled: Spooled, size: int) -> None:
+        self._lines.append((spooled, size))
+        self._line_bytes += size
+        while self._line_bytes > MOST_LOG_BYTES:
+            self._last_dropped, self._dropped = self._take_line(), self._dropped + 1
+
+    def _take(self) -> Spooled | None:
+        """The oldest that waits. One line stands for those that were dropped."""
+        line = self._last_dropped or (self._lines[0][0] if self._lines else None)
+        if self._events and (line is None or self._events[0][0] < line[0]):
+            return self._events.popleft()
+        if self._last_dropped is None:
+            return self._take_line() if self._lines else None
+        number, moment, _, after_kill = self._last_dropped
+        note = Output(f"[{self._dropped:,} lines were dropped here]")
+        self._last_dropped, self._dropped = None, 0
+        return number, moment, encode(note), after_kill
+
+    def _take_line(self) -> Spooled:
+        spooled, size = self._lines.popleft()
+        self._line_bytes -= size
+        return spooled
 
 
 def _as_unicode(event: Event) -> Event:
     """A file's name need not be UTF-8, but all text in the store and the API must be."""
-    texts = {key: value for key, value in vars(event).items() if isinstance(value, str)}
-    cleaned: dict = {key: text.encode(errors="backslashreplace").decode() for key, text in texts.items()}
-    return dataclasses.replace(event, **cleaned)
+    fields = map_texts(lambda text: text.encode(errors="backslashreplace").decode(), vars(event))
+    return dataclasses.replace(event, **fields)

@@ -7,6 +7,7 @@ import os
 from meshwright.hardware import CHIPS
 from meshwright.launch.planning import check_plannable, usual_offer
 from meshwright.spec import Document, InputError, JobSpec, Offer, parse_job, resolve_resources
+from meshwright.spec.credentials import HIDDEN
 from meshwright.spec.documents import MOST_BYTES
 from meshwright.spec.urls import is_url
 from meshwright_client.wheels import wheels_of
@@ -85,6 +86,8 @@ def check_code(spec: JobSpec, code: bytes, shares_files: bool) -> None:
 
 def _parse(document: Document) -> JobSpec:
     spec = parse_job(document)
+    for key in (key for key, value in document.items() if HIDDEN in json.dumps(value)):
+        raise InputError(f"{key}: a URL has {HIDDEN} where the service hid its own. Write them in again.")
     _check_paths(spec)
     check_secrets(spec)
     return spec

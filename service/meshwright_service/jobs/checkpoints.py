@@ -42,33 +42,41 @@ def real_directory(directory: str) -> str:
     return str(locate(directory)) if is_url(directory) else os.path.realpath(directory)
 
 
-def has_starting_point(
-    step: int | None, job: Job, reported: list[StoredCheckpoint], shares_files: bool
-) -> bool:
-    """Whether a resume has work to go on from. Refuses one that would lose saved work, or find no `step`."""
+def starting_step(step: int | None, job: Job, reported: list[StoredCheckpoint], shares_files: bool) -> int:
+    """That which a resume goes on from, or 0. Refuses one that would lose saved work, or find no `step`."""
     if (directory := _visible(job, shares_files)) is not None:
-        found = directory.starting_point(step) is not None
+        found = directory.starting_point(step)
         if reported and not found:
             raise Conflict(
                 f"The checkpoints of job {job.id} are no longer in {directory.path}. "
                 "Bring them back, or submit a new job to start from step 0."
             )
-        return found
+        return found.step if found else 0
     steps = [checkpoint.step for checkpoint in reported]
-    # Before its first save, a job knows nothing of what others left in its directory.
-    if step is not None and steps and step not in steps:
+    # A job knows nothing of what others left in its directory, or of what a later attempt has set aside.
+    if step is not None and steps and step not in steps and job.attempt == 1:
         raise InputError(f"step: job {job.id} has no checkpoint at step {step}. Use {one_of(steps)}.")
-    return bool(steps)
+    return max(steps, default=0) if step is None else step
 
 
-def delete_checkpoints(job: Job, reported: list[StoredCheckpoint], shares_files: bool) -> None:
+def owns_checkpoints(job: Job, reported: list[StoredCheckpoint], shares_files: bool) -> bool:
+    """Whether deleting its files would take a checkpoint."""
+    if (directory := _visible(job, shares_files)) is None:
+        return bool(reported)
+    own = {attempt for _, attempt in directory.attempts_of(job.id)}
+    return any(checkpoint.path.parent in own for checkpoint in directory.every_checkpoint())
+
+
+def delete_checkpoints(job: Job, reported: list[StoredCheckpoint], shares_files: bool) -> int:
+    """Returns how many there were."""
     if (directory := _visible(job, shares_files)) is not None:
-        directory.delete()
-    elif reported:
+        return directory.delete(job.id)
+    if reported:
         raise Conflict(
             f"The service cannot see {job.checkpoint_directory}. "
             "Remove it from a host that can, and delete the job without --checkpoints."
         )
+    return 0
 
 
 def _visible(job: Job, shares_files: bool) -> CheckpointDirectory | None:

@@ -1,38 +1,39 @@
-"""What a user can do with jobs. Operations change the store alone, and the scheduler does the rest."""
+"""What a user can do with jobs. Operations change the store alone, and the scheduler does the rest.
+
+They share no lock. Each does its slow work in a thread, and then checks and commits with no `await` between.
+"""
 
 import asyncio
-import contextlib
+import concurrent.futures
+import dataclasses
 import functools
 import hashlib
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from meshwright.events import Failed, FailureCode, Notice, Step
+from meshwright.events import Failed, FailureCode, Step
 from meshwright.launch import Assignment
-from meshwright.spec import Document, InputError, JobPlan, JobSpec, apply_overrides, check_change, parse_job
-from meshwright.storage import CheckpointError, StorageError, StorageRoot, check_sources
+from meshwright.spec import InputError, JobPlan, JobSpec
+from meshwright.storage import CheckpointError, StorageError, StorageRoot
+from meshwright.storage.looking import look_briefly
 from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Cluster, Node
-from meshwright_service.jobs import admission, checkpoints, profiling
+from meshwright_service.jobs import admission, checkpoints, profiling, resuming
 from meshwright_service.jobs.errors import Conflict, DuplicateRequest, PlanFailed, UnknownJob
 from meshwright_service.jobs.feed import Feed
-from meshwright_service.scheduler import (
-    Planning,
-    carried_over,
-    free_nodes,
-    mark_avoided,
-    request_stop,
-    same_work,
-)
-from meshwright_service.store import Entry, Job, Recovery, State, StateChange, Store, StoredCheckpoint, Update
+from meshwright_service.scheduler import Planning, Reason, free_nodes, lies_in, mark_avoided, request_stop
+from meshwright_service.store import Entry, Job, State, StateChange, Store, StoredCheckpoint, Update
 
 _Result = TypeVar("_Result")
 _LONGEST_REQUEST_ID = 200
 _TRACEBACK_LINES = 12
+# So many, since one that reads a bucket or waits for a mount is gone for long.
+_THREADS = 64
+_PAUSE_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -47,42 +48,52 @@ class Jobs:
         self._feed = Feed(store)
         self.reports = store.reports
         self.planning = Planning(cluster)
-        # Held from checking who uses a directory, or that a job has ended, until acting on it.
-        self._claiming = asyncio.Lock()
+        self._threads = concurrent.futures.ThreadPoolExecutor(_THREADS, "operations")
+        self._deleting: dict[str, str] = {}
+        """The jobs that are being deleted, each with its directory if its checkpoints go too."""
+
+    @property
+    def trouble(self) -> str:
+        """What is wrong with the service itself, or nothing."""
+        return self._store.trouble
 
     async def submit(
         self, spec_json: str, request_id: str = "", code: bytes = b"", force: bool = False
     ) -> Job:
         if len(request_id) > _LONGEST_REQUEST_ID:
             raise InputError(f"request_id: it may have at most {_LONGEST_REQUEST_ID} characters.")
-        document = admission.parse_object("spec_json", spec_json)
-        digest = hashlib.sha256(json.dumps([document, force], sort_keys=True).encode() + code).hexdigest()
-        async with self._claiming:
-            if request_id and (earlier := self._store.request(request_id)):
-                if earlier[1] != digest:
-                    raise DuplicateRequest(
-                        f"request_id: it made job {earlier[0]}, which has another spec or other code."
-                    )
-                return self.get(earlier[0])
-            job_id = f"j{secrets.token_hex(5)}"
-            spec = self._storage.with_default_paths(admission.fit(document, self._cluster.capacity()), job_id)
-            directory = await self._check_files(spec, code)
-            now = time.time()
-            update = Update(
-                Job(job_id, with_chip(document, spec), spec.document(), directory, now, now, force=force), now
-            )
-            update.add(StateChange(State.PREPARING))
-            self._store.create(update, request_id or None, digest, code)
-            return update.job
+        digest = await self._in_thread(_digest, spec_json, force, code)
+        if earlier := self._earlier(request_id, digest):
+            return earlier
+        job = await self._in_thread(self._admit, spec_json, code)
+        try:
+            await _in_parts(self._store.add_code(job.id, code))
+            if not (earlier := self._earlier(request_id, digest)):
+                self._check_is_free(job)
+                now = time.time()
+                update = Update(dataclasses.replace(job, created_at=now, queued_at=now, force=force), now)
+                update.add(StateChange(State.PREPARING))
+                self._store.create(update, request_id or None, digest)
+        finally:
+            if code and self._store.state(job.id) is None:
+                await asyncio.shield(_in_parts(self._store.delete(job.id)))
+        return earlier or self.get(job.id)
 
-    def check(self, spec_json: str) -> None:
-        """Refuses a job that is wrong in itself, or that this cluster could never run."""
-        admission.fit(admission.parse_object("spec_json", spec_json), self._cluster.capacity())
+    async def check(self, spec_json: str) -> None:
+        """Refuses what `submit` would refuse."""
+        self._check_is_free(await self._in_thread(self._admit, spec_json, b""))
 
-    async def plan(self, spec_json: str, code: bytes = b"", compile: bool = False) -> JobPlan:
-        spec = admission.suppose(admission.parse_object("spec_json", spec_json), self._cluster.capacity())
-        await asyncio.to_thread(admission.check_code, spec, code, self._cluster.embedded)
-        outcome = await self.planning.plan(Assignment("plan", spec.document(), compile=compile), code)
+    async def plan(
+        self, spec_json: str, code: bytes = b"", compile: bool = False, checks_data: bool = False
+    ) -> JobPlan:
+        """With `checks_data`, the worker that plans also looks for the data's files."""
+
+        def assign() -> Assignment:
+            spec = admission.suppose(admission.parse_object("spec_json", spec_json), self._cluster.capacity())
+            admission.check_code(spec, code, self._cluster.embedded)
+            return Assignment("plan", spec.document(), compile=compile, checks_data=checks_data)
+
+        outcome = await self.planning.plan(await self._in_thread(assign), code)
         if not isinstance(outcome, Failed):
             return JobPlan.model_validate(outcome.plan)
         if outcome.code == FailureCode.BAD_INPUT:
@@ -90,79 +101,40 @@ class Jobs:
         raise PlanFailed("\n".join([outcome.message, *outcome.traceback.splitlines()[-_TRACEBACK_LINES:]]))
 
     def stop(self, job_id: str, now: bool = False) -> Job:
-        update = Update(self.get(job_id), time.time())
+        update = Update(self._stored(job_id), time.time())
         request_stop(update, now)
-        self._store.save(update)
-        return update.job
+        self._store.save(update, is_vital=True)
+        return self._shown(update.job)
 
     async def resume(
         self, job_id: str, step: int | None, overrides_json: str, force: bool = False
     ) -> tuple[Job, list[str]]:
         """Also returns notes on what the overrides change."""
-        overrides = admission.parse_object("overrides_json", overrides_json or "{}")
-        if step is not None and not 0 <= step < 2**31:
-            raise InputError(f"step: expected the step of a checkpoint, got {step}.")
-        async with self._claiming:
-            job = self._ended(job_id, "resumed")
-            _check_resume(job, step, overrides)
-            before = parse_job(job.spec, may_be_prepared=True)
-            requested = apply_overrides(job.requested, overrides)
-            admission.parse_object("the changed job", json.dumps(requested))
-            spec = admission.fit(requested, self._cluster.capacity(), before)
-            if spec.kind != before.kind:
-                raise InputError(
-                    f"{spec.kind}: job {job.id} is a {before.kind}, and stays one. Submit a new job."
-                )
-            found = await self._on_disk(functools.partial(checkpoints.has_starting_point, step), job)
-            # A job that never trained may have been refused for not matching what its directory holds.
-            has_work = found and job.attempt > 0
-            # The default follows --storage, which may have changed since.
-            directory = spec.checkpoint.directory or before.checkpoint.directory
-            if has_work and directory != before.checkpoint.directory:
-                raise InputError(
-                    "checkpoint.directory: a job stays with its checkpoints. "
-                    "To go on from another directory, submit a new job with it."
-                )
-            spec = self._storage.with_default_paths(spec.replace("checkpoint", directory=directory), job.id)
-            notes = check_change(before, spec) if has_work else []
-            if job.is_script:
-                notes.append("A script has no checkpoint, so it runs again from the start.")
-            directory = await self._check_files(spec, self._store.code(job.id))
-            update = Update(job, now := time.time())
-            update.set(directory=directory, requested=with_chip(requested, spec), spec=spec.document())
-            if same_work(before, spec):
-                update.set(force=force or job.force, plan=carried_over(job.plan, spec))
-            else:
-                update.set(force=force, plan=None)
-            saved = (job.recovery.saved_step if step is None else step) if has_work else 0
-            update.set(from_step=step, queued_at=now, recovery=Recovery(saved_step=saved))
-            update.move(State.PREPARING)
-            for note in notes:
-                update.add(Notice(note))
-            self._store.save(update)
-            return update.job, notes
+        job, capacity = self._ended(job_id, "resumed"), self._cluster.capacity()
+        changed = await self._in_thread(resuming.Changed.of, job, step, overrides_json, capacity)
+        first_step = await self._on_disk(functools.partial(checkpoints.starting_step, step), job)
 
-    async def delete(self, job_id: str, with_checkpoints: bool) -> None:
-        async with self._claiming:
-            job = self._ended(job_id, "deleted")
-            if with_checkpoints and not job.is_script:
-                if others := [other for other in self._store.jobs_in(job.directory) if other.id != job.id]:
-                    raise Conflict(
-                        f"Job {others[0].id} also keeps its checkpoints in {job.directory}. "
-                        "Delete that job first, or this one without --checkpoints."
-                    )
-                await self._on_disk(checkpoints.delete_checkpoints, job)
-            while self._store.delete_some_steps(job.id):
-                await asyncio.sleep(0)
-            self._store.delete(job.id)
+        def check() -> tuple[Job, list[str]]:
+            resumed, spec, notes = changed.resumed(first_step, step, force, self._storage)
+            return self._located(resumed, spec, self._store.code(job.id)), notes
+
+        resumed, notes = await self._in_thread(check)
+        if self._ended(job_id, "resumed").gangs != job.gangs:
+            raise Conflict(f"Job {job.id} was resumed by another call meanwhile. Try again.")
+        self._check_is_free(resumed)
+        self._store.save(update := resuming.begin(resumed, notes, time.time()))
+        return self._shown(update.job), notes
+
+    async def delete(self, job_id: str, with_checkpoints: bool) -> int:
+        """Returns how many checkpoints went with the job. A caller that leaves does not break it off."""
+        return await asyncio.shield(self._delete(job_id, with_checkpoints))
 
     def get(self, job_id: str) -> Job:
-        if (job := self._store.job(job_id)) is None:
-            raise UnknownJob(job_id)
-        return job
+        return self._shown(self._stored(job_id))
 
     def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
-        return self._store.page(before, limit)
+        jobs, following = self._store.page(before, limit)
+        return list(map(self._with_trouble, jobs)), following
 
     def result(self, job: Job) -> str | None:
         """The JSON of what a script returned, once it has succeeded."""
@@ -177,18 +149,20 @@ class Jobs:
         return self._feed.entries(self._store.logs, job_id, cursor, follow)
 
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
-        return self._store.metrics(self.get(job_id).id, after_step, limit)
+        return self._store.metrics(self._stored(job_id).id, after_step, limit)
 
     async def checkpoints(self, job_id: str, verify: bool = False) -> list[StoredCheckpoint]:
         """With `verify`, every file is read and checked."""
-        return await self._on_disk(functools.partial(checkpoints.list_checkpoints, verify), self.get(job_id))
+        return await self._on_disk(
+            functools.partial(checkpoints.list_checkpoints, verify), self._stored(job_id)
+        )
 
     def profile(self, job_id: str, rank: int, seconds: float) -> AsyncIterator[bytes]:
-        return profiling.profile(self._cluster, self.reports, self.get(job_id), rank, seconds)
+        return profiling.profile(self._cluster, self.reports, self._stored(job_id), rank, seconds)
 
     def live(self) -> list[Job]:
         """Those that have not ended, in their order in line."""
-        return sorted(self._store.live_jobs(), key=lambda job: -job.priority)
+        return list(map(self._shown, sorted(self._store.live_jobs(), key=lambda job: -job.priority)))
 
     def cluster(self) -> tuple[list[NodeUse], bool]:
         """The nodes, and whether more can join."""
@@ -201,47 +175,118 @@ class Jobs:
         nodes = free_nodes(marked, [rank for job in live for rank in job.ranks])
         return [NodeUse(node, holders.get(node.id, [])) for node in nodes], capacity.can_grow
 
-    def _ended(self, job_id: str, participle: str) -> Job:
-        job = self.get(job_id)
-        if not job.state.ended:
-            raise Conflict(f"Job {job.id} is {job.state}. Only a job that has ended can be {participle}.")
+    def _stored(self, job_id: str) -> Job:
+        if (job := self._store.job(job_id)) is None:
+            raise UnknownJob(job_id)
         return job
 
-    async def _check_files(self, spec: JobSpec, code: bytes) -> str:
-        """Returns the real path of the checkpoint directory, which no live job uses."""
-        await asyncio.to_thread(admission.check_code, spec, code, self._cluster.embedded)
+    def _shown(self, job: Job) -> Job:
+        return self._with_trouble(job.shown)
+
+    def _with_trouble(self, job: Job) -> Job:
+        if self.trouble and not job.state.ended:
+            return dataclasses.replace(job, reason_code=Reason.STORE_FULL, reason=self.trouble)
+        return job
+
+    def _earlier(self, request_id: str, digest: str) -> Job | None:
+        if not (request_id and (earlier := self._store.request(request_id))):
+            return None
+        if earlier[1] != digest:
+            raise DuplicateRequest(
+                f"request_id: it made job {earlier[0]}, which has another spec or other code."
+            )
+        return self.get(earlier[0])
+
+    def _ended(self, job_id: str, participle: str) -> Job:
+        job = self._stored(job_id)
+        if not job.state.ended:
+            raise Conflict(f"Job {job.id} is {job.state}. Only a job that has ended can be {participle}.")
+        if job.id in self._deleting:
+            raise Conflict(f"Job {job.id} is being deleted.")
+        return job
+
+    def _admit(self, spec_json: str, code: bytes) -> Job:
+        document, job_id = admission.parse_object("spec_json", spec_json), f"j{secrets.token_hex(5)}"
+        spec = self._storage.with_default_paths(admission.fit(document, self._cluster.capacity()), job_id)
+        return self._located(Job(job_id, with_chip(document, spec), spec.document(), "", 0, 0), spec, code)
+
+    def _located(self, job: Job, spec: JobSpec, code: bytes) -> Job:
+        """Checks its files, and gives it the real paths of its checkpoints."""
+        admission.check_code(spec, code, self._cluster.embedded)
         if spec.script:
-            return ""
-        assert spec.checkpoint.directory is not None
+            return job
         if self._cluster.embedded:
-            with contextlib.suppress(StorageError):  # The worker meets it again, and is retried.
-                await asyncio.to_thread(check_sources, spec)
-        directory = await asyncio.to_thread(checkpoints.real_directory, spec.checkpoint.directory)
-        for other in self._store.jobs_in(directory):
-            if not other.state.ended:
+            look_briefly(spec)
+        assert spec.checkpoint.directory is not None
+        source = checkpoints.real_directory(start.path) if (start := spec.checkpoint.start_from) else ""
+        directory = checkpoints.real_directory(spec.checkpoint.directory)
+        return dataclasses.replace(job, directory=directory, source=source)
+
+    def _check_is_free(self, job: Job) -> None:
+        for other, directory in self._deleting.items():
+            for key, path in (("directory", job.directory), ("start_from.path", job.source)):
+                if lies_in(path, directory):
+                    raise Conflict(
+                        f"checkpoint.{key}: job {other} is being deleted with its checkpoints there."
+                    )
+        for other, state in self._store.jobs_in(job.directory).items() if job.directory else ():
+            if not state.ended:
                 raise Conflict(
-                    f"checkpoint.directory: job {other.id} is {other.state} in {directory}. "
+                    f"checkpoint.directory: job {other} is {state} in {job.directory}. "
                     "Stop that job, or use another directory."
                 )
-        return directory
+
+    async def _delete(self, job_id: str, with_checkpoints: bool) -> int:
+        job, count = self._ended(job_id, "deleted"), 0
+        self._deleting[job.id] = job.directory if with_checkpoints else ""
+        try:
+            if self._deleting[job.id]:
+                if await self._on_disk(checkpoints.owns_checkpoints, job):
+                    self._check_is_unused(job)
+                # Its claims, even with no checkpoint, are what a live job in the directory counts on from.
+                if all(state.ended for state in self._store.jobs_in(job.directory).values()):
+                    count = await self._on_disk(checkpoints.delete_checkpoints, job)
+            await _in_parts(self._store.delete(job.id))
+        finally:
+            del self._deleting[job.id]
+        return count
+
+    def _check_is_unused(self, job: Job) -> None:
+        for other in self._store.jobs_in(job.directory).keys() - {job.id}:
+            raise Conflict(
+                f"Job {other} also keeps its checkpoints in {job.directory}. "
+                "Delete that job first, or this one without --checkpoints."
+            )
+        for reader in self._store.live_jobs():
+            if reader.needs_source and lies_in(reader.source, job.directory):
+                raise Conflict(
+                    f"Job {reader.id} is {reader.state}, and starts from a checkpoint in {job.directory}. "
+                    "Wait until it has saved one of its own, or stop it."
+                )
 
     async def _on_disk(
         self, work: Callable[[Job, list[StoredCheckpoint], bool], _Result], job: Job
     ) -> _Result:
+        reported = await self.reports.read(lambda snapshot: snapshot.checkpoints(job.id))
         try:
-            return await asyncio.to_thread(work, job, self._store.checkpoints(job.id), self._cluster.embedded)
+            return await self._in_thread(work, job, reported, self._cluster.embedded)
         except (CheckpointError, StorageError) as error:
             raise Conflict(str(error)) from None
         except OSError as error:
             raise Conflict(f"checkpoint.directory: cannot use {error.filename}: {error.strerror}.") from None
 
+    async def _in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
-def _check_resume(job: Job, step: int | None, overrides: Document) -> None:
-    if "code" in overrides:
-        same_directory = "." if job.is_script else f" with checkpoint.directory={job.checkpoint_directory}"
-        raise InputError(
-            "code: a job keeps the code that it was sent with. "
-            f"To use other code, submit a new job{same_directory}"
-        )
-    if job.is_script and step is not None:
-        raise InputError("step: a script has no checkpoints. Leave it out to run the script again.")
+
+def _digest(spec_json: str, force: bool, code: bytes) -> str:
+    document = admission.parse_object("spec_json", spec_json)
+    digest = hashlib.sha256(json.dumps([document, force], sort_keys=True).encode())
+    digest.update(code)
+    return digest.hexdigest()
+
+
+async def _in_parts(parts: Iterator[None]) -> None:
+    """A call takes several rounds of the event loop, so each part is followed by a pause for whole calls."""
+    for _ in parts:
+        await asyncio.sleep(_PAUSE_SECONDS)

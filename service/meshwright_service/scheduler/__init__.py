@@ -4,9 +4,12 @@ All but `reconciler` and `planning` is pure.
 """
 
 from meshwright_service.scheduler.avoidance import mark_avoided
+from meshwright_service.scheduler.ending import nothing_to_train
+from meshwright_service.scheduler.holds import lies_in
 from meshwright_service.scheduler.life_cycle import request_stop
 from meshwright_service.scheduler.placement import Demand, free_nodes, shortage
 from meshwright_service.scheduler.planning import PlannerBusy, Planning, PlanTimeout
+from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.scheduler.reconciler import Scheduler
 from meshwright_service.scheduler.stored_plans import carried_over, same_work
 
@@ -15,10 +18,13 @@ __all__ = [
     "PlanTimeout",
     "PlannerBusy",
     "Planning",
+    "Reason",
     "Scheduler",
     "carried_over",
     "free_nodes",
+    "lies_in",
     "mark_avoided",
+    "nothing_to_train",
     "request_stop",
     "same_work",
     "shortage",

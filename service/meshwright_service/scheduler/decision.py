@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from meshwright_service.cluster import Capacity, Sighting
+from meshwright_service.scheduler.ending import alone
 from meshwright_service.scheduler.life_cycle import advance, refund_lost_node
 from meshwright_service.scheduler.observation import observe
 from meshwright_service.scheduler.queue import admit
@@ -24,11 +25,12 @@ def decide(
     """
     updates = [Update(job, now) for job in jobs]
     for update in updates:
-        refund_lost_node(update, capacity)
-        if update.job.gang is not None:
-            observe(update, sightings.get(update.job.gang.name, Sighting()))
-            supervise(update, watching_since)
-            advance(update, capacity, draining)
+        with alone(update):
+            refund_lost_node(update, capacity)
+            if update.job.gang is not None:
+                observe(update, sighting := sightings.get(update.job.gang.name, Sighting()))
+                supervise(update, watching_since, sighting.lag)
+                advance(update, capacity, draining, sighting.lag)
     if not draining:
         admit(updates, capacity)
     return [update for job, update in zip(jobs, updates, strict=True) if update.entries or update.job != job]

@@ -2,26 +2,46 @@
 
 import contextlib
 import copy
-import functools
-import json
+from collections.abc import Sequence
 
 from meshwright.spec import Document, InputError, parse_job
 from meshwright.spec.choices import plain_mesh
+from meshwright_service.cluster import Node
 from meshwright_service.scheduler.placement import Demand
-from meshwright_service.store import Job
+from meshwright_service.store import Job, Update
+
+# Sizes just past the cluster's are checked too, so that a job can say how many hosts it waits for.
+_SIZES_AHEAD = 16
 
 
 def sizes_of(job: Job) -> tuple[Demand, ...]:
-    """Largest first."""
-    full = job.recovery.full_spec or job.spec
-    if not {"min_hosts", "min_slices"} & full["resources"].keys():
-        return (Demand.of(full),)
-    return tuple(size for size in _sizes(json.dumps(full)) if size.hosts > job.recovery.too_small)
+    """Largest first, as far as `find_sizes` has come."""
+    full = Demand.of(job.recovery.full_spec or job.spec)
+    return full, *(full.on(n) for n in reversed(job.recovery.smaller_hosts) if n > job.recovery.too_small)
+
+
+def find_sizes(update: Update, nodes: Sequence[Node]) -> None:
+    """Checks the sizes that have come within the cluster's reach, so the work is bounded by its size."""
+    document, recovery = update.job.recovery.full_spec or update.job.spec, update.job.recovery
+    if not {"min_hosts", "min_slices"} & document["resources"].keys():
+        return
+    full, least = Demand.of(document), Demand.least_of(document).hosts
+    room = sum(node.cpus if full.platform == "cpu" else node.chips // full.devices_per_host for node in nodes)
+    stride = full.hosts_at_a_time
+    first = max(least, recovery.sizes_checked_to + stride)
+    if not (counts := range(first, min(max(room, least) + _SIZES_AHEAD * stride, full.hosts), stride)):
+        return
+    spec, found = parse_job(document, may_be_prepared=True).replace("parallelism", mesh=None), []
+    for size in map(full.on, counts):
+        with contextlib.suppress(InputError):  # No mesh of this size divides the batch.
+            plain_mesh(spec.replace("resources", hosts=size.hosts, slices=size.slices))
+            found.append(size.hosts)
+    update.set_recovery(smaller_hosts=(*recovery.smaller_hosts, *found), sizes_checked_to=counts[-1])
 
 
 def spec_at(job: Job, size: Demand) -> Document:
     """On fewer hosts the workers plan the mesh afresh, and the other choices that the user left open."""
-    spec = copy.deepcopy(job.recovery.full_spec or job.spec)
+    spec = {name: copy.copy(section) for name, section in (job.recovery.full_spec or job.spec).items()}
     if size.hosts < spec["resources"]["hosts"]:
         spec["resources"] |= {"hosts": size.hosts, "slices": size.slices}
         spec["parallelism"].pop("mesh", None)
@@ -31,18 +51,3 @@ def spec_at(job: Job, size: Demand) -> Document:
             "microbatch_size": asked.get("microbatch_size"),
         }
     return spec
-
-
-@functools.lru_cache(maxsize=1024)
-def _sizes(text: str) -> tuple[Demand, ...]:
-    document = json.loads(text)
-    spec, full = (
-        parse_job(document, may_be_prepared=True).replace("parallelism", mesh=None),
-        Demand.of(document),
-    )
-    found = [full]
-    for size in reversed(full.smaller(spec.resources.min_hosts, spec.resources.min_slices)):
-        with contextlib.suppress(InputError):  # No mesh of this size divides the batch.
-            plain_mesh(spec.replace("resources", hosts=size.hosts, slices=size.slices))
-            found.append(size)
-    return tuple(found)

@@ -3,8 +3,9 @@
 from meshwright.events import FailureCode
 from meshwright_service.cluster import Capacity
 from meshwright_service.scheduler.causes import blame, rank_name
+from meshwright_service.scheduler.ending import end, nothing_to_train
 from meshwright_service.scheduler.reasons import FAULTS, Reason
-from meshwright_service.store import Cause, Gang, Order, State, Update
+from meshwright_service.store import Cause, Gang, Job, Mark, Order, State, Update
 
 EXIT_SECONDS = 30.0
 """How long workers that are done, or killed, get to exit and hand over their last lines."""
@@ -23,7 +24,7 @@ def request_stop(update: Update, now: bool) -> None:
         update.move(State.STOPPING)
         _order(update, Order.KILL if now else Order.SAVE_AND_STOP)
     elif not update.job.state.ended:
-        update.move(State.STOPPED)
+        end(update, State.STOPPED)
 
 
 def ask_to_leave(update: Update, code: Reason, why: str) -> None:
@@ -34,8 +35,8 @@ def ask_to_leave(update: Update, code: Reason, why: str) -> None:
     _order(update, Order.SAVE_AND_STOP)
 
 
-def advance(update: Update, capacity: Capacity, draining: bool) -> None:
-    """`draining` means that the cluster is about to end, so every job should save."""
+def advance(update: Update, capacity: Capacity, draining: bool, lag: float = 0.0) -> None:
+    """`draining` means that the cluster is about to end, so every job should save. `lag` is its news'."""
     gang, nodes = update.job.gang, {node.id: node for node in capacity.nodes}
     assert gang is not None
     for index, rank in enumerate(update.job.ranks):
@@ -47,7 +48,7 @@ def advance(update: Update, capacity: Capacity, draining: bool) -> None:
         _order(update, Order.SAVE_AND_STOP)
     gang = update.job.gang
     assert gang is not None
-    if gang.ending_since is not None and update.now - gang.ending_since > EXIT_SECONDS:
+    if gang.ending_since is not None and update.now - lag - gang.ending_since > EXIT_SECONDS:
         for index, rank in enumerate(gang.ranks):
             if gang.cause and not (rank.exited or rank.failed or rank.finished):
                 blame(
@@ -67,7 +68,9 @@ def advance(update: Update, capacity: Capacity, draining: bool) -> None:
         and update.now < gang.cause.time + NODE_NEWS_SECONDS
     )
     if has_lost_node or not is_fresh:
-        _conclude(update, gang, has_lost_node)
+        ending = _conclude(update, gang, has_lost_node)
+        if gang.action == "train":
+            update.add(Mark(f"Attempt {update.job.attempt} has ended. {ending}"))
 
 
 def refund_lost_node(update: Update, capacity: Capacity) -> None:
@@ -86,23 +89,40 @@ def _order(update: Update, order: Order) -> None:
         update.set_gang(order=order if gang.started else Order.KILL)
 
 
-def _conclude(update: Update, gang: Gang, has_lost_node: bool) -> None:
+def _conclude(update: Update, gang: Gang, has_lost_node: bool) -> str:
+    """Returns why it ended."""
     update.set(gang=None)
+    was_stopping = update.job.state is State.STOPPING
+    _decide_what_follows(update, gang, has_lost_node)
+    if _is_done(gang):
+        return "The job has succeeded."
+    if was_stopping and gang.cause is None:
+        return "It was stopped."
+    return update.job.reason or (gang.cause.message if gang.cause else "")
+
+
+def _decide_what_follows(update: Update, gang: Gang, has_lost_node: bool) -> None:
     job, cause = update.job, gang.cause
-    if gang.action == "train" and _finished(gang) and not gang.steps_remain:
-        update.move(State.SUCCEEDED)
+    if _is_done(gang):
+        end(update, State.SUCCEEDED)
     elif cause is not None and cause.code not in FAULTS and not _is_too_small(update, gang):
-        update.move(State.FAILED, cause.code, cause.message, cause.traceback)
+        end(update, State.FAILED, cause.code, cause.message, cause.traceback)
     elif job.state is State.STOPPING:
         if cause is not None:
-            update.move(
-                State.STOPPED, cause.code, f"{cause.message} The job stopped without a new checkpoint."
+            end(
+                update,
+                State.STOPPED,
+                cause.code,
+                f"{cause.message} The job stopped without a new checkpoint.",
             )
         elif gang.order is Order.SAVE_AND_STOP and not _finished(gang):
-            update.move(State.STOPPED, Reason.INTERRUPTED, "Its workers were gone before they could save.")
+            end(update, State.STOPPED, Reason.INTERRUPTED, "Its workers were gone before they could save.")
         else:
-            update.move(State.STOPPED)
+            end(update, State.STOPPED)
     elif gang.action == "prepare" and _finished(gang):
+        if job.resume and (refusal := nothing_to_train(job.spec, job.recovery.saved_step)):
+            end(update, State.FAILED, FailureCode.BAD_INPUT, refusal)
+            return
         update.set_recovery(full_spec=job.spec, full_plan=job.plan, retries=0, setbacks=0, last_restart=None)
         update.move(State.QUEUED)
     elif cause is not None and cause.code not in FAULTS:
@@ -144,7 +164,7 @@ def _after_fault(update: Update, gang: Gang, cause: Cause, has_lost_node: bool) 
     update.set_recovery(suspects=(*suspects[-100:], node), suspected_at=update.now)
     if retries >= most:
         spent = f" All {most} retries made no progress (recovery.max_retries)." if most else ""
-        update.move(State.FAILED, cause.code, cause.message + spent)
+        end(update, State.FAILED, cause.code, cause.message + spent)
     else:
         update.set_recovery(retries=retries + 1)
         _restart(update, gang, cause.code, f"{cause.message} Retry {retries + 1} of {most}.", is_setback=True)
@@ -164,18 +184,30 @@ def _restart(update: Update, gang: Gang, code: str, why: str, is_setback: bool =
             update.move(State.PREPARING, code, f"{why} It is prepared again{after}.")
         return
     update.set_recovery(last_restart=(code, why))
-    how = (
-        "The script runs again from the start"
-        if update.job.is_script
-        else "The job goes on from its newest checkpoint"
-    )
-    update.move(State.RESTARTING, code, f"{why} {how}{after}.")
+    update.move(State.RESTARTING, code, f"{why} {_next_start(update.job, gang)}{after}.")
+
+
+def _next_start(job: Job, gang: Gang) -> str:
+    if job.is_script:
+        return "The script runs again from the start"
+    if job.from_step is not None:
+        return f"The job goes on from its checkpoint at step {job.from_step}"
+    if job.recovery.saved_step:
+        return "The job goes on from its newest checkpoint"
+    if not gang.started:  # Its directory may hold an earlier job's checkpoints.
+        return "The job starts again"
+    source = "checkpoint.start_from" if job.source else "step 0"
+    return f"The job has no checkpoint yet, so it starts again from {source}"
 
 
 def _is_too_small(update: Update, gang: Gang) -> bool:
     assert gang.cause is not None
     is_memory = gang.cause.code in (FailureCode.DOES_NOT_FIT, FailureCode.OUT_OF_MEMORY)
     return is_memory and gang.action == "train" and update.job.is_shrunk
+
+
+def _is_done(gang: Gang) -> bool:
+    return gang.action == "train" and _finished(gang) and not gang.steps_remain
 
 
 def _finished(gang: Gang) -> bool:

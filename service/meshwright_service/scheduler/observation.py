@@ -39,7 +39,7 @@ def observe(update: Update, sighting: Sighting) -> None:
         ranks[index] = dataclasses.replace(ranks[index], pid=pid)
     for record in _in_order(sighting.records):
         if record.number >= ranks[record.rank].cursor:
-            rank = _apply(update, record, ranks[record.rank])
+            rank = _apply(update, record, ranks[record.rank], update.now - sighting.lag)
             ranks[record.rank] = dataclasses.replace(rank, cursor=record.number + 1)
     for index, why in sighting.lost.items():
         if not ranks[index].exited:
@@ -64,7 +64,7 @@ def _in_order(records: tuple[Record, ...]) -> list[Record]:
     return [record for _, record in sorted(keyed, key=lambda pair: pair[0])]
 
 
-def _apply(update: Update, record: Record, rank: Rank) -> Rank:
+def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
     gang = update.job.gang
     assert gang is not None
     match event := record.event:
@@ -75,6 +75,10 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
                 update.set(plan=None)
                 return rank
             update.set_gang(planned=True)
+        case Placed() | Described() if resume := update.job.resume:
+            field: dict = {"placed" if isinstance(event, Placed) else "described": event}
+            update.set(resume=dataclasses.replace(resume, **field))
+            return rank
         case Placed():
             update.placed = event
             return rank
@@ -87,8 +91,8 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
             if event.preempted:
                 _note_preemption(update, record.rank)
             position = (event.stage, event.step, event.part)
-            moved_at = rank.moved_at if position == rank.position else update.now
-            return dataclasses.replace(rank, position=position, heard_at=update.now, moved_at=moved_at)
+            moved_at = rank.moved_at if position == rank.position else heard_at
+            return dataclasses.replace(rank, position=position, heard_at=heard_at, moved_at=moved_at)
         case Tokenizing() if gang.action == "prepare":
             left = event.total_bytes - event.done_bytes
             if update.job.reason_code != Reason.TOKENIZING or not left:
@@ -137,13 +141,17 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
         case Step() | Saved() if gang.cause and not gang.started:
             return rank  # They would hide the rows of the work that is to be brought back.
         case Started():
+            _begin(update)
             update.set(step=event.step, from_step=None)
             update.set_gang(started=not update.job.is_script, first_step=event.step)
             if not event.is_borrowed:
                 update.set_recovery(saved_step=max(event.step, update.job.recovery.saved_step))
             if update.job.state is State.STARTING:
-                update.move(State.RUNNING, update.job.reason_code, update.job.reason)
+                is_again = update.job.reason and not (event.step or update.job.is_script)
+                again = " The job starts again from step 0." if is_again else ""
+                update.move(State.RUNNING, update.job.reason_code, update.job.reason + again)
         case Step():
+            _begin(update)
             update.set(step=event.step)
         case Saved():
             update.set(step=max(event.step, update.job.step))
@@ -153,6 +161,13 @@ def _apply(update: Update, record: Record, rank: Rank) -> Rank:
             pass
     update.add(event, record.time, record.rank)
     return rank
+
+
+def _begin(update: Update) -> None:
+    """The attempt has its state, so a resume's changes now hold."""
+    if resume := update.job.resume:
+        update.placed, update.described = resume.placed, resume.described
+        update.set(resume=None)
 
 
 def _note_preemption(update: Update, index: int) -> None:

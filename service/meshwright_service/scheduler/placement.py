@@ -25,16 +25,18 @@ class Demand(Wish):
     @classmethod
     def least_of(cls, spec: Document) -> "Demand":
         full, resources = cls.of(spec), spec["resources"]
-        return (*full.smaller(resources.get("min_hosts"), resources.get("min_slices")), full)[0]
+        if resources.get("min_slices"):
+            return full.on(resources["min_slices"] * full.hosts_at_a_time)
+        return full.on(resources.get("min_hosts") or full.hosts)
 
-    def smaller(self, min_hosts: int | None, min_slices: int | None) -> list["Demand"]:
-        """Smallest first."""
-        if min_slices:
-            counts, size = range(min_slices, self.slices), self.hosts // self.slices
-            return [dataclasses.replace(self, hosts=count * size, slices=count) for count in counts]
-        return [
-            dataclasses.replace(self, hosts=count) for count in range(min_hosts or self.hosts, self.hosts)
-        ]
+    def on(self, hosts: int) -> "Demand":
+        slices = hosts // self.hosts_at_a_time if self.platform == "tpu" else self.slices
+        return dataclasses.replace(self, hosts=hosts, slices=slices)
+
+    @property
+    def hosts_at_a_time(self) -> int:
+        """By how many it shrinks or grows."""
+        return self.hosts // self.slices if self.platform == "tpu" else 1
 
     @property
     def platform(self) -> Platform:

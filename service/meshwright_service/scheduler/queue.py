@@ -10,11 +10,12 @@ from typing import Literal
 from meshwright.events import Notice
 from meshwright.hardware import Platform
 from meshwright_service.cluster import Capacity, Node
-from meshwright_service.scheduler.elastic import sizes_of, spec_at
+from meshwright_service.scheduler.elastic import find_sizes, sizes_of, spec_at
+from meshwright_service.scheduler.ending import alone, end
 from meshwright_service.scheduler.life_cycle import ask_to_leave
 from meshwright_service.scheduler.placement import Demand, free_nodes, place, preparing_rank, shortage, usable
 from meshwright_service.scheduler.reasons import Reason
-from meshwright_service.store import Gang, Order, Rank, State, Update
+from meshwright_service.store import Gang, Mark, Order, Rank, State, Update
 
 MOST_PREPARING = 4
 BYTES_FOR_A_NODE = 2**28
@@ -50,10 +51,13 @@ class _Pass:
     def run(self) -> None:
         for place_in_line, update in enumerate(self._line):
             job = update.job
-            if job.gang is None and job.state in (State.QUEUED, State.RESTARTING):
-                self._serve(place_in_line, update)
-            elif job.state is State.RUNNING and job.is_shrunk:
-                self._grow(place_in_line, update)
+            with alone(update):
+                if job.gang is None and job.state in (State.QUEUED, State.RESTARTING):
+                    find_sizes(update, self._capacity.nodes)
+                    self._serve(place_in_line, update)
+                elif job.state is State.RUNNING and job.is_shrunk:
+                    find_sizes(update, self._capacity.nodes)
+                    self._grow(place_in_line, update)
 
     def _serve(self, own: int, update: Update) -> None:
         job, sizes = update.job, sizes_of(update.job)
@@ -66,9 +70,9 @@ class _Pass:
             # A cluster that cannot grow loses its node only when it ends, and then it is started again.
             everything = self._capacity.nodes
             if self._capacity.can_grow or not (everything and shortage(least, everything)):
-                update.move(job.state, Reason.CLUSTER_TOO_SMALL, f"{lack} It waits for nodes to join.")
+                _wait(update, Reason.CLUSTER_TOO_SMALL, f"{lack} It waits for nodes to join.")
             else:
-                update.move(State.FAILED, Reason.CLUSTER_TOO_SMALL, lack)
+                end(update, State.FAILED, Reason.CLUSTER_TOO_SMALL, lack)
             return
         if is_resting:
             return
@@ -83,7 +87,7 @@ class _Pass:
             reason = f"It waits for {least} to be free{', behind other jobs' * is_behind}."
             if avoided := sum(node.avoided and node not in nodes for node in self._capacity.nodes):
                 reason += f" Nodes that are avoided after faults: {avoided}."
-            update.move(job.state, code, reason)
+            _wait(update, code, reason)
             return
         size, ranks, victims = found
         is_due = update.now >= job.recovery.not_before
@@ -97,9 +101,7 @@ class _Pass:
                 self._holders[victim], Reason.DISPLACED, f"Job {job.id} is ahead of it, and took its hosts."
             )
         if is_due:
-            update.move(
-                job.state, Reason.WAITING_FOR_HOSTS, f"It waits for {size}, which other jobs are leaving."
-            )
+            _wait(update, Reason.WAITING_FOR_HOSTS, f"It waits for {size}, which other jobs are leaving.")
 
     def _find(
         self, own: int, sizes: Sequence[Demand], nodes: Sequence[Node], is_growing: bool = False
@@ -149,6 +151,7 @@ class _Pass:
             update.set(plan=None if update.job.is_shrunk else job.recovery.full_plan)
         _give_gang(update, "train", ranks)
         update.move(State.STARTING, *job.recovery.last_restart or ())
+        update.add(Mark(f"Attempt {update.job.attempt} starts on {size}."))
         if update.job.is_shrunk:
             update.add(Notice(f"It runs on {size}, of {sizes_of(job)[0]}, until more are free."))
         self._holders[own] = update
@@ -156,6 +159,16 @@ class _Pass:
     def _free(self, nodes: Sequence[Node], without: Collection[int]) -> list[Node]:
         held = (rank for n, update in self._holders.items() if n not in without for rank in update.job.ranks)
         return free_nodes(nodes, [*held, *self._promised])
+
+
+def _wait(update: Update, code: Reason, reason: str) -> None:
+    """A job that waits to restart goes on saying why it left."""
+    job = update.job
+    if job.state is State.RESTARTING and job.recovery.last_restart:
+        cause, why = job.recovery.last_restart
+        is_displaced = cause == Reason.DISPLACED and code != Reason.CLUSTER_TOO_SMALL
+        code, reason = Reason.DISPLACED if is_displaced else code, f"{why} {reason}"
+    update.move(job.state, code, reason)
 
 
 def _without_one_on(node: str, ranks: list[Rank]) -> list[Rank]:
@@ -172,13 +185,15 @@ def _start_preparing(updates: Sequence[Update], nodes: Sequence[Node], busy: Col
     for update in preparing if nodes else ():
         gang = update.job.gang
         is_early = update.now - update.job.recovery.tokenizing_since < _RECRUITING_SECONDS
-        if gang and is_early and len(gang.ranks) == 1 and len(_preparing_ranks(update, nodes, busy)) > 1:
-            ask_to_leave(update, Reason.GROWING, "More nodes can help to tokenize.")
-    waiting = [update for update in preparing if update.job.gang is None]
+        with alone(update):
+            if gang and is_early and len(gang.ranks) == 1 and len(_preparing_ranks(update, nodes, busy)) > 1:
+                ask_to_leave(update, Reason.GROWING, "More nodes can help to tokenize.")
+    waiting = [u for u in preparing if u.job.gang is None and not u.job.state.ended]
     room = MOST_PREPARING - (len(preparing) - len(waiting)) if nodes else 0
     for update in [u for u in waiting if u.now >= u.job.recovery.not_before][: max(room, 0)]:
-        _give_gang(update, "prepare", _preparing_ranks(update, nodes, busy))
-        if update.job.installs_packages:
+        with alone(update):
+            _give_gang(update, "prepare", _preparing_ranks(update, nodes, busy))
+        if update.job.gang and update.job.installs_packages:
             update.add(Notice("Installing environment.pip. The first time on a node can take minutes."))
 
 

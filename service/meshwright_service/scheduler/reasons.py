@@ -18,6 +18,9 @@ class Reason(StrEnum):
     WORKER_HUNG = "worker_hung"
     START_TIMEOUT = "start_timeout"
     HOST_LOST = "host_lost"
+    RESUME_REFUSED = "resume_refused"
+    SERVICE_ERROR = "service_error"
+    STORE_FULL = "store_full"
 
 
 FAULTS = frozenset(

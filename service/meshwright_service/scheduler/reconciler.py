@@ -5,15 +5,18 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import sqlite3
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from meshwright.launch import Assignment
-from meshwright_service.cluster import Cluster, Work
+from meshwright_service.cluster import Cluster, Sighting, Work
 from meshwright_service.scheduler.avoidance import mark_avoided
 from meshwright_service.scheduler.decision import decide
-from meshwright_service.scheduler.elastic import sizes_of
-from meshwright_service.store import Gang, Job, State, Store
+from meshwright_service.scheduler.ending import alone, failure_of
+from meshwright_service.scheduler.holds import held_in
+from meshwright_service.scheduler.placement import Demand
+from meshwright_service.store import Gang, Job, State, Store, StoreError, StoreFull, Update
 
 _LOG = logging.getLogger(__name__)
 _IDLE_SECONDS = 1.0
@@ -21,6 +24,7 @@ _PAUSE_SECONDS = 0.05
 _RETRY_SECONDS = 2.0
 _LONGEST_GAP_SECONDS = 60.0
 _MOST_WISHES = 1000
+_MOST_WISHED_HOSTS = 2**15
 
 
 class Scheduler:
@@ -43,25 +47,24 @@ class Scheduler:
         self.draining = False
         """Set it to have every job save and give up its hosts, to go on under the next service."""
 
-    def reconcile(self) -> None:
-        jobs = self._store.live_jobs()
-        sightings = {job.gang.name: self._cluster.follow(*self._work(job)) for job in jobs if job.gang}
-        gangs = {job.id: job.gang for job in jobs}
+    def reconcile(self) -> bool:
+        """Returns whether all that it decided is stored. What is not comes up again in the next pass."""
+        self._store.tend()
+        jobs, sightings = self._follow(self._store.live_jobs())
         capacity, now = self._cluster.capacity(), self._clock()
         capacity = dataclasses.replace(capacity, nodes=mark_avoided(capacity.nodes, self._store, now))
         # While this process was held up, as by a suspended machine, it could not have heard from any worker.
         if now - self._last_pass > _LONGEST_GAP_SECONDS:
             self._watching_since = now
         self._last_pass = now
+        stored = {job.id: job for job in jobs}
         for update in decide(jobs, sightings, capacity, now, self.draining, self._watching_since):
-            self._store.save(update)
-            gangs[update.job.id] = update.job.gang
-            if update.job.gang and update.job.gang.name not in sightings:
-                self._cluster.launch(*self._work(update.job))
-        self._cluster.keep_only({gang.name for gang in gangs.values() if gang} | set(self._other_gangs))
-        wanting = [job for job in jobs if job.state not in (State.PREPARING, State.STOPPING)]
-        wanting.sort(key=lambda job: (not job.ranks, -job.priority))
-        self._cluster.ask_for([sizes_of(job)[0] for job in wanting[:_MOST_WISHES]])
+            with contextlib.suppress(StoreFull):
+                stored[update.job.id] = self._commit(stored[update.job.id], update)
+        gangs = {job.gang.name for job in stored.values() if job.gang}
+        self._cluster.keep_only(gangs | set(self._other_gangs))
+        self._cluster.ask_for(_wishes(stored.values()))
+        return not self._store.trouble
 
     async def run(self) -> None:
         """Reconciles on every change and piece of news, until it is cancelled."""
@@ -76,10 +79,10 @@ class Scheduler:
         while True:
             due.clear()
             try:
-                self.reconcile()
-                self.passed_at = time.monotonic()
+                if self.reconcile():
+                    self.passed_at = time.monotonic()
             except Exception:
-                # A full disk, say. Nothing was acknowledged, so the next pass sees the same news.
+                # Nothing was acknowledged, so the next pass sees the same news.
                 _LOG.exception("The scheduler will try again.")
                 await asyncio.sleep(_RETRY_SECONDS)
             await asyncio.sleep(_PAUSE_SECONDS)
@@ -87,7 +90,33 @@ class Scheduler:
                 async with asyncio.timeout(_IDLE_SECONDS):
                     await due.wait()
 
-    def _work(self, job: Job) -> tuple[Gang, Work]:
+    def _follow(self, jobs: Sequence[Job]) -> tuple[list[Job], dict[str, Sighting]]:
+        """The jobs that are still live, and the news of their gangs."""
+        readers, live, sightings = [job for job in jobs if job.needs_source], [], {}
+        for job in jobs:
+            with alone(update := Update(job, self._last_pass)):
+                if job.gang:
+                    sightings[job.gang.name] = self._cluster.follow(*self._work(job, held_in(job, readers)))
+            if update.job.state.ended:
+                self._store.save(update, is_vital=True)
+            else:
+                live.append(job)
+        return live, sightings
+
+    def _commit(self, job: Job, update: Update) -> Job:
+        """Stores an update of `job`, and then acts on it. Returns the job as it is stored."""
+        try:
+            self._store.save(update, is_vital=self.draining or job.state is State.STOPPING)
+            job, is_new = update.job, update.job.gangs > job.gangs
+            if job.gang and is_new:
+                self._cluster.launch(*self._work(job))
+        except (StoreError, sqlite3.OperationalError):
+            raise  # The store's own trouble is no job's.
+        except Exception as error:
+            self._store.save(update := failure_of(job, update.now, error), is_vital=True)
+        return update.job
+
+    def _work(self, job: Job, held: tuple[str, ...] = ()) -> tuple[Gang, Work]:
         assert job.gang is not None
         assignment = Assignment(
             job.gang.action,
@@ -101,4 +130,19 @@ class Scheduler:
             attempt=job.attempt,
             logged_step=job.logged_step if job.attempt > 1 else None,
         )
-        return job.gang, Work(assignment, functools.partial(self._store.code, job.id))
+        return job.gang, Work(assignment, functools.partial(self._store.code, job.id), held)
+
+
+def _wishes(jobs: Iterable[Job]) -> list[Demand]:
+    """Those that hold hosts come first. Each host is a request to the autoscaler, so they are bounded."""
+    wanting = [
+        job for job in jobs if not job.state.ended and job.state not in (State.PREPARING, State.STOPPING)
+    ]
+    wanting.sort(key=lambda job: (not job.ranks, -job.priority))
+    wishes, room = [], _MOST_WISHED_HOSTS
+    for job in wanting[:_MOST_WISHES]:
+        with contextlib.suppress(Exception):  # The queue meets it too, and fails the job.
+            if (wish := Demand.of(job.recovery.full_spec or job.spec)).hosts <= room:
+                wishes.append(wish)
+                room -= wish.hosts
+    return wishes

@@ -14,9 +14,9 @@ _SILENT_SECONDS = 20.0
 _ORDER = {stage.value: number for number, stage in enumerate(Stage, 1)}
 
 
-def supervise(update: Update, watching_since: float) -> None:
-    """No deadline runs from before `watching_since`, when this service started."""
-    job, gang, now = update.job, update.job.gang, update.now
+def supervise(update: Update, watching_since: float, lag: float = 0.0) -> None:
+    """No deadline runs from before `watching_since`, when this service started, or in the news' `lag`."""
+    job, gang, now = update.job, update.job.gang, update.now - lag
     assert gang is not None
     working = {index: rank for index, rank in enumerate(gang.ranks) if not (rank.finished or rank.exited)}
     if gang.order is Order.KILL or not working:

@@ -8,7 +8,24 @@ from meshwright_service.store.migrations import MIGRATIONS
 
 
 class StoreError(Exception):
-    """The store cannot be opened. The message is one line."""
+    """The store cannot be opened or written. The message is one line."""
+
+
+class StoreFull(StoreError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"The disk that holds the service's store is full ({path.parent}). Jobs train on, and can be "
+            "stopped or deleted, but nothing else is recorded or started. Make room, or delete a job."
+        )
+
+
+def is_full(error: sqlite3.Error) -> bool:
+    """SQLite reports a quota, and an index of its log that cannot grow, as errors of I/O."""
+    return getattr(error, "sqlite_errorname", "") in (
+        "SQLITE_FULL",
+        "SQLITE_IOERR_WRITE",
+        "SQLITE_IOERR_SHMSIZE",
+    )
 
 
 def open_database(path: Path) -> sqlite3.Connection:

@@ -28,7 +28,16 @@ class StateChange:
     reason_code: str = ""
 
 
-Happening = StateChange | Tokenizing | Planned | Started | Step | Saved | Notice | Output | Failed | Result
+@dataclass(frozen=True)
+class Mark:
+    """The service's own line in the log of every rank."""
+
+    text: str
+
+
+Happening = (
+    StateChange | Tokenizing | Planned | Started | Step | Saved | Notice | Output | Failed | Result | Mark
+)
 
 
 @dataclass(frozen=True)

@@ -153,4 +153,14 @@ MIGRATIONS = [
     """
     CREATE TABLE descriptions (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, body TEXT NOT NULL);
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN source TEXT NOT NULL DEFAULT '';
+    UPDATE jobs SET source = ifnull(json_extract(spec, '$.checkpoint.start_from.path'), '');
+    ALTER TABLE jobs ADD COLUMN resume TEXT;
+
+    -- In parts, which are written before their job and deleted after it, each in a transaction of its own.
+    CREATE TABLE archives (id TEXT NOT NULL, part INTEGER NOT NULL, bytes BLOB NOT NULL, UNIQUE (id, part));
+    INSERT INTO archives SELECT id, 0, archive FROM code JOIN jobs ON number = job;
+    DROP TABLE code;
+    """,
 ]

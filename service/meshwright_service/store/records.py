@@ -1,10 +1,14 @@
 """A job as the store knows it. `Gang` and its parts are stored as JSON, so a new field needs a default."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from meshwright.events import Described, Placed
 from meshwright.spec import Document, JobPlan
+from meshwright.spec.credentials import without_credentials
 
 
 class State(StrEnum):
@@ -107,10 +111,44 @@ class Recovery:
     not_before: float = 0.0
     too_small: int = 0
     """The most hosts on which it was found not to fit."""
+    smaller_hosts: tuple[int, ...] = ()
+    """The counts of hosts that an elastic job can shrink to, of those up to `sizes_checked_to`."""
+    sizes_checked_to: int = 0
     can_grow_since: float | None = None
     bytes_to_tokenize: int = 0
     """When its worker began on a corpus, at `tokenizing_since`."""
     tokenizing_since: float = 0.0
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The fields of a job that a resume changes, as they were when it had ended."""
+
+    state: State
+    reason: str
+    reason_code: str
+    traceback: str
+    requested: Document
+    spec: Document
+    directory: str
+    source: str
+    force: bool
+    plan: JobPlan | None
+    recovery: Recovery
+
+    @classmethod
+    def of(cls, job: "Job") -> "Ended":
+        return cls(**{field.name: getattr(job, field.name) for field in dataclasses.fields(cls)})
+
+
+@dataclass(frozen=True)
+class Resume:
+    """One whose attempt has not started. If it never does, the job goes back to `before`."""
+
+    before: Ended
+    described: Described | None = None
+    """What its workers have reported, which is stored once the attempt has started."""
+    placed: Placed | None = None
 
 
 @dataclass(frozen=True)
@@ -137,6 +175,9 @@ class Job:
     created_at: float
     queued_at: float
     """When it was submitted or last resumed, which is its place in line."""
+    source: str = ""
+    """`checkpoint.start_from.path` with links followed, if it has one."""
+    resume: Resume | None = None
     state: State = State.PREPARING
     reason: str = ""
     reason_code: str = ""
@@ -158,6 +199,23 @@ class Job:
     loss: float | None = None
     eval_loss: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+
+    @functools.cached_property
+    def shown(self) -> "Job":
+        """As users see it: without the changes of a resume that has not started, and without credentials."""
+        job = self
+        if self.resume:
+            before = self.resume.before
+            recovery = dataclasses.replace(self.recovery, full_spec=before.recovery.full_spec)
+            settings = {name: getattr(before, name) for name in ("requested", "spec", "force", "plan")}
+            job = dataclasses.replace(self, recovery=recovery, **settings)
+        requested, spec = without_credentials([job.requested, job.spec])
+        return dataclasses.replace(job, requested=requested, spec=spec)
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether it would read `checkpoint.start_from` if it started now."""
+        return bool(self.source) and not self.state.ended and not self.recovery.saved_step
 
     @property
     def name(self) -> str:

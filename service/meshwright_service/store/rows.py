@@ -12,10 +12,11 @@ from meshwright.events import Notice, Planned, Saved, Started, Step, Tokenizing
 from meshwright.events.series import MEASURES
 from meshwright.spec import Document, JobPlan
 from meshwright_service.store.history import Entry, Happening, StateChange
-from meshwright_service.store.records import Gang, Job, Recovery, State
+from meshwright_service.store.records import Gang, Job, Recovery, Resume, State
 
 _GANG = TypeAdapter(Gang)
 _RECOVERY = TypeAdapter(Recovery)
+_RESUME = TypeAdapter(Resume)
 _EVENT_KINDS = {
     "state": StateChange,
     "started": Started,
@@ -57,6 +58,8 @@ def job_columns(job: Job) -> dict[str, Any]:
         "spec": json.dumps(job.spec),
         "outline": json.dumps(_outline(job)),
         "force": job.force,
+        "source": job.source,
+        "resume": job.resume and _RESUME.dump_json(job.resume).decode(),
         "plan": job.plan and json.dumps(job.plan.model_dump()),
         "recovery": _RECOVERY.dump_json(job.recovery).decode(),
         "gang": job.gang and _GANG.dump_json(job.gang).decode(),
@@ -73,6 +76,8 @@ def job_of(row: sqlite3.Row, logged: sqlite3.Row | None, evaluated: sqlite3.Row 
         requested=json.loads(row["requested"]),
         spec=json.loads(row["spec"]),
         force=bool(row["force"]),
+        source=row["source"],
+        resume=row["resume"] and _RESUME.validate_json(row["resume"]),
         plan=row["plan"] and JobPlan.model_validate(json.loads(row["plan"])),
         recovery=_RECOVERY.validate_json(row["recovery"]),
         gang=row["gang"] and _GANG.validate_json(row["gang"]),
@@ -101,8 +106,9 @@ def listed_job_of(row: sqlite3.Row) -> Job:
 
 def _outline(job: Job) -> tuple[Document, Document | None, int]:
     """What a list of jobs shows of the columns that are slow to parse."""
-    full_spec = job.recovery.full_spec
-    return _listed_keys(job.spec), full_spec and _listed_keys(full_spec), job.recovery.retries
+    shown = job.resume.before if job.resume else job
+    full_spec = shown.recovery.full_spec
+    return _listed_keys(shown.spec), full_spec and _listed_keys(full_spec), job.recovery.retries
 
 
 def _listed_keys(spec: Document) -> Document:

@@ -1,30 +1,44 @@
 """Every change, and the quick reads. One thread uses a store, and each method is one transaction."""
 
+import contextlib
 import dataclasses
+import functools
 import heapq
 import itertools
 import json
+import logging
 import sqlite3
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from meshwright.events import Failed, Notice, Output, Result, Saved, Started, Step
+from meshwright.events.texts import clip
 from meshwright_service.store import attempts, listing, rows, summaries, volume
-from meshwright_service.store.database import open_database
-from meshwright_service.store.history import Entry, Update
+from meshwright_service.store.database import StoreFull, is_full, open_database
+from meshwright_service.store.history import Entry, Mark, Update
 from meshwright_service.store.listing import EVALUATIONS, METRICS
 from meshwright_service.store.records import Job, State, StoredCheckpoint
 from meshwright_service.store.reports import Reports
+from meshwright_service.store.reserve import Reserve
 
+_Result = TypeVar("_Result")
 _OF_JOB = "job = (SELECT number FROM jobs WHERE id = ?)"
 _LIVE = ", ".join(f"'{state}'" for state in State if not state.ended)
 _FIRST_OUTPUT = "logs INDEXED BY first_output WHERE printed AND rank <= 0"
-_STEPS_AT_ONCE = 5_000
+_LOG = logging.getLogger(__name__)
+_QUIET_SECONDS = 3.0
+_ROWS_AT_ONCE = 2_000
+_BYTES_AT_ONCE = 2**20
+_ROW_BYTES = {"metrics": "task_metrics", "logs": "text", "events": "body"}
 
 
 class Store:
+    """Its changes raise `StoreFull` while the disk is full, but for those that end or delete a job."""
+
     def __init__(self, path: Path) -> None:
+        self._path, self._reserve = path, Reserve(path)
         self._database = open_database(path)
         self.reports = Reports(path)
         self._listeners: list[Callable[[str], None]] = []
@@ -32,6 +46,11 @@ class Store:
         self._live: dict[str, Job] = {}
         self.id: str = self._query("SELECT id FROM identity").fetchone()[0]
         """Tells this store's workers from those of other services on the same cluster."""
+        self._full_at = 0.0
+        self.trouble = ""
+        """What users should know while changes cannot be stored."""
+        self._change(lambda: self._query("DELETE FROM archives WHERE id NOT IN (SELECT id FROM jobs)"), True)
+        self.tend()
 
     def close(self) -> None:
         self.reports.close()
@@ -41,44 +60,51 @@ class Store:
         """Calls `listener` with a job's id after each commit that touches the job."""
         self._listeners.append(listener)
 
-    def create(
-        self, update: Update, request_id: str | None = None, digest: str | None = None, code: bytes = b""
-    ) -> None:
-        with self._database:
+    def tend(self) -> None:
+        """Notices that the disk has room again."""
+        # Under a quota the disk seems to have room all along, so a while must pass with no failure too.
+        if self._reserve.refill() and time.monotonic() - self._full_at > _QUIET_SECONDS:
+            self._note_room()
+
+    def add_code(self, job_id: str, code: bytes) -> Iterator[None]:
+        """Before `create`. It yields after each part, so that the caller can let other work run."""
+        for part, start in enumerate(range(0, len(code), _BYTES_AT_ONCE)):
+            row = {"id": job_id, "part": part, "bytes": code[start : start + _BYTES_AT_ONCE]}
+            self._change(functools.partial(self._insert, "archives", **row))
+            yield
+
+    def create(self, update: Update, request_id: str | None = None, digest: str | None = None) -> None:
+        def write() -> None:
             self._insert("jobs", request_id=request_id, request_digest=digest, **rows.job_columns(update.job))
-            if code:
-                self._query("INSERT INTO code SELECT number, ? FROM jobs WHERE id = ?", code, update.job.id)
             self._write(update)
+
+        self._change(write)
         self._announce(update.job.id)
 
-    def save(self, update: Update) -> None:
-        with self._database:
-            self._write(update)
+    def save(self, update: Update, is_vital: bool = False) -> None:
+        """One that `is_vital` is stored even on a full disk, at worst without its printed lines."""
+
+        def write() -> None:
+            self._write(_quiet(update) if is_vital and self.trouble and self._reserve.is_low else update)
+
+        self._change(write, is_vital)
         self._announce(update.job.id)
 
-    def delete_some_steps(self, job_id: str) -> bool:
-        """For a job that is being deleted, whose steps at once would take seconds. True if more remain."""
-        query = f"SELECT cursor FROM metrics WHERE {_OF_JOB} ORDER BY cursor LIMIT 1 OFFSET ?"
-        if row := self._query(query, job_id, _STEPS_AT_ONCE).fetchone():
-            with self._database:
-                self._query(f"DELETE FROM metrics WHERE {_OF_JOB} AND cursor < ?", job_id, row[0])
-                blocks = f"SELECT job, level, last_step FROM summaries WHERE {_OF_JOB} LIMIT ?"
-                self._query(
-                    f"DELETE FROM summaries WHERE (job, level, last_step) IN ({blocks})",
-                    job_id,
-                    _STEPS_AT_ONCE // 10,
-                )
-        return row is not None
-
-    def delete(self, job_id: str) -> None:
-        with self._database:
-            self._query("DELETE FROM jobs WHERE id = ?", job_id)
-        # Only this makes the files shrink at once. It is not worth waiting for a report that is being read.
-        (patience,) = self._query("PRAGMA busy_timeout").fetchone()
-        self._database.executescript(
-            f"PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = {patience};"
-        )
+    def delete(self, job_id: str) -> Iterator[None]:
+        """It yields after each part, since a long history at once would take seconds."""
+        for table, column in _ROW_BYTES.items():
+            sizes = f"SELECT cursor, length({column}) FROM {table} WHERE {_OF_JOB} ORDER BY cursor LIMIT ?"
+            while last := _last_within(self._query(sizes, job_id, _ROWS_AT_ONCE), _BYTES_AT_ONCE):
+                self._remove(f"{table} WHERE {_OF_JOB} AND cursor <= ?", job_id, last)
+                yield
+        blocks = f"SELECT job, level, last_step FROM summaries WHERE {_OF_JOB} LIMIT {_ROWS_AT_ONCE // 10}"
+        while self._remove(f"summaries WHERE (job, level, last_step) IN ({blocks})", job_id):
+            yield
+        self._remove("jobs WHERE id = ?", job_id)
         self._announce(job_id)
+        while self._remove("archives WHERE rowid = (SELECT max(rowid) FROM archives WHERE id = ?)", job_id):
+            yield
+        self._checkpoint("PASSIVE" if self.trouble else "TRUNCATE")  # Only this makes the files shrink.
 
     def job(self, job_id: str) -> Job | None:
         return next(iter(self._jobs("id = ?", job_id)), None)
@@ -90,15 +116,17 @@ class Store:
     def live_jobs(self) -> list[Job]:
         """Those that have not ended, oldest first."""
         found = self._query(f"SELECT id FROM jobs WHERE state IN ({_LIVE}) ORDER BY queued_at, number")
-        self._live = {id: self._live.get(id) or self._jobs("id = ?", id)[0] for (id,) in found.fetchall()}
+        jobs = (self._live.get(id) or self._live_job(id) for (id,) in found.fetchall())
+        self._live = {job.id: job for job in jobs if job}
         return list(self._live.values())
 
     def faults(self, since: float) -> dict[str, int]:
         """How often each node was the first cause of a fault."""
         return dict(self._query("SELECT node, count(*) FROM faults WHERE time > ? GROUP BY node", since))
 
-    def jobs_in(self, directory: str) -> list[Job]:
-        return self._jobs("directory = ?", directory)
+    def jobs_in(self, directory: str) -> dict[str, State]:
+        found = self._query("SELECT id, state FROM jobs WHERE directory = ?", directory)
+        return {id: State(state) for id, state in found}
 
     def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
         return listing.page(self._database, before, limit)
@@ -109,9 +137,10 @@ class Store:
         return row and tuple(row)
 
     def code(self, job_id: str) -> bytes:
-        """The archive that a job was sent with. Empty if there was none."""
-        row = self._query(f"SELECT archive FROM code WHERE {_OF_JOB}", job_id).fetchone()
-        return row[0] if row else b""
+        """The archive that a job was sent with. Empty if there was none. Any thread may call this."""
+        with contextlib.closing(sqlite3.connect(self._path)) as database:
+            parts = database.execute("SELECT bytes FROM archives WHERE id = ? ORDER BY part", (job_id,))
+            return b"".join(part for (part,) in parts)
 
     def result(self, job_id: str) -> str | None:
         """The JSON of what a script last returned."""
@@ -143,6 +172,58 @@ class Store:
     def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
         return listing.checkpoints(self._database, listing.number_of(self._database, job_id))
 
+    def _change(self, write: Callable[[], _Result], is_vital: bool = False) -> _Result:
+        """One transaction. Another change than a vital one must not take the room that was made for those."""
+        while is_vital or not self.trouble or self._reserve.refill():
+            try:
+                with self._database:
+                    result = write()
+            except sqlite3.OperationalError as error:
+                if not is_full(error):
+                    raise
+            else:
+                if not is_vital:
+                    self._note_room()
+                return result
+            if not self.trouble:
+                _LOG.error(StoreFull(self._path))
+            self.trouble, self._full_at = str(StoreFull(self._path)), time.monotonic()
+            if not (is_vital and self._reserve.release()):
+                break
+            self._checkpoint("RESTART")  # The log is then written from its start, in room that it has.
+        raise StoreFull(self._path)
+
+    def _note_room(self) -> None:
+        if self.trouble:
+            _LOG.warning("The store's disk has room again.")
+        self.trouble = ""
+
+    def _remove(self, what: str, *values: object) -> int:
+        return self._change(lambda: self._query(f"DELETE FROM {what}", *values).rowcount, is_vital=True)
+
+    def _checkpoint(self, mode: str) -> None:
+        """It is not worth waiting for a report that is being read, and may wait for room."""
+        (patience,) = self._query("PRAGMA busy_timeout").fetchone()
+        self._query("PRAGMA busy_timeout = 0")
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._query(f"PRAGMA wal_checkpoint({mode})").fetchall()
+        self._query(f"PRAGMA busy_timeout = {patience}")
+
+    def _live_job(self, job_id: str) -> Job | None:
+        """One whose row cannot be read is failed, so that the others go on."""
+        try:
+            return self._jobs("id = ?", job_id)[0]
+        except ValueError:
+            _LOG.exception("Job %s cannot be read from the store.", job_id)
+        reason = "The service could not read what it had stored of this job's attempt. Resume it to go on."
+        failing = (
+            "UPDATE jobs SET state = 'failed', reason_code = 'service_error', reason = ?, "
+            "gang = NULL, plan = NULL, resume = NULL, recovery = '{}' WHERE id = ?"
+        )
+        self._change(lambda: self._query(failing, reason, job_id), is_vital=True)
+        self._announce(job_id)
+        return None
+
     def _write(self, update: Update) -> None:
         self._live.pop(update.job.id, None)
         number, cursor = self._query("SELECT number, cursor FROM jobs WHERE id = ?", update.job.id).fetchone()
@@ -153,7 +234,7 @@ class Store:
         attempts.note_workers(self._database, number, update)
         if any(isinstance(entry.event, Step) for entry in update.entries):
             summaries.extend(self._database, number)
-        if any(isinstance(entry.event, Output | Notice | Failed) for entry in update.entries):
+        if any(isinstance(entry.event, Output | Notice | Failed | Mark) for entry in update.entries):
             volume.trim_log(self._database, number, counted)
         if notices := sum(isinstance(entry.event, Notice) for entry in update.entries):
             volume.trim_notices(self._database, number, notices)
@@ -185,9 +266,11 @@ class Store:
                 )
             case Failed():
                 self._insert("logs", **place, rank=entry.rank, text=event.message, printed=False)
+            case Mark():
+                self._insert("logs", **place, rank=volume.EVERY_RANK, text=event.text, printed=False)
             case Result():
                 self._query("INSERT OR REPLACE INTO results VALUES (?, ?)", job, json.dumps(event.value))
-        if not isinstance(event, Step | Output | Failed | Result):
+        if not isinstance(event, Step | Output | Failed | Result | Mark):
             self._insert("events", **place, **rows.event_columns(event))
 
     def _hide(self, job: int, past: int) -> None:
@@ -219,11 +302,29 @@ class Store:
             listener(job_id)
 
 
+def _last_within(sizes: Iterable[tuple[int, int]], most: int) -> int | None:
+    """The cursor of the row at which the rows' sizes reach `most`, or else of the last one."""
+    last = None
+    for cursor, size in sizes:
+        last, most = cursor, most - size
+        if most <= 0:
+            break
+    return last
+
+
+def _quiet(update: Update) -> Update:
+    entries = [entry for entry in update.entries if not isinstance(entry.event, Output)]
+    if dropped := len(update.entries) - len(entries):
+        note = Mark(f"[{dropped:,} lines were dropped here: the store's disk is full]")
+        entries.insert(0, Entry(note, update.now, update.job.attempt))
+    return dataclasses.replace(update, entries=entries)
+
+
 def _by_line(entry: Entry) -> list[Entry]:
     """Cuts long lines. Each of a failure's traceback is a line of the log, with a cursor of its own."""
     if isinstance(event := entry.event, Output | Notice):
-        return [dataclasses.replace(entry, event=type(event)(volume.clip(event.text)))]
+        return [dataclasses.replace(entry, event=type(event)(clip(event.text)))]
     if not isinstance(failure := entry.event, Failed):
         return [entry]
     lines = (*failure.traceback.splitlines(), failure.message)
-    return [dataclasses.replace(entry, event=Failed(failure.code, volume.clip(line))) for line in lines]
+    return [dataclasses.replace(entry, event=Failed(failure.code, clip(line))) for line in lines]

@@ -3,20 +3,13 @@
 import json
 import sqlite3
 
-MOST_LOG_BYTES = 32 * 2**20
+from meshwright.events.texts import LINE_OVERHEAD_BYTES, MOST_LOG_BYTES
+
 MOST_NOTICES = 1_000
-LONGEST_LINE = 16 * 1024
 EVERY_RANK = -1
-"""The rank of the line that says what was dropped."""
+"""The rank of the service's own lines. Of those, only the one that says what was dropped is `printed`."""
 
-# A row counts for more than its text, or empty lines would be free.
-_SIZE = "length(CAST(text AS BLOB)) + 64"
-
-
-def clip(text: str) -> str:
-    if len(text) <= LONGEST_LINE:
-        return text
-    return f"{text[:LONGEST_LINE]} [{len(text) - LONGEST_LINE:,} more characters were dropped]"
+_SIZE = f"length(CAST(text AS BLOB)) + {LINE_OVERHEAD_BYTES}"
 
 
 def trim_log(database: sqlite3.Connection, job: int, counted: int) -> None:
@@ -29,7 +22,9 @@ def trim_log(database: sqlite3.Connection, job: int, counted: int) -> None:
         "SELECT log_bytes + ?, dropped_lines FROM jobs WHERE number = ?", (int(added), job)
     ).fetchone()
     if size > MOST_LOG_BYTES:
-        oldest = database.execute(f"{lines} AND rank != {EVERY_RANK} ORDER BY cursor", (job,))
+        oldest = database.execute(
+            f"{lines} AND NOT (printed AND rank = ?) ORDER BY cursor", (job, EVERY_RANK)
+        )
         while size > MOST_LOG_BYTES:
             last = oldest.fetchone()
             size, dropped = size - last["size"], dropped + 1

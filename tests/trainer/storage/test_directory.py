@@ -1,10 +1,11 @@
 import concurrent.futures
+import dataclasses
 import shutil
 
 import pytest
 
 from meshwright.spec import InputError, parse_job
-from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest, StorageError, StorageRoot
+from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest, StorageError, StorageRoot, start_in
 from meshwright.storage import manifest as manifests
 
 
@@ -13,17 +14,17 @@ def directory(tmp_path):
     return CheckpointDirectory(tmp_path / "run")
 
 
-def manifest_at(claim, step):
+def manifest_at(claim, step, spec=None):
     claim.checkpoint(step).arrays.mkdir(parents=True)
     (claim.checkpoint(step).arrays / "data").write_text("values")
-    return Manifest(step, {}, 8 * step, "text", {}, {"arrays/data": 6})
+    return Manifest(step, spec or {}, 8 * step, "text", {}, {"arrays/data": 6})
 
 
-def run(directory, start, *steps):
-    claim = directory.claim()
-    claim.start_from(start)
+def run(directory, start, *steps, job="", spec=None):
+    claim = directory.claim(job=job)
+    claim.start_from(directory.starting_point(start) if start else None)
     for step in steps:
-        claim.commit(manifest_at(claim, step))
+        claim.commit(manifest_at(claim, step, spec))
     return claim
 
 
@@ -75,6 +76,47 @@ def test_pruning_spares_other_peoples_files_and_set_aside_checkpoints(directory)
     assert first.checkpoint(90).manifest().step == 90
     directory.delete()
     assert [path for path in directory.path.rglob("*") if path.is_file()] == [notes]
+
+
+def test_those_kept_for_good_stay_whatever_a_later_jobs_settings(directory):
+    run(directory, 0, 2, 3, 4, 5, 6, spec={"checkpoint": {"keep_every_steps": 2}})
+    assert run(directory, 6, 7).prune(keep=1, keep_every_steps=5) == [2, 4, 5, 6, 7]
+    assert run(directory, 7, 8, 10, 11).prune(keep=1) == [2, 4, 5, 6, 11]
+
+
+def test_retention_spares_what_is_held_for_as_long_as_it_is(directory):
+    held = ["."]
+    claim = dataclasses.replace(run(directory, 0, 1, 2, 3), held=lambda: held)
+    assert claim.prune(keep=1) == [1, 2, 3]
+    held = ["attempt-000001/step-000000002"]
+    assert claim.prune(keep=1) == [2, 3]
+    held = []
+    assert claim.prune(keep=1) == [3]
+
+
+def test_a_checkpoint_that_was_set_aside_can_be_chosen_again_with_its_own_past(directory):
+    run(directory, 0, 2, 4, 6, 8)
+    run(directory, 2, 3, 5)
+    with pytest.raises(InputError, match="Use 2, 3, 4, 5, 6 or 8"):
+        directory.starting_point(7)
+    assert (start_in(directory, 6).fork_step, start_in(directory, 3).fork_step) == (2, 3)
+
+    run(directory, 6)
+    assert listed(directory) == [(1, 2), (1, 4), (1, 6)]
+    run(directory, 5, 7)
+    assert listed(directory) == [(1, 2), (2, 3), (2, 5), (4, 7)]
+
+
+def test_a_job_deletes_only_the_run_that_it_began_or_went_on_with(directory):
+    run(directory, 0, 1, job="began")
+    run(directory, 1, job="only looked")
+    run(directory, 1, 2, job="went on")
+    run(directory, 2, 3, job="came later")
+
+    assert [directory.delete(job) for job in ("was refused", "only looked")] == [0, 0]
+    assert listed(directory) == [(1, 1), (3, 2), (4, 3)]
+    assert directory.delete("went on") == 2
+    assert listed(directory) == [(4, 3)]
 
 
 def test_a_crash_in_the_first_save_starts_again_but_lost_work_does_not(directory):

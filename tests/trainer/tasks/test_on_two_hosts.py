@@ -55,7 +55,7 @@ def test_a_task_stops_on_two_hosts_and_goes_on_with_one_as_a_single_device_would
 
 def end_of_a_rank_whose_peer_is_killed(tmp_path):
     settings = {"code": str(ROOT), "resources": TWO_HOSTS, "training.steps": 100_000}
-    spec, inbox = task_job("linen_task", tmp_path, settings, fsdp=4), queue.SimpleQueue()
+    spec, inbox = task_job("linen_task", tmp_path, settings, fsdp=4), queue.Queue()
     address, cache = f"127.0.0.1:{free_port('127.0.0.1')}", os.environ["JAX_COMPILATION_CACHE_DIR"]
     workers = [
         WorkerProcess(

@@ -174,7 +174,7 @@ def work(spec, home, **cudnn):
     """The events of a real worker."""
     paths = [Path(__file__).with_name("as_gpu"), Path(__file__).parents[3], os.environ.get("PYTHONPATH", "")]
     variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PLAIN_CUDNN": json.dumps(cudnn)}
-    inbox = queue.SimpleQueue()
+    inbox = queue.Queue()
     WorkerProcess(
         Assignment("train", spec.document()),
         inbox.put,

@@ -33,7 +33,7 @@ def assignment(action, code=None, **sections):
 
 def run(assignment, environment=None):
     """The worker's only failure, and what it printed."""
-    inbox, events = queue.SimpleQueue(), []
+    inbox, events = queue.Queue(), []
     WorkerProcess(assignment, inbox.put, environment)
     while not isinstance(event := inbox.get(timeout=200), Exited):
         events.append(event)

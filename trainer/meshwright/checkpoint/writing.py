@@ -20,6 +20,7 @@ from meshwright.checkpoint.stored import dtype_name, to_stored
 from meshwright.events import Notice, Report, Saved
 from meshwright.events.progress import Stage, mark
 from meshwright.spec import JobSpec
+from meshwright.spec.credentials import without_credentials
 from meshwright.storage import ArrayRecord, Checkpoint, Claim, LocalPath, Manifest, StorageError
 from meshwright.storage.checkpoint import ARRAYS, CHUNK
 
@@ -78,7 +79,12 @@ class Saver:
         }
         checkpoint = self._claim.checkpoint(step)
         describe = functools.partial(
-            Manifest, step, self._spec.document(), data_position, self._data_fingerprint, records
+            Manifest,
+            step,
+            without_credentials(self._spec.document()),
+            data_position,
+            self._data_fingerprint,
+            records,
         )
         conclude = functools.partial(self._conclude, checkpoint, describe)
         self._pending = self._committer.submit(agree, "save", self._begin(checkpoint, stored), conclude)

@@ -30,7 +30,7 @@ class Group:
 class Assignment:
     action: Literal["plan", "prepare", "train"]
     """`prepare` checks files and code, tokenizes and resolves, on no accelerator. `train` runs the job.
-    `plan` only reports a plan, and touches neither data nor checkpoints."""
+    `plan` only reports a plan, and reads neither data nor checkpoints."""
     spec: dict[str, Any]
     """With the default paths filled in, and for `prepare` also with resolved resources."""
     group: Group | None = None
@@ -49,6 +49,8 @@ class Assignment:
     """Go ahead with a job that the planner says cannot fit."""
     compile: bool = False
     """Have `plan` compile the step too."""
+    checks_data: bool = False
+    """Have `plan` look for the data's files too."""
     job: str = ""
     """The id that a service gave it."""
     attempt: int = 0

@@ -44,8 +44,8 @@ class LocalRun:
             )
             for group in groups
         ]
-        # SimpleQueue, because a signal handler may put into it. None asks for a stop.
-        self._inbox: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
+        # A signal handler may put into a SimpleQueue, whose `get` is safe with no time-out. None is a stop.
+        self._inbox = queue.SimpleQueue[tuple[int, Event] | None]()  # noqa: TID251
 
     def interrupt(self) -> None:
         """The first call saves and stops. A second, or one before there is anything to save, kills."""

@@ -18,7 +18,7 @@ def plan_locally(spec: JobSpec, compile: bool) -> Generator[Event, None, None]:
     if spec.code and not os.path.isdir(spec.code):
         raise InputError(f"code: {spec.code} is not a folder.")
     spec = resolve_resources(spec, _offer(spec))
-    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    inbox = queue.Queue[Event]()
     worker = WorkerProcess(
         Assignment("plan", spec.document(), code=spec.code, compile=compile),
         inbox.put,

@@ -1,6 +1,7 @@
 """One worker process, as its parent sees it."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -11,16 +12,19 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import IO
 
-from meshwright.events import Exited, Output, Report, decode
+from meshwright.events import Event, Exited, Failed, Output, Report, decode
+from meshwright.events.texts import LONGEST_LINE, clip
 from meshwright.hardware.pool import POOL_VARIABLES, pool_setting
 from meshwright.launch.assignment import Assignment
 from meshwright.launch.child import Child, FreshChild, Pipes
 from meshwright.launch.profiles import take_profile
-from meshwright.launch.redaction import Redactor
+from meshwright.launch.redaction import SHORTEST_PIECE, Redactor
 
-_LONGEST_OUTPUT_LINE = 16 * 1024
+_LONGEST_MESSAGE = 1_800
+_LONGEST_TRACEBACK = 16_000
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[ -/]*[0-~])")
 # Printed for each device and each group of CPU devices, with no way to turn it off.
-_GLOO_GREETING = re.compile(rb"\[Gloo\] Rank|connected peer ranks")
+_GLOO_GREETING = re.compile(r"\[Gloo\] Rank|connected peer ranks")
 
 
 class WorkerProcess:
@@ -43,7 +47,7 @@ class WorkerProcess:
         """
         environment = environment or os.environ
         self._report = report
-        self._redactor = Redactor({name: environment[name] for name in secrets if name in environment})
+        self._redactor = Redactor.of_job(assignment.spec, environment, secrets)
         self._input_lock = threading.Lock()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._orders, self._output, self._events, pipes = _open_pipes(ours, theirs)
@@ -57,6 +61,10 @@ class WorkerProcess:
     def request_stop(self) -> None:
         """Asks the whole group to save at one step and leave. It is enough to ask one rank."""
         self._send("stop")
+
+    def hold(self, checkpoints: Collection[str]) -> None:
+        """Has retention spare these, in place of those that it was told to spare before."""
+        self._send(f"hold {json.dumps(list(checkpoints))}")
 
     def profile(self, seconds: float, scratch: Path) -> IO[bytes]:
         """A ZIP file of the worker's next `seconds`, as JAX's profiler sees them."""
@@ -95,22 +103,33 @@ class WorkerProcess:
         with self._events as lines:
             for line in lines:
                 if line.endswith(b"\n") and (event := decode(line.decode())) is not None:
-                    self._report(self._redactor.event(event))
+                    self._report(self._shown(event))
+
+    def _shown(self, event: Event) -> Event:
+        """Workers send an error's text whole, so that it is cut only after the secrets are out of it."""
+        if not isinstance(event, Failed):
+            return self._redactor.event(event)
+        message, traceback = (self._redactor.text(_plain(x)) for x in (event.message, event.traceback))
+        line = message.strip().partition("\n")[0]
+        if len(line) > _LONGEST_MESSAGE:  # Its end has the place in the code, or the remedy.
+            line = f"{line[: _LONGEST_MESSAGE // 2]} [...] {line[-_LONGEST_MESSAGE // 2 :]}"
+        return Failed(event.code, line, traceback[-_LONGEST_TRACEBACK:])
 
     def _follow_output(self) -> None:
-        with self._output as output:
-            while line := output.readline(_LONGEST_OUTPUT_LINE):
-                if len(line) == _LONGEST_OUTPUT_LINE and not line.endswith(b"\n"):
-                    line = self._cut_short(line, output)
+        with io.TextIOWrapper(self._output, "utf-8", errors="replace", newline="\n") as output:
+            while line := output.readline(2 * LONGEST_LINE):
+                unread, rest = 0, line
+                while not rest.endswith("\n") and (rest := output.readline(LONGEST_LINE)):
+                    unread += len(rest.removesuffix("\n"))
                 if not _GLOO_GREETING.search(line):
-                    self._report(Output(self._redactor.text(line.decode(errors="replace").rstrip("\r\n"))))
+                    text = self._redactor.text(_plain(line.rstrip("\r\n")))
+                    if unread:  # The start of a secret may be too short to be known.
+                        text, unread = text[:-SHORTEST_PIECE], unread + SHORTEST_PIECE
+                    self._report(Output(clip(text, unread)))
 
-    def _cut_short(self, start: bytes, output: IO[bytes]) -> bytes:
-        """Drops the rest of a long line, and with it the start of any secret that the cut runs through."""
-        while (rest := output.readline(_LONGEST_OUTPUT_LINE)) and not rest.endswith(b"\n"):
-            pass
-        text = self._redactor.text(start.decode(errors="replace"))
-        return f"{text[: max(len(text) - self._redactor.longest, 0)]} [cut short]".encode()
+
+def _plain(text: str) -> str:
+    return _TERMINAL_CODES.sub("", text)
 
 
 def _open_pipes(

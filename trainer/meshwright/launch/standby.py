@@ -38,6 +38,8 @@ _LATE = (
     NODE_VARIABLE,
     "NCCL_DEBUG",
     "RAY_",
+    "AWS_",
+    "GOOGLE_",
 )
 _IMPORT_SECONDS = 180.0
 _TICK_SECONDS = 0.1

@@ -3,6 +3,8 @@
 attempt-000002/            written by the attempt that claimed this number, and by no other
     claim                  made once, by whoever came first
     start-000000200        the step that it went on from. It is in the name, where no damage reaches it
+    from-000001            the attempt that had saved that step
+    keep-000001000         the multiples of this step that it or an earlier attempt saved stay for good
     saved                  it has committed a checkpoint
     step-000000250/
         arrays/            Orbax's files
@@ -11,17 +13,18 @@ tensorboard/               the logged steps
 """
 
 import contextlib
+import itertools
 import math
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from meshwright.spec import InputError
 from meshwright.spec.errors import one_of
 from meshwright.storage.checkpoint import Checkpoint
-from meshwright.storage.errors import CheckpointError, StorageError
+from meshwright.storage.errors import CheckpointError, DamageError, StorageError
 from meshwright.storage.event_files import delete_event_files
 from meshwright.storage.locations import Location, locate
 from meshwright.storage.manifest import MANIFEST, Manifest
@@ -29,6 +32,9 @@ from meshwright.storage.threads import in_parallel
 
 _CLAIM = "claim"
 _SAVED = "saved"
+_MARKS = ("start", "from", "keep")
+EVERY_CHECKPOINT = "."
+"""In what a claim holds, this stands for all of the directory's checkpoints."""
 
 
 class CheckpointDirectory:
@@ -41,23 +47,33 @@ class CheckpointDirectory:
         """Each save that the present run began, committed or not, newest first.
 
         An attempt that went on from step N sets aside what earlier attempts saved past N, even if they
-        save it later. Those stay on the disk.
+        save it later. Those stay on the disk, and can be asked for by their step.
         """
-        ceiling = math.inf
-        for _, attempt in reversed(self.attempts()):
-            names = attempt.names()
+        for attempt, names, ceiling in self._lineage():
             yield from (save for save in reversed(_saves(attempt, names)) if save.step <= ceiling)
-            ceiling = min([ceiling, *(step for step, _ in _numbered(names, "start"))])
+
+    def every_checkpoint(self) -> list[Checkpoint]:
+        """The committed ones, with those that were set aside, in the order in which they were saved."""
+        return _committed([save for _, each in self.attempts() for save in _saves(each, each.names())])
+
+    def fork_step(self, checkpoint: Checkpoint) -> int:
+        """The last step that the present run shares with the run that led to `checkpoint`."""
+        present = {attempt: ceiling for attempt, _, ceiling in self._lineage()}
+        for attempt, _, ceiling in self._lineage(_attempt_number(checkpoint)):
+            if attempt in present:
+                return int(min(present[attempt], ceiling, checkpoint.step))
+        return 0
 
     def checkpoints(self) -> list[Checkpoint]:
         """The committed checkpoints of the present run, oldest first."""
-        saves = list(self.saves())[::-1]
-        committed = in_parallel(Checkpoint.is_committed, saves)
-        found = {save.step: save for save, is_committed in zip(saves, committed, strict=True) if is_committed}
+        found = {save.step: save for save in _committed(list(self.saves())[::-1])}
         return [found[step] for step in sorted(found)]
 
     def starting_point(self, step: int | None = None) -> Checkpoint | None:
-        """The checkpoint at `step`, or the newest. None only where no work was ever saved."""
+        """The newest checkpoint, or the one at `step` even if it was set aside.
+
+        None only where no work was ever saved.
+        """
         names = self.path.names()
         if MANIFEST in names or _numbered(names, "start") or _numbered(names, "step"):
             raise InputError(
@@ -68,8 +84,10 @@ class CheckpointDirectory:
             if step in (None, save.step) and save.is_committed():
                 return save
         if step is not None:
-            steps = [checkpoint.step for checkpoint in self.checkpoints()]
-            choices = f"Use {one_of(steps)}." if steps else "It has none."
+            by_step = {checkpoint.step: checkpoint for checkpoint in self.every_checkpoint()}
+            if step in by_step:
+                return by_step[step]
+            choices = f"Use {one_of(sorted(by_step))}." if by_step else "It has none."
             raise InputError(f"step: {self.path} has no checkpoint at step {step}. {choices}")
         for _, attempt in self.attempts():
             names = attempt.names()
@@ -89,7 +107,8 @@ class CheckpointDirectory:
         token = f"{job} {attempt} {uuid.uuid4().hex}"
         while True:
             highest = self.highest()
-            if (after is not None and highest > after) or (job and self._attempt_of(job, highest) > attempt):
+            holder, its_attempt = self._claimant(highest) if job else (None, 0)
+            if (after is not None and highest > after) or (holder == job and its_attempt > attempt):
                 raise StorageError(
                     f"checkpoint.directory: another attempt claimed {self.path} while this one was starting."
                 )
@@ -100,17 +119,29 @@ class CheckpointDirectory:
             if claim.is_visible():
                 return claim
 
-    def delete(self) -> None:
-        """Removes all that Meshwright wrote here, set-aside checkpoints too, and nothing else."""
-        for _, attempt in self.attempts():
-            names = attempt.names()
-            for save in _saves(attempt, names):
+    def attempts_of(self, job: str) -> list[tuple[int, Location]]:
+        """The job's own, and all that came before the last of those that saved: it went on with their run."""
+        attempts = self.attempts()
+        own = {number: attempt for number, attempt in attempts if self._claimant(number)[0] == job}
+        last = max((number for number, attempt in own.items() if _SAVED in attempt.names()), default=0)
+        return [(number, attempt) for number, attempt in attempts if number in own or number < last]
+
+    def delete(self, job: str = "") -> int:
+        """Removes what Meshwright wrote for `attempts_of` the job. Returns how many checkpoints that was."""
+        count = 0
+        for number, attempt in (attempts := self.attempts_of(job)):
+            for save in _saves(attempt, attempt.names()):
+                count += save.is_committed()
                 save.delete()
-            attempt.remove([_CLAIM, _SAVED, *(name for _, name in _numbered(names, "start"))])
+            delete_event_files(self.path, number)
+        # The claims say whose the files are, so they go last, and a deletion that broke off can be repeated.
+        for _, attempt in attempts:
+            names = attempt.names()
+            attempt.remove([*(name for mark in _MARKS for _, name in _numbered(names, mark)), _SAVED, _CLAIM])
             attempt.remove_empty_folders()
-        delete_event_files(self.path)
-        if not self.path.names():
+        if attempts and not self.path.names():
             self.path.remove_empty_folders()
+        return count
 
     def attempts(self) -> list[tuple[int, Location]]:
         return [(number, self.path / name) for number, name in _numbered(self.path.names(), "attempt")]
@@ -119,13 +150,23 @@ class CheckpointDirectory:
         """The number of the last claim, or 0."""
         return max((number for number, _ in self.attempts()), default=0)
 
-    def _attempt_of(self, job: str, number: int) -> int:
-        """Which of the job's attempts made a claim, or 0 if none did."""
+    def _lineage(self, last: float = math.inf) -> Iterator[tuple[Location, list[str], float]]:
+        """The attempts that led to attempt `last`, newest first, each with its names and its last step."""
+        ceiling = math.inf
+        for number, attempt in reversed(self.attempts()):
+            if number <= last:
+                yield attempt, (names := attempt.names()), ceiling
+                for start, _ in _numbered(names, "start"):
+                    ceiling = min(ceiling, start)
+                    last = min([last, *(parent for parent, _ in _numbered(names, "from"))])
+
+    def _claimant(self, number: int) -> tuple[str | None, int]:
+        """The job that made a claim and its attempt. A run without a service has an empty id."""
         with contextlib.suppress(FileNotFoundError):
             token = (Claim(self, number, "").path / _CLAIM).read_bytes().decode(errors="replace")
-            if match := re.fullmatch(rf"{re.escape(job)} ([0-9]+) [0-9a-f]+", token):
-                return int(match[1])
-        return 0
+            if match := re.fullmatch(r"(.*) ([0-9]+) [0-9a-f]+", token):
+                return match[1], int(match[2])
+        return None, 0
 
 
 @dataclass(frozen=True)
@@ -135,6 +176,8 @@ class Claim:
     directory: CheckpointDirectory
     number: int
     token: str
+    held: Callable[[], Collection[str]] = tuple
+    """The checkpoints that other jobs are about to start from, by their paths in the directory."""
 
     @property
     def path(self) -> Location:
@@ -151,10 +194,12 @@ class Claim:
     def exists(self) -> bool:
         return _CLAIM in self.path.names()
 
-    def start_from(self, step: int) -> None:
-        """Records where this attempt goes on from. Call it once that state is known to be good."""
+    def start_from(self, checkpoint: Checkpoint | None) -> None:
+        """Records which of the directory's this attempt goes on from, once that is known to be good."""
         self._check_is_highest()
-        (self.path / f"start-{step:09d}").write_whole("")
+        if checkpoint:
+            (self.path / f"from-{_attempt_number(checkpoint):06d}").write_whole("")
+        (self.path / f"start-{checkpoint.step if checkpoint else 0:09d}").write_whole("")
 
     def commit(self, manifest: Manifest) -> None:
         self._check_is_highest()
@@ -163,16 +208,24 @@ class Claim:
             (self.path / _SAVED).write_whole("")
 
     def prune(self, keep: int, keep_every_steps: int | None = None) -> list[int]:
-        """Deletes all but the newest `keep` and the multiples of `keep_every_steps`. Returns the steps left.
+        """Deletes all but the newest `keep`, those kept for good and those held. Returns the steps left.
 
         Call it just after a commit, so that the newest is known to be good.
         """
-        checkpoints = self.directory.checkpoints()
-        old = [each for each in checkpoints[:-keep] if not keep_every_steps or each.step % keep_every_steps]
-        for checkpoint in old:
-            self._check_is_highest()
-            checkpoint.delete()
-        return [checkpoint.step for checkpoint in checkpoints if checkpoint not in old]
+        if keep_every_steps and (mark := f"keep-{keep_every_steps:09d}") not in self.path.names():
+            (self.path / mark).write_whole("")
+        intervals = [
+            (number, interval)
+            for number, attempt in self.directory.attempts()
+            for interval, _ in _numbered(attempt.names(), "keep")
+        ]
+        checkpoints, deleted = self.directory.checkpoints(), set()
+        for checkpoint in checkpoints[:-keep]:
+            if not (_is_kept_for_good(checkpoint, intervals) or self._is_held(checkpoint)):
+                self._check_is_highest()
+                checkpoint.delete()
+                deleted.add(checkpoint.step)
+        return [checkpoint.step for checkpoint in checkpoints if checkpoint.step not in deleted]
 
     def remove_unfinished(self) -> None:
         """Of this attempt and earlier ones. None of this attempt's hosts may be writing."""
@@ -182,12 +235,36 @@ class Claim:
                     self._check_is_highest()
                     save.delete()
 
+    def _is_held(self, checkpoint: Checkpoint) -> bool:
+        name = f"{checkpoint.path.parent.name}/{checkpoint.path.name}"
+        return not {name, EVERY_CHECKPOINT}.isdisjoint(self.held())
+
     def _check_is_highest(self) -> None:
         if self.directory.highest() > self.number:
             raise CheckpointError(
                 f"A newer attempt has claimed {self.directory.path}, so this one saves no more. "
                 "Give each job its own checkpoint.directory."
             )
+
+
+def _is_kept_for_good(checkpoint: Checkpoint, intervals: Iterable[tuple[int, int]]) -> bool:
+    """By the settings that saved it, or by a later attempt's. `intervals` has each with its attempt."""
+    number = _attempt_number(checkpoint)
+    if any(attempt >= number and checkpoint.step % interval == 0 for attempt, interval in intervals):
+        return True
+    try:
+        interval = checkpoint.manifest().spec.get("checkpoint", {}).get("keep_every_steps")
+    except CheckpointError as error:  # One of a newer format may be kept by a rule that is not known here.
+        return not isinstance(error, DamageError)
+    return bool(interval) and checkpoint.step % interval == 0
+
+
+def _attempt_number(checkpoint: Checkpoint) -> int:
+    return int(checkpoint.path.parent.name.removeprefix("attempt-"))
+
+
+def _committed(saves: list[Checkpoint]) -> list[Checkpoint]:
+    return list(itertools.compress(saves, in_parallel(Checkpoint.is_committed, saves)))
 
 
 def _numbered(names: Iterable[str], prefix: str) -> list[tuple[int, str]]:

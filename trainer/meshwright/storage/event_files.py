@@ -9,7 +9,6 @@ from meshwright.storage.buckets import BucketPath
 from meshwright.storage.locations import Location
 
 FOLDER = "tensorboard"
-_NAME = re.compile(r"events\.out\.tfevents\.[0-9]+\.[0-9]+\.meshwright")
 # A bucket cannot append, so there a file is written whole each time, up to this size.
 _OBJECT_BYTES = 2**20
 
@@ -48,9 +47,12 @@ class EventFiles:
         self._part, self._written = self._part + 1, b""
 
 
-def delete_event_files(directory: Location) -> None:
-    folder = directory / FOLDER
-    if ours := list(filter(_NAME.fullmatch, folder.names())):
+def delete_event_files(directory: Location, attempt: int) -> None:
+    folder, name = (
+        directory / FOLDER,
+        re.compile(rf"events\.out\.tfevents\.{attempt:06d}\.[0-9]+\.meshwright"),
+    )
+    if ours := list(filter(name.fullmatch, folder.names())):
         folder.remove(ours)
     if not folder.names():
         folder.remove_empty_folders()

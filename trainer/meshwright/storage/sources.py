@@ -58,14 +58,19 @@ def find_objects(
 
 
 def check_sources(spec: JobSpec) -> None:
-    """A quick look at a job's data files, for a caller that sees the same files as the workers.
+    """Looks for a job's data files, for a caller that sees the same files as the workers."""
+    for source in local_sources(spec):
+        find_files(*source)
 
-    Buckets and the Hub are left to the workers, which may have other credentials.
-    """
-    for key, sources in spec.data.sources.items() if spec.data else ():
-        for source in sources:
-            if not source.path.startswith("builtin:") and not is_url(source.path):
-                find_files(key, source.path, source.split)
+
+def local_sources(spec: JobSpec) -> list[tuple[str, str, str | None]]:
+    """The arguments of `find_files`. Buckets and the Hub are left to the workers and their credentials."""
+    return [
+        (key, source.path, source.split)
+        for key, sources in (spec.data.sources.items() if spec.data else ())
+        for source in sources
+        if not source.path.startswith("builtin:") and not is_url(source.path)
+    ]
 
 
 def matching(pattern: str, paths: Iterable[str]) -> list[str]:

@@ -23,6 +23,8 @@ class Start:
     is_borrowed: bool = False
     """Whether it belongs to another run."""
     weights_only: bool = False
+    fork_step: int | None = None
+    """Of one that was asked for by its step: the last step that it shares with the present run."""
 
     @property
     def step(self) -> int:
@@ -39,7 +41,7 @@ class Start:
     def encode(self) -> list[Any]:
         """As JSON's types."""
         places = [self.checkpoint.step, str(self.checkpoint.path), self.directory and str(self.directory)]
-        return [*places, self.warnings, self.is_borrowed, self.weights_only]
+        return [*places, self.warnings, self.is_borrowed, self.weights_only, self.fork_step]
 
     @classmethod
     def decode(cls, values: list[Any]) -> "Start":
@@ -54,7 +56,7 @@ def start_in(directory: CheckpointDirectory, step: int | None = None) -> Start |
     if step is None:
         return _newest_whole(directory, None, [])
     checkpoint.manifest()
-    return Start(checkpoint, None)
+    return Start(checkpoint, None, fork_step=directory.fork_step(checkpoint))
 
 
 def start_at(path: Location) -> Start | None:

@@ -51,8 +51,11 @@ def run_attempt(
         stage = stage_after(start.checkpoint if start and not start.weights_only else None, spec, splits)
     positions, first, last, end = stage.positions, stage.positions.step, spec.steps, stage.end(spec)
     history = History(start.checkpoint if start and not start.is_borrowed else None)
-    for row in [] if logged_step is None else history.after(logged_step):
-        report(row)
+    if logged_step is not None:
+        # A checkpoint that was set aside brings its own steps back, in place of those of the other branch.
+        fork = start.fork_step if start and start.fork_step is not None else logged_step
+        for row in history.after(min(logged_step, fork)):
+            report(row)
     report(Started(first, bool(start and start.is_borrowed)))
     if first >= last:
         return Finished(first, stopped=False)

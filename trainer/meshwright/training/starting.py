@@ -28,9 +28,10 @@ def starting_state(
 
     @reaching("checkpoint.directory")
     def record() -> None:
-        claim.start_from(start.step if start and not start.is_borrowed else 0)
+        claim.start_from(start.checkpoint if start and not start.is_borrowed else None)
 
-    from_lead(record)
+    if start is None or start.step < program.spec.steps:  # A job with nothing to train leaves no trace.
+        from_lead(record)
     return state, start
 
 

@@ -50,9 +50,7 @@ def main() -> int:
             failure = user_failure(error, code)
         else:
             traceback.print_exc()
-            failure = Failed(
-                FailureCode.WORKER_ERROR, f"{type(error).__name__}: {error}".splitlines()[0][:500]
-            )
+            failure = Failed(FailureCode.WORKER_ERROR, f"{type(error).__name__}: {error}")
     else:
         return 0
     channel.report(failure)

@@ -8,6 +8,7 @@ from meshwright.events.progress import Stage, mark
 from meshwright.launch import Assignment
 from meshwright.launch.installation import own_imports
 from meshwright.spec import JobSpec
+from meshwright.storage import check_sources
 from meshwright.worker.channel import Channel
 from meshwright.worker.prepare import open_inputs, prepare
 
@@ -26,6 +27,8 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         return
     mark(Stage.PREPARING)
     if assignment.action == "plan":
+        if assignment.checks_data:
+            check_sources(spec)
         with own_imports():
             from meshwright.worker.planning import report_plan
 

@@ -30,6 +30,7 @@ class Channel:
             os.dup2(empty.fileno(), 0)
         self._lock = threading.Lock()
         self._stop = self._preempted = False
+        self._held: list[str] = []
 
     def stop_on_signals(self) -> None:
         """For a job that can save first. Otherwise a signal ends the process as usual."""
@@ -57,6 +58,10 @@ class Channel:
     def wants_to_stop(self) -> bool:
         return self._stop
 
+    def held(self) -> list[str]:
+        """The checkpoints that the parent has asked to be left alone."""
+        return self._held
+
     def _preempt(self, *_: Any) -> None:
         self._stop = self._preempted = True
 
@@ -74,6 +79,8 @@ class Channel:
             order, _, arguments = line.strip().partition(" ")
             if order == "stop":
                 self._stop = True
+            elif order == "hold":
+                self._held = json.loads(arguments)
             elif order == "profile":
                 threading.Thread(target=profile, args=json.loads(arguments), daemon=True).start()
         os._exit(1)  # The parent is gone, and nobody else would free the devices.

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -19,7 +20,12 @@ _STALE_SECONDS = 60.0
 
 
 def agree_on_start(
-    spec: JobSpec, splits: Splits | None, assignment: Assignment, last_claim: int, report: Report
+    spec: JobSpec,
+    splits: Splits | None,
+    assignment: Assignment,
+    last_claim: int,
+    held: Callable[[], Collection[str]],
+    report: Report,
 ) -> tuple[JobSpec, Claim, Start | None]:
     """`last_claim` is the directory's highest when this worker started."""
     directory = checkpoint_directory(spec)
@@ -35,7 +41,7 @@ def agree_on_start(
         return [chosen.spec.document(), claim.number, claim.token, start, fingerprint_of(splits)]
 
     document, number, token, start, fingerprint = from_lead(decide)
-    claim = Claim(directory, number, token)
+    claim = Claim(directory, number, token, held)
 
     @reaching("checkpoint.directory")
     def check() -> None:

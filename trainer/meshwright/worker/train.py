@@ -42,15 +42,14 @@ def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not (isinstance(error, jax.errors.JaxRuntimeError) or _XLA_STATUS.match(str(error))):
             raise
-        first_line = str(error).splitlines()[0][:300]
         if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             remat = "" if spec.training.remat in ("full", "offload") else ", set training.remat to full,"
             remedy = "Use" if spec.script else f"Lower training.microbatch_size{remat} or use"
-            message = f"The devices are out of memory. {remedy} more devices. XLA said: {first_line}"
+            message = f"The devices are out of memory. {remedy} more devices. XLA said: {error}"
             raise WorkerFailure(FailureCode.OUT_OF_MEMORY, message) from error
         # This is also how another rank's death shows, so it is never blamed on the user's code.
         traceback.print_exc()
-        raise WorkerFailure(FailureCode.WORKER_ERROR, f"JaxRuntimeError: {first_line}") from error
+        raise WorkerFailure(FailureCode.WORKER_ERROR, f"JaxRuntimeError: {error}") from error
 
 
 def _in_group(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
@@ -89,7 +88,7 @@ def _train(
     preparation = prepare(spec, splits, assignment.from_step)
     if not assignment.is_prepared:  # Only the lead's plan counts, but a host that waited might time out.
         spec = settle(preparation, task, assignment.force, report)
-    spec, claim, start = agree_on_start(spec, splits, assignment, last_claim, report)
+    spec, claim, start = agree_on_start(spec, splits, assignment, last_claim, channel.held, report)
     report(Prepared(spec.document()))
     program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor), task)
     _prove_kernels(program, report)

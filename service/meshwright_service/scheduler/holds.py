@@ -1,0 +1,22 @@
+"""The checkpoints that live jobs start from, which the retention of their own job must spare."""
+
+from collections.abc import Iterable
+
+from meshwright.storage.directory import EVERY_CHECKPOINT
+from meshwright_service.store import Job, State
+
+
+def lies_in(path: str, directory: str) -> bool:
+    return bool(directory) and f"{path}/".startswith(f"{directory.rstrip('/')}/")
+
+
+def held_in(job: Job, readers: Iterable[Job]) -> tuple[str, ...]:
+    """A reader that names the directory takes whichever is newest, and so holds all only while it reads."""
+    held = set()
+    for reader in readers:
+        if reader.id != job.id and lies_in(reader.source, job.directory):
+            if name := reader.source.removeprefix(job.directory).strip("/"):
+                held.add(name)
+            elif reader.state is State.STARTING:
+                held.add(EVERY_CHECKPOINT)
+    return tuple(sorted(held))

@@ -1,0 +1,28 @@
+"""The text in events, and how much of it a job's log keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+LONGEST_LINE = 16 * 1024
+MOST_LOG_BYTES = 32 * 2**20
+LINE_OVERHEAD_BYTES = 64
+"""A line counts for this much more than its text, or empty lines would be free."""
+
+_ROOM_FOR_A_NOTE = 64
+
+
+def clip(text: str, dropped: int = 0) -> str:
+    """At most `LONGEST_LINE` characters. `dropped` counts those that the caller has cut off already."""
+    if len(text) <= LONGEST_LINE and not dropped:
+        return text
+    kept = text[: LONGEST_LINE - _ROOM_FOR_A_NOTE]
+    return f"{kept} [{dropped + len(text) - len(kept):,} more characters were dropped]"
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of a value of JSON's types, with `change` applied to each text in it, keys included."""
+    if isinstance(value, dict):
+        return {map_texts(change, key): map_texts(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
