@@ -112,7 +112,9 @@ def submit_all(client):
     while queued.status().state != "queued":
         time.sleep(0.02)
     return {
-        status.name: account_of(client.job(status.id)) for status in client.jobs() if status.state != "running"
+        status.name: account_of(client.job(status.id))
+        for status in client.jobs()
+        if status.state != "running"
     }
 
 

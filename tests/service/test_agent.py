@@ -73,7 +73,15 @@ def test_a_worker_gets_rays_variables_and_the_real_home_but_no_token_or_stale_sl
 
 
 def test_a_worker_gets_what_the_platform_and_its_storage_need_and_what_the_operator_passes():
-    needed = {"PATH", "LD_LIBRARY_PATH", "NCCL_IB_HCA", "XLA_FLAGS", "TPU_WORKER_ID", "https_proxy", "HF_HOME"}
+    needed = {
+        "PATH",
+        "LD_LIBRARY_PATH",
+        "NCCL_IB_HCA",
+        "XLA_FLAGS",
+        "TPU_WORKER_ID",
+        "https_proxy",
+        "HF_HOME",
+    }
     needed |= {"AWS_REGION", "AWS_WEB_IDENTITY_TOKEN_FILE", "GOOGLE_APPLICATION_CREDENTIALS"}
     needed |= {"TOKENIZERS_PARALLELISM", "HF_HUB_DISABLE_IMPLICIT_TOKEN"}
     bucket = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}

@@ -168,12 +168,16 @@ def as_it_is(job):
     return status.state, status.step, status.total_steps, status.plan, status.hosts, job.spec()
 
 
-@pytest.mark.parametrize("ending", ["refused", "stopped while preparing", "stopped while queued", "no epochs"])
+@pytest.mark.parametrize(
+    "ending", ["refused", "stopped while preparing", "stopped while queued", "no epochs"]
+)
 def test_a_resume_that_never_starts_leaves_the_job_as_it_was(served, tmp_path, ending):
     job = saved_job(served, tmp_path / "c")
     before = as_it_is(job)
     served.start(resources={"hosts": 2}, priority=1)
-    length = {"training.steps": None, "training.epochs": 1} if ending == "no epochs" else {"training.steps": 20}
+    length = (
+        {"training.steps": None, "training.epochs": 1} if ending == "no epochs" else {"training.steps": 20}
+    )
     job.resume({**length, "resources.hosts": 2, "name": "changed"})
     preparing = served.gang(job, "prepare")
     preparing.emit(Planned(plan()))
@@ -198,7 +202,9 @@ def test_a_resume_that_never_starts_leaves_the_job_as_it_was(served, tmp_path, e
     if ending.startswith("stopped"):
         assert (status.reason, job.result()) == (None, None)
     else:
-        with pytest.raises(JobError, match=r"(other text|training\.epochs: .* nothing to train)\..* as it was"):
+        with pytest.raises(
+            JobError, match=r"(other text|training\.epochs: .* nothing to train)\..* as it was"
+        ):
             job.result()
     job.resume({"training.steps": 30})
     assert served.gang(job, "prepare").assignment.spec["name"] == "tiny"
@@ -222,7 +228,9 @@ def test_credentials_in_urls_reach_the_workers_and_are_never_shown(served):
 
     assert served.gang(job, "prepare").assignment.spec["environment"]["variables"] == {"PIP_INDEX_URL": url}
     shown = job.spec()
-    assert shown["environment"]["variables"] == {"PIP_INDEX_URL": "https://[CREDENTIALS]@packages.example/simple"}
+    assert shown["environment"]["variables"] == {
+        "PIP_INDEX_URL": "https://[CREDENTIALS]@packages.example/simple"
+    }
     with pytest.raises(InputError, match=r"environment: a URL has \[CREDENTIALS\]"):
         served.client.submit(shown)
 

@@ -123,9 +123,8 @@ class News:
         """Reports for a rank that never had an agent, so that no other rank has a worker."""
         number, now = self.fetched[rank], time.time()
         with self._lock:
-            self._records += [
-                (Record(rank, number + n, now, x), 0) for n, x in enumerate((failure, Exited(1)))
-            ]
+            self._records.append((Record(rank, number, now, failure), 0))
+            self._records.append((Record(rank, number + 1, now, Exited(1)), 0))
         self.end()
 
     def lose(self, rank: int, why: str) -> None:

@@ -5,7 +5,14 @@ import shutil
 import pytest
 
 from meshwright.spec import InputError, parse_job
-from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest, StorageError, StorageRoot, start_in
+from meshwright.storage import (
+    CheckpointDirectory,
+    CheckpointError,
+    Manifest,
+    StorageError,
+    StorageRoot,
+    start_in,
+)
 from meshwright.storage import manifest as manifests
 
 
