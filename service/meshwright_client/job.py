@@ -123,9 +123,14 @@ class Job:
                 return steps
             request.page_token = page.next_page_token
 
-    def logs(self, *, follow: bool = False, rank: int | None = None) -> Iterator[LogLine]:
-        """What the workers printed. With `follow`, also what they print until the job has ended."""
-        request = pb.StreamLogsRequest(id=self.id, follow=follow, rank=rank)
+    def logs(
+        self, *, follow: bool = False, rank: int | None = None, marks: bool = False
+    ) -> Iterator[LogLine]:
+        """What the workers printed. With `follow`, also what they print until the job has ended.
+
+        `marks` adds a line where each attempt starts, and one that says why it ended.
+        """
+        request = pb.StreamLogsRequest(id=self.id, follow=follow, rank=rank, marks=marks)
         return map(messages.line_of, self._stream(lambda stub: stub.StreamLogs, request))
 
     def checkpoints(self, *, verify: bool = False) -> list[Checkpoint]:

@@ -26,7 +26,8 @@ def test_paths_in_a_file_start_from_it_and_all_others_from_the_working_directory
         assert served.client.submit(given).spec()["data"]["train"] == [str(tmp_path / "a.txt")]
     ended = served.finished()
     ended.resume({"data": {"train": "a.txt"}, "data.eval": ["a.txt"], "name": None})
-    assert ended.spec()["data"]["train"] == ended.spec()["data"]["eval"] == [str(tmp_path / "a.txt")]
+    data = served.gang(ended, "prepare").assignment.spec["data"]
+    assert data["train"] == data["eval"] == [str(tmp_path / "a.txt")]
 
 
 def test_numpy_numbers_are_numbers(served):
@@ -70,6 +71,11 @@ def test_logs_can_be_followed_and_narrowed_to_a_rank(served):
     assert wait_for(lambda: [(line.rank, line.text) for line in job.logs()]) == [(1, "one"), (0, "zero")]
     gang.finish(10)
     assert list(followed) == []
+    assert [line.text for line in job.logs(rank=1, marks=True)] == [
+        "Attempt 1 starts on 2 cpu hosts.",
+        "one",
+        "Attempt 1 has ended. The job has succeeded.",
+    ]
 
 
 def test_this_machines_service_is_found_through_the_home_folder(served, tmp_path, monkeypatch):

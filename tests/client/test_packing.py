@@ -27,6 +27,7 @@ def test_what_git_ignores_and_what_tools_leave_behind_is_not_sent(tmp_path, monk
         "state/token",
         "saved/manifest.json",
     ]
+    skipped += [".env.local", "pkg/.env.production", "prod.env", ".envrc", ".netrc", ".aws/credentials"]
     write_files(tmp_path, {**rules, **dict.fromkeys(sent + skipped, "")})
     sections = {
         "environment": {"pip": str(tmp_path / sent[0])},

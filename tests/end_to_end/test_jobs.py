@@ -22,11 +22,13 @@ from tests.trainer.worker.test_tensorboard import scalars
 pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("shared-service")]
 
 SECRET = "a-value-that-must-not-leak"
+LONG_SECRET = hashlib.shake_128().hexdigest(450)
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Serve(tmp_path_factory.mktemp("home"), "--cpu-hosts", "2", MY_KEY=SECRET) as serve:
+    variables = {"MY_KEY": SECRET, "LONG_KEY": LONG_SECRET}
+    with Serve(tmp_path_factory.mktemp("home"), "--cpu-hosts", "2", **variables) as serve:
         yield serve
 
 
@@ -210,6 +212,43 @@ def test_a_script_on_two_hosts_returns_its_result_and_logs_and_uses_a_secret_tha
     assert {"store.sqlite", "raylet.out"} <= {path.name for path in files}
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
     assert SECRET not in followed.stdout + followed.stderr
+
+
+def test_a_script_loses_no_line_sees_no_unnamed_variable_and_leaks_no_piece_of_a_secret(serve, tmp_path):
+    script = """
+        import os
+
+        def main():
+            print(f"\\x1b[31m{os.environ.get('MY_KEY')}\\x1b[0m")
+            for number in range(40_000):
+                print(number)
+            raise ValueError(f"{'It is refused. ' * 100}{os.environ['LONG_KEY']}")
+    """
+    code = write_files(tmp_path / "code", {"mine.py": script})
+    job = serve.client.submit(
+        document(script={"entry": "mine:main"}, code=code, environment={"secrets": ["LONG_KEY"]})
+    )
+    status = job.wait(300)
+    assert (status.reason_code, "It is refused. [LONG_KEY]" in status.reason) == ("user_error", True)
+    printed = [line.text for line in job.logs() if line.text.isalnum()]
+    assert printed == ["None", *map(str, range(40_000))]
+    stored = b"".join(path.read_bytes() for path in serve.home.glob("store.sqlite*"))
+    assert not any(LONG_SECRET[start : start + 12].encode() in stored for start in range(0, 889, 6))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_was_set_aside_resumes_with_its_own_rows(serve):
+    job = serve.client.submit(tiny_job(8, hosts=1, checkpoint={"keep_every_steps": 2}))
+    job.result(300)
+    first = [(row.step, row.loss) for row in job.metrics()]
+    job.resume({"training.steps": 5, "optimizer.learning_rate": 0.1}, step=2)
+    job.result(300)
+    assert job.metrics()[3].loss != first[3][1]
+
+    job.resume({"training.steps": 8, "optimizer.learning_rate": 3e-3}, step=6)
+    job.result(300)
+    assert [(row.step, row.loss) for row in job.metrics()] == first
+    assert [checkpoint.step for checkpoint in job.checkpoints()] == [2, 4, 6, 8]
 
 
 def test_an_error_in_a_task_fails_the_job_with_its_traceback_before_it_takes_a_host(serve, tmp_path):

@@ -28,11 +28,16 @@ def build(width):
     def init(key):
         return {"hidden": jax.random.normal(key, (4, width)), "out": jnp.zeros(width)}
 
-    def loss(model, batch, key):
-        return jnp.mean((jnp.tanh(batch["x"] @ model["hidden"]) @ model["out"] - batch["y"]) ** 2)
+    def batch(rows):
+        x = np.sin(rows[:, None] * np.arange(1, 5)).astype(np.float32)
+        return {"x": x, "y": x.sum(axis=1)}
 
-    x = np.sin(np.arange(256, dtype=np.float32)).reshape(64, 4)
-    return mw.Task(init=init, loss=loss, data={"x": x, "y": x.sum(axis=1)})
+    def loss(model, batch, keys):
+        noise = 0.01 * jax.vmap(jax.random.normal)(keys)
+        errors = jnp.tanh(batch["x"] @ model["hidden"]) @ model["out"] + noise - batch["y"]
+        return jnp.sum(errors**2), len(errors)
+
+    return mw.Task(init=init, loss=loss, batch=batch, rows=64)
 
 
 def answer():

@@ -127,7 +127,7 @@ def test_watchers_that_do_not_read_hold_up_no_other(served):
 def test_a_reader_of_one_rank_is_told_of_dropped_lines_too(served, monkeypatch):
     monkeypatch.setattr(volume, "MOST_LOG_BYTES", 100)
     (line,) = served.finished(Output("a"), Output("b")).logs(rank=1)
-    assert (line.rank, line.text[:3]) == (1, "[1 ")
+    assert (line.rank, line.text[:3]) == (1, "[4 ")  # With the marks of its attempt.
 
 
 def test_the_published_schema_takes_what_the_service_takes(served):

@@ -145,7 +145,11 @@ def test_tables_show_users_text_as_text(served):
         "1",
         "0",
     ]
-    assert meshwright("logs", job.id).stdout.endswith("[rank 0] \\x1b[2Jwiped\n")
+    assert [line.partition("[rank 0] ")[2] for line in meshwright("logs", job.id).stdout.splitlines()] == [
+        "Attempt 1 starts on 1 cpu host.",
+        "\\x1b[2Jwiped",
+        "Attempt 1 has ended. The job has succeeded.",
+    ]
     assert meshwright("metrics", job.id).stdout.splitlines()[1].split()[:2] == ["10", "2.5000"]
     assert meshwright("checkpoints", job.id).stdout.split()[3:] == ["10", "3.0", "kB", "/p"]
     assert meshwright("cluster").stdout.split()[7:11] == ["host-a", "cpu", "-", "2/2"]
@@ -191,7 +195,7 @@ def test_force_reaches_the_worker_from_submit_and_from_resume(served, job_file):
     forced = served.client.job(meshwright("submit", job_file, "--force").stdout.strip())
     assert served.gang(forced, "prepare").assignment.force
     job = served.finished()
-    assert objects(meshwright("resume", job.id, "--force", "--json"))[0]["force"]
+    assert objects(meshwright("resume", job.id, "--force", "--json"))[0]["state"] == "preparing"
     assert served.gang(job, "prepare").assignment.force
 
 

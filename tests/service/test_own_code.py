@@ -50,7 +50,7 @@ def test_a_job_keeps_its_code_through_a_restart_and_a_resume_until_it_is_deleted
         gang.emit(Failed("bad_input", "No such module."), Exited(1))
         job.wait(60)
         job.delete()
-        assert sum(path.stat().st_size for path in home.glob("store.*")) < 2**20
+        assert sum(path.stat().st_size for path in home.glob("store.sqlite*")) < 2**20
 
 
 def test_a_repeated_request_must_have_the_same_code(served, tmp_path):

@@ -8,7 +8,7 @@ from io import BytesIO
 import grpc
 import pytest
 
-from meshwright.events import Exited, Failed, Output, Planned
+from meshwright.events import Exited, Failed, Output, Planned, Started
 from meshwright.spec import InputError, JobPlan
 from meshwright_client import Plan, ServiceError
 from meshwright_protos.v1 import jobs_pb2 as pb
@@ -183,12 +183,18 @@ def test_a_job_that_does_not_fit_fails_before_it_has_hosts_until_it_is_forced(se
     assert served.gang(job).assignment.force
 
 
+def once_running(served, job):
+    served.gang(job).emit(Started(0))
+    return wait_for(lambda: (status := job.status()).state == "running" and status)
+
+
 def test_a_resume_that_keeps_its_choices_keeps_its_plan_and_stays_forced(served):
     job = served.planned(plan(), force=True)
     job.resume({"training.steps": 30, "optimizer.learning_rate": 1e-4})
     served.gang(job, "prepare").prepare()
     assert served.gang(job).assignment.force
-    assert (job.status().plan.peak_bytes, job.status().plan.total_seconds) == (6 * 2**30, 30 * 0.5)
+    kept = once_running(served, job).plan
+    assert (kept.peak_bytes, kept.total_seconds) == (6 * 2**30, 30 * 0.5)
 
 
 @pytest.mark.parametrize(
@@ -201,13 +207,17 @@ def test_a_resume_that_keeps_its_choices_keeps_its_plan_and_stays_forced(served)
     ],
 )
 def test_a_resume_that_changes_the_step_drops_the_plan_and_takes_a_new_one(served, overrides, stays_forced):
-    job = served.planned(plan(), force=True)
-    status = job.resume(overrides).status
-    assert (status.plan, status.force) == (None, stays_forced)
-    served.gang(job, "prepare").emit(Planned(plan(peak_bytes=7)))
-    served.gang(job, "prepare").prepare()
-    served.gang(job)
-    assert job.status().plan.peak_bytes == 7
+    for new_plan in ([], [Planned(plan(peak_bytes=7))]):
+        job = served.planned(plan(), force=True)
+        job.resume(overrides)
+        served.gang(job, "prepare").emit(*new_plan)
+        served.gang(job, "prepare").prepare()
+        status = once_running(served, job)
+        assert (status.plan and status.plan.peak_bytes, status.force) == (
+            7 if new_plan else None,
+            stays_forced,
+        )
+        served.gang(job).finish(10)
 
 
 @pytest.mark.parametrize("choice", [{"remat": "full"}, {"microbatch_size": 4}])
@@ -215,8 +225,7 @@ def test_a_checkpoint_with_other_choices_drops_the_plan(served, choice):
     job = served.planned(plan(**choice))
     assert job.resume().status.plan is not None
     served.gang(job, "prepare").prepare()
-    served.gang(job)
-    assert job.status().plan is None
+    assert once_running(served, job).plan is None
 
 
 def test_a_users_chip_travels_with_the_job_and_runs_on_nodes_of_the_chip_that_it_is_like(

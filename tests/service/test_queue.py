@@ -22,7 +22,8 @@ def test_a_small_job_fills_a_gap_and_gives_it_back_when_that_lets_the_large_one_
     first.finish(10)
     assert (world.state("d"), orders(filler)) == ("queued waiting_in_line", [Order.SAVE_AND_STOP])
     filler.finish(3, stopped=True)
-    assert [world.state("b"), world.state("c")] == ["starting", "restarting waiting_for_hosts"]
+    assert [world.state("b"), world.state("c")] == ["starting", "restarting displaced"]
+    assert world.reason("c").startswith("Job b is ahead of it, and took its hosts. It waits for 1 cpu host")
 
 
 def test_a_higher_priority_displaces_no_more_than_it_needs_and_the_lowest_first(world):
@@ -33,7 +34,7 @@ def test_a_higher_priority_displaces_no_more_than_it_needs_and_the_lowest_first(
     world.queue("d", hosts=2, sections={"priority": 5})
     assert orders(*gangs) == [Order.RUN, Order.SAVE_AND_STOP, Order.SAVE_AND_STOP]
     gangs[1].finish(3, stopped=True)
-    assert world.state("b") == "restarting waiting_in_line"
+    assert (world.state("b"), world.reason("b")[:20]) == ("restarting displaced", "Job d is ahead of it")
     gangs[2].finish(3, stopped=True)
     assert world.state("d") == "starting"
     world.start("d").finish(10)

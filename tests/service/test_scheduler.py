@@ -140,7 +140,7 @@ def test_the_step_that_a_resume_chose_holds_until_an_attempt_has_started_from_it
 
 
 def test_nothing_is_launched_or_lost_when_the_store_cannot_commit(world, monkeypatch):
-    def fail(update):
+    def fail(update, is_vital):
         raise sqlite3.OperationalError("database or disk is full")
 
     world.submit("a")

@@ -58,7 +58,12 @@ def test_the_ranks_that_we_kill_are_not_blamed_and_their_last_lines_are_kept(wor
     gang.emit(Output("Traceback"), rank=1, after_kill=True)
     gang.obey_kill()
     assert world.state("a") == "failed worker_error"
-    assert [entry.event.text for entry in world.store.logs("a", 0, 10)] == ["A bug.", "Traceback"]
+    assert [entry.event.text for entry in world.store.logs("a", 0, 10)] == [
+        "Attempt 1 starts on 2 cpu hosts.",
+        "A bug.",
+        "Traceback",
+        "Attempt 1 has ended. Rank 1 on host-a: A bug.",
+    ]
 
 
 def test_retries_back_off_and_run_out_and_a_new_checkpoint_refills_them(world):
@@ -67,11 +72,14 @@ def test_retries_back_off_and_run_out_and_a_new_checkpoint_refills_them(world):
     world.start("a")
     crash(world)
     assert world.state("a") == "restarting worker_died"
-    assert world.reason("a").endswith("Retry 2 of 2. The job goes on from its newest checkpoint in 2 s.")
+    assert world.reason("a").endswith(
+        "Retry 2 of 2. The job has no checkpoint yet, so it starts again from step 0 in 2 s."
+    )
     world.wait(5)
     world.start("a").emit(Saved(5, "/a/5", 1, [5]))
     crash(world)
     assert "Retry 1 of 2" in world.reason("a")
+    assert "step 0" not in world.reason("a")
     for _ in range(2):
         world.start("a", at=2).emit(Saved(5, "/a/5", 1, [5]))  # The same work again is no progress.
         crash(world)
@@ -286,7 +294,8 @@ def test_a_resumed_job_does_not_start_again_in_a_directory_that_the_service_cann
 
     world.start("a", at=0).obey_kill()
 
-    assert world.state("a") == "failed checkpoint_error"
+    assert (world.state("a"), world.store.job("a").step) == ("stopped resume_refused", 5)
+    assert "had saved step 5, and /a is now empty" in world.reason("a")
 
 
 def test_a_job_whose_checkpoints_have_vanished_fails_and_keeps_its_rows(world):

@@ -1039,6 +1039,7 @@ class StreamLogsRequest(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
+    MARKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cursor: _builtins.int
     """0 starts from the beginning."""
@@ -1046,6 +1047,8 @@ class StreamLogsRequest(_message.Message):
     """Wait for more lines until the job has ended."""
     rank: _builtins.int
     """Default: all ranks."""
+    marks: _builtins.bool
+    """Also send a line where each attempt starts, and one that says why it ended."""
     def __init__(
         self,
         *,
@@ -1053,10 +1056,11 @@ class StreamLogsRequest(_message.Message):
         cursor: _builtins.int = ...,
         follow: _builtins.bool = ...,
         rank: _builtins.int | None = ...,
+        marks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "cursor", b"cursor", "follow", b"follow", "id", b"id", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "cursor", b"cursor", "follow", b"follow", "id", b"id", "marks", b"marks", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015

@@ -10,7 +10,7 @@ from meshwright.spec import JobPlan
 from meshwright_protos.v1 import jobs_pb2 as pb
 from meshwright_service.api.plans import plan_message
 from meshwright_service.jobs import NodeUse
-from meshwright_service.store import EVERY_RANK, Entry, Job, State, StateChange, StoredCheckpoint
+from meshwright_service.store import EVERY_RANK, Entry, Job, Mark, State, StateChange, StoredCheckpoint
 
 _STEP_FIELDS = tuple(pb.Step.DESCRIPTOR.fields_by_name)
 _STATES = {state: pb.JobState.Value(f"JOB_STATE_{state.name}") for state in State}
@@ -78,7 +78,7 @@ def event_message(entry: Entry) -> pb.JobEvent:
 
 
 def log_message(entry: Entry, asked_rank: int = 0) -> pb.LogLine:
-    assert isinstance(entry.event, Output)
+    assert isinstance(entry.event, Output | Mark)
     return pb.LogLine(
         cursor=entry.cursor,
         time=_timestamp(entry.time),

@@ -9,7 +9,7 @@ from meshwright_protos.v1 import jobs_pb2_grpc
 from meshwright_service.api import messages
 from meshwright_service.api.plans import plan_message
 from meshwright_service.jobs import Jobs
-from meshwright_service.store import EVERY_RANK
+from meshwright_service.store import EVERY_RANK, Mark
 
 _LARGEST_PAGE = 1000
 _USUAL_PAGE_OF_JOBS = 100
@@ -42,7 +42,8 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
 
     async def StreamLogs(self, request: pb.StreamLogsRequest, context: Any) -> AsyncIterator[pb.LogLine]:
         async for entry in self._jobs.logs(request.id, request.cursor, request.follow):
-            if not request.HasField("rank") or entry.rank in (request.rank, EVERY_RANK):
+            is_of_rank = not request.HasField("rank") or entry.rank in (request.rank, EVERY_RANK)
+            if is_of_rank and (request.marks or not isinstance(entry.event, Mark)):
                 yield messages.log_message(entry, request.rank)
 
     async def GetMetrics(self, request: pb.GetMetricsRequest, context: Any) -> pb.GetMetricsResponse:

@@ -79,7 +79,7 @@ def status(job_id: str, json_output: bool) -> None:
 
 def logs(job_id: str, follow: bool, rank: int | None, json_output: bool) -> None:
     with Client(notify=tell) as client:
-        for line in client.job(job_id).logs(follow=follow, rank=rank):
+        for line in client.job(job_id).logs(follow=follow, rank=rank, marks=not json_output):
             if json_output:
                 say_json({**dataclasses.asdict(line), "time": line.time.isoformat()})
             else:

@@ -30,7 +30,7 @@ class StateChange:
 
 @dataclass(frozen=True)
 class Mark:
-    """The service's own line in the log of every rank."""
+    """A line in the log of every rank, where an attempt starts or ends."""
 
     text: str
 

@@ -175,9 +175,6 @@ class Job:
     created_at: float
     queued_at: float
     """When it was submitted or last resumed, which is its place in line."""
-    source: str = ""
-    """`checkpoint.start_from.path` with links followed, if it has one."""
-    resume: Resume | None = None
     state: State = State.PREPARING
     reason: str = ""
     reason_code: str = ""
@@ -193,6 +190,9 @@ class Job:
     """Whether it goes ahead even if the planner says that it cannot fit."""
     plan: JobPlan | None = None
     recovery: Recovery = Recovery()
+    source: str = ""
+    """`checkpoint.start_from.path` with links followed, if it has one."""
+    resume: Resume | None = None
     step: int = 0
     logged_step: int = 0
     """Like all that follows, the store takes it from the newest steps that count."""

@@ -167,7 +167,7 @@ class Store:
     def logs(self, job_id: str, cursor: int, limit: int) -> list[Entry]:
         query = f"SELECT * FROM logs WHERE {_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
         found = self._query(query, job_id, cursor, limit)
-        return [rows.entry_of(row, Output(row["text"]), row["rank"]) for row in found]
+        return [rows.entry_of(row, _line_of(row), row["rank"]) for row in found]
 
     def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
         return listing.checkpoints(self._database, listing.number_of(self._database, job_id))
@@ -312,10 +312,15 @@ def _last_within(sizes: Iterable[tuple[int, int]], most: int) -> int | None:
     return last
 
 
+def _line_of(row: sqlite3.Row) -> Mark | Output:
+    is_mark = row["rank"] == volume.EVERY_RANK and not row["printed"]
+    return Mark(row["text"]) if is_mark else Output(row["text"])
+
+
 def _quiet(update: Update) -> Update:
     entries = [entry for entry in update.entries if not isinstance(entry.event, Output)]
     if dropped := len(update.entries) - len(entries):
-        note = Mark(f"[{dropped:,} lines were dropped here: the store's disk is full]")
+        note = Notice(f"[{dropped:,} lines were dropped here: the store's disk is full]")
         entries.insert(0, Entry(note, update.now, update.job.attempt))
     return dataclasses.replace(update, entries=entries)
 
