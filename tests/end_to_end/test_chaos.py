@@ -1,4 +1,4 @@
-"""A sample of the chaos run, on a Ray of several nodes in namespaces of its own."""
+"""Samples of the chaos run and of the hostile jobs, each in namespaces of its own."""
 
 import subprocess
 import sys
@@ -24,3 +24,11 @@ def test_after_one_fault_of_each_kind_the_losses_are_those_of_an_undisturbed_run
 
     assert process.returncode == 0, output
     assert "11 faults in" in output
+
+
+def test_hostile_jobs_are_refused_or_fail_alone_beside_a_healthy_one():
+    command = [sys.executable, "-m", "benchmarks.hostile_jobs", "--jobs", "30", "--untimed"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "The healthy job has a row for each" in done.stdout

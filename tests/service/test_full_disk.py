@@ -32,12 +32,12 @@ def stop_and_delete_on_a_full_disk(disk):
         lines = [f"{number:01000}" for number in range(6000)]  # More than the store's files have room for.
         its_gang.emit(*map(Output, lines), step(2))
         wait_for(lambda: job.status().reason_code == "store_full")
-        assert "store.sqlite is full" in job.status().reason
+        assert "store is full" in job.status().reason
         with pytest.raises(ServiceError, match="is full"):
             served.client.submit(document())
         with httpx.Client(base_url=served.ports.dashboard_url, trust_env=False) as browser:
             browser.post("/", data={"token": TOKEN})
-            assert "store.sqlite is full" in browser.get("/").text
+            assert "store is full" in browser.get("/").text
 
         fill(disk)
         job.stop(now=True)

@@ -4,11 +4,11 @@ import sqlite3
 
 import pytest
 
-from meshwright.events import Output, Progress, Saved, Started, encode
+from meshwright.events import Exited, Output, Progress, Saved, Started, encode
 from meshwright_service.cluster.news import News
 from meshwright_service.cluster.spool import BATCH
 from meshwright_service.scheduler import queue
-from meshwright_service.store import Gang, Rank
+from meshwright_service.store import Gang, Rank, Update
 from tests.service.fakes import FakeCluster, cpu_node, step
 
 GANG = Gang("j-1", "train", (Rank("a", "host-a"),))
@@ -103,3 +103,20 @@ def test_a_running_job_is_told_to_hold_a_checkpoint_until_the_job_that_starts_fr
     second.emit(Started(2, is_borrowed=True), Saved(3, "/b/3", 1, [3]))
     world.settle()
     assert first.held == ()
+
+
+def test_going_far_back_takes_several_passes_between_which_others_are_served(world):
+    first, other = world.run("a", hosts=1), world.run("b", hosts=1)
+    update = Update(world.store.job("a"), world.now)
+    for number in range(2, 5001):
+        update.add(step(number))
+    world.store.save(update)
+    first.emit(Exited(-9))
+    world.settle()
+    world.cluster.gang_of("a", "train").emit(Started(0), step(1, loss=7.0))
+    other.emit(step(2))
+
+    world.scheduler.reconcile()
+    assert (world.store.job("a").logged_step, world.store.job("b").step) == (3000, 2)
+    assert world.state("a") == "running worker_died"
+    assert [row.loss for row in world.store.metrics("a", 0, 10)] == [7.0]

@@ -106,6 +106,8 @@ class Scheduler:
     def _commit(self, job: Job, update: Update) -> Job:
         """Stores an update of `job`, and then acts on it. Returns the job as it is stored."""
         try:
+            if self._store.hide_some_steps(update):
+                return job  # Its news comes again in the next pass.
             self._store.save(update, is_vital=self.draining or job.state is State.STOPPING)
             job, is_new = update.job, update.job.gangs > job.gangs
             if job.gang and is_new:

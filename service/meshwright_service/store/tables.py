@@ -90,6 +90,21 @@ class Store:
         self._change(write, is_vital)
         self._announce(update.job.id)
 
+    def hide_some_steps(self, update: Update) -> bool:
+        """If saving `update` would hide very many steps, hides the last of them instead, and returns True."""
+        events = (entry.event for entry in update.entries)
+        kept = [event.step - isinstance(event, Step) for event in events if isinstance(event, Started | Step)]
+        if not kept:
+            return False
+        job = listing.number_of(self._database, update.job.id)
+        later = f"SELECT step FROM {METRICS} WHERE job = ? AND hidden = 0 AND step > ? ORDER BY step DESC"
+        row = self._query(f"{later} LIMIT 1 OFFSET ?", job, min(kept), _ROWS_AT_ONCE).fetchone()
+        if row:
+            self._change(lambda: self._hide(job, past=row["step"]), is_vital=True)
+            self._live.pop(update.job.id, None)
+            self._announce(update.job.id)
+        return row is not None
+
     def delete(self, job_id: str) -> Iterator[None]:
         """It yields after each part, since a long history at once would take seconds."""
         for table, column in _ROW_BYTES.items():
