@@ -1,8 +1,6 @@
 """Jobs and overrides as the JSON that a service takes. Relative paths mean nothing there, so none is sent."""
 
-import functools
 import json
-import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,8 +56,10 @@ def with_named_chip(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def anchor_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
     def anchor(key: str, value: Any) -> Any:
-        alone = anchor_paths(apply_overrides({}, {key: value}), Path.cwd())
-        return functools.reduce(operator.getitem, key.split("."), alone)
+        alone: Any = anchor_paths(apply_overrides({}, {key: value}), Path.cwd())
+        for _ in key.split("."):
+            (alone,) = alone.values()
+        return alone
 
     return {key: None if value is None else anchor(key, value) for key, value in overrides.items()}
 
@@ -69,8 +69,6 @@ def to_json(document: Mapping[str, Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's numbers, as from a sweep.
-        return value.tolist()
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", exclude_unset=True)
     raise InputError(f"A job holds only text, numbers, lists and dictionaries, not {type(value).__name__}.")

@@ -161,7 +161,6 @@ def test_a_script_has_no_training_keys_and_its_paths_start_from_the_job_file(loa
         ("script.entry=fits.py", "expected module:function"),
         ("script.entry=fits.py:main", "expected module:function"),
         ("environment.pip=requirements.txt", "List the requirements themselves"),
-        ("environment.variables.VERSION=1.10", "put quotes around the value of VERSION"),
         ("environment.pip=[--pre]", "no option of pip's"),
         ("environment.secrets=[KEY=hunter2]", "entry 1 is not a variable's name. Use one like HF_TOKEN."),
         ("environment={secrets: [KEY], variables: {KEY: x}}", "KEY is a secret"),

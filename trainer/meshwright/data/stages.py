@@ -56,10 +56,11 @@ def stage_after(
     is_changed = len(set(origins) - {None}) < len(old)
     if is_changed and spec.data.accept_tokens != (acceptance := f"t{digest(splits.fingerprint)[:8]}"):
         paths = ", ".join(source.path for source in before.data.sources["data.train"]) if before.data else ""
+        tokenizer = "that it holds" if before.inherits_tokenizer else before.tokenizer
         raise InputError(
             f"data.train: this is not the text that {checkpoint.path} was trained on, or not tokenized "
             f"alike. That was {manifest.data_fingerprint} from {paths[:200]} by the tokenizer "
-            f"{before.tokenizer}, and this is {splits.fingerprint}. To go on with these tokens from a new "
+            f"{tokenizer}, and this is {splits.fingerprint}. To go on with these tokens from a new "
             f"epoch, with the same step and optimizer, set data.accept_tokens={acceptance} and resume. "
             f"Otherwise bring that back, or {remedy}."
         )

@@ -7,13 +7,17 @@ from pathlib import Path
 from meshwright.hub import fetching
 from meshwright.hub.config import dropouts_in, model_of
 from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from meshwright.hub.inheritance import Inheritance, inherit, inheritance_of
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.arithmetic import check_job
+from meshwright.spec.data import is_plain_text
 from meshwright.spec.documents import is_template
-from meshwright.spec.model import SHAPE_KEYS, ModelSpec
+from meshwright.spec.effects import check_model_effects
+from meshwright.spec.model import ModelSpec
 
 _KEY = "model.pretrained"
+_SETTINGS = (CONFIG, GENERATION)
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,10 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
         raise InputError(f"{_KEY}: {asked.pretrained} has no {CONFIG}. {advice}")
     config = fetching.parse(_KEY, files, CONFIG)
     published, given = model_of(config), asked.model_dump(include=asked.model_fields_set)
-    for key in (*SHAPE_KEYS, *["max_length"] * (published.family == "gpt2")):
+    for key in published.shape_keys:
         if key in given and given[key] != (value := getattr(published, key)):
             raise InputError(f"model.{key}: {asked.pretrained} has {value}, not {given[key]}. Leave it out.")
+    check_model_effects(asked, published.family)
     revision = None if os.path.isabs(asked.pretrained) else folder.name
     model, notes = ModelSpec.model_validate(published.model_dump() | given | {"revision": revision}), []
     if "dropout" not in given and (rates := dropouts_in(config)):
@@ -58,10 +63,46 @@ def weights_folder(model: ModelSpec) -> Path:
 
 def open_tokenizer(spec: JobSpec) -> Tokenizer:
     """With the job's own chat template, if it has one."""
+    inherited = _saved_tokenizer(inheritance_of(spec)) if spec.inherits_tokenizer else None
+    return _with_template(spec, inherited or _named_tokenizer(spec))
+
+
+def check_tokenizer_fits(source: Inheritance, spec: JobSpec) -> None:
+    """Refuses a tokenizer that gives other meanings to the ids that the checkpoint's weights have learnt."""
+    if not (spec.data and spec.data.tokenizer and source.spec.data and source.spec.model):
+        return
+    before = _saved_tokenizer(source)
+    # A run on token ids has `bytes` too, though its ids come from a tokenizer that it never names.
+    if not before or (before.is_bytes and not any(is_plain_text(path) for _, path in source.spec.data.paths)):
+        return
+    now = _named_tokenizer(spec).vocabulary
+    for number, token in sorted(before.vocabulary.items()):
+        # Reserved tokens are there to be renamed.
+        if now.get(number) != token and token not in before.added:
+            meaning = repr(now[number]) if number in now else "no token"
+            raise InputError(
+                f"data.tokenizer: the id {number} is {meaning} in {spec.data.tokenizer}, and the weights of "
+                f"checkpoint.start_from learnt it as {token!r}. Leave the key out to use their tokenizer."
+            )
+
+
+def _saved_tokenizer(source: Inheritance) -> Tokenizer | None:
+    """None for a task that read no text."""
+    if source.files or source.spec.model:
+        return Tokenizer({name: file for name, file in source.files.items() if name not in _SETTINGS})
+    if source.spec.data is None:
+        return None
+    # Bytes need no files, and a task's checkpoint may name its tokenizer without holding it.
+    return _with_template(source.spec, _named_tokenizer(source.spec))
+
+
+def _named_tokenizer(spec: JobSpec) -> Tokenizer:
     if spec.model and spec.model.pretrained == spec.tokenizer:
-        tokenizer = Tokenizer.load(_KEY, spec.tokenizer, spec.model.revision)
-    else:
-        tokenizer = Tokenizer.load("data.tokenizer", spec.tokenizer)
+        return Tokenizer.load(_KEY, spec.tokenizer, spec.model.revision)
+    return Tokenizer.load("data.tokenizer", spec.tokenizer)
+
+
+def _with_template(spec: JobSpec, tokenizer: Tokenizer) -> Tokenizer:
     if not (template := spec.data and spec.data.chat_template):
         return tokenizer
     content = template.encode()
@@ -74,21 +115,28 @@ def open_tokenizer(spec: JobSpec) -> Tokenizer:
 def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
     """The job with its `open_model_keys` decided, and notes on them."""
     notes: list[str] = []
+    spec = inherit(spec)
     if spec.model and spec.model.pretrained:
         pretrained = open_pretrained(spec.model)
         spec, notes = spec.model_copy(update={"model": pretrained.model}), pretrained.notes
-    elif spec.open_model_keys:
+    elif "vocab_size" in spec.open_model_keys:
         spec = spec.replace("model", vocab_size=open_tokenizer(spec).size)
+    if spec.model and not spec.known_model:  # A task's checkpoint has no model to give, so the defaults hold.
+        spec = spec.replace("model", **{key: value for key, value in spec.model if value is not None})
     check_job(spec)
     return spec, notes
 
 
 def model_files(spec: JobSpec) -> dict[str, bytes]:
-    """All that goes with a built-in model's weights, so that a checkpoint is enough to export or sample."""
-    if spec.model is None:
+    """All that goes with the weights, so that a checkpoint is enough to export, sample or start from."""
+    if spec.data is None:
         return {}
-    is_its_own = spec.model.pretrained == spec.tokenizer
-    return tokenizer_files(open_tokenizer(spec)) | (open_pretrained(spec.model).files if is_its_own else {})
+    settings: dict[str, bytes] = {}
+    if spec.inherits_tokenizer:
+        settings = {name: file for name, file in inheritance_of(spec).files.items() if name in _SETTINGS}
+    elif spec.model and spec.model.pretrained == spec.tokenizer:
+        settings = open_pretrained(spec.model).files
+    return tokenizer_files(open_tokenizer(spec)) | settings
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:

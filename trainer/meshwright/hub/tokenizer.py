@@ -65,6 +65,12 @@ class Tokenizer:
     def size(self) -> int:
         return 256 if self.is_bytes else max(self._library.get_vocab().values()) + 1
 
+    @property
+    def vocabulary(self) -> dict[int, str]:
+        """Each id's token, as `tokenizer.json` spells it."""
+        library = (Tokenizer(byte_tokenizer_files()) if self.is_bytes else self)._library
+        return {number: token for token, number in library.get_vocab().items()}
+
     @functools.cached_property
     def templates(self) -> dict[str, str]:
         """By name. As in transformers, templates in files of their own hide those in the config."""

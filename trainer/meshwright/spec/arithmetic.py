@@ -5,25 +5,27 @@ import os
 import re
 
 from meshwright.spec.data import BYTES, HUB, PYTHON_DOCS, RANDOM_DATA, DataSpec, SourceSpec
+from meshwright.spec.divisors import divisors
 from meshwright.spec.documents import is_template
 from meshwright.spec.errors import InputError, one_of
-from meshwright.spec.job import TRAINING_SECTIONS, JobSpec, MeshSpec
-from meshwright.spec.model import ModelSpec
+from meshwright.spec.job import (
+    MOST_DEVICES_PER_HOST,
+    MOST_HOSTS,
+    TRAINING_SECTIONS,
+    JobSpec,
+    MeshSpec,
+    ResourcesSpec,
+)
+from meshwright.spec.model import FAMILIES_WITH, ROTARY, ModelSpec
 from meshwright.spec.urls import check_location, is_url
 
 _BYTE_VALUES = 256
-_ROTARY = ("llama", "mistral", "qwen2", "qwen3")
-_FAMILIES_WITH = {
-    "attention_bias": ("llama", "qwen3"),
-    "mlp_bias": ("llama",),
-    "sliding_window": ("mistral", "qwen2", "qwen3"),
-    "rope_scaling": _ROTARY,
-}
 
 
 def check_job(spec: JobSpec) -> None:
     """All that can be checked before the number of devices is known."""
     _check_sections(spec)
+    check_size(spec.resources)
     if spec.model:
         _check_origin(spec.model)
     if spec.known_model:
@@ -80,9 +82,17 @@ def check_mesh(spec: JobSpec, mesh: MeshSpec) -> None:
         )
 
 
-def divisors(number: int) -> list[int]:
-    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
-    return sorted({*small, *(number // size for size in small)})
+def check_size(resources: ResourcesSpec) -> None:
+    """The scheduler and the planner do work for each host and each way to divide the devices."""
+    for key, most in (
+        ("slices", MOST_HOSTS),
+        ("hosts", MOST_HOSTS),
+        ("devices_per_host", MOST_DEVICES_PER_HOST),
+    ):
+        if (count := getattr(resources, key) or 0) > most:
+            raise InputError(
+                f"resources.{key}: {count:,} is more than a job may have. Use {most:,} or fewer."
+            )
 
 
 def _nearest(values: list[int], wanted: int) -> list[int]:
@@ -134,8 +144,9 @@ def _check_origin(model: ModelSpec) -> None:
 
 
 def _check_model(model: ModelSpec) -> None:
-    for key, families in _FAMILIES_WITH.items():
-        if getattr(model, key) and model.family not in families:
+    for key, families in FAMILIES_WITH.items():
+        # Every spec that is filled in has a `rope_theta`.
+        if key != "rope_theta" and getattr(model, key) and model.family not in families:
             raise InputError(
                 f"model.{key}: {model.family} has no such setting. It is for {one_of(families)}."
             )
@@ -159,7 +170,7 @@ def _check_model(model: ModelSpec) -> None:
             f"model.kv_heads: {model.kv_heads} does not divide model.heads ({model.heads}). "
             f"Use {one_of(_nearest(divisors(model.heads), model.kv_heads))}."
         )
-    if model.head_width % 2 and model.family in _ROTARY:
+    if model.head_width % 2 and model.family in ROTARY:
         raise InputError(
             f"model.head_width: rotary positions need an even size, not {model.head_width}. "
             f"Use {model.head_width + 1}."
@@ -183,10 +194,13 @@ def _check_data(spec: JobSpec, data: DataSpec) -> None:
         raise InputError(f"data.sequence_length: this gpt2 has {model.max_length} positions. Use no more.")
     if is_url(data.tokenizer or ""):
         raise InputError("data.tokenizer: a URL is not supported. Use a name like org/model, or a path.")
-    if template and not is_template(template) and not os.path.isabs(template):
+    if template and not is_template(template) and (not os.path.isabs(template) or "\0" in template):
         raise InputError(f"data.chat_template: {template[:80]!r} is neither a Jinja template nor a file.")
-    for key, sources in data.sources.items():
-        weights = [source.weight for source in sources if source.weight is not None]
+    is_bytes = spec.tokenizer == BYTES and not spec.inherits_tokenizer
+    for key, sources in data.entries.items():
+        weights = [
+            each.weight for each in sources if isinstance(each, SourceSpec) and each.weight is not None
+        ]
         if weights and len(weights) < len(sources):
             raise InputError(
                 f"{key}: only some entries have a weight. Write each as {{path: ..., weight: ...}}."
@@ -199,7 +213,7 @@ def _check_data(spec: JobSpec, data: DataSpec) -> None:
             )
         for entry in sources:
             _check_place(key, entry)
-            source = entry.path
+            source = entry if isinstance(entry, str) else entry.path
             if source == RANDOM_DATA and key == "data.train" and spec.training.epochs:
                 raise InputError(f"training.epochs: {RANDOM_DATA} has no end. Use training.steps.")
             if source.startswith("builtin:") and source not in (PYTHON_DOCS, RANDOM_DATA):
@@ -207,7 +221,7 @@ def _check_data(spec: JobSpec, data: DataSpec) -> None:
             if source == RANDOM_DATA and len(sources) > 1:
                 raise InputError(f"{key}: {RANDOM_DATA} has no end, so it must be the only source.")
             is_text = source == PYTHON_DOCS or source.endswith(".txt")
-            if is_text and spec.tokenizer == BYTES and model and model.vocab_size < _BYTE_VALUES:
+            if is_text and is_bytes and model and model.vocab_size < _BYTE_VALUES:
                 raise InputError(
                     f"model.vocab_size: {model.vocab_size} is too small for the bytes tokenizer. "
                     f"Use {_BYTE_VALUES} or more."
@@ -222,12 +236,13 @@ def _check_data(spec: JobSpec, data: DataSpec) -> None:
         )
 
 
-def _check_place(key: str, source: SourceSpec) -> None:
-    if source.path.startswith("hf://"):
-        if not re.fullmatch(rf"{HUB}[\w.-]+/[\w.-]+(@[^/]+)?(/.*)?", source.path):
-            raise InputError(f"{key}: expected a data set as {HUB}OWNER/NAME, got {source.path[:200]}.")
+def _check_place(key: str, entry: str | SourceSpec) -> None:
+    path = entry if isinstance(entry, str) else entry.path
+    if path.startswith("hf://"):
+        if not re.fullmatch(rf"{HUB}[\w.-]+/[\w.-]+(@[^/]+)?(/.*)?", path):
+            raise InputError(f"{key}: expected a data set as {HUB}OWNER/NAME, got {path[:200]}.")
         return
-    check_location(key, source.path)
+    check_location(key, path)
     for name in ("subset", "revision"):
-        if getattr(source, name):
+        if getattr(entry, name, None):
             raise InputError(f"{key}.{name}: this is for a data set at {HUB}OWNER/NAME. Leave it out.")

@@ -1,63 +1,142 @@
 """What may differ between a checkpoint's job and the job that goes on from it."""
 
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from meshwright.spec.errors import InputError
 from meshwright.spec.job import JobSpec
-from meshwright.spec.model import SHAPE_KEYS
+from meshwright.spec.model import ORIGIN_KEYS
+from meshwright.spec.values import Place, dotted
 
 _FIXED_KEYS = (
     ("data", "eval_fraction"),
     ("training", "seed"),
-    ("optimizer", "name"),
 )
-_FREE_MODEL_KEYS = {"preset", "pretrained", "revision", "dropout"}
+_FREE_MODEL_KEYS = {*ORIGIN_KEYS, "dropout"}
+_MOST_DIFFERENCES = 20
+_LEFT_OUT = object()
 
 
 def check_change(
-    before: JobSpec, after: JobSpec, otherwise: str = "start a new job with another checkpoint.directory"
+    before: JobSpec,
+    after: JobSpec,
+    otherwise: str = "start a new job with another checkpoint.directory",
+    *,
+    step: int | None = None,
 ) -> list[str]:
     """Refuses a change to the model or to the order of the data, and returns notes on the other changes.
 
-    The training data is compared by its tokens when it is read, so that its files may move.
+    `step` is that of the checkpoint. The training data is compared by its tokens when it is read, so that its
+    files may move.
     """
     remedy = f"Change it back, or {otherwise}."
     if before.kind != after.kind:
         raise InputError(f"{after.kind}: the job was trained as a {before.kind}. {remedy}")
     old, new = before.model_dump(), after.model_dump()
-    unknown = _FREE_MODEL_KEYS | before.open_model_keys | after.open_model_keys
-    model_keys = [("model", key) for key in old["model"] or () if key not in unknown]
-    if not all(spec.model and os.path.isabs(spec.model.pretrained or "") for spec in (before, after)):
-        model_keys.append(("model", "pretrained"))  # A folder may move.
-    if differences := _differences(old, new, (*model_keys, *_FIXED_KEYS)):
+    unknown = _unknown_model_keys(before, after)
+    keys = [("model", key) for key in old["model"] or () if key not in unknown | _FREE_MODEL_KEYS]
+    may_have_moved = all(
+        spec.model and os.path.isabs(spec.model.pretrained or "") for spec in (before, after)
+    )
+    if not may_have_moved and "pretrained" not in after.open_model_keys:
+        keys.append(("model", "pretrained"))
+    keys += _FIXED_KEYS
+    # A task that names no optimizer may have its own, which shows only once it is loaded.
+    if not after.task or "name" in after.optimizer.model_fields_set:
+        keys.append(("optimizer", "name"))
+    if differences := _differences(old, new, keys):
         raise InputError(f"{differences} {remedy}")
     notes = []
-    if old["task"] != new["task"]:
-        notes.append(f"The task was {old['task']}, and is now {new['task']}. Its arrays must be the same.")
     if before.steps and after.steps and (was := _schedule(before)) != (now := _schedule(after)):
         notes.append(f"This reshapes the learning-rate schedule. It was {was}, and is now {now}.")
+        if step:
+            last, first = (
+                before.optimizer.rate_at(step, before.steps),
+                after.optimizer.rate_at(step + 1, after.steps),
+            )
+            notes[-1] += f" The rate goes from {last:.3g} at step {step} to {first:.3g} at step {step + 1}."
+    if changed := changed_settings(before, after):
+        notes.append(f"The checkpoint was trained with other settings. {' '.join(changed)}")
     return notes
+
+
+def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
+    """A sentence for each key that may change on a resume, and that changes what is learnt."""
+    old, new = _settings(before), _settings(after)
+    if "dropout" in _unknown_model_keys(before, after):
+        old["model"] = new["model"]
+    if after.training.precision == "auto":  # The checkpoint's is kept.
+        old["training"]["precision"] = "auto"
+    found = []
+    for place, was, now in _changes(old, new, ()):
+        if len(found) == _MOST_DIFFERENCES:
+            return [*found, "More keys differ."]
+        if place[0] == "environment":  # A value may hold credentials.
+            found.append(f"{dotted(place)} differs.")
+        else:
+            found.append(f"{dotted(place)} was {_shown(was)}, and is now {_shown(now)}.")
+    return found
 
 
 def check_weights_fit(before: JobSpec, after: JobSpec) -> None:
     """For built-in models. A task's arrays are compared as they are restored."""
-    keys = [("model", key) for key in SHAPE_KEYS if before.model and after.model]
-    keys += [("model", "lora")] * bool(before.model and before.model.lora)
+    if not (before.model and after.model):
+        return
+    keys = [("model", key) for key in before.model.shape_keys]
+    if before.model.lora:
+        keys.append(("model", "lora"))
     if differences := _differences(before.model_dump(), after.model_dump(), keys):
-        raise InputError(f"{differences} Change it back, or use another checkpoint.start_from.")
+        raise InputError(f"{differences} Leave it out, or use another checkpoint.start_from.")
 
 
 def late_skips(before: JobSpec, after: JobSpec, step: int) -> list[str]:
     """Notes on new ranges in `data.skip_steps` that a run which goes on from `step` has already entered."""
-    old, new = (spec.data.skip_steps if spec.data else () for spec in (before, after))
+    old = set(before.data.skip_steps if before.data else ())
+    new = after.data.skip_steps if after.data else ()
     return [
         f"data.skip_steps: [{first}, {last}] passes over nothing, since step {first} is done. "
         "Resume from an earlier step."
         for first, last in new
         if first <= step and (first, last) not in old
     ]
+
+
+def _unknown_model_keys(before: JobSpec, after: JobSpec) -> set[str]:
+    # Once a model is settled, a key that it still leaves out, such as `lora`, is off.
+    is_settled = before.model and before.model.is_filled_in
+    return after.open_model_keys | (set() if is_settled else before.open_model_keys)
+
+
+def _settings(spec: JobSpec) -> dict[str, Any]:
+    """Leaves out the hardware, the layout, and how often the job logs and saves."""
+    settings: dict[str, Any] = {
+        "model": spec.model and {"dropout": spec.model.dropout},
+        "task": spec.task and spec.task.model_dump(),
+        "training": spec.training.model_dump(include={"batch_size", "precision"}),
+        "optimizer": spec.optimizer.model_dump(exclude_none=True),
+    }
+    if spec.task:
+        settings |= {"code": spec.code, "environment": spec.environment.model_dump(include={"variables"})}
+    if spec.data:
+        weights = [getattr(entry, "weight", None) for entry in spec.data.train]
+        mixture = weights if len(weights) > 1 and any(weights) else None
+        settings["data"] = {"skip_steps": spec.data.skip_steps, "train": {"weight": mixture}}
+    return settings
+
+
+def _changes(was: Any, now: Any, place: Place) -> Iterator[tuple[Place, Any, Any]]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was | now:
+            yield from _changes(was.get(key, _LEFT_OUT), now.get(key, _LEFT_OUT), (*place, key))
+    elif was != now:
+        yield place, was, now
+
+
+def _shown(value: Any) -> str:
+    text = "left out" if value is _LEFT_OUT else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any], keys: Iterable[tuple[str, str]]) -> str:

@@ -1,10 +1,10 @@
 """The choices that depend on a job's hardware, as far as they can be made without the planner."""
 
-import contextlib
 import math
 
 from meshwright.hardware import cpu_has_bf16
-from meshwright.spec.arithmetic import check_mesh, divisors
+from meshwright.spec.arithmetic import check_mesh
+from meshwright.spec.divisors import divisors
 from meshwright.spec.errors import InputError
 from meshwright.spec.job import JobSpec, MeshSpec
 
@@ -50,23 +50,44 @@ def needs_plan(spec: JobSpec, previous: JobSpec | None = None) -> bool:
     spec = carry_over(spec, previous)
     if spec.script or (previous and _same_work(spec, previous) and _choices(spec) == _choices(previous)):
         return False
-    has_mesh = spec.parallelism.mesh is not None or spec.resources.devices == 1
-    return not (has_mesh and _is_small(resolve(spec)))
+    is_laid_out = spec.parallelism.mesh is not None or spec.resources.devices == 1
+    return not (is_laid_out and _is_small(resolve(spec)))
 
 
 def possible_meshes(spec: JobSpec) -> list[MeshSpec]:
     """All that divide the model and the batch, with the least `tensor` and then the most `fsdp` first."""
     if spec.parallelism.mesh is not None:
         return [plain_mesh(spec)]
-    resources, found = spec.resources, []
-    in_slice = resources.devices // resources.slices
-    for tensor in divisors(in_slice) if spec.model or spec.parallelism.mode == "auto" else [1]:
-        for fsdp in reversed(divisors(in_slice // tensor)):
-            mesh = MeshSpec(data=resources.devices // tensor // fsdp, fsdp=fsdp, tensor=tensor)
-            with contextlib.suppress(InputError):
-                check_mesh(spec, mesh)
-                found.append(mesh)
-    return found
+    devices, slices = spec.resources.devices, spec.resources.slices
+    least, most = _tensor_bounds(spec, devices, slices)
+    return [
+        MeshSpec(data=devices // tensor // fsdp, fsdp=fsdp, tensor=tensor)
+        for tensor in divisors(most)
+        if tensor % least == 0
+        for fsdp in reversed(divisors(_most_fsdp(spec, devices // slices // tensor)))
+    ]
+
+
+def has_mesh(spec: JobSpec, hosts: int, slices: int) -> bool:
+    """Whether any mesh of that size divides the model and the batch, whatever mesh the job itself gives.
+
+    `spec` has its resources resolved. It takes a few gcds, so it may be asked for every size.
+    """
+    assert spec.resources.devices_per_host is not None
+    least, most = _tensor_bounds(spec, hosts * spec.resources.devices_per_host, slices)
+    return most % least == 0
+
+
+def _tensor_bounds(spec: JobSpec, devices: int, slices: int) -> tuple[int, int]:
+    """`tensor` must be a multiple of the first, for the batch to divide, and a divisor of the second."""
+    least = 1 if spec.script else devices // math.gcd(devices, spec.training.batch_size)
+    if model := spec.known_model:
+        return least, math.gcd(devices // slices, model.heads, model.mlp_width)
+    return least, devices // slices if spec.model or spec.parallelism.mode == "auto" else 1
+
+
+def _most_fsdp(spec: JobSpec, devices: int) -> int:
+    return math.gcd(devices, spec.known_model.width if spec.known_model else 0)
 
 
 def plain_mesh(spec: JobSpec) -> MeshSpec:
@@ -74,10 +95,10 @@ def plain_mesh(spec: JobSpec) -> MeshSpec:
     resources = spec.resources
     devices, slices = resources.devices, resources.slices
     if spec.parallelism.mesh is None:
-        if not spec.script and (meshes := possible_meshes(spec)):
-            return meshes[0]
-        fsdp = math.gcd(devices // slices, spec.known_model.width if spec.known_model else 0)
-        sizes = MeshSpec(data=devices // fsdp, fsdp=fsdp).sizes
+        least, most = _tensor_bounds(spec, devices, slices)
+        tensor = 1 if most % least else least  # Where no mesh suits, the check below says why.
+        fsdp = _most_fsdp(spec, devices // slices // tensor)
+        sizes = MeshSpec(data=devices // tensor // fsdp, fsdp=fsdp, tensor=tensor).sizes
     else:
         sizes = spec.parallelism.mesh.sizes
         fixed = abs(math.prod(sizes.values()))

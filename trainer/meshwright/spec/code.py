@@ -3,13 +3,26 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from meshwright.spec.fields import Section, Text
+from meshwright.spec.keys import with_real_keys, with_spelt_keys
 
 _NAME = r"[^\W\d]\w*"
 _ENTRY = re.compile(rf"{_NAME}(\.{_NAME})*:{_NAME}(\.{_NAME})*")
 _RESERVED_PREFIXES = ("MESHWRIGHT_", "RAY_")
+_LONGEST_VARIABLE = 2**17 - 2
+"""Linux starts no process with a longer name and value."""
+
+_Argument = Annotated[JsonValue, BeforeValidator(with_spelt_keys), AfterValidator(with_real_keys)]
 
 
 class EntrySpec(Section):
@@ -17,8 +30,12 @@ class EntrySpec(Section):
 
     entry: Text
     """`module:function`. The module is in `code`, or installed on the workers."""
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments."""
+    args: dict[str, _Argument] = Field(default_factory=dict)
+    """Keyword arguments. A key inside one may be a number, which JSON spells as `"!!int 0"`."""
+
+    @field_serializer("args")
+    def _as_json(self, args: dict[str, Any]) -> dict[str, Any]:
+        return with_spelt_keys(args)
 
     @field_validator("entry", mode="before")
     @classmethod
@@ -63,7 +80,7 @@ class EnvironmentSpec(Section):
         if not isinstance(values, dict):
             return values
         for name in (name for name, value in values.items() if isinstance(value, float)):
-            raise ValueError(f"put quotes around the value of {name}, or 1.10 would become 1.1")
+            raise ValueError(f"put quotes around the value of {name[:80]}, or 1.10 would become 1.1")
         return {k: str(v).lower() if isinstance(v, bool) else v for k, v in values.items() if v is not None}
 
     @field_validator("variables", "secrets")
@@ -74,8 +91,16 @@ class EnvironmentSpec(Section):
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise ValueError(f"entry {position} is not a variable's name. Use one like HF_TOKEN")
             if name.startswith(_RESERVED_PREFIXES):
-                raise ValueError(f"{name} belongs to the service. Use another name")
+                raise ValueError(f"{name[:80]} belongs to the service. Use another name")
         return names
+
+    @field_validator("variables")
+    @classmethod
+    def _fit_a_process(cls, values: dict[str, str]) -> dict[str, str]:
+        for name, value in values.items():
+            if len(name) + len(value.encode()) > _LONGEST_VARIABLE:
+                raise ValueError(f"{name[:80]} may have at most 128 KiB. Put its value in a file")
+        return values
 
     @model_validator(mode="after")
     def _secrets_have_no_value(self) -> "EnvironmentSpec":

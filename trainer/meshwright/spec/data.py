@@ -34,6 +34,15 @@ _Path = Annotated[
 ]
 
 
+def is_plain_text(path: str) -> bool:
+    """As far as its name tells. A folder's does not."""
+    return path == PYTHON_DOCS or path.lower().endswith((".txt", ".md"))
+
+
+def has_no_records(path: str) -> bool:
+    return path == RANDOM_DATA or is_plain_text(path) or path.lower().endswith((".npy", ".bin"))
+
+
 class SourceSpec(Section):
     """An entry of `data.train` or `data.eval` that says more than a path."""
 
@@ -52,6 +61,11 @@ class SourceSpec(Section):
     revision: Text | None = None
     """A branch, tag or commit of a data set on the Hub. The job keeps the commit that it finds."""
 
+    @property
+    def names_its_fields(self) -> bool:
+        """It then takes neither `text_field` nor `fields` from `data`."""
+        return bool(self.text_field) or self.fields is not None
+
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
@@ -64,7 +78,7 @@ _Entry = Annotated[
 ]
 _Sources = Annotated[
     tuple[_Entry, ...],
-    Field(min_length=1),
+    Field(min_length=1, fail_fast=True),
     BeforeValidator(_as_list, json_schema_input_type=str | SourceSpec | list[str | SourceSpec]),
 ]
 
@@ -83,7 +97,7 @@ class DataSpec(Section):
     fields: Fields | None = None
     """Your names for a record's fields, such as `{prompt: question, completion: answer}`. Null hides one."""
     tokenizer: Text | None = None
-    """`bytes`, or a Hugging Face name, folder or `tokenizer.json`. Default: the model's, or else `bytes`."""
+    """A Hugging Face name, folder or `tokenizer.json`. Default: `start_from`'s, the model's, or `bytes`."""
     chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
     """A Jinja template, or a file that holds one. Default: the tokenizer's."""
     chat_template_kwargs: dict[str, JsonValue] | None = None
@@ -121,16 +135,21 @@ class DataSpec(Section):
         return ranges
 
     @property
+    def entries(self) -> dict[str, tuple[str | SourceSpec, ...]]:
+        """Of `data.train` and of `data.eval`, as they were given."""
+        return {"data.train": self.train, "data.eval": self.eval or ()}
+
+    @property
     def sources(self) -> dict[str, list[SourceSpec]]:
         """The entries of `data.train` and of `data.eval`, each in full."""
 
         def in_full(entry: str | SourceSpec) -> SourceSpec:
             source = SourceSpec(path=entry) if isinstance(entry, str) else entry
-            if source.text_field or source.fields is not None:
+            if source.names_its_fields:
                 return source
             return source.model_copy(update={"text_field": self.text_field, "fields": self.fields})
 
-        return {"data.train": [*map(in_full, self.train)], "data.eval": [*map(in_full, self.eval or ())]}
+        return {key: [*map(in_full, entries)] for key, entries in self.entries.items()}
 
     @property
     def has_length(self) -> bool:
@@ -140,4 +159,8 @@ class DataSpec(Section):
     @property
     def paths(self) -> list[tuple[str, str]]:
         """Of all entries, each with its key."""
-        return [(key, source.path) for key, sources in self.sources.items() for source in sources]
+        return [
+            (key, entry if isinstance(entry, str) else entry.path)
+            for key, entries in self.entries.items()
+            for entry in entries
+        ]

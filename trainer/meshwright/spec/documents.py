@@ -1,38 +1,28 @@
 """Job files as plain dictionaries: reading them, overriding keys and anchoring paths."""
 
-import contextlib
-import copy
-import datetime
 import glob
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
 from meshwright.spec.data import BYTES
 from meshwright.spec.errors import InputError
+from meshwright.spec.fields import LONGEST_TEXT
+from meshwright.spec.keys import ARGS, spelt
+from meshwright.spec.values import MOST_BYTES as MOST_BYTES
+from meshwright.spec.values import MOST_DEPTH, checked_copy, dotted
+from meshwright.spec.yaml_text import parse_yaml
 
 Document = dict[str, Any]
+"""All its keys are text, so that JSON carries it unchanged."""
 
-MOST_BYTES = 256 * 1024
-_MOST_VALUES = 20_000
-_MOST_DEPTH = 32
 _SOURCE_KEYS = (("data", "train"), ("data", "eval"))
 _FOLDER_KEYS = (("data", "cache"), ("checkpoint", "directory"))
 _NAME_OR_PATH_KEYS = (("model", "pretrained"), ("data", "tokenizer"), ("data", "chat_template"))
 _RIVALS = (("training.steps", "training.epochs"), ("optimizer.warmup_steps", "optimizer.warmup_fraction"))
-# Text that is copied from a web page has these where YAML needs a space.
-_ODD_SPACE = "[\u00a0\u2000-\u200a\u202f\u3000]"
-_ODD_SPACING = re.compile(
-    rf"(?:^|(?<=[:,{{\[]))[ -]*+{_ODD_SPACE}(?: |{_ODD_SPACE})*+|{_ODD_SPACE}++(?= *+[:,#}}\]\r\n]| *+$)",
-    re.M,
-)
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:
@@ -55,7 +45,7 @@ def read_document(path: str | os.PathLike[str]) -> Document:
 
 def parse_document(text: str, where: str) -> Document:
     """The text of a job file, with its paths as they are."""
-    document = _parse(text, where)
+    document = parse_yaml(text, where)
     if not isinstance(document, dict):
         found = "is empty" if document is None else "holds no keys"
         raise InputError(f"{where}: the job file {found}. It needs model, data and training.")
@@ -66,8 +56,9 @@ def parse_override(text: str) -> tuple[str, Any]:
     """`parse_override("training.steps=10")` is `("training.steps", 10)`. The value is YAML."""
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
-        raise InputError(f"--set {text!r}: expected section.key=value, such as training.steps=100.")
-    return key.strip(), _parse(value, f"--set {key}")
+        raise InputError(f"--set {text[:200]!r}: expected section.key=value, such as training.steps=100.")
+    place = _place(key.strip())
+    return key.strip(), parse_yaml(value, f"--set {dotted(place)}", place)
 
 
 def apply_overrides(document: Document, overrides: Mapping[str, Any]) -> Document:
@@ -75,29 +66,46 @@ def apply_overrides(document: Document, overrides: Mapping[str, Any]) -> Documen
 
     Setting one of two keys that stand in place of each other clears the other.
     """
-    document = copy.deepcopy(document)
+    document = checked_copy(document)
     for key, rival in (*_RIVALS, *(pair[::-1] for pair in _RIVALS)):
         name, _, last = rival.partition(".")
         if overrides.get(key) is not None and isinstance(document.get(name), dict):
             document[name].pop(last, None)
-    for dotted, value in overrides.items():
-        *sections, last = dotted.split(".")
-        if len(sections) > _MOST_DEPTH:
-            raise InputError(f"{dotted[:40]}...: a key may have at most {_MOST_DEPTH} parts.")
-        target = document
-        for depth, section in enumerate(sections, 1):
-            if target.get(section) is None:
+    for key, value in overrides.items():
+        place, target = _place(key), document
+        for depth in range(1, len(place)):
+            if target.get(section := _key_in(target, place[:depth])) is None:
                 if value is None:
                     break
                 target[section] = {}
             target = target[section]
             if not isinstance(target, dict):
-                raise InputError(f"{dotted}: {'.'.join(sections[:depth])} is a value, and has no keys.")
+                raise InputError(f"{dotted(place)}: {dotted(place[:depth])} is a value, and has no keys.")
         else:
             # A key that is not there is set even to None, so that a misspelt one is reported.
+            last = _key_in(target, place)
             if value is not None or target.pop(last, None) is None:
-                target[last] = copy.deepcopy(value)
+                target[last] = checked_copy(value, place)
     return document
+
+
+def _place(key: str) -> tuple[str, ...]:
+    if key.count(".") > MOST_DEPTH:
+        raise InputError(f"{key[:40]}...: a key may have at most {MOST_DEPTH} parts.")
+    return tuple(key.split("."))
+
+
+def _key_in(section: Document, place: tuple[str, ...]) -> str:
+    """In `task.args.weights.0` the key is a number, as in a job file, unless the section has the text "0"."""
+    key = place[-1]
+    if (
+        len(place) > 3
+        and place[:2] in ARGS
+        and key not in section
+        and re.fullmatch(r"0|-?[1-9][0-9]{0,99}", key)
+    ):
+        return spelt(int(key)) or key
+    return key
 
 
 def anchor_paths(document: Document, base: Path) -> Document:
@@ -112,14 +120,16 @@ def anchor_paths(document: Document, base: Path) -> Document:
             return path
         if re.match(r"(?i:builtin):|[a-z][a-z0-9+]+://", path := str(path)):
             return path
+        if "\0" in path or len(path) > LONGEST_TEXT:  # The system would raise, and the schema names the key.
+            return path
         path = os.path.expanduser(path)
         is_glob = may_be_glob and glob.escape(path) != path and not os.path.exists(base / path)
         joined = os.path.join(glob.escape(str(base)) if is_glob else base, path)
         # Dropping "link/.." from the text would lead elsewhere than the system does.
         tidy = os.path.normpath(joined)
-        return tidy if os.path.realpath(tidy) == os.path.realpath(joined) else joined
+        return tidy if ".." not in joined or os.path.realpath(tidy) == os.path.realpath(joined) else joined
 
-    document = copy.deepcopy(document)
+    document = checked_copy(document)
     for section, key in _SOURCE_KEYS + _FOLDER_KEYS:
         if isinstance(document.get(section), dict) and key in document[section]:
             document[section][key] = anchor(document[section][key], (section, key) in _SOURCE_KEYS)
@@ -155,76 +165,3 @@ def _is_path(value: Any, base: Path) -> bool:
 
 def _is_wheel_path(requirement: Any) -> bool:
     return str(requirement).endswith(".whl") and "://" not in str(requirement)
-
-
-def _parse(text: str, where: str) -> Any:
-    try:
-        return _plain(_load(text), where)
-    except MarkedYAMLError as error:
-        raise InputError(_describe(error, text, where)) from None
-    except RecursionError:
-        raise InputError(f"{where}: values may nest at most {_MOST_DEPTH} deep.") from None
-    except InputError:
-        raise
-    except (YAMLError, ValueError, TypeError) as error:
-        raise InputError(f"{where}: not valid YAML: {str(error).splitlines()[0]}.") from None
-
-
-def _load(text: str) -> Any:
-    try:
-        json.loads(text)
-    except ValueError:
-        pass
-    else:
-        # JSON is YAML but for tabs between values, and YAML's parser also finds repeated keys.
-        text = text.replace("\t", " ")
-    with warnings.catch_warnings(action="ignore"):
-        return YAML(typ="safe", pure=True).load(_with_plain_spaces(text))
-
-
-def _with_plain_spaces(text: str) -> str:
-    """Around keys and values. Quoted text and blocks stay as they are."""
-    spaced = _ODD_SPACING.sub(lambda match: re.sub(_ODD_SPACE, " ", match[0]), text)
-    if spaced == text:
-        return text
-    characters = list(spaced)
-    with contextlib.suppress(YAMLError):  # Loading meets it again.
-        for token in YAML(typ="safe", pure=True).scan(spaced):
-            if getattr(token, "style", None):
-                span = slice(token.start_mark.index, token.end_mark.index)
-                characters[span] = text[span]
-    return "".join(characters)
-
-
-def _describe(error: MarkedYAMLError, text: str, where: str) -> str:
-    mark = error.problem_mark or error.context_mark
-    problem = re.sub(r" with value .*", "", " ".join(str(error.problem or error.context).split()))
-    if text[mark.index : mark.index + 1] == "\t":
-        problem = "found a tab. Indent with spaces"
-    elif error.context_mark and error.context_mark.line != mark.line and "flow" in str(error.context):
-        problem += f" (the bracket opens on line {error.context_mark.line + 1})"
-    return f"{where}, line {mark.line + 1}: not valid YAML: {problem}."
-
-
-def _plain(root: Any, where: str) -> Any:
-    """Copies into JSON's types. Counting while copying stops aliases that multiply."""
-    count = 0
-
-    def visit(value: Any, depth: int) -> Any:
-        nonlocal count
-        count += 1
-        if depth > _MOST_DEPTH:
-            raise RecursionError
-        if count > _MOST_VALUES:
-            raise InputError(f"{where}: a job may have at most {_MOST_VALUES:,} values.")
-        if isinstance(value, dict):
-            return {str(key): visit(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [visit(item, depth + 1) for item in value]
-        if isinstance(value, datetime.date):
-            return str(value)
-        if isinstance(value, bytes | set):
-            raise InputError(f"{where}: YAML's !!binary and !!set have no meaning in a job.")
-        return value
-
-    return visit(root, 0)

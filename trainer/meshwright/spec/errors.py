@@ -6,6 +6,10 @@ from collections.abc import Iterable
 class InputError(ValueError):
     """Bad input. The message is one line that says what is wrong, where, and what would work."""
 
+    def __init__(self, message: str) -> None:
+        # It may quote text that is not UTF-8, which neither gRPC nor the store would take.
+        super().__init__(message.encode(errors="backslashreplace").decode())
+
 
 def one_of(values: Iterable[object]) -> str:
     """`one_of([1, 2, 4])` is "1, 2 or 4"."""

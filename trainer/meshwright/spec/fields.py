@@ -1,11 +1,13 @@
 """The base class and the value types that the job file's sections share."""
 
+import functools
 import typing
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 LARGEST_COUNT = 2**31 - 1
+LONGEST_TEXT = 4096
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -23,7 +25,7 @@ Size = Annotated[int, Field(ge=1, le=2**24), _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f\x7f]*$")]
+Text = Annotated[str, Field(min_length=1, max_length=LONGEST_TEXT, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
 
 class Section(BaseModel):
@@ -46,12 +48,31 @@ class Section(BaseModel):
         if not isinstance(values, dict):
             return values
         # An unknown key stays, so that a misspelt one is reported whatever its value.
-        fields = cls.model_fields
+        names = _built_in_names(cls)
         return {
-            key: _in_lower_case(value, _names_in(fields[key].annotation)) if key in fields else value
+            key: _in_lower_case(value, names[key]) if names.get(key) else value
             for key, value in values.items()
-            if value is not None or key not in fields
+            if value is not None or key not in names
         }
+
+    @property
+    def is_filled_in(self) -> bool:
+        """Whether every key that has a value was given, as in the spec that a service stores and shows."""
+        return all(value is None or key in self.model_fields_set for key, value in self)
+
+    def was_written(self, key: str) -> bool:
+        """Whether the user chose this value. In a section that is filled in, a default does not count."""
+        if key not in self.model_fields_set or (value := getattr(self, key)) is None:
+            return False
+        field = type(self).model_fields[key]
+        return not self.is_filled_in or value != field.get_default(
+            call_default_factory=True, validated_data=dict(self)
+        )
+
+
+@functools.cache
+def _built_in_names(section: type[Section]) -> dict[str, list[Any]]:
+    return {key: _names_in(field.annotation) for key, field in section.model_fields.items()}
 
 
 def _names_in(annotation: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from meshwright.hardware import CHIPS, Chip
 from meshwright.hardware.custom import check_definition, define_chip, find_definition
 from meshwright.spec.code import EntrySpec, EnvironmentSpec
 from meshwright.spec.data import BYTES, DataSpec
+from meshwright.spec.divisors import divisors
 from meshwright.spec.fields import (
     Count,
     Integer,
@@ -23,6 +24,8 @@ from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
 
 TRAINING_SECTIONS = ("data", "training", "optimizer", "checkpoint")
+MOST_HOSTS = 16_384
+MOST_DEVICES_PER_HOST = 1024
 
 
 class TrainingSpec(Section):
@@ -89,7 +92,7 @@ class ResourcesSpec(Section):
     accelerator: Annotated[str, Field(json_schema_extra={"examples": list(CHIPS)})] | None = None
     """Or a chip from your chips file. `gpu` is any NVIDIA GPU. Default: what is there."""
     hosts: Size | None = None
-    """Worker processes, over all slices. Default: 1, or what `topology` implies."""
+    """Worker processes, over all slices: at most 16,384. Default: 1, or what `topology` implies."""
     min_hosts: Size | None = None
     """Under a service, go on with as few hosts as this, and grow again when more are free. Not for TPUs."""
     devices_per_host: Size | None = None
@@ -197,14 +200,33 @@ class JobSpec(Section):
     checkpoint: CheckpointSpec = CheckpointSpec()
     recovery: RecoverySpec = RecoverySpec()
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _leave_the_model_to_the_checkpoint(cls, values: Any, handler: Any) -> "JobSpec":
+        """With `start_from`, the whole model may be left out, and a preset's values do not count as given."""
+        spec: JobSpec = handler(values)
+        if not (isinstance(values, dict) and spec.checkpoint.start_from and spec.kind == "model"):
+            return spec
+        if spec.model is None:
+            return handler(values | {"model": {}})
+        if spec.model.preset and isinstance(written := values["model"], dict):
+            spec.model.model_fields_set.intersection_update(
+                key for key in written if written[key] is not None
+            )
+        return spec
+
     def document(self) -> dict[str, Any]:
         """Every key with its value, defaults included, as JSON types. Those still open are left out."""
         unused: dict[str, Any] = dict.fromkeys(TRAINING_SECTIONS if self.script else (), True)
         if self.data and not self.data.has_length:
             unused["data"] = {"sequence_length"}
-        return self.model_dump(
-            mode="json", exclude_none=True, exclude=unused | {"model": self.open_model_keys}
-        )
+        if self.task:  # The task may have an optimizer of its own, beside which only the given keys matter.
+            unused["optimizer"] = _left_out(self.optimizer)
+        unused["model"] = dict.fromkeys(self.open_model_keys, True)
+        if self.model and self.checkpoint.start_from and not self.known_model:
+            parts = {key: _left_out(part) for key, part in self.model if isinstance(part, Section)}
+            unused["model"] = parts | unused["model"]
+        return self.model_dump(mode="json", exclude_none=True, exclude=unused)
 
     def given(self) -> dict[str, Any]:
         """Only the keys that were given, so that defaults still follow the keys they derive from."""
@@ -219,23 +241,29 @@ class JobSpec(Section):
         return "script" if self.script else "task" if self.task else "model"
 
     @property
+    def inherits_tokenizer(self) -> bool:
+        return bool(self.checkpoint.start_from and self.data and not self.data.tokenizer)
+
+    @property
     def tokenizer(self) -> str:
+        """The one that the job names. If it `inherits_tokenizer`, the checkpoint's comes first."""
         return (self.data and self.data.tokenizer) or (self.model and self.model.pretrained) or BYTES
 
     @property
     def open_model_keys(self) -> set[str]:
-        """Those that a pretrained model's or a tokenizer's files will decide, once a worker has read them."""
+        """Those that a checkpoint, a pretrained model or a tokenizer decides, once a worker has read it."""
         if self.model is None:
             return set()
-        keys = set(ModelSpec.model_fields) if self.model.awaits_config else {"vocab_size"}
-        return (
-            keys - self.model.model_fields_set if self.model.pretrained or self.tokenizer != BYTES else set()
-        )
+        if self.checkpoint.start_from or self.model.awaits_config:
+            return _left_out(self.model)
+        return _left_out(self.model) & {"vocab_size"} if self.tokenizer != BYTES else set()
 
     @property
     def known_model(self) -> ModelSpec | None:
         """The model, if its sizes are known."""
-        return None if self.model is None or self.model.awaits_config else self.model
+        if self.model is None or self.model.awaits_config:
+            return None
+        return None if self.checkpoint.start_from and not self.model.has_sizes else self.model
 
     @property
     def steps(self) -> int:
@@ -256,4 +284,8 @@ class JobSpec(Section):
     def microbatches_for(self, rows: int) -> int:
         """The fewest equal parts of a device's rows that respect `microbatch_size`."""
         most = min(self.training.microbatch_size or rows, rows)
-        return rows // next(size for size in range(most, 0, -1) if rows % size == 0)
+        return rows // max(size for size in divisors(rows) if size <= most)
+
+
+def _left_out(section: Section) -> set[str]:
+    return set(type(section).model_fields) - section.model_fields_set

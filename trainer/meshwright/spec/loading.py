@@ -12,9 +12,11 @@ from pydantic_core import ErrorDetails
 
 from meshwright.spec.arithmetic import check_job
 from meshwright.spec.documents import Document, anchor_paths, apply_overrides, read_document
+from meshwright.spec.effects import check_effects
 from meshwright.spec.errors import InputError, one_of
 from meshwright.spec.job import JobSpec
 from meshwright.spec.resolution import resolve_resources
+from meshwright.spec.values import MOST_BYTES, MOST_VALUES, checked_copy, dotted
 
 _TAGS = ("[path]", "[entry]", "[key]")
 _PROBLEMS = {
@@ -39,31 +41,50 @@ def parse_job(document: Document, may_be_prepared: bool = False) -> JobSpec:
     """Checks the schema, and all the arithmetic that does not depend on what a cluster has.
 
     Only a job that has been prepared may have `training.steps` beside the `epochs` that they come from.
+    It was accepted once, so it is not refused for a key that has no effect.
     """
+    document = checked_copy(document, most_values=MOST_BYTES if may_be_prepared else MOST_VALUES)
     try:
         spec = JobSpec.model_validate(document)
     except ValidationError as failure:
-        errors = [error for error in failure.errors() if error["type"] != "default_factory_not_called"]
+        errors = [
+            error
+            for error in failure.errors(include_url=False)
+            if error["type"] != "default_factory_not_called"
+        ]
         # A misspelt key also makes the right one missing, and the spelling is what helps.
         raise InputError(
             _describe(min(errors, key=lambda error: error["type"] != "extra_forbidden"))
         ) from None
     check_job(spec)
-    if spec.training.steps and spec.training.epochs and not may_be_prepared:
-        raise InputError("training.epochs: training.steps is given too. Keep one of the two.")
+    if not may_be_prepared:
+        _check_new(spec, document)
     resources = spec.resources
     if resources.accelerator == "cpu" or (resources.accelerator and resources.topology):
         resolve_resources(spec)
     return spec
 
 
+def _check_new(spec: JobSpec, document: Document) -> None:
+    if spec.training.steps and spec.training.epochs:
+        raise InputError("training.epochs: training.steps is given too. Keep one of the two.")
+    check_effects(spec)
+    resources = document.get("resources")
+    if isinstance(resources, dict) and resources.get("custom_chip") and not spec.resources.accelerator:
+        raise InputError(
+            "resources.custom_chip: this has no effect alone. Set resources.accelerator to its name."
+        )
+
+
 def _describe(error: ErrorDetails) -> str:
     parts = [part for part in error["loc"] if isinstance(part, str) and part not in _TAGS]
-    key = ".".join(part if part.isprintable() else repr(part) for part in parts)[:200] or "the job"
+    key = dotted(tuple(parts))
     given = repr(error["input"])[:80]
     match error["type"]:
         case "extra_forbidden":
             return f"{key}: unknown key. {_suggest(parts)}"
+        case "invalid-json-value":
+            return f"{key}: expected text, a number, a list or a dictionary, got {given}."
         case "missing":
             return f"{key}: this key is required."
         case "value_error":
@@ -82,13 +103,13 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _suggest(parts: list[str]) -> str:
-    *section, name = parts
+    section, name = parts[:-1], parts[-1][:100]
     keys = list(_keys(JobSpec))
     siblings = [key[-1] for key in keys if list(key[:-1]) == section]
     if elsewhere := [key for key in keys if list(key[-len(name.split(".")) :]) == name.split(".")]:
         *parents, last = min(elsewhere, key=len)
         return f"Did you mean {last}, {'under ' + '.'.join(parents) if parents else 'at the top level'}?"
-    if close := difflib.get_close_matches(name.lower()[:100], siblings, n=1):
+    if close := difflib.get_close_matches(name.lower(), siblings, n=1):
         return f"Did you mean {close[0]}?"
     return f"Use {one_of(siblings)}."
 

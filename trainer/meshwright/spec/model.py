@@ -22,6 +22,17 @@ SHAPE_KEYS = (
     "mlp_bias",
 )
 """Those that decide which weights there are."""
+ORIGIN_KEYS = ("preset", "pretrained", "revision")
+
+ROTARY = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES_WITH = {
+    "attention_bias": ("llama", "qwen3"),
+    "mlp_bias": ("llama",),
+    "sliding_window": ("mistral", "qwen2", "qwen3"),
+    "rope_theta": ROTARY,
+    "rope_scaling": ROTARY,
+}
+"""The keys that only some families have."""
 
 Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
@@ -63,7 +74,7 @@ class LoraSpec(Section):
     """The update's inner size."""
     alpha: Positive = Field(default_factory=lambda lora: 2.0 * lora["rank"])
     """The update is scaled by `alpha / rank`. Default: twice the rank."""
-    targets: Annotated[tuple[Projection, ...], Field(min_length=1)] | None = None
+    targets: Annotated[tuple[Projection, ...], Field(min_length=1, fail_fast=True)] | None = None
     """Of `query`, `key`, `value`, `output`, `gate`, `up` and `down`, or `q_proj` and so on. Default: all."""
 
     @field_validator("targets", mode="before")
@@ -74,7 +85,7 @@ class LoraSpec(Section):
 
 
 class ModelSpec(Section):
-    """The architecture, and the weights to start from."""
+    """The architecture, and the weights to start from. `checkpoint.start_from` gives the keys left out."""
 
     preset: Literal["gpt2-124m", "llama3.2-1b", "llama3.1-8b", "llama3.1-70b"] | None = None
     """A published architecture, with random weights. Keys beside it override it."""
@@ -135,7 +146,16 @@ class ModelSpec(Section):
     @property
     def awaits_config(self) -> bool:
         """Whether a pretrained model's files are still unread, so that only the given keys mean anything."""
-        return bool(self.pretrained) and not self.model_fields_set >= {*SHAPE_KEYS, "rope_theta"}
+        return bool(self.pretrained) and not self.has_sizes
+
+    @property
+    def has_sizes(self) -> bool:
+        return self.model_fields_set >= {*SHAPE_KEYS, "rope_theta"}
+
+    @property
+    def shape_keys(self) -> tuple[str, ...]:
+        """GPT-2 has a weight for each position."""
+        return (*SHAPE_KEYS, "max_length") if self.family == "gpt2" else SHAPE_KEYS
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:

@@ -1,10 +1,22 @@
 """The `optimizer` section."""
 
+import math
 from typing import Literal
 
 from pydantic import Field
 
 from meshwright.spec.fields import Count, Fraction, Natural, NonNegative, Positive, Section
+
+RULE_KEYS = ("name", "beta1", "beta2", "weight_decay")
+SCHEDULE_KEYS = (
+    "learning_rate",
+    "final_learning_rate",
+    "schedule",
+    "warmup_steps",
+    "warmup_fraction",
+    "decay_steps",
+    "cooldown_steps",
+)
 
 
 class OptimizerSpec(Section):
@@ -45,3 +57,13 @@ class OptimizerSpec(Section):
         if self.schedule == "wsd":
             start = max(end - (self.cooldown_steps or max(end // 5, 1)), start)
         return start, max(end, start + 1)
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """The rate that `step` uses in a run of `steps`, for a process that has no JAX."""
+        if step < (warmup := self.peak_step(steps)):
+            return self.learning_rate * step / warmup
+        start, end = self.decay_span(steps)
+        fallen = 0.0 if self.schedule == "constant" else min(max(step - start, 0) / (end - start), 1)
+        if self.schedule == "cosine":
+            fallen = (1 - math.cos(math.pi * fallen)) / 2
+        return self.learning_rate * (1 - fallen) + self.final_learning_rate * fallen

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 from meshwright.hardware import CHIPS, Chip
+from meshwright.spec.arithmetic import check_size
 from meshwright.spec.choices import plain_mesh
 from meshwright.spec.errors import InputError, one_of
-from meshwright.spec.job import JobSpec, ResourcesSpec
+from meshwright.spec.job import MOST_DEVICES_PER_HOST, MOST_HOSTS, JobSpec, ResourcesSpec
 
 _TPU_CHIPS_PER_HOST = 4
 _MOST_CPU_DEVICES_PER_HOST = 256
@@ -42,9 +43,15 @@ def resolve_resources(spec: JobSpec, offer: Offer | None = None) -> JobSpec:
                 f"resources.devices_per_host: a cpu host has at most {_MOST_CPU_DEVICES_PER_HOST} devices, "
                 f"not {devices_per_host}."
             )
+        if devices_per_host > MOST_DEVICES_PER_HOST and not asked.devices_per_host:
+            raise InputError(
+                f"parallelism.mesh: it needs {devices_per_host:,} devices on each host, and a host may have "
+                f"{MOST_DEVICES_PER_HOST:,}. Use smaller sizes, or more resources.hosts."
+            )
     spec = spec.replace(
         "resources", accelerator=chip.name, hosts=hosts, devices_per_host=devices_per_host, topology=topology
     )
+    check_size(spec.resources)
     _check_least_size(spec)
     plain_mesh(spec)
     return spec
@@ -80,6 +87,11 @@ def _tpu_hosts(asked: ResourcesSpec, chip: Chip, topology: str | None) -> tuple[
     if chips % usual:
         raise InputError(
             f"resources.topology: {topology} is not made of whole hosts. Use one like {example}."
+        )
+    if (hosts := asked.slices * chips // usual) > MOST_HOSTS:
+        key = "topology" if chips // usual > MOST_HOSTS else "slices"
+        raise InputError(
+            f"resources.{key}: {asked.slices} x {topology} is {hosts:,} hosts. Use {MOST_HOSTS:,} or fewer."
         )
     # An eight-chip slice is sold both as one host and as two.
     sizes = dict.fromkeys([usual, _TPU_CHIPS_PER_HOST] if usual == 8 else [usual])

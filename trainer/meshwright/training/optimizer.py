@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from meshwright.spec import InputError, JobSpec
+from meshwright.spec.effects import refuse_written, unused_by_optimizer
+from meshwright.spec.optimizer import RULE_KEYS, SCHEDULE_KEYS
 from meshwright.training.rules import RULES, each_weight, is_matrix
 from meshwright.training.task import Task
 
@@ -27,6 +29,25 @@ def logged_rate(spec: JobSpec, task: Task, step: jax.Array) -> jax.Array:
     """NaN for a task's ready-made optimizer, whose rate is its own secret."""
     is_ready_made = _is_optimizer(task.optimizer)
     return jnp.float32(jnp.nan) if is_ready_made else learning_rate(spec, step)
+
+
+def settle_optimizer(spec: JobSpec, task: Task, previous: JobSpec | None = None) -> JobSpec:
+    """Refuses the keys that a task's own optimizer passes over, and fills in those that have an effect.
+
+    `previous` is the job of the checkpoint that this one goes on from.
+    """
+    settings, unused = spec.optimizer, dict[str, str]()
+    if task.optimizer is not None:
+        unused = dict.fromkeys(RULE_KEYS, "the task has its own optimizer, which is where to set it")
+    elif previous and previous.optimizer.name != settings.name:
+        name = previous.optimizer.name
+        raise InputError(f"optimizer.name: the job was trained with {name}, not {settings.name}. Use {name}.")
+    if _is_optimizer(task.optimizer):
+        reason = "Task.optimizer is ready-made and keeps its own rate. A function such as optax.adam gets the job's"
+        unused |= dict.fromkeys(SCHEDULE_KEYS, reason)
+    refuse_written("optimizer", settings, unused)
+    unused |= unused_by_optimizer(settings)
+    return spec.replace("optimizer", **{key: value for key, value in settings if key not in unused})
 
 
 def make_optimizer(spec: JobSpec, task: Task) -> optax.GradientTransformation:

@@ -10,6 +10,7 @@ import numpy as np
 
 from meshwright.sharding import Rules
 from meshwright.spec import InputError
+from meshwright.training.near_misses import check_near_misses
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def as_task(value: Any) -> Task:
     """Checks a `Task`, or any object that has its attributes."""
     names = [field.name for field in dataclasses.fields(Task)]
     given = {name: getattr(value, name) for name in names if getattr(value, name, None) is not None}
+    check_near_misses(value, [name for name in names if name not in given])
     if not {"init", "loss"} <= given.keys():
         raise InputError(
             f"task.entry: it returned a {type(value).__name__}. Return meshwright.Task(init=..., loss=...)."

@@ -6,6 +6,7 @@ from meshwright.hub.pretrained import settle_model
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.choices import carry_over
 from meshwright.training.loading import load_task
+from meshwright.training.optimizer import settle_optimizer
 from meshwright.training.planning.plan import plan_job
 from meshwright.training.task import Task
 from meshwright.worker.compiling import open_compiler, with_compiled_figures
@@ -20,12 +21,13 @@ _OPEN_LENGTH = (
 
 
 def report_plan(spec: JobSpec, compile: bool, report: Report) -> None:
-    """It touches neither data nor checkpoints."""
+    """It reads no data, and of a checkpoint only what `start_from` takes from it."""
     if spec.script:
         raise InputError(
             "script: a script lays out its own work, so it has no plan. Use mw.parallelize in it."
         )
-    spec, _ = settle_model(spec)
+    if spec.model:
+        spec, _ = settle_model(spec)
     if spec.data and not spec.data.has_length:
         if not all(path.startswith("builtin:") or path.endswith(".txt") for _, path in spec.data.paths):
             report(Notice(_OPEN_LENGTH.format(usual_length(spec))))
@@ -33,6 +35,7 @@ def report_plan(spec: JobSpec, compile: bool, report: Report) -> None:
     use_virtual_devices(spec)
     devices = open_compiler(spec) if compile else None
     task = load_task(spec)
+    spec = settle_optimizer(spec, task)
     decision = plan_job(carry_over(spec), task)
     plan = with_compiled_figures(decision, task, devices) if devices else decision.plan
     report(Planned(plan.model_dump(mode="json")))
@@ -51,19 +54,24 @@ def try_out(preparation: Preparation, force: bool, report: Report) -> JobSpec:
 
 def settle(preparation: Preparation, task: Task, force: bool, report: Report) -> JobSpec:
     """The spec that the job runs with."""
+    spec = settle_optimizer(preparation.spec, task, preparation.previous)
     if preparation.to_plan is None:
-        return preparation.spec
+        return spec
     try:
-        decision = plan_job(preparation.to_plan, task)
+        decision = plan_job(preparation.to_plan.model_copy(update={"optimizer": spec.optimizer}), task)
     except InputError:
         raise
     except Exception as error:
         # A task may be written for one mesh only. If it has a mistake, tracing it there will show that.
-        if preparation.spec.task is None:
+        if spec.task is None:
             raise
-        first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-        report(Notice(f"The task cannot be traced on one device, so it has no plan. {first_line}"))
-        return preparation.spec
+        # The text stays whole, since a secret in it is found only whole.
+        report(
+            Notice(
+                f"The task cannot be traced on one device, so it has no plan. {type(error).__name__}: {error}"
+            )
+        )
+        return spec
     report(Planned(decision.plan.model_dump(mode="json")))
     if decision.refusal and not force:
         raise WorkerFailure(FailureCode.DOES_NOT_FIT, decision.refusal)

@@ -11,11 +11,12 @@ from meshwright.data.splits import length_for
 from meshwright.data.stages import stage_after
 from meshwright.data.tokenizing import Share
 from meshwright.events import Notice
-from meshwright.hub.pretrained import settle_model
+from meshwright.hub.inheritance import borrowed_start, inheritance_in
+from meshwright.hub.pretrained import check_tokenizer_fits, settle_model
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.spec import InputError, JobSpec, check_change, resolve
 from meshwright.spec.arithmetic import check_decay
-from meshwright.spec.changes import check_weights_fit, late_skips
+from meshwright.spec.changes import changed_settings, check_weights_fit, late_skips
 from meshwright.spec.choices import carry_over, needs_plan
 from meshwright.spec.data import HUB
 from meshwright.storage import (
@@ -23,9 +24,7 @@ from meshwright.storage import (
     DamageError,
     LocalPath,
     Start,
-    locate,
     reaching,
-    start_at,
     start_in,
 )
 
@@ -38,6 +37,8 @@ class Preparation:
     """With the choices left open, if the job needs the planner."""
     start: Start | None
     notes: list[str]
+    previous: JobSpec | None = None
+    """The job of the checkpoint, unless only its weights are used."""
 
 
 def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tuple[JobSpec, Splits | None]:
@@ -72,7 +73,7 @@ def _prepare(spec: JobSpec, splits: Splits | None, from_step: int | None) -> Pre
     if spec.script:
         return _preparation(spec, None, None, [])
     with reaching("checkpoint.directory"):
-        start = start_in(checkpoint_directory(spec), from_step) or _borrowed_start(spec)
+        start = start_in(checkpoint_directory(spec), from_step) or borrowed_start(spec)
         while True:
             try:
                 return _from(start, spec, splits)
@@ -87,6 +88,8 @@ def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparat
     if start is None:
         return _preparation(spec, None, None, [])
     previous, path = JobSpec.model_validate(start.checkpoint.manifest().spec), start.checkpoint.path
+    if start.is_borrowed and spec.data and spec.data.tokenizer:
+        check_tokenizer_fits(inheritance_in(start), spec)
     if start.weights_only:
         check_weights_fit(previous, spec)
         return _preparation(spec, None, start, [f"Starting from the weights in {path}."])
@@ -96,15 +99,38 @@ def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparat
     check_change(previous, spec, remedy)  # Another model or seed is a better reason than its other tokens.
     stage = stage_after(start.checkpoint, spec, splits, remedy)
     spec = spec.replace("training", steps=stage.steps(spec))
-    notes = [*stage.notes, *check_change(previous, spec, remedy), *late_skips(previous, spec, start.step)]
     key = "training.epochs" if spec.training.epochs else "training.steps"
     if start.step < spec.steps:
-        notes = [f"Going on from step {start.step}, in {path}.", *notes]
-    elif start.is_borrowed:
-        raise InputError(f"{key}: {path} is at step {start.step} already. Use more, or {remedy}.")
-    else:
-        notes = [f"{path} is at step {start.step} already. Raise {key} to go further."]
-    return _preparation(spec, previous, start, notes)
+        changes = [
+            *check_change(previous, spec, remedy, step=start.step),
+            *late_skips(previous, spec, start.step),
+        ]
+        notes = [f"Going on from step {start.step}, in {path}.", *stage.notes, *changes]
+        return _preparation(spec, previous, start, notes)
+    # Only the job that saved the checkpoint may end on it, as when it was killed after its last save.
+    differences = [*changed_settings(previous, spec), *_other_run(previous, spec, start), *stage.notes]
+    if differences or start.is_borrowed or start.step > spec.steps:
+        problem = f"{key}: {path} is at step {start.step} already, so this job has nothing to train."
+        advice = "Use more" if spec.training.epochs else f"Use {start.step + 1} or more"
+        raise InputError(" ".join([problem, *differences, f"{advice}, or {remedy}."]))
+    return _preparation(
+        spec, previous, start, [f"{path} is at step {start.step} already. Raise {key} to go further."]
+    )
+
+
+def _other_run(previous: JobSpec, spec: JobSpec, start: Start) -> list[str]:
+    """Differences that a job which trains on needs no notice of: its length, and where it began."""
+    key = "epochs" if spec.training.epochs or previous.training.epochs else "steps"
+    values = {f"training.{key}": [getattr(job.training, key) for job in (previous, spec)]}
+    if spec.checkpoint.start_from and not start.is_borrowed:
+        for name in ("path", "weights_only"):
+            sources = (job.checkpoint.start_from for job in (previous, spec))
+            values[f"checkpoint.start_from.{name}"] = [getattr(source, name, None) for source in sources]
+    return [
+        f"{name} was {'left out' if was is None else was}, and is now {'left out' if now is None else now}."
+        for name, (was, now) in values.items()
+        if was != now
+    ]
 
 
 def checkpoint_directory(spec: JobSpec) -> CheckpointDirectory:
@@ -131,7 +157,7 @@ def _job_before(spec: JobSpec, from_step: int | None) -> tuple[JobSpec | None, b
     if not (follows_branch or (data and not data.has_length)):
         return None, False
     with reaching("checkpoint.directory"):
-        if (start := start_in(checkpoint_directory(spec), from_step) or _borrowed_start(spec)) is None:
+        if (start := start_in(checkpoint_directory(spec), from_step) or borrowed_start(spec)) is None:
             return None, False
         return JobSpec.model_validate(start.checkpoint.manifest().spec), not start.weights_only
 
@@ -143,22 +169,9 @@ def _is_there(path: LocalPath) -> bool:
     return False
 
 
-def _borrowed_start(spec: JobSpec) -> Start | None:
-    if (source := spec.checkpoint.start_from) is None:
-        return None
-    with reaching("checkpoint.start_from.path"):
-        start = start_at(locate(source.path))
-    if start is None:
-        raise InputError(
-            f"checkpoint.start_from.path: {source.path} is no checkpoint, and holds none. Use a job's "
-            "checkpoint.directory or a step-NNNNNNNNN folder in it, where the workers can see it."
-        )
-    return dataclasses.replace(start, is_borrowed=True, weights_only=source.weights_only)
-
-
 def _preparation(
     spec: JobSpec, previous: JobSpec | None, start: Start | None, notes: list[str]
 ) -> Preparation:
     check_decay(spec)
     to_plan = carry_over(spec, previous) if needs_plan(spec, previous) else None
-    return Preparation(resolve(spec, previous), to_plan, start, notes)
+    return Preparation(resolve(spec, previous), to_plan, start, notes, previous)

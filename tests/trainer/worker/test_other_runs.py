@@ -1,0 +1,85 @@
+"""A job whose directory holds a checkpoint already."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import meshwright as mw
+from meshwright.spec import InputError, check_change
+from meshwright.training.optimizer import learning_rate
+from meshwright.worker.prepare import prepare
+from meshwright.worker.user_code import user_failure
+from tests.trainer.jobs import attempt, losses_of
+from tests.trainer.tasks.runs import task_job
+
+
+def weighted_task(weights):
+    def loss(model, batch, keys):
+        return jnp.sum(weights[0] * batch + weights["0"] * model["w"]), len(batch)
+
+    return mw.Task(
+        init=lambda key: {"w": jnp.ones(())}, loss=loss, batch=lambda rows: np.ones(len(rows), "f4")
+    )
+
+
+def job(directory, overrides=None, **mesh):
+    settings = {"training.steps": 4, "task.args.weights": {0: 2, "0": 5}} | (overrides or {})
+    return task_job(f"{__name__}:weighted_task", directory, settings, **mesh)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    assert losses_of(attempt(job(folder := tmp_path_factory.mktemp("run"))))[1] == 7
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("overrides", "difference"),
+    [
+        ({"task.args.weights.0": 3, "task.args.more": 1}, "task.args.more was left out, and is now 1."),
+        ({"task.args.weights": {0: 2, "0": 6}}, "task.args.weights.0 was 5, and is now 6."),
+        ({"task.entry": "other:build"}, 'and is now "other:build".'),
+        ({"optimizer.weight_decay": 0}, "optimizer.weight_decay was 0.1, and is now 0.0."),
+        ({"training.batch_size": 16}, "training.batch_size was 8, and is now 16."),
+        ({"training.precision": "bf16"}, 'training.precision was "auto", and is now "bf16".'),
+        ({"environment.variables.MODE": "fast"}, "environment.variables.MODE differs."),
+        ({"code": "/elsewhere"}, 'code was null, and is now "/elsewhere".'),
+    ],
+)
+def test_another_job_is_told_what_differs_and_is_refused_with_no_step_left(run, overrides, difference):
+    with pytest.raises(InputError, match=r"training\.steps: .* nothing to train.* Use 5 or more") as caught:
+        prepare(job(run, overrides), None, None)
+    assert difference in str(caught.value)
+
+    assert difference in prepare(job(run, overrides | {"training.steps": 5}), None, None).notes[-1]
+
+
+@pytest.mark.parametrize("overrides", [{"training.steps": 3}, {"checkpoint.start_from.path": "/other"}])
+def test_a_job_with_fewer_steps_or_another_start_is_refused(run, overrides):
+    with pytest.raises(InputError, match=f"at step 4 already.* {next(iter(overrides))} was"):
+        prepare(job(run, overrides), None, None)
+
+
+def test_the_same_job_ends_on_its_own_checkpoint_on_any_mesh(run):
+    free = {"name": "again", "training.log_every_steps": 2, "checkpoint.keep": 9, "training.remat": "full"}
+    assert prepare(job(run, free, fsdp=2), None, None).start.step == 4
+
+
+def test_the_notice_about_the_schedule_gives_the_jump_in_the_rate(run):
+    longer = {"optimizer": {"learning_rate": 0.5, "schedule": "linear"}, "training.steps": 9}
+    assert "from 0.01 at step 4 to 0.275 at step 5." in prepare(job(run, longer), None, None).notes[1]
+    assert "at step 3." in check_change(job(run), job(run, longer), step=2)[0]
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "constant", "wsd"])
+def test_the_rate_in_a_notice_is_the_one_that_the_step_uses(schedule):
+    spec = job("/unused", {"optimizer": {"schedule": schedule, "warmup_steps": 3}, "training.steps": 20})
+    expected = learning_rate(spec, jnp.arange(1, 24))
+    assert [spec.optimizer.rate_at(step, 20) for step in range(1, 24)] == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_errors_text_is_reported_whole_so_that_a_secret_in_it_can_be_found():
+    secret = "a" * 900 + "\n" + "b" * 20_000
+    failure = user_failure(ValueError(secret), None)
+    assert secret in failure.message
+    assert secret in failure.traceback

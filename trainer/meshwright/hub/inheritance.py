@@ -1,0 +1,87 @@
+"""What a job with `checkpoint.start_from` takes from the checkpoint: its tokenizer and its model's keys."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.spec import InputError, JobSpec
+from meshwright.spec.effects import check_model_effects
+from meshwright.spec.model import FAMILIES_WITH, ORIGIN_KEYS, ModelSpec
+from meshwright.spec.presets import PRESETS
+from meshwright.storage import CheckpointDirectory, DamageError, Start, locate, reaching, start_at, start_in
+from meshwright.storage.checkpoint import BASE, MODEL_FILES
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    spec: JobSpec
+    """Of the job that saved the checkpoint."""
+    files: dict[str, bytes]
+    """Its tokenizer's, and a pretrained model's settings."""
+
+
+def borrowed_start(spec: JobSpec) -> Start | None:
+    """The checkpoint that `checkpoint.start_from` names."""
+    if (source := spec.checkpoint.start_from) is None:
+        return None
+    with reaching("checkpoint.start_from.path"):
+        start = start_at(locate(source.path))
+    if start is None:
+        raise InputError(
+            f"checkpoint.start_from.path: {source.path} is no checkpoint, and holds none. Use a job's "
+            "checkpoint.directory or a step-NNNNNNNNN folder in it, where the workers can see it."
+        )
+    return dataclasses.replace(start, is_borrowed=True, weights_only=source.weights_only)
+
+
+def inheritance_of(spec: JobSpec) -> Inheritance:
+    """From the job's own checkpoint once it has one, so that the other run may then be deleted."""
+    with reaching("checkpoint.directory"):
+        own = start_in(CheckpointDirectory(spec.checkpoint.directory)) if spec.checkpoint.directory else None
+    start = own or borrowed_start(spec)
+    assert start is not None
+    with reaching("checkpoint.directory" if own else "checkpoint.start_from.path"):
+        while True:
+            try:
+                return inheritance_in(start)
+            except DamageError as damage:
+                start = start.before(damage)
+
+
+def inheritance_in(start: Start) -> Inheritance:
+    manifest, folder = start.checkpoint.manifest(), f"{MODEL_FILES}/"
+    names = [name for name in manifest.files if name.startswith(folder) and name != folder + BASE]
+    files = {name.removeprefix(folder): start.checkpoint.attachment(name) or b"" for name in names}
+    return Inheritance(JobSpec.model_validate(manifest.spec), files)
+
+
+def inherit(spec: JobSpec) -> JobSpec:
+    """The job with the checkpoint's values for the keys that it leaves out."""
+    if not (spec.checkpoint.start_from and spec.data):
+        return spec
+    before = inheritance_of(spec).spec
+    has_own_template = spec.data.tokenizer or spec.data.chat_template
+    if before.data and spec.data.chat_template_kwargs is None and not has_own_template:
+        spec = spec.replace("data", chat_template_kwargs=before.data.chat_template_kwargs)
+    if spec.model and before.model:
+        spec = spec.model_copy(update={"model": _model(spec.model, before.model)})
+    return spec
+
+
+def _model(asked: ModelSpec, before: ModelSpec) -> ModelSpec:
+    check_model_effects(asked, before.family)
+    given = asked.model_dump(exclude_unset=True, exclude_none=True, exclude={"preset"})
+    # The checkpoint stands alone, so the job does not come to need the model that the other run began with.
+    values: dict[str, Any] = before.model_dump(exclude=set(ORIGIN_KEYS), exclude_none=True)
+    # Where the job names an architecture, its shapes are later compared with the checkpoint's.
+    if asked.pretrained:
+        unused = [key for key, families in FAMILIES_WITH.items() if before.family not in families]
+        values = {key: value for key, value in values.items() if key not in (*before.shape_keys, *unused)}
+    elif asked.preset and asked.preset != before.preset:
+        values |= {key: value for key, value in PRESETS[asked.preset].items() if key in before.shape_keys}
+    else:
+        values["preset"] = before.preset
+    for key in ("lora", "rope_scaling"):
+        if key in given and key in values and given[key].get("kind") in (None, values[key].get("kind")):
+            given[key] = values[key] | given[key]
+    return ModelSpec.model_validate(values | given)
