@@ -53,7 +53,7 @@ class Changed:
                 )
             first_step = 0
         spec = storage.with_default_paths(spec.replace("checkpoint", directory=directory), job.id)
-        notes = check_change(before, spec) if has_work else []
+        notes = check_change(before, spec, step=first_step) if has_work else []
         if refusal := nothing_to_train(document := spec.document(), first_step):
             raise InputError(refusal)
         if job.is_script:

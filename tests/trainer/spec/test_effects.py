@@ -1,12 +1,15 @@
 """A key or a task's attribute that would have no effect is refused."""
 
+import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import optax
 import pytest
 
-from meshwright.spec import InputError, apply_overrides, parse_job, resolve, resolve_resources
+from meshwright.spec import InputError, apply_overrides, check_change, parse_job, resolve, resolve_resources
+from meshwright.spec.changes import changed_settings
 from meshwright.training.task import Task, as_task
 from meshwright.worker.planning import settle
 from meshwright.worker.prepare import Preparation
@@ -46,6 +49,36 @@ def test_a_stored_spec_opens_with_a_key_that_has_no_effect():
     assert parse_job(stored, may_be_prepared=True).optimizer.beta2 == 0.5
     with pytest.raises(InputError, match=r"optimizer\.beta2"):
         parse_job(stored)
+
+
+STORED = json.loads(Path(__file__).with_name("stored_specs.json").read_text())
+"""Jobs as they were sent to version 0.1.0, and the full specs that it stored."""
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_job_of_an_earlier_release_opens_and_resumes_unchanged(name):
+    before = parse_job(STORED[name]["spec"], may_be_prepared=True)
+    resumed = resolve_resources(parse_job(STORED[name]["requested"], before=before))
+
+    assert before.document() == STORED[name]["spec"]
+    assert check_change(before, resumed) == changed_settings(before, resumed) == []
+
+
+@pytest.mark.parametrize("name", ["gpt2 with sgd", "lora", "preset", "script"])
+def test_a_full_spec_of_an_earlier_release_can_be_submitted(name):
+    assert parse_job(STORED[name]["spec"]).document() == STORED[name]["spec"]
+
+
+def test_a_resume_keeps_a_key_with_no_effect_and_cannot_change_it():
+    job = STORED["keys with no effect"]
+    before = parse_job(job["spec"], may_be_prepared=True)
+    with pytest.raises(InputError, match=r"optimizer\.beta2: this has no effect"):
+        parse_job(apply_overrides(job["requested"], {"optimizer.beta2": 0.6}), before=before)
+
+    previous = parse_job(STORED["task"]["spec"], may_be_prepared=True)
+    prepared({"weight_decay": 10}, optax.adamw, previous)
+    with pytest.raises(InputError, match=r"optimizer\.weight_decay: this has no effect"):
+        prepared({"weight_decay": 5}, optax.adamw, previous)
 
 
 def prepared(settings, optimizer, previous=None):

@@ -18,7 +18,7 @@ from meshwright.spec import (
     resolve_resources,
 )
 from meshwright.spec.arithmetic import check_mesh
-from meshwright.spec.choices import has_mesh, plain_mesh, possible_meshes
+from meshwright.spec.choices import plain_mesh, possible_meshes
 from meshwright.spec.documents import parse_document
 from meshwright.spec.job import MeshSpec
 from meshwright_client.documents import anchor_overrides, job_document, to_json
@@ -105,6 +105,9 @@ def test_overrides_reach_numbered_keys_on_a_resume():
         (SCRIPT, "caf\udce9", 1, "cannot be written as UTF-8"),
         (SCRIPT, "code", "/a\ud800", "code: '/a\\ud800' cannot be written as UTF-8"),
         (SCRIPT, "code", "~a\0", "code: control characters are not allowed"),
+        (SCRIPT, "script.args.x", ["a\0"], "script.args.x: text may not hold a NUL"),
+        (SCRIPT, "script.args.x", {"a\0": 1}, "text may not hold a NUL"),
+        (MODEL, "data.chat_template", "{{ messages }}\0", "data.chat_template: text may not hold a NUL"),
         (SCRIPT, "name", "a\0", "name: control characters are not allowed"),
         (MODEL, "data.chat_template", "a/\0", "data.chat_template: 'a/\\x00' is neither"),
         (MODEL, "data.chat_template", "/a\0", "data.chat_template: '/a\\x00' is neither"),
@@ -116,7 +119,7 @@ def test_overrides_reach_numbered_keys_on_a_resume():
         pytest.param(SCRIPT, "environment.variables.A", "a" * 2**17, "A may have at most 128 KiB", id="long"),
         (MODEL, "resources", {"hosts": 2**20, "min_hosts": 1}, "resources.hosts: 1,048,576 is more than"),
         (MODEL, "resources.slices", 2**20, "resources.slices: 1,048,576 is more than"),
-        (MODEL, "resources.devices_per_host", 2**24, "Use 1,024 or fewer"),
+        (MODEL, "resources.devices_per_host", 2**24, "Use 4,096 or fewer"),
         (MODEL, "resources", {"accelerator": "v4", "topology": "996x996x996"}, "resources.topology: 1 x 996"),
         (
             MODEL,
@@ -163,7 +166,7 @@ def test_the_largest_sizes_are_checked_at_once():
     spec = resolve_resources(
         parse_job({"task": {"entry": "a:b"}, "resources": resources, "training": training})
     )
-    sizes = [hosts for hosts in range(1, 15_121) if has_mesh(spec, hosts, 1)]
+    assert plain_mesh(spec).fsdp == 15_120 * 990
     assert spec.microbatches_for(2**24 - 3) == 2**24 - 3  # A prime.
     with pytest.raises(InputError, match="unknown key"):
         parse_job(SCRIPT | {"." * 250_000: 1})
@@ -171,7 +174,6 @@ def test_the_largest_sizes_are_checked_at_once():
         resolve_resources(parse_job(SCRIPT | {"parallelism": {"mesh": {"data": 2**30}}}), Offer("h100"))
 
     assert time.process_time() - began < 0.5
-    assert len(sizes) == 15_120
 
 
 @pytest.mark.parametrize("batch", [1, 6, 8, 36])
@@ -197,5 +199,8 @@ def test_the_meshes_of_a_size_are_those_that_a_search_of_all_finds(batch, slices
         ]
         expected = [mesh for mesh in every if suits(mesh)]
         assert possible_meshes(spec) == expected
-        assert has_mesh(spec, hosts, slices) == bool(expected)
-        assert not expected or plain_mesh(spec) == expected[0]
+        if expected:
+            assert plain_mesh(spec) == expected[0]
+        else:
+            with pytest.raises(InputError):
+                plain_mesh(spec)

@@ -67,7 +67,7 @@ def _read(
             raise
         except Exception as error:
             checkpoint.fetch(manifest, unchecked)  # If the files are whole, this is no damage.
-            raise StorageError(f"checkpoint: cannot read {checkpoint.path}: {repr(error)[:200]}") from error
+            raise StorageError(f"checkpoint: cannot read {checkpoint.path}: {error!r}") from error
 
 
 def _check_arrays(checkpoint: Checkpoint, records: dict[str, ArrayRecord], like: Shapes) -> None:

@@ -197,4 +197,4 @@ def _reason(error: BaseException) -> str:
         os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or str(error) or repr(error)
     )
     where = f" (on host {jax.process_index()}, {socket.gethostname()})" if jax.process_count() > 1 else ""
-    return text.splitlines()[0][:300].removesuffix(".") + where
+    return text.strip().replace("\n", " ").removesuffix(".") + where

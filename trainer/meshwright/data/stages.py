@@ -59,7 +59,7 @@ def stage_after(
         tokenizer = "that it holds" if before.inherits_tokenizer else before.tokenizer
         raise InputError(
             f"data.train: this is not the text that {checkpoint.path} was trained on, or not tokenized "
-            f"alike. That was {manifest.data_fingerprint} from {paths[:200]} by the tokenizer "
+            f"alike. That was {manifest.data_fingerprint} from {paths} by the tokenizer "
             f"{tokenizer}, and this is {splits.fingerprint}. To go on with these tokens from a new "
             f"epoch, with the same step and optimizer, set data.accept_tokens={acceptance} and resume. "
             f"Otherwise bring that back, or {remedy}."

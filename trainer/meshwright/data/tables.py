@@ -126,4 +126,4 @@ def _sound(format: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, ValueError) as error:
-        raise BadRecord(0, f"this is not a sound {format} file: {str(error).splitlines()[0][:200]}") from None
+        raise BadRecord(0, f"this is not a sound {format} file: {error}") from None

@@ -44,7 +44,7 @@ def read_npy(stream: io.BufferedReader, end_token: int | None) -> Blocks:
         )
         shape, is_by_column, dtype = read(stream)
     except ValueError as error:
-        raise BadRecord(0, f"this is not a sound .npy file: {str(error)[:200]}.") from None
+        raise BadRecord(0, f"this is not a sound .npy file: {error}.") from None
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or (is_by_column and len(shape) == 2):
         order = " in Fortran order" * is_by_column
         raise BadRecord(0, f"this holds {dtype}{list(shape)}{order}. Use a vector or rows of whole numbers.")

@@ -151,5 +151,4 @@ def _naming(key: str, file: DataFile, span: tuple[int, int] | None) -> Iterator[
     except (*DAMAGE, OSError) as error:
         if getattr(error, "errno", None) is not None:
             raise
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{key}: {file.path} is damaged or cut short: {reason}") from None
+        raise InputError(f"{key}: {file.path} is damaged or cut short: {error}") from None

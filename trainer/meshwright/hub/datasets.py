@@ -79,8 +79,7 @@ def list_data_set(key: str, source: SourceSpec) -> Listing:
     try:
         subsets = ((card and hub.metadata_load(card)) or {}).get("configs") or []
     except Exception as error:  # YAML's own, or the library's.
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{key}: the card of {HUB}{repository} cannot be read: {reason}") from None
+        raise InputError(f"{key}: the card of {HUB}{repository} cannot be read: {error}") from None
     return Listing(commit, files, [subset for subset in subsets if isinstance(subset, dict)])
 
 

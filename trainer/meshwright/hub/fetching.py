@@ -53,7 +53,7 @@ def asking_hub(key: str, name: str, revision: str | None) -> Iterator[None]:
     except Exception as error:  # Those of its HTTP client pass through as they are.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
-        reason = (str(cause or error).strip().splitlines() or [type(error).__name__])[0][:200]
+        reason = str(cause or error).strip().replace("\n", " ") or type(error).__name__
         if isinstance(error, errors.RevisionNotFoundError):
             section = key if is_data_set else "model"
             raise InputError(f"{section}.revision: {name} has no revision {revision}.") from None

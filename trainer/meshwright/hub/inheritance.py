@@ -69,7 +69,7 @@ def inherit(spec: JobSpec) -> JobSpec:
 
 
 def _model(asked: ModelSpec, before: ModelSpec) -> ModelSpec:
-    check_model_effects(asked, before.family)
+    check_model_effects(asked, before.family, before)
     given = asked.model_dump(exclude_unset=True, exclude_none=True, exclude={"preset"})
     # The checkpoint stands alone, so the job does not come to need the model that the other run began with.
     values: dict[str, Any] = before.model_dump(exclude=set(ORIGIN_KEYS), exclude_none=True)

@@ -42,7 +42,8 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
     for key in published.shape_keys:
         if key in given and given[key] != (value := getattr(published, key)):
             raise InputError(f"model.{key}: {asked.pretrained} has {value}, not {given[key]}. Leave it out.")
-    check_model_effects(asked, published.family)
+    if not asked.has_sizes:  # A settled model was accepted once.
+        check_model_effects(asked, published.family)
     revision = None if os.path.isabs(asked.pretrained) else folder.name
     model, notes = ModelSpec.model_validate(published.model_dump() | given | {"revision": revision}), []
     if "dropout" not in given and (rates := dropouts_in(config)):

@@ -43,7 +43,7 @@ class ChatTemplate:
             # A shared context spares `Template.render`'s copy of the globals.
             return "".join(self._template.root_render_func(self._template.new_context(values, shared=True)))
         except Exception as error:  # A template is a program, and can fail in any way.
-            reason = " ".join(str(error).split())[:200] or type(error).__name__
+            reason = str(error).strip().replace("\n", " ") or type(error).__name__
             raise ChatError(f"the chat template refuses it: {reason}") from None
 
 

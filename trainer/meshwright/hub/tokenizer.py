@@ -211,7 +211,7 @@ class Tokenizer:
                 loaded.truncation = loaded.padding = None
                 return loaded.compile()
         except Exception as error:  # Version 0 raises the base class.
-            raise InputError(f"{_KEY}: this is not a tokenizer.json: {str(error)[:200]}.") from None
+            raise InputError(f"{_KEY}: this is not a tokenizer.json: {error}.") from None
         loaded.no_truncation()
         loaded.no_padding()
         return loaded

@@ -18,7 +18,7 @@ def own_imports() -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        said = " ".join(f"{type(error).__name__}: {error}".split())[:500].rstrip(".")
+        said = f"{type(error).__name__}: {error}".strip().replace("\n", " ").rstrip(".")
         raise BrokenInstallation(
             f"Meshwright's libraries do not import: {said}. Installed: {installed_versions()}. "
             "Install Meshwright again, with `--constraint constraints.txt` for the versions that it was "

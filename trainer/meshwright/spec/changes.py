@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from meshwright.spec.credentials import without_credentials
 from meshwright.spec.errors import InputError
 from meshwright.spec.job import JobSpec
 from meshwright.spec.model import ORIGIN_KEYS
@@ -16,6 +17,7 @@ _FIXED_KEYS = (
 )
 _FREE_MODEL_KEYS = {*ORIGIN_KEYS, "dropout"}
 _MOST_DIFFERENCES = 20
+_LONGEST_VALUES = 400
 _LEFT_OUT = object()
 
 
@@ -34,7 +36,7 @@ def check_change(
     remedy = f"Change it back, or {otherwise}."
     if before.kind != after.kind:
         raise InputError(f"{after.kind}: the job was trained as a {before.kind}. {remedy}")
-    old, new = before.model_dump(), after.model_dump()
+    old, new = without_credentials([before.model_dump(), after.model_dump()])
     unknown = _unknown_model_keys(before, after)
     keys = [("model", key) for key in old["model"] or () if key not in unknown | _FREE_MODEL_KEYS]
     may_have_moved = all(
@@ -64,7 +66,8 @@ def check_change(
 
 def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
     """A sentence for each key that may change on a resume, and that changes what is learnt."""
-    old, new = _settings(before), _settings(after)
+    # A manifest holds no credentials, and a new password makes no other run.
+    old, new = without_credentials([_settings(before), _settings(after)])
     if "dropout" in _unknown_model_keys(before, after):
         old["model"] = new["model"]
     if after.training.precision == "auto":  # The checkpoint's is kept.
@@ -73,10 +76,10 @@ def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
     for place, was, now in _changes(old, new, ()):
         if len(found) == _MOST_DIFFERENCES:
             return [*found, "More keys differ."]
-        if place[0] == "environment":  # A value may hold credentials.
-            found.append(f"{dotted(place)} differs.")
-        else:
-            found.append(f"{dotted(place)} was {_shown(was)}, and is now {_shown(now)}.")
+        values = f"was {_shown(was)}, and is now {_shown(now)}"
+        # A variable may hold a secret, and so may a long value, which must not be cut.
+        is_shown = place[0] != "environment" and len(values) <= _LONGEST_VALUES
+        found.append(f"{dotted(place)} {values if is_shown else 'differs'}.")
     return found
 
 
@@ -135,8 +138,7 @@ def _changes(was: Any, now: Any, place: Place) -> Iterator[tuple[Place, Any, Any
 
 
 def _shown(value: Any) -> str:
-    text = "left out" if value is _LEFT_OUT else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    return "left out" if value is _LEFT_OUT else json.dumps(value, ensure_ascii=False)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any], keys: Iterable[tuple[str, str]]) -> str:

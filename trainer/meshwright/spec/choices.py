@@ -68,16 +68,6 @@ def possible_meshes(spec: JobSpec) -> list[MeshSpec]:
     ]
 
 
-def has_mesh(spec: JobSpec, hosts: int, slices: int) -> bool:
-    """Whether any mesh of that size divides the model and the batch, whatever mesh the job itself gives.
-
-    `spec` has its resources resolved. It takes a few gcds, so it may be asked for every size.
-    """
-    assert spec.resources.devices_per_host is not None
-    least, most = _tensor_bounds(spec, hosts * spec.resources.devices_per_host, slices)
-    return most % least == 0
-
-
 def _tensor_bounds(spec: JobSpec, devices: int, slices: int) -> tuple[int, int]:
     """`tensor` must be a multiple of the first, for the batch to divide, and a divisor of the second."""
     least = 1 if spec.script else devices // math.gcd(devices, spec.training.batch_size)

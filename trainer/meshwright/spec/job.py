@@ -25,7 +25,7 @@ from meshwright.spec.recovery import RecoverySpec
 
 TRAINING_SECTIONS = ("data", "training", "optimizer", "checkpoint")
 MOST_HOSTS = 16_384
-MOST_DEVICES_PER_HOST = 1024
+MOST_DEVICES_PER_HOST = 4096
 
 
 class TrainingSpec(Section):

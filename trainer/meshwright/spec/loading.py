@@ -11,12 +11,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from meshwright.spec.arithmetic import check_job
+from meshwright.spec.credentials import hide_credentials
 from meshwright.spec.documents import Document, anchor_paths, apply_overrides, read_document
 from meshwright.spec.effects import check_effects
 from meshwright.spec.errors import InputError, one_of
 from meshwright.spec.job import JobSpec
 from meshwright.spec.resolution import resolve_resources
-from meshwright.spec.values import MOST_BYTES, MOST_VALUES, checked_copy, dotted
+from meshwright.spec.values import MOST_BYTES, MOST_VALUES, checked_copy, dotted, places_of_nuls, refuse
 
 _TAGS = ("[path]", "[entry]", "[key]")
 _PROBLEMS = {
@@ -37,11 +38,11 @@ def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None =
     return parse_job(anchor_paths(apply_overrides(read_document(path), overrides or {}), Path.cwd()))
 
 
-def parse_job(document: Document, may_be_prepared: bool = False) -> JobSpec:
+def parse_job(document: Document, may_be_prepared: bool = False, before: JobSpec | None = None) -> JobSpec:
     """Checks the schema, and all the arithmetic that does not depend on what a cluster has.
 
-    Only a job that has been prepared may have `training.steps` beside the `epochs` that they come from.
-    It was accepted once, so it is not refused for a key that has no effect.
+    A job that `may_be_prepared` was accepted once, so it is not refused for a key that has no effect.
+    Nor is one that is resumed, for a value that it had `before`.
     """
     document = checked_copy(document, most_values=MOST_BYTES if may_be_prepared else MOST_VALUES)
     try:
@@ -58,17 +59,22 @@ def parse_job(document: Document, may_be_prepared: bool = False) -> JobSpec:
         ) from None
     check_job(spec)
     if not may_be_prepared:
-        _check_new(spec, document)
+        _check_new(spec, document, before)
     resources = spec.resources
     if resources.accelerator == "cpu" or (resources.accelerator and resources.topology):
         resolve_resources(spec)
     return spec
 
 
-def _check_new(spec: JobSpec, document: Document) -> None:
-    if spec.training.steps and spec.training.epochs:
+def _check_new(spec: JobSpec, document: Document, before: JobSpec | None) -> None:
+    # A spec that is filled in has the steps that its epochs came to, and the worker compares the two.
+    if spec.training.steps and spec.training.epochs and not spec.training.is_filled_in:
         raise InputError("training.epochs: training.steps is given too. Keep one of the two.")
-    check_effects(spec)
+    check_effects(spec, before)
+    accepted = set(places_of_nuls(before.document())) if before else set()
+    for place in places_of_nuls(document):
+        if place not in accepted:
+            refuse(place, "text may not hold a NUL character. Take it out")
     resources = document.get("resources")
     if isinstance(resources, dict) and resources.get("custom_chip") and not spec.resources.accelerator:
         raise InputError(
@@ -79,7 +85,7 @@ def _check_new(spec: JobSpec, document: Document) -> None:
 def _describe(error: ErrorDetails) -> str:
     parts = [part for part in error["loc"] if isinstance(part, str) and part not in _TAGS]
     key = dotted(tuple(parts))
-    given = repr(error["input"])[:80]
+    given = hide_credentials(repr(error["input"]))[:80]
     match error["type"]:
         case "extra_forbidden":
             return f"{key}: unknown key. {_suggest(parts)}"

@@ -1,6 +1,7 @@
 """What any value in a job must be, so that JSON, gRPC and the store carry it unchanged."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from meshwright.spec.errors import InputError
@@ -39,6 +40,18 @@ def checked_copy(root: Any, place: Place = (), most_values: int = MOST_BYTES) ->
         return value
 
     return visit(root, place, len(place))
+
+
+def places_of_nuls(value: Any, place: Place = ()) -> Iterator[Place]:
+    """In the keys and values of a checked copy."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from places_of_nuls([key, item], (*place, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from places_of_nuls(item, place)
+    elif isinstance(value, str) and "\0" in value:
+        yield place
 
 
 def refuse(place: Place, problem: str) -> NoReturn:

@@ -153,7 +153,7 @@ class BucketPath:
 
 def _reason(error: Exception) -> str:
     summary = " ".join(str(error).partition("\n\nDebug source")[0].split())
-    reason = summary.rpartition(" - ")[2][:300] or type(error).__name__
+    reason = summary.rpartition(" - ")[2] or type(error).__name__
     return reason.replace("HTTP error: error sending request", "the store does not answer")
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.effects import refuse_written, unused_by_optimizer
+from meshwright.spec.effects import refuse_written, unused_by_optimizer, unused_in
 from meshwright.spec.optimizer import RULE_KEYS, SCHEDULE_KEYS
 from meshwright.training.rules import RULES, each_weight, is_matrix
 from meshwright.training.task import Task
@@ -34,7 +34,7 @@ def logged_rate(spec: JobSpec, task: Task, step: jax.Array) -> jax.Array:
 def settle_optimizer(spec: JobSpec, task: Task, previous: JobSpec | None = None) -> JobSpec:
     """Refuses the keys that a task's own optimizer passes over, and fills in those that have an effect.
 
-    `previous` is the job of the checkpoint that this one goes on from.
+    `previous` is the job of the checkpoint that this one goes on from, whose values it may keep.
     """
     settings, unused = spec.optimizer, dict[str, str]()
     if task.optimizer is not None:
@@ -43,9 +43,10 @@ def settle_optimizer(spec: JobSpec, task: Task, previous: JobSpec | None = None)
         name = previous.optimizer.name
         raise InputError(f"optimizer.name: the job was trained with {name}, not {settings.name}. Use {name}.")
     if _is_optimizer(task.optimizer):
-        reason = "Task.optimizer is ready-made and keeps its own rate. A function such as optax.adam gets the job's"
+        reason = "Task.optimizer is ready-made, and only a function such as optax.adam gets the job's rate"
         unused |= dict.fromkeys(SCHEDULE_KEYS, reason)
-    refuse_written("optimizer", settings, unused)
+    accepted = unused_in("optimizer", previous.optimizer, unused) if previous else ()
+    refuse_written(unused_in("optimizer", settings, unused), accepted)
     unused |= unused_by_optimizer(settings)
     return spec.replace("optimizer", **{key: value for key, value in settings if key not in unused})
 

@@ -49,7 +49,7 @@ def open_compiler(spec: JobSpec) -> list[Any]:
         try:
             return topologies.get_topology_desc(name, "tpu", num_slices=resources.slices, **cores).devices
         except jax.errors.JaxRuntimeError as error:
-            raise InputError(f"resources.topology: libtpu has no {name}. {str(error)[:200]}") from None
+            raise InputError(f"resources.topology: libtpu has no {name}. {error}") from None
     if chip.platform == "gpu":
         return _open_gpu_compiler(resources)
     devices = jax.devices("cpu")
@@ -112,7 +112,7 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
             raise
         found = _NEEDED.search(str(error))
         needed = found and round(float(found[1]) * 1024 ** " KMGT".index(found[2]))
-        notes = (*plan.notes, f"The compiler refuses it: {str(error).splitlines()[0][:300]}")
+        notes = (*plan.notes, f"The compiler refuses it: {error}")
         return plan.model_copy(update={"compiled_peak_bytes": needed, "compiled_fits": False, "notes": notes})
     peak, work = peak_bytes(compiled), count_work(compiled)
     is_tpu = spec.resources.chip.platform == "tpu"  # Its compiler has checked the limit itself.

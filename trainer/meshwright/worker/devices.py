@@ -38,7 +38,7 @@ def open_devices(spec: JobSpec, group: Group | None) -> JobSpec:
         if platform == "cpu":
             raise
         problem = f"resources.accelerator: JAX cannot open this machine's {platform.upper()}s."
-        said = f"JAX said: {str(error).splitlines()[0][:300]}"
+        said = f"JAX said: {error}"
         if importlib.util.find_spec("libtpu" if platform == "tpu" else "jax_plugins"):
             # A killed worker may still hold them, or one may be broken.
             raise WorkerFailure(FailureCode.WORKER_ERROR, f"{problem} {said}") from error

@@ -18,6 +18,7 @@ from meshwright.spec import InputError, JobSpec, check_change, resolve
 from meshwright.spec.arithmetic import check_decay
 from meshwright.spec.changes import changed_settings, check_weights_fit, late_skips
 from meshwright.spec.choices import carry_over, needs_plan
+from meshwright.spec.credentials import without_credentials
 from meshwright.spec.data import HUB
 from meshwright.storage import (
     CheckpointDirectory,
@@ -84,7 +85,13 @@ def _prepare(spec: JobSpec, splits: Splits | None, from_step: int | None) -> Pre
 
 def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparation:
     if start is None or start.weights_only:
-        spec = spec.replace("training", steps=stage_after(None, spec, splits).steps(spec))
+        steps = stage_after(None, spec, splits).steps(spec)
+        if spec.training.steps not in (None, steps):
+            raise InputError(
+                f"training.steps: training.epochs comes to {steps} steps, not {spec.training.steps}. "
+                "Keep one of the two."
+            )
+        spec = spec.replace("training", steps=steps)
     if start is None:
         return _preparation(spec, None, None, [])
     previous, path = JobSpec.model_validate(start.checkpoint.manifest().spec), start.checkpoint.path
@@ -128,7 +135,7 @@ def _other_run(previous: JobSpec, spec: JobSpec, start: Start) -> list[str]:
             values[f"checkpoint.start_from.{name}"] = [getattr(source, name, None) for source in sources]
     return [
         f"{name} was {'left out' if was is None else was}, and is now {'left out' if now is None else now}."
-        for name, (was, now) in values.items()
+        for name, (was, now) in without_credentials(values).items()
         if was != now
     ]
 

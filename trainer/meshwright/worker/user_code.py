@@ -21,7 +21,7 @@ def enter_code(folder: str | None) -> None:
     sys.path.insert(0, folder)
 
 
-def user_failure(error: BaseException, folder: str | None) -> Failed:
+def user_failure(error: BaseException, folder: str | None, advice: str = "") -> Failed:
     """The error with the place in the user's code, and its traceback from there on.
 
     Neither is cut here, since a secret in them is found and redacted only while it is whole.
@@ -34,8 +34,13 @@ def user_failure(error: BaseException, folder: str | None) -> Failed:
     own = [frame for frame in frames if folder and Path(frame.filename).is_relative_to(folder)] or frames[:1]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     if isinstance(error, ModuleNotFoundError):
-        place += ". Name its package in environment.pip."
-    return Failed(FailureCode.USER_ERROR, f"{type(error).__name__}: {error}{place}", text)
+        advice = f"Name its package in environment.pip. {advice}".rstrip()
+    name, said = type(error).__name__, str(error)
+    if "\n" in said:  # Only the first line is shown, so it must have the place and the advice.
+        message = f"{advice} {name}{place}: {said.lstrip()}".lstrip()
+    else:
+        message = f"{name}: {said}".rstrip() + place + (f". {advice}" if advice else "")
+    return Failed(FailureCode.USER_ERROR, message, text)
 
 
 def shadowing_failure(error: BaseException, folder: str | None) -> Failed | None:
@@ -51,7 +56,6 @@ def shadowing_failure(error: BaseException, folder: str | None) -> Failed | None
     for module in suspects:
         name, file = str(module.get("__name__")), Path(str(module.get("__file__")))
         if name != "meshwright" and file in (Path(folder, f"{name}.py"), Path(folder, name, "__init__.py")):
-            failure = user_failure(error, folder)
             advice = f"The job's code has its own {name}, which hides the installed one. Rename it."
-            return Failed(failure.code, f"{failure.message.rstrip('.')}. {advice}", failure.traceback)
+            return user_failure(error, folder, advice)
     return None
