@@ -34,6 +34,21 @@ def test_numpy_numbers_are_numbers(served):
     assert job.status().total_steps == 7
 
 
+def test_values_keep_their_meaning_in_the_service_and_its_spec_can_be_submitted_again(served, tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        'task: {entry: "a:b", args: {weights: {0: 1.0, "0": 5.0}}}\ntraining: {steps: 1}\n'
+        "environment: {variables: {CODE: 010, MASK: 0x1F}}"
+    )
+    job = served.client.submit(tmp_path / "job.yaml")
+    job.stop(now=True)
+    job.wait()
+    shown = job.spec()
+
+    assert parse_job(shown).task.args == {"weights": {0: 1.0, "0": 5.0}}
+    assert shown["environment"]["variables"] == {"CODE": "010", "MASK": "0x1F"}
+    assert served.client.submit(shown).spec() == shown
+
+
 def test_watch_gives_events_as_they_happen_and_ends_with_the_job(served):
     job, gang = served.start(resources={"hosts": 2})
     events = job.watch()

@@ -1,5 +1,6 @@
 """Values keep their meaning, and odd or huge ones are refused by name."""
 
+import contextlib
 import json
 import math
 import time
@@ -15,12 +16,14 @@ from meshwright.spec import (
     load_job,
     parse_job,
     parse_override,
+    resolve,
     resolve_resources,
 )
 from meshwright.spec.arithmetic import check_mesh
 from meshwright.spec.choices import plain_mesh, possible_meshes
 from meshwright.spec.documents import parse_document
 from meshwright.spec.job import MeshSpec
+from meshwright.spec.loading import _keys
 from meshwright_client.documents import anchor_overrides, job_document, to_json
 
 SCRIPT = {"script": {"entry": "fits:main"}}
@@ -174,6 +177,19 @@ def test_the_largest_sizes_are_checked_at_once():
         resolve_resources(parse_job(SCRIPT | {"parallelism": {"mesh": {"data": 2**30}}}), Offer("h100"))
 
     assert time.process_time() - began < 0.5
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "h100", "v5e"])
+@pytest.mark.parametrize("job", [MODEL, {"task": {"entry": "a:b"}, "training": {"steps": 1}}])
+def test_no_number_in_any_key_takes_long_or_raises_another_error(job, accelerator):
+    hardware = {"accelerator": accelerator, "topology": "4x4" if accelerator == "v5e" else None}
+    for key in map(".".join, _keys(JobSpec)):
+        for number in (2**14, 2**24, 2**31 - 1, 10**18 + 9, 10**299, -(10**18), 1e308):
+            began = time.thread_time()
+            with contextlib.suppress(InputError):
+                spec = parse_job(apply_overrides(job | {"resources": hardware}, {key: number}))
+                resolve(resolve_resources(spec)).document()
+            assert time.thread_time() - began < 0.25, (key, number)
 
 
 @pytest.mark.parametrize("batch", [1, 6, 8, 36])

@@ -46,6 +46,7 @@ def run(tmp_path_factory):
     [
         ({"task.args.weights.0": 3, "task.args.more": 1}, "task.args.more was left out, and is now 1."),
         ({"task.args.weights": {0: 2, "0": 6}}, "task.args.weights.0 was 5, and is now 6."),
+        ({"task.args.weights": {0: 3, "0": 5}}, "task.args.weights.0 was 2, and is now 3."),
         ({"task.entry": "other:build"}, 'and is now "other:build".'),
         ({"optimizer.weight_decay": 0}, "optimizer.weight_decay was 0.1, and is now 0.0."),
         ({"training.batch_size": 16}, "training.batch_size was 8, and is now 16."),

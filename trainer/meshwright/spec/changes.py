@@ -8,6 +8,7 @@ from typing import Any
 from meshwright.spec.credentials import without_credentials
 from meshwright.spec.errors import InputError
 from meshwright.spec.job import JobSpec
+from meshwright.spec.keys import with_real_keys
 from meshwright.spec.model import ORIGIN_KEYS
 from meshwright.spec.values import Place, dotted
 
@@ -67,7 +68,7 @@ def check_change(
 def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
     """A sentence for each key that may change on a resume, and that changes what is learnt."""
     # A manifest holds no credentials, and a new password makes no other run.
-    old, new = without_credentials([_settings(before), _settings(after)])
+    old, new = with_real_keys(without_credentials([_settings(before), _settings(after)]))
     if "dropout" in _unknown_model_keys(before, after):
         old["model"] = new["model"]
     if after.training.precision == "auto":  # The checkpoint's is kept.
@@ -132,7 +133,7 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
 def _changes(was: Any, now: Any, place: Place) -> Iterator[tuple[Place, Any, Any]]:
     if isinstance(was, dict) and isinstance(now, dict):
         for key in was | now:
-            yield from _changes(was.get(key, _LEFT_OUT), now.get(key, _LEFT_OUT), (*place, key))
+            yield from _changes(was.get(key, _LEFT_OUT), now.get(key, _LEFT_OUT), (*place, str(key)))
     elif was != now:
         yield place, was, now
 

@@ -82,7 +82,9 @@ def _in_model(model: ModelSpec, family: str | None) -> Iterator[Unused]:
         keys = ["low_frequency_factor", "high_frequency_factor"]
         if not scaling.is_filled_in:  # A pretrained model's config fills this in with a length of its own.
             keys.append("original_length")
-        yield from unused_in("model.rope_scaling", scaling, dict.fromkeys(keys, "linear slows all waves alike"))
+        yield from unused_in(
+            "model.rope_scaling", scaling, dict.fromkeys(keys, "linear slows all waves alike")
+        )
 
 
 def _in_data(spec: JobSpec, data: DataSpec) -> Iterator[Unused]:
@@ -105,4 +107,6 @@ def _in_data(spec: JobSpec, data: DataSpec) -> Iterator[Unused]:
         yield from unused_in("data", data, dict.fromkeys(_RECORD_KEYS, reason))
     # A built-in model keeps its template for sampling and export, and a checkpoint may hand one on.
     if spec.task and not has_records and not spec.checkpoint.start_from:
-        yield from unused_in("data", data, dict.fromkeys(("chat_template", "chat_template_kwargs"), _NO_RECORDS))
+        yield from unused_in(
+            "data", data, dict.fromkeys(("chat_template", "chat_template_kwargs"), _NO_RECORDS)
+        )
