@@ -65,6 +65,12 @@ class Tokenizer:
     def size(self) -> int:
         return 256 if self.is_bytes else max(self._library.get_vocab().values()) + 1
 
+    @property
+    def vocabulary(self) -> dict[int, str]:
+        """Each id's token, as `tokenizer.json` spells it."""
+        library = (Tokenizer(byte_tokenizer_files()) if self.is_bytes else self)._library
+        return {number: token for token, number in library.get_vocab().items()}
+
     @functools.cached_property
     def templates(self) -> dict[str, str]:
         """By name. As in transformers, templates in files of their own hide those in the config."""
@@ -205,7 +211,7 @@ class Tokenizer:
                 loaded.truncation = loaded.padding = None
                 return loaded.compile()
         except Exception as error:  # Version 0 raises the base class.
-            raise InputError(f"{_KEY}: this is not a tokenizer.json: {str(error)[:200]}.") from None
+            raise InputError(f"{_KEY}: this is not a tokenizer.json: {error}.") from None
         loaded.no_truncation()
         loaded.no_padding()
         return loaded
