@@ -12,13 +12,25 @@ _ARGUMENTS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @contextlib.contextmanager
-def signed_in(url, token, **options):
-    """A page. Leaving fails if it had an error on its console, or asked anything of another host."""
-    if (chromium := shutil.which("chromium")) is None:
+def chromium():
+    """With the back-forward cache that users have, which Playwright would turn off."""
+    if (path := shutil.which("chromium")) is None:
         pytest.skip("needs chromium on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=_ARGUMENTS).new_page(**options)
+        yield playwright.chromium.launch(
+            executable_path=path, args=_ARGUMENTS, ignore_default_args=["--disable-back-forward-cache"]
+        )
+
+
+@contextlib.contextmanager
+def signed_in(url, token, browser=None, **options):
+    """A page. Leaving fails if it had an error on its console, or asked anything of another host."""
+    with (
+        contextlib.nullcontext(browser) if browser else chromium() as browser,
+        browser.new_context(**options) as context,
+    ):
+        page = context.new_page()
         page.set_default_timeout(PATIENCE_MS)
         page.problems, requests = [], []
         page.on("request", lambda request: requests.append(request.url))
@@ -26,12 +38,22 @@ def signed_in(url, token, **options):
         page.on("dialog", lambda box: box.accept() if box.type == "confirm" else page.problems.append(box))
         page.goto(url)  # The sign-in form comes with status 401, which the console notes.
         page.on("console", lambda message: message.type == "error" and page.problems.append(message.text))
-        page.get_by_label("Token").fill(token)
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+        sign_in(page, token)
         yield page
         assert page.problems == []
         assert [request for request in requests if not request.startswith(url)] == []
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+    page.wait_for_load_state("load")
+
+
+def allow_status(page, status):
+    """The console notes each refusal as an error, also those that a test asks for."""
+    page.problems[:] = [problem for problem in page.problems if f"status of {status}" not in str(problem)]
 
 
 def lines(page, title="Loss"):

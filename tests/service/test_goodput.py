@@ -69,3 +69,58 @@ def test_time_in_the_queue_counts_and_costs_no_devices(world):
 
     account = vitals(world).account
     assert (account.seconds["waiting"], account.device_seconds, account.goodput) == (30, 10, None)
+
+
+def test_speed_and_time_left_go_while_no_step_is_taken_and_come_back(world, first_attempt):
+    after(world, 20, Progress("stepping", 41))
+    assert (vitals(world).step_age, vitals(world).speed.step_seconds) == (20, 0.5)
+    after(world, 20, Progress("stepping", 41))
+    stale = vitals(world)
+    assert (stale.step_age, stale.is_stale, stale.speed, stale.seconds_left) == (40, True, None, None)
+    after(world, 5, Progress("stepping", 42))  # A step that is not logged counts too.
+    assert (vitals(world).step_age, vitals(world).speed.step_seconds) == (0, 0.5)
+
+
+def test_a_slow_step_is_not_stale_and_a_long_evaluation_is(world):
+    gang = world.run("a", hosts=1)
+    gang.emit(step(2, step_seconds=60.0), Progress("stepping", 3), at=world.now)
+    world.settle()
+    world.now += 170
+    assert not vitals(world).is_stale
+    after(world, 100, Progress("evaluating", 3, part=900))
+    assert (vitals(world).step_age, vitals(world).is_stale) == (210, True)
+
+
+def test_heartbeats_raise_the_count_of_lost_steps_which_stays_a_lower_bound(world, first_attempt):
+    after(world, 4, Progress("stepping", 49))
+    assert vitals(world).account.tries[0].lost_steps == 0
+    after(world, 1, Exited(-9))
+    killed = vitals(world).account.tries[0]
+    assert (killed.last_step, killed.lost_steps, killed.is_exact) == (46, 21, False)
+
+
+@pytest.mark.parametrize(("now", "expected"), [(False, (22, True)), (True, (20, False))])
+def test_only_an_attempt_that_saved_as_it_stopped_lost_a_known_number(world, first_attempt, now, expected):
+    after(world, 2, Saved(45, "/45", 1, [25, 45]))
+    world.stop("a", now)
+    gang = world.cluster.gang_of("a", "train")
+    if now:
+        gang.obey_kill()
+    else:
+        gang.emit(Saved(47, "/47", 1, [25, 45, 47]))
+        gang.finish(47, stopped=True)
+    world.settle()
+    update = Update(world.store.job("a"), world.now)
+    update.set_recovery(saved_step=25)  # As a resume from that step does.
+    world.store.save(update)
+    (stopped,) = vitals(world).account.tries
+    assert (stopped.lost_steps, stopped.is_exact) == expected
+
+
+def test_a_checkpoint_that_was_skipped_keeps_no_step_and_is_not_the_last_save(world, first_attempt):
+    first_save = vitals(world).saved_at
+    after(world, 1, Saved(40, "/40", 1, [25, 40]), Exited(-9))
+    after(world, 1, Started(25), step(35, step_seconds=0.5))
+    assert vitals(world).saved_at == first_save
+    after(world, 5, Exited(-9))
+    assert [each.lost_steps for each in vitals(world).account.tries[:2]] == [15, 10]

@@ -1,7 +1,6 @@
 """What the dashboard's forms do. Each takes its fields as a JSON object of texts."""
 
 import asyncio
-import json
 import secrets
 from typing import Any
 
@@ -9,33 +8,32 @@ import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from meshwright.spec import InputError, parse_override
-from meshwright.spec.documents import MOST_BYTES, parse_document
+from meshwright.spec import InputError
+from meshwright.spec.documents import MOST_BYTES
 from meshwright_service.dashboard.access import ACTIONS, read_body
-from meshwright_service.dashboard.rendering import fragment
+from meshwright_service.dashboard.job_files import TOO_LARGE, read_job_file
+from meshwright_service.dashboard.rendering import encodable, fragment
+from meshwright_service.dashboard.resume_form import number_in, overrides_json
+from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread
 from meshwright_service.jobs import Jobs
 from meshwright_service.store import Job
-
-_AXES = ("data", "fsdp", "tensor")
-_HARDWARE = ("resources.hosts", "resources.devices_per_host", "resources.slices")
-_MOST_OVERRIDES = 100
 
 
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.post(f"{ACTIONS}plan")
     async def plan(request: Request) -> Response:
-        document = await _job_file(await _fields(request))
-        spec_json, found = json.dumps(document), None
+        fields = await _fields(request)
+        spec_json, is_script = await in_yaml_thread(read_job_file, fields.get("job", ""))
         jobs.check(spec_json)
-        if "script" not in document:
-            found = await _unless_abandoned(request, jobs.plan(spec_json))
+        found = None if is_script else await _unless_abandoned(request, jobs.plan(spec_json))
         # Sending this plan's form twice makes one job.
-        return JSONResponse({"html": fragment("planned.html", plan=found, request_id=secrets.token_hex(16))})
+        html = await fragment("planned.html", plan=found, request_id=secrets.token_hex(16))
+        return JSONResponse({"html": html})
 
     @app.post(f"{ACTIONS}submit")
     async def submit(request: Request) -> Response:
         fields = await _fields(request)
-        spec_json = json.dumps(await _job_file(fields))
+        spec_json, _ = await in_yaml_thread(read_job_file, fields.get("job", ""))
         return _show(await jobs.submit(spec_json, fields.get("request_id", ""), force="force" in fields))
 
     @app.post(ACTIONS + "stop/{job_id}")
@@ -46,35 +44,27 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.post(ACTIONS + "resume/{job_id}")
     async def resume(job_id: str, request: Request) -> Response:
         fields = await _fields(request)
-        overrides = await asyncio.to_thread(_overrides, fields, jobs.get(job_id))
-        job, notes = await jobs.resume(
-            job_id, _number(fields, "step"), json.dumps(overrides), "force" in fields
-        )
+        overrides = await in_yaml_thread(overrides_json, fields, jobs.get(job_id))
+        job, notes = await jobs.resume(job_id, number_in(fields, "step"), overrides, "force" in fields)
         return _show(job, notes)
 
 
 def _show(job: Job, notes: list[str] | None = None) -> Response:
-    return JSONResponse({"location": f"/jobs/{job.id}", "notes": notes or []})
+    return JSONResponse({"location": f"/jobs/{job.id}", "notes": [encodable(note) for note in notes or ()]})
 
 
 async def _fields(request: Request) -> dict[str, str]:
     """Only those that are filled in."""
     if (body := await read_body(request, 2 * MOST_BYTES)) is None:
-        raise InputError(f"A job file may have at most {MOST_BYTES // 1024} KiB.")
+        raise InputError(TOO_LARGE)
+    return await in_rendering_thread(_parse_fields, body)
+
+
+def _parse_fields(body: bytes) -> dict[str, str]:
     try:
         return {name: text for name, text in orjson.loads(body or "{}").items() if text.strip()}
     except (ValueError, AttributeError):
         raise InputError("Expected a JSON object of texts.") from None
-
-
-async def _job_file(fields: dict[str, str]) -> dict[str, Any]:
-    text = fields.get("job", "").removeprefix("\N{BYTE ORDER MARK}")
-    if len(text.encode()) > MOST_BYTES:
-        raise InputError(f"A job file may have at most {MOST_BYTES // 1024} KiB.")
-    document = await asyncio.to_thread(parse_document, text, "The job")
-    if document.get("code") is not None:
-        raise InputError("code: a page cannot send a folder. Use `meshwright submit` for this job.")
-    return document
 
 
 async def _unless_abandoned(request: Request, work: Any) -> Any:
@@ -88,30 +78,3 @@ async def _unless_abandoned(request: Request, work: Any) -> Any:
     finally:
         task.cancel()
         leaving.cancel()
-
-
-def _overrides(fields: dict[str, str], job: Job) -> dict[str, Any]:
-    overrides: dict[str, Any] = {
-        key: number for key in (*_HARDWARE, "training.steps") if (number := _number(fields, key)) is not None
-    }
-    if "training.epochs" in fields:
-        overrides["training.epochs"] = fields["training.epochs"][:30]
-    if mesh := {axis: size for axis in _AXES if (size := _number(fields, axis)) is not None}:
-        overrides["parallelism.mesh"] = job.mesh | mesh
-    elif (job.requested.get("parallelism") or {}).get("mesh") and _changes_hardware(overrides, job):
-        overrides["parallelism.mesh"] = None
-    if len(lines := [line for line in fields.get("more", "").splitlines() if line.strip()]) > _MOST_OVERRIDES:
-        raise InputError(f"Other changes: expected at most {_MOST_OVERRIDES} lines.")
-    return overrides | dict(map(parse_override, lines))
-
-
-def _changes_hardware(overrides: dict[str, Any], job: Job) -> bool:
-    before = (job.recovery.full_spec or job.spec)["resources"]
-    return any(overrides[key] != before[key.partition(".")[2]] for key in _HARDWARE if key in overrides)
-
-
-def _number(fields: dict[str, str], name: str) -> int | None:
-    try:
-        return int(fields[name][:30]) if name in fields else None
-    except ValueError:
-        raise InputError(f"{name}: expected a whole number, got {fields[name][:30]!r}.") from None

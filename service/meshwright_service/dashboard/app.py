@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from meshwright.spec import InputError
 from meshwright_service.dashboard import actions, curves, job_pages, pages, prometheus
 from meshwright_service.dashboard.access import ACTIONS, Access, Keys
-from meshwright_service.dashboard.rendering import page
+from meshwright_service.dashboard.rendering import encodable, page
 from meshwright_service.jobs import Conflict, DuplicateRequest, Jobs, PlanFailed, UnknownJob
 from meshwright_service.scheduler import PlannerBusy, PlanTimeout
 
@@ -29,7 +29,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
 }
 _STATUS: dict[type[Exception], int] = {
     InputError: 400,
@@ -45,10 +44,10 @@ _STATUS: dict[type[Exception], int] = {
 }
 
 
-def make_dashboard(jobs: Jobs, keys: Keys, health: prometheus.Health) -> FastAPI:
+def make_dashboard(jobs: Jobs, keys: Keys, health: prometheus.Health, sessions_file: Path) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(GZipMiddleware, compresslevel=1)
-    app.middleware("http")(Access(keys))
+    app.middleware("http")(Access(keys, sessions_file))
     app.middleware("http")(_add_headers)
     for kind in _STATUS:
         app.exception_handler(kind)(_refuse)
@@ -82,14 +81,17 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case sqlite3.Error():
             _LOG.error("A page failed.", exc_info=error)
             message = f"The service's store failed: {error}."
-    message = message.encode(errors="backslashreplace").decode()
+    message = encodable(message)
     if request.scope["path"].startswith(ACTIONS):
         return JSONResponse({"error": message}, status)
-    return page("refusal.html", status, is_missing=status == 404, message=message)
+    return await page(request, "refusal.html", status, is_missing=status == 404, message=message)
 
 
 async def _add_headers(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
     response = await call_next(request)
     for name, value in _HEADERS.items():
         response.headers.setdefault(name, value)
+    # A browser's Back button shows what it has stored without asking, even after signing out.
+    is_static = request.scope["path"].startswith("/static/") and response.status_code < 400
+    response.headers.setdefault("Cache-Control", "no-cache" if is_static else "no-store")
     return response

@@ -44,6 +44,9 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
 
 def _curves(snapshot: Snapshot, job_id: str, first: int, last: int) -> dict[str, Any]:
+    # A line needs two steps, so a range with fewer grows to the nearest ones.
+    nearest = snapshot.nearest_steps(job_id, first, last)
+    first, last = min([first, *nearest]), max([last, *nearest])
     blocks = _columns(snapshot.blocks(job_id, first, last))
     names = dict.fromkeys(name for block in blocks for name in block.series)
     starts = [attempt for attempt in snapshot.attempts(job_id) if attempt.first_step is not None]
@@ -52,6 +55,7 @@ def _curves(snapshot: Snapshot, job_id: str, first: int, last: int) -> dict[str,
     ]
     return {
         "end": blocks[-1].last_step if blocks else 0,
+        "nearest": nearest,
         "series": {name: _series(name, blocks) for name in names},
         "restarts": [attempt.first_step for attempt in starts[1:][-_MOST_MARKS:]],
         "checkpoints": saves[:: len(saves) // _MOST_MARKS + 1],

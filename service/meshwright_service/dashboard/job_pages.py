@@ -3,12 +3,14 @@
 import time
 from typing import Annotated
 
-from fastapi import FastAPI, Query, Response
+from fastapi import FastAPI, Query, Request, Response
 
 from meshwright_service.dashboard.differences import flattened
+from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.dashboard.pages import Position, Words
 from meshwright_service.dashboard.rendering import page
+from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread
 from meshwright_service.jobs import Conflict, Jobs
 from meshwright_service.jobs.vitals import Vitals, vitals_of
 from meshwright_service.store import Job
@@ -21,17 +23,20 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         return await jobs.reports.read(lambda snapshot: vitals_of(snapshot, job, time.time()))
 
     @app.get("/jobs/{job_id}")
-    async def overview(job_id: str) -> Response:
+    async def overview(request: Request, job_id: str) -> Response:
         job = jobs.get(job_id)
-        return page("job/overview.html", job=job, result=jobs.result(job), vitals=await vitals(job))
+        return await page(
+            request, "job/overview.html", job=job, result=jobs.result(job), vitals=await vitals(job)
+        )
 
     @app.get("/jobs/{job_id}/time")
-    async def timeline(job_id: str) -> Response:
+    async def timeline(request: Request, job_id: str) -> Response:
         job = jobs.get(job_id)
-        return page("job/time.html", job=job, vitals=await vitals(job))
+        return await page(request, "job/time.html", job=job, vitals=await vitals(job))
 
     @app.get("/jobs/{job_id}/logs")
     async def logs(
+        request: Request,
         job_id: str,
         q: Words = "",
         rank: Annotated[str, Query(pattern=r"^[0-9]{0,8}$")] = "",
@@ -44,41 +49,61 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
                 snapshot.attempts(job.id),
             )
         )
-        return page(
+        return await page(
+            request,
             "job/logs.html",
             job=job,
             lines=lines[-_LINES_ON_A_PAGE:],
             has_older=len(lines) > _LINES_ON_A_PAGE,
             is_last=not before,
-            ranks=max([job.spec["resources"]["hosts"], *(attempt.hosts for attempt in attempts)]),
+            ranks=max((attempt.hosts for attempt in attempts), default=1),
             rank=only,
             q=q,
         )
 
     @app.get("/jobs/{job_id}/data")
-    async def data(job_id: str) -> Response:
+    async def data(request: Request, job_id: str) -> Response:
         job = jobs.get(job_id)
         described = await jobs.reports.read(lambda snapshot: snapshot.description(job.id))
-        return page("job/data.html", job=job, data=described)
+        return await page(request, "job/data.html", job=job, data=described)
 
     @app.get("/jobs/{job_id}/mesh")
-    async def mesh(job_id: str, array: str = "") -> Response:
+    async def mesh(request: Request, job_id: str, array: str = "") -> Response:
         job = jobs.get(job_id)
         drawn = await jobs.reports.read(
             lambda snapshot: picture(job, snapshot.placement(job.id), snapshot.paces(job.id), array)
         )
         last = jobs.metrics(job.id, job.logged_step - 1, 1)
-        return page("job/mesh.html", job=job, picture=drawn, measured=last and last[0].memory_bytes)
+        return await page(
+            request, "job/mesh.html", job=job, picture=drawn, measured=last and last[0].memory_bytes
+        )
 
     @app.get("/jobs/{job_id}/checkpoints")
-    async def checkpoints(job_id: str) -> Response:
+    async def checkpoints(request: Request, job_id: str) -> Response:
         try:
             found, problem = await jobs.checkpoints(job_id), None
         except Conflict as error:
             found, problem = [], str(error)
-        return page("job/checkpoints.html", job=jobs.get(job_id), checkpoints=found, problem=problem)
+        attempts = await jobs.reports.read(lambda snapshot: snapshot.attempts(job_id))
+        return await page(
+            request,
+            "job/checkpoints.html",
+            job=jobs.get(job_id),
+            checkpoints=found,
+            problem=problem,
+            attempts=attempts,
+        )
 
     @app.get("/jobs/{job_id}/spec")
-    async def spec(job_id: str) -> Response:
+    async def spec(request: Request, job_id: str) -> Response:
         job = jobs.get(job_id)
-        return page("job/spec.html", job=job, keys=flattened(job.spec), given=dict(flattened(job.requested)))
+        keys, given = await in_rendering_thread(
+            lambda: (list(flattened(job.spec)), dict(flattened(job.requested)))
+        )
+        return await page(request, "job/spec.html", job=job, keys=keys, given=given)
+
+    @app.get("/jobs/{job_id}/job.yaml")
+    async def job_file(job_id: str) -> Response:
+        job = jobs.get(job_id)
+        headers = {"Content-Disposition": f'attachment; filename="{job.id}.yaml"'}
+        return Response(await in_yaml_thread(write_job_file, job.requested), 200, headers, "application/yaml")

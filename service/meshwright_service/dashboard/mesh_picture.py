@@ -1,6 +1,5 @@
 """What to draw of a mesh: each host's devices, and the part of one array that each holds."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,8 +41,9 @@ class Split:
 
     @property
     def columns(self) -> int:
-        """Of a drawing in which the last dimension runs across."""
-        return self.parts[-1] if len(self.parts) > 1 else self.shards
+        """Of a drawing in which the last cut dimension runs across, or else the last dimension."""
+        cut = [parts for parts in self.parts if parts > 1]
+        return cut[-1] if len(cut) > 1 else math.prod(self.parts[-1:])
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,19 @@ def picture(job: Job, placed: Placed | None, paces: Sequence[Pace], array: str) 
         else Host(f"Host {process}", None, [])
         for process in shown
     }
-    places = itertools.product(*map(range, placed.mesh.values()))
-    for process, indices in zip(placed.processes, places, strict=False):
+    for index, process in enumerate(placed.processes):
         if process in hosts:
-            hosts[process].devices.append(
-                _device(dict(zip(placed.mesh, indices, strict=True)), placed.mesh, split)
-            )
+            hosts[process].devices.append(_device(_place(index, placed.mesh), placed.mesh, split))
     names = sorted(each["name"] for each in placed.arrays)
     return Picture(placed.mesh, list(hosts.values()), resources["hosts"] - len(hosts), names, split)
+
+
+def _place(index: int, mesh: dict[str, int]) -> dict[str, int]:
+    """Where a device is along each axis. The last axis moves fastest."""
+    place = dict.fromkeys(mesh, 0)
+    for axis in reversed(mesh):
+        index, place[axis] = divmod(index, mesh[axis])
+    return place
 
 
 def _device(place: dict[str, int], mesh: dict[str, int], split: Split | None) -> Device:

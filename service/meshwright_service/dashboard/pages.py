@@ -4,12 +4,15 @@ import collections
 import time
 from typing import Annotated, Literal
 
-from fastapi import FastAPI, Query, Response
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.responses import JSONResponse
 
 from meshwright.spec import InputError
 from meshwright_service.dashboard.differences import differences
+from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.rendering import page
-from meshwright_service.jobs import Jobs
+from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread
+from meshwright_service.jobs import Jobs, UnknownJob
 from meshwright_service.jobs.vitals import vitals_of
 from meshwright_service.scheduler import Demand
 from meshwright_service.store import Job, Snapshot, State
@@ -30,11 +33,13 @@ _FILTERS = {
 
 Position = Annotated[int, Query(ge=0, lt=2**63)]
 Words = Annotated[str, Query(max_length=200)]
+Ids = Annotated[list[str] | None, Query(max_length=200)]
 
 
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/")
     async def job_list(
+        request: Request,
         q: Words = "",
         state: Literal["all", "running", "waiting", "succeeded", "failed", "stopped"] = "all",
         before: Position = 0,
@@ -44,7 +49,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
         def read(snapshot: Snapshot) -> dict:
             found, older = snapshot.page(before, _JOBS_ON_A_PAGE, q, _FILTERS[state])
-            shown, counts = [running[job.id] for job in found if job.id in running], snapshot.counts()
+            shown, counts = [running[job.id] for job in found if job.id in running], snapshot.counts(q)
             return {
                 "jobs": found,
                 "older": older,
@@ -52,15 +57,23 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
                 "counts": {name: sum(counts[each] for each in states) for name, states in _FILTERS.items()},
             }
 
-        values = await jobs.reports.read(read) | _queue(live, _QUEUE_IN_THE_LIST)
-        return page("jobs.html", q=q, state=state, is_first=not before, **values)
+        values = await jobs.reports.read(read) | await in_rendering_thread(_queue, live, _QUEUE_IN_THE_LIST)
+        return await page(
+            request, "jobs.html", q=q, state=state, is_first=not before, most_compared=MOST_COMPARED, **values
+        )
+
+    @app.get("/deleted")
+    async def deleted(job: Ids = None) -> Response:
+        """Which of these jobs are gone. The list asks, since it cannot untick a job that it does not show."""
+        return JSONResponse(await jobs.reports.read(lambda snapshot: snapshot.missing(job or ())))
 
     @app.get("/queue")
-    async def queue() -> Response:
-        return page("queue.html", **_queue(jobs.live(), _QUEUE_ON_ITS_PAGE))
+    async def queue(request: Request) -> Response:
+        values = await in_rendering_thread(_queue, jobs.live(), _QUEUE_ON_ITS_PAGE)
+        return await page(request, "queue.html", **values)
 
     @app.get("/cluster")
-    async def cluster() -> Response:
+    async def cluster(request: Request) -> Response:
         uses, can_grow = jobs.cluster()
         names: dict[str, str] = {}
         held: dict[str, collections.Counter[tuple[str, bool]]] = collections.defaultdict(collections.Counter)
@@ -76,22 +89,35 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
             if node.chips:
                 totals[f"{node.accelerator} chips"].update(all=node.chips, free=node.free_chips)
             totals["cpu hosts"].update(all=node.cpus, free=node.free_cpus)
-        return page("cluster.html", nodes=nodes, held=held, names=names, totals=totals, can_grow=can_grow)
+        return await page(
+            request, "cluster.html", nodes=nodes, held=held, names=names, totals=totals, can_grow=can_grow
+        )
 
     @app.get("/compare")
-    async def compare(job: Annotated[list[str] | None, Query()] = None) -> Response:
+    async def compare(request: Request, job: Ids = None) -> Response:
         if not 1 <= len(ids := list(dict.fromkeys(job or ()))) <= MOST_COMPARED:
             raise InputError(f"Choose up to {MOST_COMPARED} jobs in the list, and compare those.")
-        found = [jobs.get(each) for each in ids]
-        return page("compare.html", jobs=found, differences=differences([each.spec for each in found]))
+        found, missing = [], []
+        for each in ids:
+            try:
+                found.append(jobs.get(each))
+            except UnknownJob:
+                missing.append(each)
+        if not found:
+            raise UnknownJob(missing[0])
+        differing = await in_rendering_thread(differences, [each.spec for each in found])
+        return await page(request, "compare.html", jobs=found, missing=missing, differences=differing)
 
     @app.get("/submit")
-    async def submit() -> Response:
-        return page("submit.html")
+    async def submit(request: Request, job: Words = "") -> Response:
+        """With `job`, the form holds that job's file."""
+        source = jobs.get(job) if job else None
+        text = await in_yaml_thread(write_job_file, source.requested) if source else None
+        return await page(request, "submit.html", source=source, text=text)
 
     @app.get("/sign-in")
-    async def sign_in() -> Response:
-        return page("sign_in.html", refused=False)
+    async def sign_in(request: Request) -> Response:
+        return await page(request, "sign_in.html", refused=False)
 
 
 def _queue(live: list[Job], most: int) -> dict:

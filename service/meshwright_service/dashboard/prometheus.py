@@ -34,6 +34,7 @@ GAUGES: dict[str, tuple[tuple[str, ...], str]] = {
     "job_devices": (_JOB, "Devices that the job holds."),
     "job_device_seconds": (_JOB, "Devices times the time that it has held them, over all attempts."),
     "job_step": (_JOB, "The last step."),
+    "job_step_age_seconds": (_JOB, "Since it last took a step."),
     "job_total_steps": (_JOB, "The step at which it ends."),
     "job_loss": (_JOB, "Of the last logged step."),
     "job_eval_loss": (_JOB, "Of the last evaluation."),
@@ -133,6 +134,7 @@ def _of_job(job: Job, vitals: Vitals, now: float) -> Iterator[_Sample]:
     if not job.is_script:
         values |= {
             "step": job.step,
+            "step_age_seconds": vitals.step_age,
             "total_steps": job.total_steps,
             "loss": job.loss,
             "eval_loss": job.eval_loss,
@@ -142,8 +144,9 @@ def _of_job(job: Job, vitals: Vitals, now: float) -> Iterator[_Sample]:
     if job.state is State.RUNNING and job.gang and not job.is_script:
         values["idle_seconds"] = now - max(job.gang.launched_at, *(rank.moved_at for rank in job.ranks))
         values["unsaved_seconds"] = now - max(job.gang.launched_at, vitals.saved_at or 0)
+    if last := vitals.last:
+        values |= {"gradient_norm": last.gradient_norm, "memory_bytes": last.memory_bytes}
     if speed := vitals.speed:
-        values |= {"gradient_norm": speed.last.gradient_norm, "memory_bytes": speed.last.memory_bytes}
         values |= {"tokens_per_second": speed.tokens_per_second, "mfu_ratio": speed.mfu}
         values["step_seconds"] = speed.step_seconds
         if slowest := vitals.straggler:

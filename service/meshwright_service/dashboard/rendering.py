@@ -3,20 +3,26 @@
 import base64
 import json
 import math
+import re
 import time
 from datetime import UTC, datetime
 from pathlib import Path
 
 import jinja2
+from fastapi import Request
 from fastapi.responses import HTMLResponse
 
 from meshwright.spec import JobPlan
 from meshwright_client import Plan, plan_report
 from meshwright_client.report import duration_text, size_text, time_range
+from meshwright_service.dashboard.threads import in_rendering_thread
+from meshwright_service.scheduler.reasons import Reason
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
 _LONGEST_RESULT = 20_000
 _NOTHING = "\N{EN DASH}"
+# A terminal's control sequences: colours and cursor moves, titles and links, and choices of character set.
+_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b]*+(?:\x07|\x1b\\)|[ -/]++[0-~]|)")
 
 
 def _ago(moment: float) -> str:
@@ -45,14 +51,22 @@ def _short(number: float) -> str:
 
 
 def _loss(value: float | None) -> str:
-    return _NOTHING if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
+    if value is None:
+        return _NOTHING
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
+
+
+def _displacer(reason: str, reason_code: str) -> str | None:
+    """The id of the job that took another's hosts."""
+    found = re.match(r"Job (\w+) is ahead", reason) if reason_code == Reason.DISPLACED else None
+    return found[1] if found else None
 
 
 def _readable(result: str) -> str:
     text = json.dumps(json.loads(result), indent=2, ensure_ascii=False)
     if len(text) > _LONGEST_RESULT:
         text = f"{text[:_LONGEST_RESULT]}\n[cut short: `meshwright status` has all of it]"
-    return text.encode(errors="backslashreplace").decode()
+    return text
 
 
 _TEMPLATES = jinja2.Environment(
@@ -71,9 +85,11 @@ _TEMPLATES.globals.update(
 _TEMPLATES.filters.update(
     ago=_ago,
     count=lambda number: f"{number:,}",
+    displacer=_displacer,
     duration=duration_text,
     loss=_loss,
     percent=lambda share: _NOTHING if share is None else f"{share:.1%}",
+    plain=lambda text: _TERMINAL_CODE.sub("", text),
     plan_figures=lambda plan: "\n".join(plan_report(_public(plan))),
     readable=_readable,
     short=_short,
@@ -85,10 +101,19 @@ _TEMPLATES.filters.update(
 )
 
 
-def page(template: str, status_code: int = 200, **values: object) -> HTMLResponse:
-    return HTMLResponse(fragment(template, **values), status_code)
+async def page(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:
+    values["may_act"] = request.state.may_act
+    return HTMLResponse(await in_rendering_thread(_render, template, values), status_code)
 
 
-def fragment(template: str, **values: object) -> str:
-    """A file's name, and so a spec, may hold what UTF-8 cannot."""
-    return _TEMPLATES.get_template(template).render(values).encode(errors="backslashreplace").decode()
+async def fragment(template: str, **values: object) -> str:
+    return (await in_rendering_thread(_render, template, values)).decode()
+
+
+def encodable(text: str) -> str:
+    """A file's name, and so a spec or a message, may hold what UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _render(template: str, values: dict[str, object]) -> bytes:
+    return _TEMPLATES.get_template(template).render(values).encode(errors="backslashreplace")

@@ -1,12 +1,14 @@
 """Where a job's time went, from its changes of state and what its attempts reported."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from meshwright.events.progress import Stage
+from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.store import Attempt, Entry, Job, State, StateChange
 
 
@@ -29,6 +31,11 @@ class Span:
     attempt: int
     began: float
     seconds: float
+    is_displaced: bool = False
+
+    @property
+    def name(self) -> str:
+        return Reason.DISPLACED if self.is_displaced else self.state
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Try:
     """For which it held its hosts."""
     last_step: int
     lost_steps: int
+    is_exact: bool
+    """Whether it is known to have ended at `last_step`. If not, it may have taken and lost more steps."""
     outcome: StateChange | None
     """None while it goes on."""
 
@@ -67,7 +76,11 @@ class Account:
 
 
 _HOLDING = (State.STARTING, State.RUNNING, State.STOPPING)
+_GOING = (State.RUNNING, State.STOPPING, State.SUCCEEDED)
+_STOPPING = StateChange(State.STOPPING)
 _USE_OF = {State.PREPARING: Use.PREPARING, State.STARTING: Use.STARTING}
+_UNFINISHED_STEPS = 3
+"""When a worker begins a step, the devices may still be at work on the two before it."""
 
 
 def account(job: Job, changes: Sequence[Entry], attempts: Sequence[Attempt], now: float) -> Account:
@@ -80,14 +93,21 @@ def account(job: Job, changes: Sequence[Entry], attempts: Sequence[Attempt], now
         if span.state not in (State.RUNNING, State.STOPPING):
             seconds[_USE_OF.get(span.state, Use.WAITING)] += span.seconds
     # A job that is not training would go on from its checkpoint, so the steps past that are lost already.
-    is_going = job.state in (State.RUNNING, State.STOPPING, State.SUCCEEDED)
+    newest = next((attempt for attempt in reversed(attempts) if attempt.first_step is not None), None)
+    is_going = job.state in _GOING and newest is not None and newest.number == job.attempt
     kept_until = job.step if is_going else job.recovery.saved_step
+    if newest and not is_going:  # The job's highest save may be one that was skipped as damaged.
+        kept_until = min(kept_until, _saved_step(newest))
+    stops = {entry.attempt: entry.cursor for entry in reversed(changes) if entry.event == _STOPPING}
     tries = []
     for attempt in reversed(attempts):
         own = held.pop(attempt.number, [])
         left = sum(span.seconds for span in own if span.state is not State.STARTING)
         first, last = attempt.first_step or 0, attempt.last_step or 0
         each = attempt.seconds / max(last - first, 1)
+        if attempt.first_step is not None and not (is_going and attempt is newest):
+            # Saves and heartbeats tell of steps past the last one that was logged.
+            last = max(last, _saved_step(attempt), attempt.heard_step - _UNFINISHED_STEPS)
         kept, lost = max(kept_until - first, 0), max(last - max(kept_until, first), 0)
         for use, claimed in (
             (Use.KEPT, each * kept),
@@ -103,11 +123,26 @@ def account(job: Job, changes: Sequence[Entry], attempts: Sequence[Attempt], now
         if attempt.first_step is not None:
             kept_until = min(kept_until, first)
         if own:
-            total = sum(span.seconds for span in own)
-            tries.append(
-                Try(attempt, own[0].began, total, max(last, first + kept), lost, outcomes.get(attempt.number))
-            )
+            total, outcome = sum(span.seconds for span in own), outcomes.get(attempt.number)
+            last = max(last, first + kept)
+            is_exact = _ended_at(last, attempt, outcome, stops.get(attempt.number))
+            tries.append(Try(attempt, own[0].began, total, last, lost, is_exact, outcome))
     return Account(spans, tries[::-1], seconds)
+
+
+def _saved_step(attempt: Attempt) -> int:
+    return attempt.last_save.step if attempt.last_save else attempt.first_step or 0
+
+
+def _ended_at(step: int, attempt: Attempt, outcome: StateChange | None, stop_cursor: int | None) -> bool:
+    """Only an attempt that finished, or that saved because it was asked to leave, tells its last step."""
+    if outcome is not None and outcome.state is State.SUCCEEDED:
+        return True
+    if outcome is None or attempt.last_save is None or attempt.last_save.step != step:
+        return False
+    if outcome.state is State.STOPPED and not outcome.reason_code:
+        return stop_cursor is not None and attempt.last_save.cursor > stop_cursor
+    return outcome.reason_code in (Reason.DISPLACED, Reason.GROWING)
 
 
 def _spans(changes: Sequence[Entry], now: float) -> tuple[list[Span], dict[int, StateChange]]:
@@ -127,7 +162,8 @@ def _spans(changes: Sequence[Entry], now: float) -> tuple[list[Span], dict[int, 
         seconds = max((following.time if following else now) - entry.time, 0.0)
         last = spans[-1] if spans else None
         if last and (last.state, last.attempt) == (state, entry.attempt):
-            spans[-1] = Span(state, entry.attempt, last.began, last.seconds + seconds)
+            spans[-1] = dataclasses.replace(last, seconds=last.seconds + seconds)
         else:
-            spans.append(Span(state, entry.attempt, entry.time, seconds))
+            is_displaced = state is State.RESTARTING and change.reason_code == Reason.DISPLACED
+            spans.append(Span(state, entry.attempt, entry.time, seconds, is_displaced))
     return spans, outcomes

@@ -15,6 +15,9 @@ from meshwright_service.dashboard import viewing_key
 from meshwright_service.server.tls import Tls
 from meshwright_service.store import Store
 
+SESSIONS_FILE = "sessions.json"
+"""Beside the store: the digests of the dashboard's sessions."""
+
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----\s*")
 
 

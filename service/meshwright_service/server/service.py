@@ -14,7 +14,7 @@ from meshwright_service.cluster import Cluster
 from meshwright_service.dashboard import Health, Keys, make_dashboard, viewing_key
 from meshwright_service.jobs import Jobs
 from meshwright_service.scheduler import Scheduler
-from meshwright_service.server.home import ServeError
+from meshwright_service.server.home import SESSIONS_FILE, ServeError
 from meshwright_service.server.ports import Ports
 from meshwright_service.store import Store
 
@@ -92,7 +92,8 @@ class Service:
             raise ServeError(f"--port: {self._ports.api_binding} is taken. Choose another.{other}") from None
         await api.start()
         health = Health(lambda: self._scheduler.passed_at, tls.expires_at if tls else None)
-        pages = make_dashboard(self._jobs, Keys(self._token, self._view_token), health)
+        sessions_file = self._store.reports.path.with_name(SESSIONS_FILE)
+        pages = make_dashboard(self._jobs, Keys(self._token, self._view_token), health, sessions_file)
         # No access log: a sign-in link has the token in it.
         config = uvicorn.Config(
             pages,

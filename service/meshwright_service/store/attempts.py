@@ -1,5 +1,6 @@
 """What each attempt held and did, and how fast each of its ranks was."""
 
+import collections
 import dataclasses
 import json
 import sqlite3
@@ -8,6 +9,13 @@ from dataclasses import dataclass
 from meshwright.events import Described, Placed, Started, Step
 from meshwright_service.store.history import Entry, StateChange, Update
 from meshwright_service.store.records import Job, State
+
+
+@dataclass(frozen=True)
+class Save:
+    step: int
+    cursor: int
+    """Its place in the job's history."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,11 @@ class Attempt:
     """In the steps between those two."""
     spent: dict[str, float]
     """Rank 0's seconds in each stage."""
+    heard_step: int
+    """The step that rank 0 had begun at its last heartbeat."""
+    last_save: Save | None
+    damage: list[str]
+    """A sentence for each damaged checkpoint that it skipped."""
 
 
 @dataclass(frozen=True)
@@ -77,17 +90,52 @@ def note_workers(database: sqlite3.Connection, number: int, update: Update) -> N
 
 def attempts_of(database: sqlite3.Connection, job: int) -> list[Attempt]:
     query = """
-        SELECT attempts.attempt, hosts, devices, accelerator, mesh, first_step, last_step, seconds, spent
+        SELECT attempts.attempt, hosts, devices, accelerator, mesh, first_step, last_step, seconds,
+            spent, step
         FROM attempts
         LEFT JOIN paces ON paces.job = attempts.job AND paces.attempt = attempts.attempt AND rank = 0
         WHERE attempts.job = ? ORDER BY attempts.attempt
     """
+    saves, damage = _last_saves(database, job), _damage(database, job)
     return [
         Attempt(
-            number, hosts, devices, chip, json.loads(mesh), first, last, seconds, json.loads(spent or "{}")
+            number=row["attempt"],
+            hosts=row["hosts"],
+            devices=row["devices"],
+            accelerator=row["accelerator"],
+            mesh=json.loads(row["mesh"]),
+            first_step=row["first_step"],
+            last_step=row["last_step"],
+            seconds=row["seconds"],
+            spent=json.loads(row["spent"] or "{}"),
+            heard_step=row["step"] or 0,
+            last_save=saves.get(row["attempt"]),
+            damage=damage[row["attempt"]],
         )
-        for number, hosts, devices, chip, mesh, first, last, seconds, spent in database.execute(query, (job,))
+        for row in database.execute(query, (job,))
     ]
+
+
+def _last_saves(database: sqlite3.Connection, job: int) -> dict[int, Save]:
+    query = """
+        SELECT attempt, json_extract(body, '$.step'), cursor FROM events WHERE job = :job AND cursor IN (
+            SELECT max(cursor) FROM events INDEXED BY events_by_kind
+            WHERE job = :job AND kind = 'saved' GROUP BY attempt
+        )
+    """
+    return {attempt: Save(step, cursor) for attempt, step, cursor in database.execute(query, {"job": job})}
+
+
+def _damage(database: sqlite3.Connection, job: int) -> dict[int, list[str]]:
+    """A worker tells of a checkpoint that it skips only in a notice, with the words of `DamageError`."""
+    query = """
+        SELECT attempt, body FROM events INDEXED BY events_by_kind
+        WHERE job = ? AND kind = 'notice' AND instr(body, ' is damaged: ') ORDER BY cursor
+    """
+    found = collections.defaultdict(list)
+    for attempt, body in database.execute(query, (job,)):
+        found[attempt].append(json.loads(body)["text"])
+    return found
 
 
 def paces_of(database: sqlite3.Connection, job: int) -> list[Pace]:

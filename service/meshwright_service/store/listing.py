@@ -10,6 +10,7 @@ from meshwright_service.store.records import Job, State, StoredCheckpoint
 # Without statistics SQLite prefers the primary key to these indexes, and reads all of a job's rows.
 METRICS = "metrics INDEXED BY metrics_by_step"
 EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
+_HAS_WORD = "instr(folded(id || ' ' || json_extract(outline, '$[0].name')), ?)"
 
 
 def page(
@@ -25,7 +26,7 @@ def page(
     Each word of `text` must be in the job's name or id.
     """
     words = text.casefold().split()
-    conditions = ["instr(folded(id || ' ' || json_extract(outline, '$[0].name')), ?)"] * len(words)
+    conditions = [_HAS_WORD] * len(words)
     if states:
         conditions.append(f"+state IN ({', '.join('?' * len(states))})")
     newest = "job = jobs.number AND hidden = 0 ORDER BY step DESC LIMIT 1"
@@ -38,6 +39,14 @@ def page(
     found = database.execute(query, (*words, *states, before or 2**63 - 1, limit + 1)).fetchall()
     following = found[limit - 1]["number"] if len(found) > limit else None
     return [rows.listed_job_of(row) for row in found[:limit]], following
+
+
+def counts(database: sqlite3.Connection, text: str) -> dict[State, int]:
+    """How many jobs `page` finds for `text` in each state."""
+    words = text.casefold().split()
+    where = f"WHERE {' AND '.join([_HAS_WORD] * len(words))}" if words else ""
+    found = dict(database.execute(f"SELECT state, count(*) FROM jobs {where} GROUP BY state", words))
+    return {state: found.get(state, 0) for state in State}
 
 
 def number_of(database: sqlite3.Connection, job_id: str) -> int:

@@ -35,9 +35,11 @@ class Snapshot:
     ) -> tuple[list[Job], int | None]:
         return listing.page(self._database, before, limit, text, states)
 
-    def counts(self) -> dict[State, int]:
-        found = dict(self._query("SELECT state, count(*) FROM jobs GROUP BY state"))
-        return {state: found.get(state, 0) for state in State}
+    def counts(self, text: str = "") -> dict[State, int]:
+        return listing.counts(self._database, text)
+
+    def missing(self, job_ids: Collection[str]) -> list[str]:
+        return [job_id for job_id in job_ids if not self._number(job_id)]
 
     def failures(self, since: float) -> list[tuple[str, str, str]]:
         """The id, name and reason code of each job that has failed since then, and is still failed."""
@@ -70,6 +72,30 @@ class Snapshot:
 
     def steps(self, job_id: str, after: int, limit: int) -> list[Step]:
         return listing.steps(self._database, self._number(job_id), after, limit)
+
+    def nearest_steps(self, job_id: str, first: int, last: int) -> list[int]:
+        """For a range that holds fewer than two logged steps, those in it and next to it. Else none."""
+        query = f"SELECT step FROM {listing.METRICS} WHERE job = ? AND hidden = 0 AND step BETWEEN ? AND ?"
+
+        def two(low: int, high: int, order: str = "") -> list[int]:
+            found = self._query(f"{query} ORDER BY step {order} LIMIT 2", self._number(job_id), low, high)
+            return [step for (step,) in found]
+
+        if len(inside := two(first, last)) == 2:
+            return []
+        before, after = two(0, first - 1, "DESC"), two(min(last, summaries.NO_END) + 1, summaries.NO_END)
+        nearest = [*before[:1], *inside, *after[:1]]
+        return nearest if len(nearest) > 1 else sorted([*before, *inside, *after])
+
+    def saved_at(self, job_id: str) -> float | None:
+        """When the newest checkpoint that still counts was saved."""
+        query = """
+            SELECT time FROM events INDEXED BY events_by_kind WHERE job = ? AND kind = 'saved'
+            AND json_extract(body, '$.step') = (SELECT max(step) FROM checkpoints WHERE job = ?)
+            ORDER BY cursor DESC LIMIT 1
+        """
+        row = self._query(query, *[self._number(job_id)] * 2).fetchone()
+        return row and row[0]
 
     def blocks(self, job_id: str, first: int, last: int) -> list[summaries.Block]:
         return summaries.blocks(self._database, self._number(job_id), first, last)
@@ -111,6 +137,7 @@ class Snapshot:
 
 class Reports:
     def __init__(self, path: Path) -> None:
+        self.path = path
         self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
         self._database.execute("PRAGMA query_only = ON")
         self._database.row_factory = sqlite3.Row

@@ -11,9 +11,9 @@ from tests.service.fakes import TOKEN
 VIEW = viewing_key(TOKEN)
 
 
-def test_nothing_but_the_health_check_answers_without_a_token(served, stranger):
+def test_nothing_but_the_health_check_answers_without_a_token(served, stranger, tmp_path):
     job = served.finished(name="secret-name")
-    routes = make_dashboard(None, Keys(TOKEN, VIEW), Health(lambda: 0)).routes
+    routes = make_dashboard(None, Keys(TOKEN, VIEW), Health(lambda: 0), tmp_path / "sessions").routes
     paths = {route.path.format(job_id=job.id) for route in routes} - {"/healthz"}
     paths |= {f"/static/{file.name}" for file in (files("meshwright_service.dashboard") / "static").iterdir()}
     assert {f"/jobs/{job.id}/curves", "/static/style.css", "/metrics", "/actions/submit"} < paths
@@ -28,6 +28,7 @@ def test_nothing_but_the_health_check_answers_without_a_token(served, stranger):
     assert "not this service" in stranger.post("/", data={"token": "wrong"}).text
     assert "secret-name" in stranger.get("/", headers={"authorization": f"Bearer {TOKEN}"}).text
     assert stranger.get("/healthz").text == "ok\n"
+    assert stranger.put("/healthz").status_code == 405
 
 
 def test_a_link_with_the_token_signs_in_and_leaves_it_out_of_the_address_and_the_cookie(served, stranger):

@@ -168,9 +168,8 @@ def test_a_viewer_is_told_to_sign_in_and_can_then_act(served):
     job, _ = served.start()
     with signed_in(served.ports.dashboard_url, viewing_key(TOKEN)) as page:
         page.get_by_role("link", name="tiny").click()
-        page.get_by_role("button", name="Stop").click()
-        expect(page.get_by_role("alert")).to_contain_text("may only look")
-        assert "403" in page.problems.pop()
+        expect(page.locator("h1")).to_contain_text("starting")
+        assert page.locator("#stop").count() == 0
         page.get_by_role("link", name="sign in").click()
         page.get_by_label("Token").fill(TOKEN)
         page.keyboard.press("Enter")

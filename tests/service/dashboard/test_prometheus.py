@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from meshwright.events import Exited, Failed, Progress, Saved, Started
 from meshwright.launch import free_port
 from meshwright_service.dashboard import prometheus, viewing_key
+from meshwright_service.jobs import vitals
 from meshwright_service.scheduler import Scheduler
 from tests.service.fakes import TOKEN, step, wait_for
 
@@ -23,8 +24,9 @@ NAME = 'a "name" \\ with {braces}'
 
 
 @pytest.fixture
-def job(served):
+def job(served, monkeypatch):
     """One that runs with a straggler, after another has failed."""
+    monkeypatch.setattr(vitals, "_LEAST_STALE_SECONDS", 3600)  # Its step must last until Prometheus is up.
     failing, gang = served.start()
     gang.emit(Failed("not_finite", "NaN"), Exited(1))
     failing.wait(60)
@@ -56,6 +58,21 @@ def test_every_metric_is_given_and_the_rules_and_panels_use_no_other(job, owner)
     ]
     for path in MONITORING.iterdir():
         assert set() < set(re.findall(r"meshwright_\w+", path.read_text())) <= known
+
+
+def test_a_stale_step_has_an_age_and_no_speed(job, owner, monkeypatch):
+    monkeypatch.setattr(vitals, "_LEAST_STALE_SECONDS", 0)
+    monkeypatch.setattr(vitals, "_STALE_STEPS", 0)
+    families = text_string_to_metric_families(owner.get("/metrics").text)
+    given = {family.name.removeprefix("meshwright_job_") for family in families}
+    assert {"step_age_seconds", "loss", "gradient_norm", "memory_bytes"} <= given
+    assert not given & {
+        "tokens_per_second",
+        "mfu_ratio",
+        "step_seconds",
+        "remaining_seconds",
+        "straggler_ratio",
+    }
 
 
 def test_the_health_check_fails_while_the_scheduler_does(stranger, monkeypatch):

@@ -7,15 +7,29 @@ if (handedOver) {
   localStorage.setItem(KEY, handedOver[1]);
   document.cookie = `${KEY}=; Max-Age=0; Path=/`;
 }
-const showRole = () => (document.getElementById("view-only").hidden = KEY in localStorage);
+if (!("mayAct" in document.body.dataset)) localStorage.removeItem(KEY);
+const showRole = () => document.body.classList.toggle("acting", KEY in localStorage);
 showRole();
-document.getElementById("sign-out").addEventListener("submit", () => localStorage.removeItem(KEY));
+addEventListener("storage", showRole);
+document.getElementById("sign-out").addEventListener("submit", () => {
+  localStorage.removeItem(KEY);
+  sessionStorage.clear();
+});
+
+// A browser may keep a page alive for its Back button whatever the headers say. The session may have ended since.
+addEventListener("pagehide", ({ persisted }) => (document.body.hidden = persisted));
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 // What the last action had to say, such as that a resume reshapes the schedule.
 const notes = document.getElementById("notes");
 notes.textContent = sessionStorage.getItem(NOTES);
 notes.hidden = !notes.textContent;
 sessionStorage.removeItem(NOTES);
+
+// An error lasts until its form is edited, or until the job has moved on and the button that caused it is gone.
+const causes = new Map();
+addEventListener("input", ({ target }) => target.form?.querySelector("[role=alert]")?.setAttribute("hidden", ""));
+addEventListener("refreshed", () => causes.forEach((button, alert) => (alert.hidden ||= !button.isConnected)));
 
 addEventListener("submit", async (event) => {
   const { target: form, submitter: button } = event;
@@ -32,6 +46,9 @@ addEventListener("submit", async (event) => {
   form.ariaBusy = null;
   if (button?.dataset.busy) button.textContent = label;
   if (answer.error) {
+    // Planning takes a while, and its error is about a text that may have been mended meanwhile.
+    if (path === "/actions/plan" && fields.job !== new FormData(form).get("job")) return;
+    causes.set(alert, button ?? form);
     [alert.textContent, alert.hidden] = [answer.error, false];
     alert.scrollIntoView({ block: "nearest" });
   } else if (answer.location) {

@@ -1,9 +1,13 @@
 // One chart: its lines, the marks of restarts and checkpoints, and dragging across it to zoom.
 const LEAST_DRAG = 8;
 Chart.defaults.font.family = "system-ui, sans-serif";
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const USUAL_DIGITS = 4;
 const isOrdinary = (value) => value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e15);
-const short = (value) => (isOrdinary(value) ? compact.format(value) : Number(value.toPrecision(3)).toExponential());
+const rounded = (value, digits) => Number(value.toPrecision(digits));
+function short(value, digits) {
+  if (!isOrdinary(value)) return rounded(value, digits).toExponential();
+  return value.toLocaleString("en", { notation: digits > USUAL_DIGITS ? "standard" : "compact", maximumSignificantDigits: digits });
+}
 const color = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
 
 export function drawChart(canvas, measure, lines, marks, view, zoom) {
@@ -16,12 +20,17 @@ export function drawChart(canvas, measure, lines, marks, view, zoom) {
     if (line.isEvaluation) return [{ ...style, data, borderDash: [4, 4], borderWidth: 1.25, pointRadius: data.length < 80 ? 3 : 0 }];
     if (!line.means && !view.smoothing) return [{ ...style, data, pointRadius: data.length === 1 ? 3 : 0 }];
     // Behind the smooth line stay the steps themselves, or each column's extremes, so no spike is hidden.
-    const smooth = smoothed(line.means ? asPoints(line.means) : data, view.smoothing);
+    // Smoothing starts from the whole curve, so that its line is the same in every zoom.
+    const source = view.smoothing ? (line.all ?? line) : line;
+    const smooth = smoothed(asPoints(source.means ?? source.points), view.smoothing);
     return [
       { ...style, data: smooth, label: `${line.label}, ${view.smoothing ? "smoothed" : "mean"}`, pointRadius: 0 },
       { ...style, data, borderColor: `${tone}66`, borderWidth: 1, pointRadius: 0 },
     ];
   });
+  // Chart.js fits the axis to the points in the zoom, and a line may cross that with none.
+  const edges = datasets.flatMap(({ data }) => [valueAt(data, view.first), valueAt(data, view.last)]).filter(Number.isFinite);
+  let digits = USUAL_DIGITS;
   const axis = { grid: { color: color("--line") }, border: { display: false } };
   const ticks = { color: color("--quiet"), maxRotation: 0, autoSkipPadding: 16, includeBounds: false };
   const options = {
@@ -42,7 +51,9 @@ export function drawChart(canvas, measure, lines, marks, view, zoom) {
         ...axis,
         type: view.isLog ? "logarithmic" : "linear",
         beginAtZero: Boolean(measure.fromZero) && !view.isLog,
-        ticks: { ...ticks, autoSkipPadding: 6, maxTicksLimit: 7, callback: (value) => short(value) + unit },
+        ...(edges.length && { suggestedMin: Math.min(...edges), suggestedMax: Math.max(...edges) }),
+        afterBuildTicks: (scale) => (digits = digitsFor(scale.ticks.map(({ value }) => value))),
+        ticks: { ...ticks, autoSkipPadding: 6, maxTicksLimit: 7, callback: (value) => short(value, digits) + unit },
       },
     },
     plugins: {
@@ -51,7 +62,7 @@ export function drawChart(canvas, measure, lines, marks, view, zoom) {
         position: "nearest",
         callbacks: {
           title: () => "",
-          label: ({ dataset, raw }) => `${dataset.label}: ${short(raw.y)}${unit} at step ${raw.x.toLocaleString("en")}`,
+          label: ({ dataset, raw }) => `${dataset.label}: ${short(raw.y, digits > USUAL_DIGITS ? digits + 1 : digits)}${unit} at step ${raw.x.toLocaleString("en")}`,
         },
       },
     },
@@ -60,7 +71,23 @@ export function drawChart(canvas, measure, lines, marks, view, zoom) {
   Object.assign(chart, { options, marks });
   chart.data.datasets = datasets;
   chart.update();
-  canvas.ariaLabel = describe(measure.title, unit, asPoints(lines[0].points));
+  canvas.ariaLabel = describe(measure.title, unit, digits, asPoints(lines[0].points));
+}
+
+// As many significant digits as it takes to write each tick to a twentieth of the way to its neighbour.
+function digitsFor(values) {
+  const gap = (index) => Math.abs(values[index] - values[index ? index - 1 : 1]);
+  let digits = USUAL_DIGITS;
+  while (digits < 16 && values.some((value, index) => Math.abs(rounded(value, digits) - value) > gap(index) / 20)) digits++;
+  return digits;
+}
+
+// The height of a line where it passes a step, or NaN.
+function valueAt(points, step) {
+  const index = points.findIndex(({ x }) => x >= step);
+  if (index < 1) return NaN;
+  const [left, right] = [points[index - 1], points[index]];
+  return left.y + ((right.y - left.y) * (step - left.x)) / (right.x - left.x);
 }
 
 // Chart.js would count from the first step shown, which is seldom a round one.
@@ -82,10 +109,10 @@ function smoothed(points, weight) {
   });
 }
 
-function describe(title, unit, points) {
+function describe(title, unit, digits, points) {
   const finite = points.filter(({ y }) => !Number.isNaN(y));
   if (!finite.length) return `${title} by step: nothing to draw`;
-  const at = ({ x, y }) => `${short(y)}${unit} at step ${x.toLocaleString("en")}`;
+  const at = ({ x, y }) => `${short(y, digits)}${unit} at step ${x.toLocaleString("en")}`;
   const highest = finite.reduce((high, point) => (point.y > high.y ? point : high));
   return `${title} by step: from ${at(finite[0])} to ${at(finite.at(-1))}, and highest ${at(highest)}`;
 }

@@ -18,22 +18,49 @@ const view = form.elements;
 const whole = document.getElementById("whole");
 const cards = new Map();
 
-const stepIn = (input) => (/^\d{1,15}$/.test(input.value) ? Number(input.value) : undefined);
-function range() {
-  const [first, last] = [stepIn(view.first), stepIn(view.last)];
-  return { first, last: last > (first ?? 0) ? last : undefined };
+// A name that two jobs share does not tell their lines apart.
+for (const job of jobs) job.label = jobs.some((other) => other !== job && other.name === job.name) ? `${job.name} (${job.id})` : job.name;
+
+// The zoom stays as it was while the fields hold something that is no range of steps.
+let range = {};
+function readRange() {
+  const inputs = [view.first, view.last];
+  const [first, last] = inputs.map(({ value }) => (value === "" ? undefined : Number(value)));
+  const isStep = ({ value, validity }) => !validity.badInput && /^\d{0,15}$/.test(value);
+  const problem = document.getElementById("range-problem");
+  problem.textContent = "";
+  if (!inputs.every(isStep)) problem.textContent = "A step is a whole number, 0 or more.";
+  else if (first > last) problem.textContent = `Step ${first} comes after step ${last}. Put the lower one first.`;
+  else range = { first, last };
+  problem.hidden = !problem.textContent;
+  whole.disabled = inputs.every(({ value, validity }) => !value && !validity.badInput);
 }
 
+// `all` is the whole of a job's curves, which the smoothed lines come from. `part` is what the zoom shows.
 async function load(job) {
-  const wanted = Object.entries(range()).filter(([, step]) => step !== undefined);
-  const query = String(new URLSearchParams(wanted));
-  const response = await get(`/jobs/${job.id}/curves?${query}&seen=${job.query === query ? job.version : -1}`);
-  if (response.status !== 204) Object.assign(job, await response.json(), { query });
-  return response.status !== 204;
+  const query = String(new URLSearchParams(Object.entries(range).filter(([, step]) => step !== undefined)));
+  const ask = async (query, known) => {
+    const response = await get(`/jobs/${job.id}/curves?${query}&seen=${known?.query === query ? known.version : -1}`);
+    return response.status === 204 ? known : { ...(await response.json()), query };
+  };
+  const [all, zoomed] = await Promise.all([ask("", job.all), query && ask(query, job.part)]);
+  const part = zoomed || all;
+  const isNew = all !== job.all || part !== job.part;
+  Object.assign(job, { all, part });
+  return isNew;
+}
+
+// A zoom in which no job has two logged steps grows to the nearest ones.
+function stepsShown(marks) {
+  const end = Math.max(...jobs.map(({ all }) => all?.end ?? 0), ...marks.checkpoints);
+  const logging = jobs.filter(({ part }) => part?.query && part.end);
+  const nearest = logging.every(({ part }) => part.nearest.length) ? logging.flatMap(({ part }) => part.nearest) : [];
+  const first = Math.min(range.first ?? 0, ...nearest);
+  return { first, last: Math.max(range.last ?? end, first + 1, ...nearest) };
 }
 
 function draw() {
-  const found = jobs.flatMap((job) => Object.keys(job.series ?? {}));
+  const found = jobs.flatMap((job) => Object.keys(job.all?.series ?? {}));
   const names = new Set(found.map((name) => name.replace(/^(metrics\.)?eval_/, "$1")));
   document.getElementById("no-steps").hidden = names.size > 0;
   // Every card is added before any is drawn, since each new one moves the others.
@@ -54,14 +81,17 @@ function drawNext() {
   if (!card) return;
   card.isStale = false;
   const evaluation = card.name.replace(/^(metrics\.)?/, "$1eval_");
-  const lines = jobs.flatMap(({ series = {}, name }, index) => [
-    { ...series[card.name], label: name ?? "training", tone: index },
-    { ...series[evaluation], label: `${name ?? ""} evaluation`.trim(), tone: isComparing ? index : 1, isEvaluation: true },
-  ]);
-  const marks = isComparing ? { restarts: [], checkpoints: [] } : jobs[0];
-  const end = Math.max(...jobs.map((job) => job.end ?? 0), ...marks.checkpoints);
-  const { first = 0, last = Math.max(end, first + 1) } = range();
-  const settings = { first, last, isLog: view.log.checked, smoothing: Number(view.smoothing.value) };
+  const lines = jobs.flatMap(({ all, part, label }, index) => {
+    // A series that is seldom logged may have no step in the zoom, and its line still crosses it.
+    const line = (name) => ({ ...(part?.series[name] ?? all?.series[name]), all: all?.series[name] });
+    return [
+      { ...line(card.name), label: label ?? "training", tone: index },
+      { ...line(evaluation), label: `${label ?? ""} evaluation`.trim(), tone: isComparing ? index : 1, isEvaluation: true },
+    ];
+  });
+  const { restarts = [], checkpoints = [] } = (isComparing ? null : jobs[0].part) ?? {};
+  const marks = { restarts, checkpoints };
+  const settings = { ...stepsShown(marks), isLog: view.log.checked, smoothing: Number(view.smoothing.value) };
   drawChart(card.canvas, card, lines.filter((line) => line.points), marks, settings, zoom);
   next = setTimeout(drawNext, 20);
 }
@@ -93,11 +123,11 @@ function changed() {
   const address = new URL(location);
   const values = new FormData(form);
   for (const name of ["smoothing", "log", "first", "last"]) {
-    if (["", "0", null].includes(values.get(name))) address.searchParams.delete(name);
+    if (!values.get(name) || (values.get(name) === "0" && name !== "last")) address.searchParams.delete(name);
     else address.searchParams.set(name, values.get(name));
   }
   history.replaceState(null, "", address);
-  whole.disabled = !view.first.value && !view.last.value;
+  readRange();
   draw();
   refreshNow();
 }
@@ -106,7 +136,7 @@ for (const [name, value] of new URLSearchParams(location.search)) {
   if (name === "log") view.log.checked = true;
   else if (["smoothing", "first", "last"].includes(name)) view[name].value = value;
 }
-whole.disabled = !view.first.value && !view.last.value;
+readRange();
 const refreshNow = poll(async () => (await Promise.all(jobs.map(load))).includes(true) && draw(), 1000);
 view.smoothing.addEventListener("input", draw);
 form.addEventListener("change", changed);

@@ -1,10 +1,17 @@
 // Only a plan has a button to submit, and a plan lasts only as long as the text that it is for.
-const [text, file, answer] = ["job", "file", "answer"].map((id) => document.getElementById(id));
+const DRAFT = "meshwright_draft";
+const [text, file, answer, source] = ["job", "file", "answer", "source"].map((id) => document.getElementById(id));
 const unplanned = answer.firstElementChild;
 const forgetPlan = () => answer.replaceChildren(unplanned);
 
-text.addEventListener("input", forgetPlan);
-document.querySelector("[data-busy]").addEventListener("click", forgetPlan);
+// The tab keeps what was typed. Another job's file takes its place only once that is edited.
+if (!source && text.value === text.defaultValue) text.value = sessionStorage.getItem(DRAFT) || text.value;
+text.addEventListener("input", () => {
+  forgetPlan();
+  if (location.search) history.replaceState(null, "", location.pathname);
+  sessionStorage.setItem(DRAFT, text.value.slice(0, 2 ** 20));
+});
+document.querySelector("[data-busy]")?.addEventListener("click", forgetPlan);
 
 file.addEventListener("change", async () => {
   if (!file.files.length) return;
@@ -13,7 +20,8 @@ file.addEventListener("change", async () => {
   const encoding = { 255: "utf-16le", 254: "utf-16be" }[bytes[0]] ?? "utf-8";
   text.value = new TextDecoder(encoding).decode(bytes);
   file.value = "";
-  forgetPlan();
+  source?.remove();
+  text.dispatchEvent(new Event("input", { bubbles: true }));
 });
 
 addEventListener("acted", ({ detail }) => {

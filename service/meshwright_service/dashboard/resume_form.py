@@ -1,0 +1,71 @@
+"""From the fields of the resume form to overrides of a job's keys."""
+
+import math
+from typing import Any
+
+from meshwright.spec import InputError, parse_override
+from meshwright_service.dashboard.job_files import bounded_json
+from meshwright_service.store import Job
+
+_AXES = ("data", "fsdp", "tensor")
+_HARDWARE = ("resources.hosts", "resources.devices_per_host", "resources.slices")
+_MOST_OVERRIDES = 100
+
+
+def overrides_json(fields: dict[str, str], job: Job) -> str:
+    overrides: dict[str, Any] = {
+        key: number
+        for key in (*_HARDWARE, "training.steps")
+        if (number := number_in(fields, key)) is not None
+    }
+    if "training.epochs" in fields:
+        overrides["training.epochs"] = fields["training.epochs"][:30]
+    more, spec = _other_changes(fields.get("more", "")), job.recovery.full_spec or job.spec
+    before = spec["resources"]
+    after = before | {key.partition(".")[2]: overrides[key] for key in _HARDWARE if key in overrides}
+    if given := {axis: size for axis in _AXES if (size := number_in(fields, axis)) is not None}:
+        mesh = spec["parallelism"].get("mesh", {})
+        devices = after["hosts"] * after["devices_per_host"] * after["slices"] // before["slices"]
+        # Admission judges a size below 1, and hardware that only the lines of text describe.
+        if min(devices, *given.values()) < 1 or any(key.startswith("resources") for key in more):
+            overrides["parallelism.mesh"] = {axis: abs(size) for axis, size in mesh.items()} | given
+        else:
+            overrides["parallelism.mesh"] = _completed(given, mesh, devices, after["slices"])
+    elif (job.requested.get("parallelism") or {}).get("mesh") and after != before:
+        overrides["parallelism.mesh"] = None
+    return bounded_json(overrides | more)
+
+
+def number_in(fields: dict[str, str], name: str) -> int | None:
+    try:
+        return int(fields[name][:30]) if name in fields else None
+    except ValueError:
+        raise InputError(f"{name}: expected a whole number, got {fields[name][:30]!r}.") from None
+
+
+def _other_changes(text: str) -> dict[str, Any]:
+    if len(lines := [line for line in text.splitlines() if line.strip()]) > _MOST_OVERRIDES:
+        raise InputError(f"Other changes: expected at most {_MOST_OVERRIDES} lines.")
+    try:
+        return dict(map(parse_override, lines))
+    except InputError as error:
+        raise InputError(f"Other changes: {str(error).removeprefix('--set ')}") from None
+
+
+def _completed(given: dict[str, int], before: dict[str, int], devices: int, slices: int) -> dict[str, int]:
+    """Each empty axis keeps as much of its size as still fits, and the outermost takes what is left."""
+    empty, product = [axis for axis in _AXES if axis not in given], math.prod(given.values())
+    if devices % product or (not empty and product != devices):
+        shape = " \N{MULTIPLICATION SIGN} ".join(f"{axis} {size}" for axis, size in given.items())
+        raise InputError(
+            f"Mesh: {shape} does not fit the job's {devices} device{'s' * (devices > 1)}. Use sizes that "
+            f"{'divide' if empty else 'multiply to'} {devices}, change the hardware, "
+            "or empty the mesh's fields."
+        )
+    mesh, left = dict(given), devices // product
+    for axis in reversed(empty[1:]):
+        # Only `data` crosses slices, so it needs its share first.
+        free = left // math.gcd(left, slices) if "data" in empty else left
+        mesh[axis] = math.gcd(before.get(axis, 1), free)
+        left //= mesh[axis]
+    return {axis: mesh.get(axis, left) for axis in _AXES}

@@ -1,0 +1,22 @@
+"""Where the dashboard does work whose cost a user controls, so that the event loop stays free.
+
+Each kind has one thread. More would only take the interpreter's lock from the loop more often, and with
+these a slow job file holds up neither the pages nor the service's own use of the default threads.
+"""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+_RENDERING = concurrent.futures.ThreadPoolExecutor(1, "rendering")
+_YAML = concurrent.futures.ThreadPoolExecutor(1, "yaml")
+
+
+async def in_rendering_thread(work: Callable[..., _Result], *arguments: object) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(_RENDERING, work, *arguments)
+
+
+async def in_yaml_thread(work: Callable[..., _Result], *arguments: object) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(_YAML, work, *arguments)
