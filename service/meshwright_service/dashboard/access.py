@@ -49,7 +49,7 @@ class Access:
         self, request: Request, call_next: Callable[[Request], Awaitable[Response]]
     ) -> Response:
         path, is_post = request.scope["path"], request.method == "POST"
-        request.state.may_act = False
+        request.state.may_look = request.state.may_act = False
         if path == HEALTH and not is_post:
             return await call_next(request)
         if is_post and _is_from_elsewhere(request):
@@ -58,7 +58,7 @@ class Access:
         if is_post and path == "/sign-out":
             return await self._sign_out(cookie)
         session, has_token = self._sessions.find(cookie), _is_one_of(bearer, self._token)
-        may_look = session is not None or _is_one_of(bearer, *self._either)
+        request.state.may_look = may_look = session is not None or _is_one_of(bearer, *self._either)
         request.state.may_act = has_token or (session is not None and session.may_act)
         if is_post and path.startswith(ACTIONS) and may_look:
             has_key = _is_one_of(request.headers.get(_KEY_HEADER, ""), self._key_of(cookie))

@@ -14,7 +14,7 @@ from meshwright_service.dashboard.access import ACTIONS, read_body
 from meshwright_service.dashboard.job_files import TOO_LARGE, read_job_file
 from meshwright_service.dashboard.rendering import encodable, fragment
 from meshwright_service.dashboard.resume_form import number_in, overrides_json
-from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread
+from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
 from meshwright_service.jobs import Jobs
 from meshwright_service.store import Job
 
@@ -24,8 +24,10 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     async def plan(request: Request) -> Response:
         fields = await _fields(request)
         spec_json, is_script = await in_yaml_thread(read_job_file, fields.get("job", ""))
-        jobs.check(spec_json)
-        found = None if is_script else await _unless_abandoned(request, jobs.plan(spec_json))
+        await jobs.check(spec_json)
+        found = None
+        if not is_script:
+            found = await _unless_abandoned(request, jobs.plan(spec_json, checks_data=True))
         # Sending this plan's form twice makes one job.
         html = await fragment("planned.html", plan=found, request_id=secrets.token_hex(16))
         return JSONResponse({"html": html})
@@ -44,8 +46,9 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.post(ACTIONS + "resume/{job_id}")
     async def resume(job_id: str, request: Request) -> Response:
         fields = await _fields(request)
-        overrides = await in_yaml_thread(overrides_json, fields, jobs.get(job_id))
-        job, notes = await jobs.resume(job_id, number_in(fields, "step"), overrides, "force" in fields)
+        overrides = await in_yaml_thread(overrides_json, fields, await shown_job(jobs, job_id))
+        step = number_in(fields, "other_step" if "other_step" in fields else "step")
+        job, notes = await jobs.resume(job_id, step, overrides, "force" in fields)
         return _show(job, notes)
 
 

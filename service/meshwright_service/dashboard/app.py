@@ -14,11 +14,14 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from meshwright.spec import InputError
+from meshwright.spec.credentials import hide_credentials
 from meshwright_service.dashboard import actions, curves, job_pages, pages, prometheus
 from meshwright_service.dashboard.access import ACTIONS, Access, Keys
 from meshwright_service.dashboard.rendering import encodable, page
+from meshwright_service.dashboard.threads import in_rendering_thread
 from meshwright_service.jobs import Conflict, DuplicateRequest, Jobs, PlanFailed, UnknownJob
 from meshwright_service.scheduler import PlannerBusy, PlanTimeout
+from meshwright_service.store import StoreFull
 
 _LOG = logging.getLogger(__name__)
 _HEADERS = {
@@ -40,12 +43,14 @@ _STATUS: dict[type[Exception], int] = {
     PlanFailed: 409,
     PlannerBusy: 503,
     PlanTimeout: 504,
+    StoreFull: 507,
     sqlite3.Error: 500,
 }
 
 
 def make_dashboard(jobs: Jobs, keys: Keys, health: prometheus.Health, sessions_file: Path) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    app.state.jobs = jobs
     app.add_middleware(GZipMiddleware, compresslevel=1)
     app.middleware("http")(Access(keys, sessions_file))
     app.middleware("http")(_add_headers)
@@ -81,7 +86,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case sqlite3.Error():
             _LOG.error("A page failed.", exc_info=error)
             message = f"The service's store failed: {error}."
-    message = encodable(message)
+    message = encodable(await in_rendering_thread(hide_credentials, message))
     if request.scope["path"].startswith(ACTIONS):
         return JSONResponse({"error": message}, status)
     return await page(request, "refusal.html", status, is_missing=status == 404, message=message)

@@ -12,7 +12,8 @@ from fastapi.responses import StreamingResponse
 
 from meshwright.events.series import table_header, table_row
 from meshwright_service.dashboard.pages import Position
-from meshwright_service.jobs import Jobs
+from meshwright_service.dashboard.threads import shown_job
+from meshwright_service.jobs import Jobs, UnknownJob
 from meshwright_service.store import Snapshot
 from meshwright_service.store.summaries import NO_END, Block, merged
 
@@ -25,9 +26,10 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/jobs/{job_id}/curves")
     async def curves(job_id: str, first: Position = 0, last: Position = NO_END, seen: int = -1) -> Response:
         """Nothing, if the job's `version` is still the one `seen`."""
-        jobs.get(job_id)
 
         def read(snapshot: Snapshot) -> bytes:
+            if snapshot.missing([job_id]):
+                raise UnknownJob(job_id)
             if (version := snapshot.version(job_id)) == seen:
                 return b""
             return orjson.dumps({"version": version, **_curves(snapshot, job_id, first, last)})
@@ -37,7 +39,8 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/jobs/{job_id}/metrics.csv")
     async def table(job_id: str) -> Response:
-        name = f'attachment; filename="{jobs.get(job_id).id}.csv"'
+        job = await shown_job(jobs, job_id)
+        name = f'attachment; filename="{job.id}.csv"'
         return StreamingResponse(
             _csv(jobs, job_id), media_type="text/csv", headers={"Content-Disposition": name}
         )

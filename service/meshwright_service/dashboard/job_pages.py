@@ -10,10 +10,10 @@ from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.dashboard.pages import Position, Words
 from meshwright_service.dashboard.rendering import page
-from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread
+from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
 from meshwright_service.jobs import Conflict, Jobs
 from meshwright_service.jobs.vitals import Vitals, vitals_of
-from meshwright_service.store import Job
+from meshwright_service.store import Job, State
 
 _LINES_ON_A_PAGE = 300
 
@@ -24,14 +24,15 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/jobs/{job_id}")
     async def overview(request: Request, job_id: str) -> Response:
-        job = jobs.get(job_id)
-        return await page(
-            request, "job/overview.html", job=job, result=jobs.result(job), vitals=await vitals(job)
-        )
+        job = await shown_job(jobs, job_id)
+        result = None
+        if job.state is State.SUCCEEDED:
+            result = await jobs.reports.read(lambda snapshot: snapshot.result(job.id))
+        return await page(request, "job/overview.html", job=job, result=result, vitals=await vitals(job))
 
     @app.get("/jobs/{job_id}/time")
     async def timeline(request: Request, job_id: str) -> Response:
-        job = jobs.get(job_id)
+        job = await shown_job(jobs, job_id)
         return await page(request, "job/time.html", job=job, vitals=await vitals(job))
 
     @app.get("/jobs/{job_id}/logs")
@@ -42,7 +43,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         rank: Annotated[str, Query(pattern=r"^[0-9]{0,8}$")] = "",
         before: Position = 0,
     ) -> Response:
-        job, only = jobs.get(job_id), int(rank) if rank else None
+        job, only = await shown_job(jobs, job_id), int(rank) if rank else None
         lines, attempts = await jobs.reports.read(
             lambda snapshot: (
                 snapshot.log(job.id, only, q, before, _LINES_ON_A_PAGE + 1),
@@ -63,17 +64,17 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/jobs/{job_id}/data")
     async def data(request: Request, job_id: str) -> Response:
-        job = jobs.get(job_id)
+        job = await shown_job(jobs, job_id)
         described = await jobs.reports.read(lambda snapshot: snapshot.description(job.id))
         return await page(request, "job/data.html", job=job, data=described)
 
     @app.get("/jobs/{job_id}/mesh")
     async def mesh(request: Request, job_id: str, array: str = "") -> Response:
-        job = jobs.get(job_id)
+        job = await shown_job(jobs, job_id)
         drawn = await jobs.reports.read(
             lambda snapshot: picture(job, snapshot.placement(job.id), snapshot.paces(job.id), array)
         )
-        last = jobs.metrics(job.id, job.logged_step - 1, 1)
+        last = await jobs.reports.read(lambda snapshot: snapshot.steps(job.id, job.logged_step - 1, 1))
         return await page(
             request, "job/mesh.html", job=job, picture=drawn, measured=last and last[0].memory_bytes
         )
@@ -88,7 +89,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         return await page(
             request,
             "job/checkpoints.html",
-            job=jobs.get(job_id),
+            job=await shown_job(jobs, job_id),
             checkpoints=found,
             problem=problem,
             attempts=attempts,
@@ -96,7 +97,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/jobs/{job_id}/spec")
     async def spec(request: Request, job_id: str) -> Response:
-        job = jobs.get(job_id)
+        job = await shown_job(jobs, job_id)
         keys, given = await in_rendering_thread(
             lambda: (list(flattened(job.spec)), dict(flattened(job.requested)))
         )
@@ -104,6 +105,6 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/jobs/{job_id}/job.yaml")
     async def job_file(job_id: str) -> Response:
-        job = jobs.get(job_id)
+        job = await shown_job(jobs, job_id)
         headers = {"Content-Disposition": f'attachment; filename="{job.id}.yaml"'}
         return Response(await in_yaml_thread(write_job_file, job.requested), 200, headers, "application/yaml")

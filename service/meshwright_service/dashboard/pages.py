@@ -11,7 +11,7 @@ from meshwright.spec import InputError
 from meshwright_service.dashboard.differences import differences
 from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.rendering import page
-from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread
+from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
 from meshwright_service.jobs import Jobs, UnknownJob
 from meshwright_service.jobs.vitals import vitals_of
 from meshwright_service.scheduler import Demand
@@ -49,7 +49,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
         def read(snapshot: Snapshot) -> dict:
             found, older = snapshot.page(before, _JOBS_ON_A_PAGE, q, _FILTERS[state])
-            shown, counts = [running[job.id] for job in found if job.id in running], snapshot.counts(q)
+            shown, counts = [running[job.id].shown for job in found if job.id in running], snapshot.counts(q)
             return {
                 "jobs": found,
                 "older": older,
@@ -75,11 +75,11 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/cluster")
     async def cluster(request: Request) -> Response:
         uses, can_grow = jobs.cluster()
-        names: dict[str, str] = {}
+        holders = [job for job in jobs.live() if job.ranks]
+        names = await in_rendering_thread(lambda: {job.id: job.shown.name for job in holders})
         held: dict[str, collections.Counter[tuple[str, bool]]] = collections.defaultdict(collections.Counter)
-        for job in jobs.live():
+        for job in holders:
             for rank in job.ranks:
-                names[job.id] = job.name
                 held[rank.node][job.id, bool(rank.chips)] += rank.chips or rank.cpus
         nodes = sorted(
             (use.node for use in uses), key=lambda n: (n.accelerator, n.slice, n.place_in_slice, n.host)
@@ -100,7 +100,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         found, missing = [], []
         for each in ids:
             try:
-                found.append(jobs.get(each))
+                found.append(await shown_job(jobs, each))
             except UnknownJob:
                 missing.append(each)
         if not found:
@@ -111,9 +111,14 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/submit")
     async def submit(request: Request, job: Words = "") -> Response:
         """With `job`, the form holds that job's file."""
-        source = jobs.get(job) if job else None
+        source = await shown_job(jobs, job) if job else None
         text = await in_yaml_thread(write_job_file, source.requested) if source else None
         return await page(request, "submit.html", source=source, text=text)
+
+    @app.get("/banner")
+    async def banner(request: Request) -> Response:
+        """What a page asks for if nothing else on it changes."""
+        return await page(request, "base.html")
 
     @app.get("/sign-in")
     async def sign_in(request: Request) -> Response:
@@ -122,5 +127,8 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
 def _queue(live: list[Job], most: int) -> dict:
     waiting = [job for job in live if job.state in _WAITING]
-    line = [(job, Demand.of(job.recovery.full_spec or job.spec)) for job in waiting[:most]]
+    # A resume waits for the hosts that it asks for, and with its priority, though its spec does not show yet.
+    line = [
+        (job.shown, Demand.of(job.recovery.full_spec or job.spec), job.priority) for job in waiting[:most]
+    ]
     return {"line": line, "waiting": len(waiting)}

@@ -118,10 +118,9 @@ def _of_jobs(snapshot: Snapshot, live: Sequence[Job], now: float) -> Iterator[_S
     waits = (now - job.queued_at for job in live if job.state is State.QUEUED)
     yield "queue_longest_wait_seconds", (), max(waits, default=0)
     yield from (("job_failed", labels, 1) for labels in snapshot.failures(now - _FAILURE_SECONDS))
-    for job in live:
-        if job.state not in (State.PREPARING, State.QUEUED):
-            for name, more, value in _of_job(job, vitals_of(snapshot, job, now), now):
-                yield f"job_{name}", (job.id, job.name, *more), value
+    for job in (job.shown for job in live if job.state not in (State.PREPARING, State.QUEUED)):
+        for name, more, value in _of_job(job, vitals_of(snapshot, job, now), now):
+            yield f"job_{name}", (job.id, job.name, *more), value
 
 
 def _of_job(job: Job, vitals: Vitals, now: float) -> Iterator[_Sample]:

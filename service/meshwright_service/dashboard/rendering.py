@@ -13,6 +13,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 
 from meshwright.spec import JobPlan
+from meshwright.spec.credentials import hide_credentials
 from meshwright_client import Plan, plan_report
 from meshwright_client.report import duration_text, size_text, time_range
 from meshwright_service.dashboard.threads import in_rendering_thread
@@ -87,6 +88,7 @@ _TEMPLATES.filters.update(
     count=lambda number: f"{number:,}",
     displacer=_displacer,
     duration=duration_text,
+    hide_credentials=hide_credentials,
     loss=_loss,
     percent=lambda share: _NOTHING if share is None else f"{share:.1%}",
     plain=lambda text: _TERMINAL_CODE.sub("", text),
@@ -103,6 +105,7 @@ _TEMPLATES.filters.update(
 
 async def page(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:
     values["may_act"] = request.state.may_act
+    values["trouble"] = request.app.state.jobs.trouble if request.state.may_look else ""
     return HTMLResponse(await in_rendering_thread(_render, template, values), status_code)
 
 

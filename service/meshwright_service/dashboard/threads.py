@@ -9,9 +9,19 @@ import concurrent.futures
 from collections.abc import Callable
 from typing import TypeVar
 
+from meshwright_service.jobs import Jobs, UnknownJob
+from meshwright_service.store import Job
+
 _Result = TypeVar("_Result")
 _RENDERING = concurrent.futures.ThreadPoolExecutor(1, "rendering")
 _YAML = concurrent.futures.ThreadPoolExecutor(1, "yaml")
+
+
+async def shown_job(jobs: Jobs, job_id: str) -> Job:
+    """Its spec is parsed, and its credentials are hidden, in the thread of the store's reports."""
+    if (job := await jobs.reports.read(lambda snapshot: snapshot.job(job_id))) is None:
+        raise UnknownJob(job_id)
+    return job
 
 
 async def in_rendering_thread(work: Callable[..., _Result], *arguments: object) -> _Result:

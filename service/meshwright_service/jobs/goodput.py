@@ -95,7 +95,9 @@ def account(job: Job, changes: Sequence[Entry], attempts: Sequence[Attempt], now
     # A job that is not training would go on from its checkpoint, so the steps past that are lost already.
     newest = next((attempt for attempt in reversed(attempts) if attempt.first_step is not None), None)
     is_going = job.state in _GOING and newest is not None and newest.number == job.attempt
-    kept_until = job.step if is_going else job.recovery.saved_step
+    # A resume sets steps aside only once its attempt has started.
+    recovery = job.resume.before.recovery if job.resume else job.recovery
+    kept_until = job.step if is_going else recovery.saved_step
     if newest and not is_going:  # The job's highest save may be one that was skipped as damaged.
         kept_until = min(kept_until, _saved_step(newest))
     stops = {entry.attempt: entry.cursor for entry in reversed(changes) if entry.event == _STOPPING}
@@ -124,10 +126,18 @@ def account(job: Job, changes: Sequence[Entry], attempts: Sequence[Attempt], now
             kept_until = min(kept_until, first)
         if own:
             total, outcome = sum(span.seconds for span in own), outcomes.get(attempt.number)
+            is_cut_short = attempt.first_step is None and attempt.number in stops
+            if is_cut_short and outcome and _is_put_back(outcome, changes, own[0].began):
+                outcome = StateChange(State.STOPPED)
             last = max(last, first + kept)
             is_exact = _ended_at(last, attempt, outcome, stops.get(attempt.number))
             tries.append(Try(attempt, own[0].began, total, last, lost, is_exact, outcome))
     return Account(spans, tries[::-1], seconds)
+
+
+def _is_put_back(outcome: StateChange, changes: Sequence[Entry], began: float) -> bool:
+    """A resume that is stopped before it starts repeats the job's earlier end, which is not its attempt's."""
+    return outcome.state.ended and any(entry.time < began and entry.event == outcome for entry in changes)
 
 
 def _saved_step(attempt: Attempt) -> int:

@@ -161,8 +161,8 @@ class Jobs:
         return profiling.profile(self._cluster, self.reports, self._stored(job_id), rank, seconds)
 
     def live(self) -> list[Job]:
-        """Those that have not ended, in their order in line."""
-        return list(map(self._shown, sorted(self._store.live_jobs(), key=lambda job: -job.priority)))
+        """Those that have not ended, in their order in line. Show only `Job.shown`, made in a thread."""
+        return sorted(self._store.live_jobs(), key=lambda job: -job.priority)
 
     def cluster(self) -> tuple[list[NodeUse], bool]:
         """The nodes, and whether more can join."""

@@ -13,6 +13,18 @@ EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
 _HAS_WORD = "instr(folded(id || ' ' || json_extract(outline, '$[0].name')), ?)"
 
 
+def whole_jobs(database: sqlite3.Connection, condition: str, *values: object) -> list[Job]:
+    newest = "job = ? AND hidden = 0 ORDER BY step DESC LIMIT 1"
+    logged = f"SELECT step, loss, task_metrics FROM {METRICS} WHERE {newest}"
+    evaluated = f"SELECT eval_loss, task_metrics FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}"
+    return [
+        rows.job_of(
+            row, *(database.execute(query, (row["number"],)).fetchone() for query in (logged, evaluated))
+        )
+        for row in database.execute(f"SELECT * FROM jobs WHERE {condition}", values)
+    ]
+
+
 def page(
     database: sqlite3.Connection,
     before: int | None,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from meshwright.events import Described, Output, Placed, Step
+from meshwright.spec.credentials import hide_credentials
 from meshwright_service.store import listing, rows, summaries
 from meshwright_service.store.attempts import (
     Attempt,
@@ -30,10 +31,15 @@ class Snapshot:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
+    def job(self, job_id: str) -> Job | None:
+        """As users see it."""
+        return next((job.shown for job in listing.whole_jobs(self._database, "id = ?", job_id)), None)
+
     def page(
         self, before: int | None, limit: int, text: str, states: Collection[State]
     ) -> tuple[list[Job], int | None]:
-        return listing.page(self._database, before, limit, text, states)
+        found, older = listing.page(self._database, before, limit, text, states)
+        return [job.shown for job in found], older
 
     def counts(self, text: str = "") -> dict[State, int]:
         return listing.counts(self._database, text)
@@ -49,7 +55,7 @@ class Snapshot:
                 WHERE job = number AND kind = 'state' ORDER BY cursor DESC LIMIT 1
             ) > ?
         """
-        return [tuple(row) for row in self._query(query, since)]
+        return [(id, hide_credentials(name), code) for id, name, code in self._query(query, since)]
 
     def version(self, job_id: str) -> int:
         """It rises with each step, checkpoint and change of state."""
@@ -102,6 +108,11 @@ class Snapshot:
 
     def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
         return listing.checkpoints(self._database, self._number(job_id))
+
+    def result(self, job_id: str) -> str | None:
+        """The JSON of what a script last returned."""
+        row = self._query("SELECT json FROM results WHERE job = ?", self._number(job_id)).fetchone()
+        return row and row[0]
 
     def attempts(self, job_id: str) -> list[Attempt]:
         return attempts_of(self._database, self._number(job_id))

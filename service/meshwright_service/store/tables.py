@@ -18,7 +18,7 @@ from meshwright.events.texts import clip
 from meshwright_service.store import attempts, listing, rows, summaries, volume
 from meshwright_service.store.database import StoreFull, is_full, open_database
 from meshwright_service.store.history import Entry, Mark, Update
-from meshwright_service.store.listing import EVALUATIONS, METRICS
+from meshwright_service.store.listing import METRICS
 from meshwright_service.store.records import Job, State, StoredCheckpoint
 from meshwright_service.store.reports import Reports
 from meshwright_service.store.reserve import Reserve
@@ -294,16 +294,7 @@ class Store:
             summaries.forget(self._database, job, past)
 
     def _jobs(self, condition: str, *values: object) -> list[Job]:
-        return [self._job(row) for row in self._query(f"SELECT * FROM jobs WHERE {condition}", *values)]
-
-    def _job(self, row: sqlite3.Row) -> Job:
-        newest = "job = ? AND hidden = 0 ORDER BY step DESC LIMIT 1"
-        logged = self._query(f"SELECT step, loss, task_metrics FROM {METRICS} WHERE {newest}", row["number"])
-        evaluated = self._query(
-            f"SELECT eval_loss, task_metrics FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}",
-            row["number"],
-        )
-        return rows.job_of(row, logged.fetchone(), evaluated.fetchone())
+        return listing.whole_jobs(self._database, condition, *values)
 
     def _insert(self, table: str, **columns: Any) -> None:
         marks = ", ".join("?" * len(columns))

@@ -44,7 +44,7 @@ def test_the_curve_grows_and_goes_back_with_the_job_and_markup_stays_text(served
     assert (marks["restarts"], marks["checkpoints"]) == ([2], [2])
 
     page.get_by_role("link", name="Logs").click()
-    expect(page.locator(".log span")).to_have_text(MARKUP)
+    expect(page.locator(".log p:not(.mark) span")).to_have_text(MARKUP)
     served.gang(job).emit(step(3, math.nan), Failed("user_error", MARKUP), Exited(1))
     expect(page.locator("#summary .reason.failed")).to_contain_text(MARKUP)
     assert page.locator("main img").count() == 0

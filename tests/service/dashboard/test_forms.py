@@ -8,9 +8,9 @@ import pytest
 
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright_service.dashboard import differences, job_files, resume_form
-from meshwright_service.store import Job
+from meshwright_service.store import Job, records
 from tests.service.dashboard.test_pages import TABS
-from tests.service.fakes import SCRIPT, document
+from tests.service.fakes import SCRIPT, document, wait_for
 
 
 def overrides(fields, resources, mesh):
@@ -99,16 +99,41 @@ def test_parsing_diffing_and_rendering_are_off_the_event_loop(served, owner, mon
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, watched)
 
-    job = served.finished()
+    job, _ = served.finished(), served.start()
     watch(jinja2.Template, "render")
     watch(differences, "_shortened")
     watch(job_files, "parse_document")
     watch(job_files, "YAML")
     watch(resume_form, "parse_override")
-    paths = ["/", "/queue", "/cluster", f"/submit?job={job.id}", f"/compare?job={job.id}"]
+    watch(records, "without_credentials")
+    paths = ["/", "/queue", "/cluster", "/metrics", f"/submit?job={job.id}", f"/compare?job={job.id}"]
     for path in paths + [f"/jobs/{job.id}{tab}" for tab in (*TABS, "/job.yaml")]:
         owner.get(path).raise_for_status()
+    assert "service" not in threads["without_credentials"]
     owner.post("/actions/plan", json={"job": json.dumps(document(script=SCRIPT))}).raise_for_status()
     owner.post(f"/actions/resume/{job.id}", json={"more": "training.steps=20"}).raise_for_status()
+    del threads["without_credentials"]  # `Jobs.resume` returns the job as it is shown.
     assert len(threads) == 5
     assert "service" not in set().union(*threads.values())
+
+
+def test_no_page_shows_the_credentials_in_a_url(served, owner):
+    url = "https://ada:hunter2@packages.example/simple"
+    sections = {"name": url, "environment": {"variables": {"PIP_INDEX_URL": url}}}
+    (job, _), other = served.start(**sections), served.finished()
+    waiting = served.client.submit(document(resources={"hosts": 2}, **sections))
+    served.gang(waiting, "prepare").prepare()
+    wait_for(lambda: waiting.status().state == "queued")
+    paths = [
+        "/",
+        "/queue",
+        "/cluster",
+        "/metrics",
+        f"/submit?job={job.id}",
+        f"/compare?job={job.id}&job={other.id}",
+    ]
+    for path in paths + [f"/jobs/{job.id}{tab}" for tab in (*TABS, "/job.yaml")]:
+        shown = owner.get(path).text
+        assert ("hunter2" in shown, "[CREDENTIALS]@" in shown) == (False, True), path
+    reopened = owner.post("/actions/plan", json={"job": owner.get(f"/jobs/{job.id}/job.yaml").text})
+    assert "a URL has [CREDENTIALS]" in reopened.json()["error"]

@@ -1,20 +1,20 @@
 """In Chromium: what the pages say is so, and what the user did is kept. All share a browser and a service."""
 
-import contextlib
 import json
 import re
 import time
+from pathlib import Path
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
 from meshwright.events import Exited, Failed, Notice, Output, Placed, Progress, Saved, Started
-from meshwright.spec import parse_job, resolve, resolve_resources
+from meshwright.spec import InputError, parse_job
 from meshwright.storage import Checkpoint, check_sources, locate
 from meshwright_service.dashboard import viewing_key
 from meshwright_service.jobs import Jobs, vitals
-from meshwright_service.store import EVERY_RANK, Job, Recovery, State, StateChange, Store, Update
+from meshwright_service.store import Order, Store, StoreFull
 from tests.browsers import allow_status, chromium, lines, sign_in, signed_in, wait_until
 from tests.service.fakes import SCRIPT, TOKEN, FakeCluster, cpu_node, document, serving, step, wait_for
 
@@ -27,19 +27,7 @@ STEPS_SHOWN = "canvas => { const { min, max } = Chart.getChart(canvas).scales.x;
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """Its store holds `jpushed`, which `jahead` displaced, and whose log still has colour codes."""
-    home, now = tmp_path_factory.mktemp("home"), time.time()
-    requested = document(name="pushed", priority=-1, checkpoint={"directory": "/nowhere"})
-    spec = resolve(resolve_resources(parse_job(requested))).document()
-    recovery = Recovery(not_before=now + 86_400)
-    update = Update(Job("jpushed", requested, spec, "/nowhere", now, now, attempt=1, recovery=recovery), now)
-    update.add(StateChange(State.STARTING))
-    update.add(Notice("Attempt 1 starts."), rank=EVERY_RANK)
-    update.add(Output(COLOURED))
-    update.move(State.RESTARTING, "displaced", "Job jahead is ahead of it, and took its hosts.")
-    with contextlib.closing(Store(home / "store.sqlite")) as store:
-        store.create(update)
-    with serving(home, FakeCluster([cpu_node("a", 64)], embedded=False)) as served:
+    with serving(tmp_path_factory.mktemp("home"), FakeCluster([cpu_node("a", 64)], embedded=False)) as served:
         yield served
 
 
@@ -99,7 +87,9 @@ def test_the_view_token_cannot_act_with_the_key_of_an_earlier_sign_in(served, ow
 def test_after_signing_out_back_shows_no_page_and_the_cookie_and_key_are_dead(served, own_page):
     page, (job, _) = own_page, served.start()
     cookies, key = page.context.cookies(), page.evaluate("localStorage.meshwright_key")
-    page.goto("submit")  # It does not refresh itself, so only the browser could notice.
+    # A page that seems hidden does not refresh itself, so only the browser could notice.
+    page.add_init_script("Object.defineProperty(document, 'hidden', { value: true })")
+    page.goto("submit")
     page.get_by_label("Job file", exact=True).fill("name: private")
     page.goto("cluster")
     page.get_by_role("button", name="Sign out").click()
@@ -188,20 +178,107 @@ def test_a_lower_bound_of_lost_steps_and_a_skipped_checkpoint_are_called_so(serv
     expect(page.locator("#attempts")).to_contain_text("at least 153 lost")
 
 
-def test_a_displaced_job_is_called_so_and_links_to_the_one_ahead(page):
-    for path, part in (("?q=pushed", "#jobs"), ("queue", "#queue"), ("jobs/jpushed/time", "#summary")):
-        page.goto(path)
-        expect(page.locator(f"{part} .state")).to_have_text("displaced")
-        expect(page.locator(part).get_by_role("link", name="jahead")).to_have_attribute(
-            "href", "/jobs/jahead"
-        )
-    expect(page.locator("#attempts .legend")).to_contain_text("displaced")
+def test_a_restart_before_the_first_save_is_from_step_0_and_the_log_marks_each_attempt(served, page):
+    job, gang = served.start()
+    gang.emit(Started(0), step(3), Output(COLOURED), Exited(-9))
+    wait_for(lambda: served.gang(job) is not gang)
+    served.gang(job).emit(Started(0))
+    for tab, part in (("", "#summary"), ("/time", "#attempts")):
+        page.goto(f"jobs/{job.id}{tab}")
+        expect(page.locator(part)).to_contain_text("starts again from step 0")
+        expect(page.locator(part)).not_to_contain_text("newest checkpoint")
+    page.goto(f"jobs/{job.id}/logs?rank=0")
+    marks = ["Attempt 1 starts on", "Attempt 1 has ended. Rank 0 .*SIGKILL", "Attempt 2 starts on"]
+    expect(page.locator(".log .mark span")).to_have_text([re.compile(mark) for mark in marks])
+    assert page.locator(".log p:not(.mark) span").all_text_contents() == ["red <b>"]
 
 
-def test_the_log_marks_attempts_and_shows_no_colour_code(page):
-    page.goto("jobs/jpushed/logs?rank=0")
-    assert page.locator(".log span").all_text_contents() == ["Attempt 1 starts.", "red <b>"]
-    expect(page.locator(".log .mark span")).to_have_text("Attempt 1 starts.")
+def test_a_displaced_job_is_called_so_and_links_to_the_one_ahead(browser, tmp_path):
+    with serving(tmp_path, FakeCluster([cpu_node("a", 1)], embedded=False)) as served:
+        url, (job, gang) = served.ports.dashboard_url, served.start(name="pushed")
+        gang.emit(Started(0), step(2))
+        ahead = served.client.submit(document(priority=1))
+        served.gang(ahead, "prepare").prepare()
+        wait_for(lambda: gang.gang.order is Order.SAVE_AND_STOP)
+        gang.emit(Saved(2, "/2", 1, [2]))
+        gang.finish(2, stopped=True)
+        wait_for(lambda: "It waits for" in (job.status().reason or ""))
+        with signed_in(url, TOKEN, browser, base_url=url) as page:
+            for path, part in (
+                ("?q=pushed", "#jobs"),
+                ("queue", "#queue"),
+                (f"jobs/{job.id}/time", "#summary"),
+            ):
+                page.goto(path)
+                expect(page.locator(f"{part} .state")).to_have_text("displaced")
+                link = page.locator(part).get_by_role("link", name=ahead.id)
+                expect(link).to_have_attribute("href", f"/jobs/{ahead.id}")
+            expect(page.locator("#attempts .legend")).to_contain_text("displaced")
+
+
+def test_every_page_has_a_banner_while_the_stores_disk_is_full(served, page, monkeypatch):
+    job, full = served.finished(), StoreFull(Path("/home/store.sqlite"))
+    banner = page.get_by_role("status").filter(has_text="store is full (/home)")
+
+    def refuse(*arguments):
+        raise full
+
+    page.goto("submit")
+    with monkeypatch.context() as patch:
+        patch.setattr(Jobs, "trouble", str(full))
+        patch.setattr(Store, "create", refuse)
+        expect(banner).to_be_visible()
+        assert "is full" not in httpx.get(page.url, trust_env=False).text
+        for path in ("", "queue", "cluster", f"compare?job={job.id}", f"jobs/{job.id}/logs", "submit"):
+            page.goto(path)
+            assert banner.is_visible()
+        page.get_by_label("Job file", exact=True).fill(json.dumps(document(script=SCRIPT)))
+        page.get_by_role("button", name="Show the plan").click()
+        page.get_by_role("button", name="Submit").click()
+        expect(page.get_by_role("alert")).to_have_text(str(full))
+    expect(banner).to_be_hidden()
+    allow_status(page, 507)
+
+
+def test_a_resume_shows_no_change_until_it_starts_and_says_if_it_never_does(served, page):
+    job = served.finished(Started(0), Saved(4, "/4", 1, [4]), step(10), Saved(10, "/10", 1, [4, 10]))
+    job.resume({"name": "changed", "resources.hosts": 2, "resources.accelerator": "h100"}, step=4)
+    served.gang(job, "prepare").prepare()
+    page.goto("queue")
+    expect(page.locator("#queue li", has=page.locator(f"[href$={job.id}]"))).to_contain_text("2 hosts")
+    page.goto(f"jobs/{job.id}/time")
+    expect(page.locator("#summary")).to_contain_text(re.compile("tiny queued.*1 host.*being resumed", re.S))
+    expect(page.locator("#attempts")).not_to_contain_text("lost")
+    job.stop()
+
+    job.resume({"training.steps": 20})
+    served.gang(job, "prepare").prepare()
+    gang = served.gang(job)
+    job.stop()
+    gang.obey_kill()
+    expect(page.locator("#attempts td.text", has_text="Stopped.")).to_have_count(1)
+    expect(page.locator("#attempts td.text", has_text="Succeeded.")).to_have_count(1)
+
+    page.get_by_role("link", name="Checkpoints").click()
+    page.get_by_label("Its step").fill("7")
+    page.get_by_role("button", name="Resume").click()
+    preparing = served.gang(job, "prepare")
+    assert preparing.assignment.step == 7
+    preparing.emit(Failed("does_not_fit", "It needs more memory."), Exited(2))
+    page.wait_for_url(re.compile(f"{job.id}$"))
+    expect(page.locator("#summary .reason.failed")).to_contain_text("Resume refused: It needs more memory.")
+    expect(page.locator("h1 .state")).to_have_text("succeeded")
+    page.get_by_role("link", name="Checkpoints").click()
+    expect(page.get_by_label("Go ahead even if")).to_be_visible()
+
+
+def test_an_error_of_the_service_is_not_called_the_jobs(served, page, monkeypatch):
+    monkeypatch.setattr(served.cluster, "launch", lambda gang, work: 1 / 0)
+    job = served.client.submit(document())
+    page.goto(f"?q={job.id}")
+    expect(page.locator("#jobs tbody")).to_contain_text("service error")
+    page.goto(f"jobs/{job.id}")
+    expect(page.locator("#summary")).to_contain_text("The service could not handle this job")
 
 
 def test_submit_keeps_what_was_typed_and_reopens_a_jobs_file(served, page):
@@ -226,15 +303,16 @@ def test_submit_keeps_what_was_typed_and_reopens_a_jobs_file(served, page):
     expect(text).to_have_value("name: mine")
 
 
-def test_a_plan_that_is_refused_says_why_until_the_file_is_mended(page, tmp_path, monkeypatch):
-    async def plan(self, spec_json):
-        check_sources(parse_job(json.loads(spec_json)))
-
-    monkeypatch.setattr(Jobs, "plan", plan)
+def test_a_plan_says_that_the_data_is_missing_until_the_file_is_mended(served, page, tmp_path):
     page.goto("submit")
     text = page.get_by_label("Job file", exact=True)
     text.fill(json.dumps(document(data={"train": str(tmp_path / "missing.txt")})))
     page.get_by_role("button", name="Show the plan").click()
+    planning = wait_for(lambda: served.cluster.gang_of("", "plan"))
+    assert planning.assignment.checks_data
+    with pytest.raises(InputError) as refusal:  # As the worker then does.
+        check_sources(parse_job(planning.assignment.spec))
+    planning.emit(Failed("bad_input", str(refusal.value)), Exited(2))
     expect(page.get_by_role("alert")).to_contain_text(re.compile(r"data\.train: .*missing\.txt"))
     assert page.get_by_role("button", name="Submit").count() == 0
     text.fill(json.dumps(document()))

@@ -9,7 +9,8 @@ let shown = location.href;
 
 async function refresh() {
   const address = location.href;
-  const fresh = new DOMParser().parseFromString(await (await get(address)).text(), "text/html");
+  const response = await get(parts().length > 1 ? address : "/banner"); // Every page has the banner.
+  const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
   if (address !== location.href) return;
   for (const part of parts()) {
     // Old lines leave a log as new ones come, which must not happen to the one being read.
@@ -31,7 +32,7 @@ function filter(event) {
 }
 
 const pause = 1000 * (document.querySelector("main").dataset.pause ?? 1);
-const refreshNow = parts().length ? poll(refresh, pause, { startsAtOnce: false }) : () => {};
+const refreshNow = poll(refresh, pause, { startsAtOnce: false });
 addEventListener("input", filter);
 addEventListener("submit", filter);
 addEventListener("acted", refreshNow);
