@@ -144,14 +144,16 @@ def test_logs_are_searched_by_rank_and_paged(served, owner):
     gang.emit(*(Output(f"line {number}.") for number in range(301)))
     gang.emit(Output("Überlauf in LINE 7_"), rank=1)
     wait_for(lambda: len(list(job.logs())) == 302)
+    mark = "Attempt 1 starts on 2 cpu hosts."
 
     def lines(**query):
         return re.findall(r"</b><span>(.*?)</span>", owner.get(f"/jobs/{job.id}/logs", params=query).text)
 
-    assert lines(rank=1) == lines(q="überlauf") == lines(q="7_") == ["Überlauf in LINE 7_"]
+    assert lines(rank=1) == [mark, "Überlauf in LINE 7_"]
+    assert lines(q="überlauf") == lines(q="7_") == ["Überlauf in LINE 7_"]
     assert lines(q="Line 30", rank=0) == ["line 30.", "line 300."]
     before = re.search(r"before=(\d+)", owner.get(f"/jobs/{job.id}/logs?rank=0").text)[1]
-    assert lines(rank=0, before=before) + lines(rank=0) == [f"line {number}." for number in range(301)]
+    assert lines(rank=0, before=before) + lines(rank=0) == [mark, *(f"line {n}." for n in range(301))]
 
 
 def test_the_rank_that_waits_least_is_named(served, owner):
@@ -243,7 +245,8 @@ def test_submitting_one_plan_twice_makes_one_job(served, owner):
 def test_an_empty_axis_keeps_its_size_when_another_is_given(served, owner):
     job = served.finished(resources={"hosts": 2}, parallelism={"mesh": {"fsdp": 2}})
     owner.post(f"/actions/resume/{job.id}", json={"resources.hosts": "4", "data": "2"}).raise_for_status()
-    assert job.status().mesh == {"data": 2, "fsdp": 2, "tensor": 1}
+    mesh = served.gang(job, "prepare").assignment.spec["parallelism"]["mesh"]
+    assert mesh == {"data": 2, "fsdp": 2, "tensor": 1}
 
 
 def test_resuming_on_other_hardware_leaves_an_empty_mesh_to_the_planner(served, owner):

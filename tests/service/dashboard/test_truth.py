@@ -263,7 +263,7 @@ def test_a_resume_shows_no_change_until_it_starts_and_says_if_it_never_does(serv
     page.get_by_label("Its step").fill("7")
     page.get_by_role("button", name="Resume").click()
     preparing = served.gang(job, "prepare")
-    assert preparing.assignment.step == 7
+    assert preparing.assignment.from_step == 7
     preparing.emit(Failed("does_not_fit", "It needs more memory."), Exited(2))
     page.wait_for_url(re.compile(f"{job.id}$"))
     expect(page.locator("#summary .reason.failed")).to_contain_text("Resume refused: It needs more memory.")
