@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browsers import lines, signed_in, wait_until
+from tests.browsers import allow_status, lines, signed_in, wait_until
 from tests.end_to_end.processes import Serve, tiny_job
 
 pytestmark = [pytest.mark.system, pytest.mark.processes]
@@ -35,6 +35,13 @@ def test_a_user_submits_watches_stops_resumes_on_another_mesh_and_compares(tmp_p
         Serve(tmp_path, "--cpu-hosts", "2") as serve,
         signed_in(serve.dashboard, (tmp_path / "token").read_text()) as page,
     ):
+        page.get_by_role("link", name="Submit", exact=True).click()
+        missing = job | {"data": job["data"] | {"train": str(tmp_path / "missing.txt")}}
+        page.get_by_label("Job file", exact=True).fill(json.dumps(missing))
+        page.get_by_role("button", name="Show the plan").click()
+        expect(page.get_by_role("alert")).to_contain_text(re.compile(r"data\.train: .*missing\.txt"))
+        allow_status(page, 400)
+
         first = serve.client.job(submit(page, job))
         expect(page.locator("h1")).to_contain_text(NAME)
         seen = max(lines(page)["training"])
