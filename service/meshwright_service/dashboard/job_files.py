@@ -10,6 +10,7 @@ from ruamel.yaml.representer import SafeRepresenter
 
 from meshwright.spec import Document, InputError
 from meshwright.spec.documents import MOST_BYTES, parse_document
+from meshwright.spec.keys import with_real_keys
 
 TOO_LARGE = f"A job file may have at most {MOST_BYTES // 1024} KiB."
 
@@ -40,7 +41,7 @@ def write_job_file(document: Document) -> str:
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer, yaml.default_flow_style, yaml.width = _Representer, False, MOST_BYTES
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(document, text := io.StringIO())
+    yaml.dump(with_real_keys(document), text := io.StringIO())
     # Indenting can take a job that was accepted past the limit.
     return text.getvalue() if len(text.getvalue().encode()) <= MOST_BYTES else json.dumps(document)
 

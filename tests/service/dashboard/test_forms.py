@@ -137,3 +137,9 @@ def test_no_page_shows_the_credentials_in_a_url(served, owner):
         assert ("hunter2" in shown, "[CREDENTIALS]@" in shown) == (False, True), path
     reopened = owner.post("/actions/plan", json={"job": owner.get(f"/jobs/{job.id}/job.yaml").text})
     assert "a URL has [CREDENTIALS]" in reopened.json()["error"]
+
+
+def test_a_reopened_file_has_numbers_as_keys_as_they_were_written():
+    text = "script:\n  entry: a:b\n  args:\n    weights:\n      0: 1.0\n      '0': 5.0\n"
+    spec_json, _ = job_files.read_job_file(text)
+    assert job_files.write_job_file(json.loads(spec_json)) == text
