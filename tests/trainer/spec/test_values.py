@@ -75,7 +75,8 @@ def test_an_emoji_that_json_escaped_is_one_character():
 def test_keys_in_args_keep_their_types_from_a_file_and_from_python(tmp_path):
     args = {"weights": {0: 1.0, "0": 2.0, -3: [{7: None}], 0.5: 1, True: 2, None: 3}}
     (tmp_path / "job.yaml").write_text(
-        'script: {entry: "a:b", args: {weights: {0: 1.0, "0": 2.0, -3: [{7: null}], 0.5: 1, true: 2, null: 3}}}'
+        'script: {entry: "a:b", args: {weights: '
+        '{0: 1.0, "0": 2.0, -3: [{7: null}], 0.5: 1, true: 2, null: 3}}}'
     )
     in_python = {"script": {"entry": "a:b", "args": args}}
 

@@ -37,7 +37,8 @@ def job(directory, overrides=None, **mesh):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    assert losses_of(attempt(job(folder := tmp_path_factory.mktemp("run"))))[1] == 7
+    folder = tmp_path_factory.mktemp("run")
+    assert losses_of(attempt(job(folder)))[1] == 7
     return folder
 
 

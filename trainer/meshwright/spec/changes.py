@@ -73,7 +73,7 @@ def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
         old["model"] = new["model"]
     if after.training.precision == "auto":  # The checkpoint's is kept.
         old["training"]["precision"] = "auto"
-    found = []
+    found: list[str] = []
     for place, was, now in _changes(old, new, ()):
         if len(found) == _MOST_DIFFERENCES:
             return [*found, "More keys differ."]
