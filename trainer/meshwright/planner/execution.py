@@ -27,9 +27,8 @@ from meshwright.planner.jaxprs import (
 from meshwright.planner.primitives import GROUP_LABEL, shapes_of
 from meshwright.planner.reading import PLACEMENTS
 from meshwright.planner.space import PARTIAL, WHOLE, Choice
+from meshwright.sharding.guards import GROUP_COUNTS, may_read_own_writes
 from meshwright.sharding.layout import names_in
-
-_GROUP_COUNTS = ("feature_group_count", "batch_group_count")
 
 Parts = tuple[int, ...]
 """The leading dimensions of a sum that is not yet added up: for each mesh axis, its size or 1."""
@@ -126,11 +125,10 @@ class Executor:
     def _operation(self, eqn: JaxprEqn, number: int, operands: list[Any]) -> list[Any]:
         if any(map(_parts, (x.aval for x in eqn.invars), operands)):
             return self._on_parts(eqn, operands)
-        if eqn.primitive.name == "dynamic_update_slice" and self.mesh.devices.flat[0].platform == "cpu":
-            # XLA may fuse an update that reads the same array, and then read what it has just written.
+        if may_read_own_writes(eqn, self.mesh.devices.flat[0].platform):
             operands[1] = jax.lax.optimization_barrier(operands[1])
         # XLA's partitioner gets some layouts of a grouped convolution wrong, with no error.
-        groups = {key: eqn.params[key] for key in _GROUP_COUNTS if eqn.params.get(key, 1) > 1}
+        groups = {key: eqn.params[key] for key in GROUP_COUNTS if eqn.params.get(key, 1) > 1}
         if self.mesh.size > 1 and sums_in_parts(eqn) and (groups or self._needs_own_ending(number)):
             ways = math.prod(self.mesh.shape[axis] for axis in self._axes(self._ops[:, number], GROUP_LABEL))
             params = eqn.params | {key: count // ways for key, count in groups.items()}
