@@ -31,7 +31,8 @@ def contract_and_split(x: jax.Array, weight: Weight, inputs: int = 1) -> jax.Arr
 def _contract(x: jax.Array, weight: Weight, inputs: int, sequence_axes: tuple[str, ...]) -> jax.Array:
     target = active_target()
     layout, kept = target.layout, x.ndim - inputs
-    value = gather(weight, target.dtype or weight.dtype)
+    dtype = target.dtype or weight.dtype
+    value = gather(weight, jnp.bfloat16 if target.rounds_operands else dtype).astype(dtype)
     x, tensordot = x.astype(value.dtype), cpu.tensordot if target.platform == "cpu" else jnp.tensordot
     if target.sums_in_f32:
         value, tensordot = with_gradient_of(gather(weight, jnp.float32), value.astype(jnp.float32)), _widened

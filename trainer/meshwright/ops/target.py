@@ -27,6 +27,8 @@ class Target:
     dtype: DTypeLike | None = None
     """What to compute in. None is each weight's own type."""
     remat: str = "none"
+    rounds_operands: bool = False
+    """Whether products take their operands in bf16, while every result stays in `dtype`. It is for tasks."""
     exact: bool = False
     """Left alone, TPUs multiply f32 as bf16, and GPUs as TF32."""
     sequence_axes: tuple[str, ...] = ()

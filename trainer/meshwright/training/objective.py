@@ -17,6 +17,7 @@ from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
+from meshwright.training.precision import with_bf16_products
 from meshwright.training.remat import in_segments
 from meshwright.training.rows import split_by_rows
 from meshwright.training.state import State, StateLayout
@@ -46,15 +47,19 @@ class Objective:
     layout: Layout
     mode: str
     is_training: bool
-    cast_to: Any = None
-    """The type that parameters are given to the loss in. Our own operations cast a `Weight` themselves."""
+    rounds_operands: bool = False
+    """Whether the loss's products, and their gradients', take their operands in bf16."""
     own_collectives: bool = False
     holds_rows: bool = False
     """Like `remat` it is for tasks. A built-in model places and rematerializes its own blocks."""
     remat: bool = False
+    is_task: bool = False
 
     def __call__(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         """`inputs` are the batch and its keys."""
+        return (with_bf16_products(self._in_mode) if self.rounds_operands else self._in_mode)(model, inputs)
+
+    def _in_mode(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         specs = {name: self.states.shardings[name].spec for name in model}
         rows = PartitionSpec(self.layout.mesh_axes("batch") or None)
         mesh = self.layout.mesh
@@ -122,12 +127,10 @@ class Objective:
         """Outside auto mode, the all-gathers for each array that no operation of ours will gather."""
         over = self.layout.mesh.axis_names
         over = tuple(name for name in over if name != "tensor" or not self.own_collectives)
-        given, parameters = {}, set(self.states.parameters)
+        given = {}
         for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
             array = model[name]
             if not isinstance(leaf.box, Weight):
-                if self.cast_to and name in parameters and array.dtype == jnp.float32:
-                    array = array.astype(self.cast_to)
                 array = array if self.mode == "auto" else as_gathered(array)
                 if self.mode == "manual":
                     array = gather_share(array, self._split(name), over)

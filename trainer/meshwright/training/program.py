@@ -16,6 +16,7 @@ from meshwright.hub.weights import PretrainedWeights
 from meshwright.models.saved import pretrained_arrays
 from meshwright.ops.target import Target, compute_capability_of
 from meshwright.sharding import Layout
+from meshwright.sharding.guards import guarded
 from meshwright.sharding.mesh import as_auto
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.choices import sequence_shards, sums_gradients_in_f32, vocabulary_shards
@@ -51,7 +52,7 @@ class Program:
         """0 where neither the devices nor the job's chip say."""
         self.refused_kernels: frozenset[tuple[str, int]] = frozenset()
         """As `Target.refused`. It must be set before anything is compiled."""
-        self._dtype = jnp.bfloat16 if spec.training.precision == "bf16" else jnp.float32
+        self._rounds_operands = bool(spec.task) and spec.training.precision == "bf16"
 
     def init(self, given: State | None = None) -> State:
         """Weights that are not `given` are the pretrained model's, or else new."""
@@ -104,7 +105,7 @@ class Program:
 
         def step(state: State, batch: Any, requests: jax.Array) -> tuple[State, Outcome]:
             number = state["step"] + 1
-            inputs = (self._cast(batch), row_keys(spec.training.seed, number, jnp.arange(size)))
+            inputs = (batch, row_keys(spec.training.seed, number, jnp.arange(size)))
             rate = logged_rate(spec, self.task, number)
             state, outcome = train_step(objective, spec.microbatches, state, inputs, rate, requests)
             if spec.model and spec.resources.chip.peak_flops:
@@ -117,7 +118,9 @@ class Program:
         shape = (self.mesh.size, len(Requests._fields))
         requests = jax.ShapeDtypeStruct(shape, jnp.bool, sharding=self.requests_sharding)
         jitted = jax.jit(
-            step, donate_argnums=0, out_shardings=(self.states.shardings, self.layout.sharding())
+            self._guarded(step, self.layout),
+            donate_argnums=0,
+            out_shardings=(self.states.shardings, self.layout.sharding()),
         )
         with self.target(self.layout).active():
             return jitted.trace(self.states.abstract, self._abstract_batch(self.task.batch, size), requests)
@@ -129,13 +132,17 @@ class Program:
         microbatches = spec.microbatches_for(size // layout.shards("batch"))
 
         def evaluate(state: State, batch: Any, first: jax.Array) -> Sums:
-            inputs = (self._cast(batch), row_keys(spec.training.seed, 0, first + jnp.arange(size)))
+            inputs = (batch, row_keys(spec.training.seed, 0, first + jnp.arange(size)))
             return sum_over_microbatches(objective, microbatches, state, inputs)[0]
 
         first = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.sharding())
         with self.target(layout).active():
-            jitted = jax.jit(evaluate, out_shardings=layout.sharding())
+            jitted = jax.jit(self._guarded(evaluate, layout), out_shardings=layout.sharding())
             return jitted.trace(self.states.abstract, self._abstract_batch(self.task.eval_batch, size), first)
+
+    def _guarded(self, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+        """A built-in model needs no guards: it pins its own layouts, and tests hold those to one device."""
+        return guarded(function, layout, self.spec.resources.chip.platform) if self.spec.task else function
 
     def _layout_for(self, rows: int) -> Layout:
         return dataclasses.replace(self.layout, splits_batch=rows % self.layout.shards("batch") == 0)
@@ -148,8 +155,9 @@ class Program:
         return Target(
             layout,
             chip.platform,
-            self._dtype,
+            jnp.bfloat16 if spec.model and training.precision == "bf16" else jnp.float32,
             training.remat,
+            rounds_operands=self._rounds_operands,
             exact=training.precision == "f32",
             sequence_axes=("tensor",) if sequence_shards(spec, spec.mesh) > 1 else (),
             vocabulary_axes=("fsdp",) if splits_vocabulary else (),
@@ -160,7 +168,7 @@ class Program:
         )
 
     def _objective(self, layout: Layout, is_training: bool) -> Objective:
-        task, cast_to = self.task, None if self._dtype == jnp.float32 else self._dtype
+        task = self.task
         loss = task.loss if is_training else task.eval_loss or task.loss
         mode, is_task, remat = self.spec.parallelism.mode, bool(self.spec.task), self.spec.training.remat
         return Objective(
@@ -169,16 +177,12 @@ class Program:
             layout,
             mode,
             is_training,
-            cast_to,
+            self._rounds_operands,
             task.own_collectives,
             is_task,
             is_task and remat == "full",
+            is_task,
         )
-
-    def _cast(self, batch: Any) -> Any:
-        if self.task.batch is None:
-            return batch
-        return jax.tree.map(lambda x: x.astype(self._dtype) if x.dtype == jnp.float32 else x, batch)
 
     def _abstract_batch(self, read: Any, size: int) -> Any:
         row = (

@@ -36,9 +36,9 @@ class StateLayout:
         self.layout, self.model = self.model_init.layout, self.model_init.result
         self.names = [array_name("parameters", *leaf.path) for leaf in self.model.leaves]
         leaves = dict(zip(self.names, self.model.leaves, strict=True))
-        self.parameters = list(itertools.compress(self.names, _parameter_flags(self.model)))
+        parameters = itertools.compress(self.names, _parameter_flags(self.model))
         self.trained = [
-            name for name in self.parameters if not task.trainable or task.trainable(leaves[name].name)
+            name for name in parameters if not task.trainable or task.trainable(leaves[name].name)
         ]
         if not self.trained:
             some = ", ".join(leaf.label for leaf in self.model.leaves[:4]) or "none"

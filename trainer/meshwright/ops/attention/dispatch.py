@@ -24,6 +24,9 @@ def attend(
     of equal ids.
     """
     target, (_, length, all_heads, width) = active_target(), query.shape
+    if target.rounds_operands and value.dtype == jnp.float32:  # The fast kernels take only bf16.
+        query, key, value = (x.astype(jnp.bfloat16) for x in (query, key, value))
+        return attend(query, key, value, segment_ids, window).astype(jnp.float32)
     segment_ids = jnp.broadcast_to(segment_ids, query.shape[:2]) if len(segment_ids) == 1 else segment_ids
     if target.platform == "gpu":  # Rotary positions often leave the queries and keys in f32.
         query, key = query.astype(value.dtype), key.astype(value.dtype)

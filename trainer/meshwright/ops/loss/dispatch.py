@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from meshwright.ops.loss.chunks import ALIGNMENT, chunked_loss, padded
@@ -27,6 +28,8 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
     `x` is `[batch, sequence, embed]`, `table` is `[vocab, embed]`, and the others are `[batch, sequence]`.
     """
     target = active_target()
+    if target.rounds_operands and x.dtype == jnp.float32:  # The table then travels in bf16 too.
+        x = x.astype(jnp.bfloat16)
     note_use(LossSizes(x.shape[-1], x.dtype.name))
     if active_planning():
         return declared(target.platform, x, table[...].astype(x.dtype), targets, weights)
