@@ -1,5 +1,6 @@
-"""Seeded random programs, which `parallelize` must run as `jit` does."""
+"""Seeded random programs, which `parallelize` and a job must run as `jit` does."""
 
 from benchmarks.random_programs.checking import Outcome, check
+from benchmarks.random_programs.tasks import check_task
 
-__all__ = ["Outcome", "check"]
+__all__ = ["Outcome", "check", "check_task"]

@@ -41,8 +41,8 @@ class Program:
         return forward if self.is_forward else reverse
 
 
-def generate(seed: int) -> Program:
-    inventory, is_forward = Inventory(), bool(np.random.default_rng(seed).random() < 0.25)
+def generate(seed: int, may_be_forward: bool = True) -> Program:
+    inventory, is_forward = Inventory(), may_be_forward and bool(np.random.default_rng(seed).random() < 0.25)
 
     def function(floats: Any, integers: Any) -> jax.Array:
         draw = Draw(str(seed), inventory, floats, integers, is_forward)
