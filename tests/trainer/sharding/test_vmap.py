@@ -2,6 +2,7 @@ import os
 
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import pytest
 
@@ -98,3 +99,89 @@ def test_on_one_cpu_device_it_says_in_one_line_how_to_use_all_cores(monkeypatch)
 
     with pytest.warns(UserWarning, match="^[^\n]*with JAX_NUM_CPU_DEVICES=12[^\n]*$"):
         assert mw.sharded_vmap(jnp.negative)(jnp.arange(3)).tolist() == [0, -1, -2]
+
+
+def solve(k, matrix=np.eye(2, dtype="f4")):  # noqa: B008
+    return lineax.linear_solve(lineax.MatrixLinearOperator(k * matrix), jnp.ones(2)).value.sum()
+
+
+@pytest.mark.parametrize(("mode", "axis_name"), [(None, None), ("explicit", None), ("auto", "items")])
+def test_the_gradient_passes_through_a_solver_with_a_custom_derivative(mode, axis_name):
+    ks = np.arange(1, 12, dtype="f4")
+
+    with jax.set_mesh(mode and mw.make_mesh(2, 4, mode=mode)):
+        gradient = jax.grad(lambda ks: mw.sharded_vmap(solve, axis_name=axis_name)(ks).sum())(ks)
+
+    np.testing.assert_allclose(gradient, -2 / ks**2, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_solver_has_second_derivatives_and_may_close_over_an_array_on_the_mesh():
+    ks, mesh = np.arange(1, 4, dtype="f4"), mw.make_mesh(2, 4)
+    matrix = mw.reshard(np.eye(2, dtype="f4"), mesh)
+
+    def total(ks, matrix):
+        return mw.sharded_vmap(lambda k: solve(k, matrix), mesh=mesh)(ks).sum()
+
+    np.testing.assert_allclose(jax.jit(jax.hessian(total))(ks, matrix), np.diag(4 / ks**3), atol=1e-5)
+    by_matrix = jax.jit(jax.grad(total, 1))(ks, matrix)
+    np.testing.assert_allclose(by_matrix, np.full((2, 2), -(1 / ks).sum()), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_gradient_passes_through_an_adaptive_ode_solver():
+    diffrax = pytest.importorskip("diffrax")
+
+    def decayed(rate):
+        term, control = diffrax.ODETerm(lambda t, y, _: -rate * y), diffrax.PIDController(1e-6, 1e-6)
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, 1.0, stepsize_controller=control).ys[0]
+
+    rates = np.linspace(0.5, 2, 5, dtype="f4")
+    gradient = jax.grad(lambda rates: mw.sharded_vmap(decayed)(rates).sum())(rates)
+
+    np.testing.assert_allclose(gradient, -np.exp(-rates), rtol=1e-3)
+
+
+def test_it_can_be_mapped_again_and_differentiated_forwards():
+    xs = np.arange(15, dtype="f4").reshape(3, 5)
+    inner = mw.sharded_vmap(lambda x, y: (jax.lax.psum(x, "outer") * x, 2 * y))
+
+    products, _ = jax.vmap(inner, (0, None), axis_name="outer")(xs, xs[0])
+    _, doubled = jax.vmap(mw.sharded_vmap(lambda x, y: (x * y, 2 * y)), (0, None), (0, None))(xs, xs[0])
+
+    np.testing.assert_allclose(products, xs.sum(0) * xs)
+    np.testing.assert_allclose(doubled, 2 * xs[0])
+    np.testing.assert_allclose(jax.jacfwd(mw.sharded_vmap(jnp.square))(xs[1]), np.diag(2 * xs[1]))
+
+
+@pytest.mark.parametrize("size", [3, 13, 16])
+def test_collectives_over_the_axis_name_see_the_whole_batch_and_no_padding(size):
+    def function(x):
+        return x / jax.lax.psum(x, "items"), jax.lax.axis_index("items"), jax.lax.axis_size("items")
+
+    xs = np.arange(1, size + 1, dtype="f4")
+    shares, places, sizes = mw.sharded_vmap(function, axis_name="items")(xs)
+
+    np.testing.assert_allclose(shares, xs / xs.sum(), rtol=1e-6)
+    assert (places.tolist(), sizes.tolist()) == (list(range(size)), [size] * size)
+    assert size % 8 or shares.sharding.shard_shape((size,)) == (size // 8,)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("rbg", 16), ("unsafe_rbg", 13), ("threefry2x32", 13)])
+def test_every_kind_of_key_gives_vmaps_draws(kind, size):
+    def from_seed(seed):
+        return jax.random.uniform(jax.random.fold_in(jax.random.key(seed, impl=kind), 1), (3,))
+
+    keys = jax.random.split(jax.random.key(0, impl=kind), size)
+
+    for function, given in ((jax.random.uniform, keys), (from_seed, jnp.arange(size))):
+        np.testing.assert_array_equal(mw.sharded_vmap(function)(given), jax.vmap(function)(given))
+
+
+def test_a_callback_runs_once_for_each_item():
+    seen = []
+
+    mw.sharded_vmap(lambda x: jax.debug.callback(lambda x: seen.append(int(x)), x))(jnp.arange(8))
+    jax.effects_barrier()
+
+    assert sorted(seen) == list(range(8))

@@ -15,6 +15,7 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
+    "meshwright_meshless": "jaxpr",
 }
 _LOOPS = {"while": ["cond_jaxpr", "body_jaxpr"], "scan": ["jaxpr"]}
 

@@ -25,6 +25,7 @@ from meshwright.planner.search import search
 from meshwright.planner.space import Space
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.placement import place, retype
+from meshwright.sharding.rewriting import NO_MESH
 from meshwright.sharding.trees import Leaf, is_array, is_tracing
 
 
@@ -119,7 +120,7 @@ class Parallelized:
             )
             return self._fn(*args, **kwargs)
 
-        with planning(devices.platform, will_run=True), jax.sharding.use_abstract_mesh(_NO_MESH):
+        with planning(devices.platform, will_run=True), jax.sharding.use_abstract_mesh(NO_MESH):
             jaxpr, results = jax.make_jaxpr(call, return_shape=True)(
                 *(x for x in kinds if not isinstance(x, _Static))
             )
@@ -172,9 +173,6 @@ class Parallelized:
             result_shardings=list(map(executor.sharding, homes)),
             results=jax.tree.structure(results),
         )
-
-
-_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 @dataclass(frozen=True)

@@ -3,34 +3,45 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from meshwright.sharding.guards import guarded
+from meshwright.sharding.layout import Layout
 from meshwright.sharding.mesh import as_auto
+from meshwright.sharding.meshless import call_meshless, trace_meshless
 from meshwright.sharding.placement import place, retype
+from meshwright.sharding.rewriting import NO_MESH, all_equations
 from meshwright.sharding.trees import Leaf, is_array, is_tracing
 
 
 def sharded_vmap(
-    fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, mesh: Mesh | None = None
+    fn: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    mesh: Mesh | None = None,
+    *,
+    axis_name: Hashable | None = None,
 ) -> Callable[..., Any]:
     """`jax.vmap(fn, in_axes, out_axes)`, with the batch shared out over a mesh, or over all devices.
 
     The batch may have any size, and it compiles as `jit` does, with all that is no array as static.
     Across hosts, each gives the whole batch and gets the whole result.
+    With `axis_name`, or keys of another kind than JAX's default, the items depend on each other.
+    The compiler then splits one `vmap` of the whole batch, so the devices' loops run in step.
 
     >>> sharded_vmap(lambda x, power: x**power, in_axes=(0, None))(jnp.arange(3), 2)
     Array([0, 1, 4], dtype=int32)
     """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    compiled = jax.jit(functools.partial(_run, fn, out_axes), static_argnums=(0, 1, 2))
+    compiled = jax.jit(functools.partial(_run, fn, out_axes, axis_name), static_argnums=(0, 1, 2))
 
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -123,35 +134,34 @@ class _Result:
 def _run(
     fn: Callable[..., Any],
     out_axes: Any,
+    axis_name: Hashable | None,
     mesh: Any,
     inputs: _Structure,
     gather: bool,
     arrays: list[jax.Array],
 ) -> _Result:
-    size = next(x.shape[axis] for x, axis in zip(arrays, inputs.axes, strict=True) if axis is not None)
-    share = -(-size // mesh.size)
-    # Padding repeats the last input, on which `fn` is known to end.
-    filled = np.minimum(np.arange(share * mesh.size), size - 1)
-
-    def batch_first(x: jax.Array, axis: int | None) -> jax.Array:
-        if axis is None:
-            return x
-        return jnp.moveaxis(x, axis, 0) if len(filled) == size else jnp.moveaxis(x, axis, 0)[filled]
-
-    def spec(axis: int | None) -> PartitionSpec:
-        return PartitionSpec() if axis is None else PartitionSpec(mesh.axis_names)
-
-    arrays = list(map(batch_first, arrays, inputs.axes))
-    program, outputs = _trace_one_share(fn, out_axes, inputs, arrays, share)
+    arrays = [
+        x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, inputs.axes, strict=True)
+    ]
+    size = next(len(x) for x, axis in zip(arrays, inputs.axes, strict=True) if axis is not None)
+    trace = functools.partial(_trace, fn, out_axes, axis_name, inputs, arrays)
+    is_coupled = axis_name is not None
+    if not is_coupled:
+        program, outputs = trace(-(-size // mesh.size))
+        is_coupled = _draws_for_whole_batch(program)
+    if is_coupled:
+        program, outputs = trace(size)
     if any(jax.typeof(constant).sharding.mesh.explicit_axes for constant in program.consts):
         raise ValueError("fn closes over an array on an Explicit mesh. Pass it in, with None in in_axes.")
-    results = jax.shard_map(
-        lambda constants, arrays: jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))(*arrays),
-        mesh=mesh,
-        in_specs=(PartitionSpec(), [spec(axis) for axis in inputs.axes]),
-        out_specs=[spec(axis) for axis in outputs.axes],
-        check_vma=False,
-    )(program.consts, arrays)
+
+    layout = Layout.of(mesh).with_axes(batch=tuple(mesh.axis_names))
+    platform = mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else jax.default_backend()
+    if is_coupled:
+        pairs = zip(arrays, inputs.axes, strict=True)
+        arrays = [x if axis is None else layout.pin(x, _spec(mesh, axis)) for x, axis in pairs]
+        results = call_meshless(program, arrays, functools.partial(guarded, layout=layout, platform=platform))
+    else:
+        results = _by_shares(program, mesh, platform, inputs, outputs, arrays, size)
     results = [
         x if axis is None else jnp.moveaxis(x[:size], 0, axis)
         for x, axis in zip(results, outputs.axes, strict=True)
@@ -161,10 +171,54 @@ def _run(
     return _Result(outputs, results)
 
 
-def _trace_one_share(
-    fn: Callable[..., Any], out_axes: Any, inputs: _Structure, arrays: list[jax.Array], share: int
+def _by_shares(
+    program: ClosedJaxpr,
+    mesh: Any,
+    platform: str,
+    inputs: _Structure,
+    outputs: _Structure,
+    arrays: list[jax.Array],
+    size: int,
+) -> list[jax.Array]:
+    """Each device runs `program` on its share. The results have rows of padding after the first `size`."""
+    if padding := -size % mesh.size:
+        # Padding repeats the last input, on which `fn` is known to end.
+        filled = np.minimum(np.arange(size + padding), size - 1)
+        arrays = [x if axis is None else x[filled] for x, axis in zip(arrays, inputs.axes, strict=True)]
+    wrap = functools.partial(guarded, layout=Layout.of(NO_MESH), platform=platform)
+    return jax.shard_map(
+        lambda constants, arrays: call_meshless(ClosedJaxpr(program.jaxpr, constants), arrays, wrap),
+        mesh=mesh,
+        in_specs=(PartitionSpec(), [_spec(mesh, axis) for axis in inputs.axes]),
+        out_specs=[_spec(mesh, axis) for axis in outputs.axes],
+        check_vma=False,
+    )(program.consts, arrays)
+
+
+def _spec(mesh: Any, axis: int | None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(mesh.axis_names)
+
+
+def _draws_for_whole_batch(program: ClosedJaxpr) -> bool:
+    """Under `vmap`, `rbg` draws for the whole batch from its first key. Any key but JAX's default may too."""
+    for eqn in all_equations(program):
+        types = {str(getattr(x.aval, "dtype", "")) for x in eqn.invars}
+        if eqn.primitive.name == "rng_bit_generator" or any(
+            x.startswith("key<") for x in types - {"key<fry>"}
+        ):
+            return True
+    return False
+
+
+def _trace(
+    fn: Callable[..., Any],
+    out_axes: Any,
+    axis_name: Hashable | None,
+    inputs: _Structure,
+    arrays: list[jax.Array],
+    rows: int,
 ) -> tuple[ClosedJaxpr, _Structure]:
-    """`fn` is traced as if for one device. Inside `shard_map`, the checks in some solvers would fail."""
+    """`vmap` of `fn` over `rows` items, as if for one device, with every mapped axis first."""
     found: list[_Structure] = []
 
     def one(*arrays: jax.Array) -> tuple[list[Any], list[Any]]:
@@ -177,17 +231,16 @@ def _trace_one_share(
 
     def many(*arrays: jax.Array) -> list[jax.Array]:
         in_axes = tuple(None if axis is None else 0 for axis in inputs.axes)
-        mapped, unmapped = map(iter, jax.vmap(one, in_axes, (0, None))(*arrays))
+        mapped, unmapped = map(iter, jax.vmap(one, in_axes, (0, None), axis_name)(*arrays))
         return [next(unmapped if axis is None else mapped) for axis in found[0].axes]
 
     shapes = [
         jax.ShapeDtypeStruct(
-            x.shape if axis is None else (share, *x.shape[1:]), x.dtype, weak_type=jax.typeof(x).weak_type
+            x.shape if axis is None else (rows, *x.shape[1:]), x.dtype, weak_type=jax.typeof(x).weak_type
         )
         for x, axis in zip(arrays, inputs.axes, strict=True)
     ]
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        return jax.make_jaxpr(many)(*shapes), found[0]
+    return trace_meshless(many, *shapes), found[0]
 
 
 _NUMBERS = (bool, int, float, complex)
