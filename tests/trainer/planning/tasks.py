@@ -1,5 +1,7 @@
 """One small net, with the turns that ordinary tasks take."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,3 +45,19 @@ def net(turn="", width=16, tokens=4, rules=None):
         return jnp.sum(x**2), len(x)
 
     return mw.Task(init=init, loss=loss, batch=batch, eval_batch=batch, eval_rows=6, rules=rules)
+
+
+def averaged_net(is_updated, **arguments):
+    """It has an untrained average of its first weight, which the loss may leave as it is."""
+    plain = net(**arguments)
+
+    def loss(model, x, keys):
+        average = 0.9 * model["average"] + 0.1 * model["net"][0] if is_updated else model["average"]
+        return mw.Loss(*plain.loss(model["net"], x, keys), model=model | {"average": average})
+
+    return dataclasses.replace(
+        plain,
+        init=lambda key: {"net": plain.init(key), "average": plain.init(key)[0]},
+        loss=loss,
+        trainable=lambda path: path != "average",
+    )

@@ -80,3 +80,19 @@ def test_under_remat_a_callback_runs_once(tmp_path):
     jax.effects_barrier()
 
     assert len(tasks.calls) == 3 + 1  # The last step is evaluated.
+
+
+@pytest.mark.parametrize("mode", ["auto", "manual"])
+def test_microbatches_are_chosen_only_for_a_task_whose_state_they_would_not_change(tmp_path, mode):
+    job = {"task.entry": "tests.trainer.planning.tasks:averaged_net", "parallelism.mode": mode}
+
+    def plan(is_updated, overrides=None):
+        settings = job | {"training.batch_size": 1024} | (overrides or {})
+        return decide(tmp_path, settings, is_updated=is_updated, width=1024, tokens=8192)
+
+    frozen, updated, asked = plan(False), plan(True), plan(True, {"training.microbatch_size": 8})
+
+    assert frozen.spec.microbatches > 1
+    assert (updated.spec.microbatches, updated.plan.fits) == (1, False)
+    assert any("give training.microbatch_size" in note for note in updated.plan.notes)
+    assert (asked.spec.microbatches, asked.plan.fits) == (32, True)

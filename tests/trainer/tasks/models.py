@@ -23,20 +23,24 @@ def squared_error(predicted, batch):
 
 
 class Normed(linen.Module):
+    axis_name: tuple[str, ...] | None = None
+
     @linen.compact
     def __call__(self, x):
         init = linen.with_partitioning(linen.initializers.lecun_normal(), ("fsdp", "tensor"))
-        x = linen.BatchNorm(use_running_average=False, momentum=0.5)(
+        x = linen.BatchNorm(use_running_average=False, momentum=0.5, axis_name=self.axis_name)(
             linen.Dense(16, False, kernel_init=init)(x)
         )
         return linen.Dense(1, name="head")(jnp.tanh(x))[:, 0]
 
 
-def linen_task():
+def linen_task(axis_name=None):
     """With batch norm, and a head that is given and frozen."""
 
     def loss(variables, batch, keys):
-        predicted, changed = Normed().apply(variables, batch["x"], mutable="batch_stats")
+        predicted, changed = Normed(axis_name and tuple(axis_name)).apply(
+            variables, batch["x"], mutable="batch_stats"
+        )
         return mw.Loss(*squared_error(predicted, batch), model=variables | changed)
 
     return mw.Task(

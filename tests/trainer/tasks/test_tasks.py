@@ -55,7 +55,9 @@ def test_an_ambiguous_product_raises_in_explicit_mode_only(tmp_path):
 
 @pytest.mark.parametrize("mode", ["auto", "manual"])
 def test_given_weights_stay_frozen_without_moments_and_batch_norm_keeps_its_averages(tmp_path, mode):
-    spec = task_job("linen_task", tmp_path, {"training.steps": 1, "parallelism.mode": mode}, fsdp=4)
+    arguments = {"axis_name": ["data", "fsdp"]} if mode == "manual" else {}
+    overrides = {"training.steps": 1, "parallelism.mode": mode, "task.args": arguments}
+    spec = task_job("linen_task", tmp_path, overrides, fsdp=4)
     program = program_for(spec)
     kernel = np.asarray(program.init()["parameters.params.Dense_0.kernel"])
     attempt(spec)
@@ -72,6 +74,9 @@ def test_given_weights_stay_frozen_without_moments_and_batch_norm_keeps_its_aver
     hidden = np.asarray(next(batches_for(program))["x"]) @ kernel
     np.testing.assert_allclose(
         restored["batch_stats"]["BatchNorm_0"]["mean"], hidden.mean(axis=0) / 2, atol=1e-6
+    )
+    np.testing.assert_allclose(
+        restored["batch_stats"]["BatchNorm_0"]["var"], (1 + hidden.var(axis=0)) / 2, atol=1e-5
     )
 
 

@@ -110,6 +110,14 @@ class StepCosts:
         self._like_carries = [number for number, value in enumerate(graph.values) if value.shape in shapes]
 
     @property
+    def changes_state(self) -> bool:
+        """Whether the step gives a new value to any of the model's arrays that it does not train."""
+        # An array that is returned as it came is the same value, in the same place among the outputs.
+        untrained = set(self._roles.parameters.values()) - set(self._roles.trained)
+        pairs = zip(self.graph.inputs, self._roles.new_state, strict=False)
+        return any(old in untrained and new != old for old, new in pairs)
+
+    @property
     def total_flops(self) -> float:
         return float(self._costs.flops @ self._costs.scope_runs[self._costs.op_scope]) / self._roles.batches
 

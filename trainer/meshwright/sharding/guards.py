@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -27,6 +27,14 @@ def may_read_own_writes(eqn: JaxprEqn, platform: str) -> bool:
     return platform == "cpu" and eqn.primitive.name == "dynamic_update_slice"
 
 
+def whole_along(array: jax.Array, dimensions: Collection[int], mesh: Any) -> jax.Array:
+    """The compiler still chooses how the other dimensions lie."""
+    if not dimensions:
+        return array
+    parts = (None if index in dimensions else PartitionSpec.UNCONSTRAINED for index in range(array.ndim))
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*parts)))
+
+
 def _guard(layout: Layout, platform: str, eqn: JaxprEqn, context: AbstractMesh) -> Replacement | None:
     if may_read_own_writes(eqn, platform):
         return functools.partial(_update_apart, eqn)
@@ -46,13 +54,11 @@ def _update_apart(eqn: JaxprEqn, array: jax.Array, update: jax.Array, *starts: j
 
 
 def _pad_whole(eqn: JaxprEqn, mesh: Any, array: jax.Array, value: jax.Array) -> jax.Array:
-    """The padded dimensions are whole before and after. The compiler still chooses for the others."""
-    parts = (
-        None if any(amounts) else PartitionSpec.UNCONSTRAINED for amounts in eqn.params["padding_config"]
+    """The padded dimensions are whole before and after."""
+    padded = [index for index, amounts in enumerate(eqn.params["padding_config"]) if any(amounts)]
+    return whole_along(
+        eqn.primitive.bind(whole_along(array, padded, mesh), value, **eqn.params), padded, mesh
     )
-    sharding = NamedSharding(mesh, PartitionSpec(*parts))
-    padded = eqn.primitive.bind(jax.lax.with_sharding_constraint(array, sharding), value, **eqn.params)
-    return jax.lax.with_sharding_constraint(padded, sharding)
 
 
 def _convolve_by_shares(

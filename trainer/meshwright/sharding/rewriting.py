@@ -21,12 +21,17 @@ NO_MESH = AbstractMesh((), ())
 
 
 def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
-    """`function`, of pytrees of arrays, with the replacements that `rule` gives. It is for use under `jit`."""
+    """`function`, of pytrees of arrays, with the replacements that `rule` gives. Call it under `jit`."""
+    return rewritten_by(function, lambda _: rule)
+
+
+def rewritten_by(function: Callable[..., Any], rule_for: Callable[[ClosedJaxpr], Rule]) -> Callable[..., Any]:
+    """As `rewritten`, for a rule that must see the whole function first."""
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        changed = _Rewriter(rule).parameter(jaxpr, jax.sharding.get_abstract_mesh())
+        changed = _Rewriter(rule_for(jaxpr)).parameter(jaxpr, jax.sharding.get_abstract_mesh())
         results = jaxpr_as_fun(changed)(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from meshwright.data.batches import Feed
 from meshwright.events.progress import Stage, mark
+from meshwright.spec import InputError
 from meshwright.training.loop import STEPS_IN_FLIGHT
+from meshwright.training.manual import DISAGREEMENT
 from meshwright.training.objective import Sums
 from meshwright.training.program import Program
 from meshwright.training.state import State
@@ -42,6 +44,8 @@ class Evaluator:
                 sums.append(jax.device_get(in_flight.popleft()))
         sums += jax.device_get(list(in_flight))
         whole: Sums = jax.tree.map(lambda *parts: math.fsum(parts), *sums)
+        if whole.disagreements:
+            raise InputError(DISAGREEMENT)
         totals = {"loss": whole.total, **whole.metrics}
         means = {f"eval_{name}": total / (whole.tokens or 1) for name, total in totals.items()}
         if self._program.spec.model:

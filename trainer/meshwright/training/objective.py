@@ -17,6 +17,8 @@ from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
+from meshwright.training.gathering import with_gathered_operands
+from meshwright.training.manual import agreed, check_trace
 from meshwright.training.precision import with_bf16_products
 from meshwright.training.remat import in_segments
 from meshwright.training.rows import split_by_rows
@@ -57,7 +59,11 @@ class Objective:
 
     def __call__(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         """`inputs` are the batch and its keys."""
-        return (with_bf16_products(self._in_mode) if self.rounds_operands else self._in_mode)(model, inputs)
+        function = with_bf16_products(self._in_mode) if self.rounds_operands else self._in_mode
+        if self.is_task and self.mode == "auto":  # The other modes gather every weight themselves.
+            specs = {name: self.states.shardings[name].spec for name in model}
+            function = with_gathered_operands(function, self.layout, specs)
+        return function(model, inputs)
 
     def _in_mode(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         specs = {name: self.states.shardings[name].spec for name in model}
@@ -77,16 +83,17 @@ class Objective:
                 return jax.sharding.explicit_axes(self._differentiate, in_sharding=typed)(model, inputs)
         return self._differentiate(model, inputs)
 
+    def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        given = self._as_given(model)
+        tree = self._tree(given)
+        loss = as_loss(self.loss(tree, *inputs))
+        sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
+        return sums, self._changed(given, tree if loss.model is None else loss.model)
+
     def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
         def run(trained: State, inputs: Any) -> tuple[jax.Array, Result]:
-            given = self._as_given(model | trained)
-            tree = self._tree(given)
-            loss = as_loss(self.loss(tree, *inputs))
-            sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
-            return sums.total * share, (
-                sums,
-                self._changed(given, tree if loss.model is None else loss.model),
-            )
+            sums, changed = self._forward(model | trained, inputs)
+            return sums.total * share, (sums, changed)
 
         function: Callable[[State, Any], tuple[jax.Array, Result]] = run
         if self.holds_rows and self.mode == "auto" and "fsdp" in self.layout.mesh_axes("batch"):
@@ -104,6 +111,8 @@ class Objective:
         layout, psum = self.layout, jax.lax.psum
         everywhere = tuple(name for name, size in layout.mesh.shape.items() if size > 1)
         share = layout.shards("batch") / layout.mesh.size
+        if self.is_task and everywhere:
+            self._check_trace(model, inputs)
         sums, changed = self._differentiate(model, inputs, share)
         # Along the axes that split a weight, the all-gather's transpose has made the sum already.
         gradients = {
@@ -116,12 +125,22 @@ class Objective:
         for name, array in changed.items():
             if array.shape != self.states.abstract[name].shape:
                 raise InputError(f"Task.loss: in manual mode it cannot change {name}, which is split.")
-            if jnp.issubdtype(array.dtype, jnp.inexact):
-                changed[name] = jax.lax.pmean(array, everywhere)
-            elif jnp.issubdtype(array.dtype, jnp.integer):
-                disagreements |= jnp.any(_spread(array, everywhere))
+            if everywhere:
+                changed[name], differs = agreed(array, everywhere)
+                disagreements |= differs
         disagreements = jax.lax.pmax(jnp.float32(disagreements), everywhere)
         return totals._replace(gradients=gradients, disagreements=disagreements), changed
+
+    def _check_trace(self, model: State, inputs: tuple[Any, jax.Array]) -> None:
+        def forward(model: State, inputs: Any) -> Result:
+            sums, changed = self._forward(model, inputs)
+            return sums, changed if self.is_training else {}
+
+        sees_shares = any(
+            "tensor" in sum(self._split(name), ()) and (self.own_collectives or isinstance(leaf.box, Weight))
+            for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True)
+        )
+        check_trace(forward, model, inputs, self.layout.mesh_axes("batch"), sees_shares)
 
     def _as_given(self, model: State) -> State:
         """Outside auto mode, the all-gathers for each array that no operation of ours will gather."""

@@ -18,7 +18,7 @@ from meshwright.planner.jaxprs import bind, in_place_of, inner_jaxprs, inner_par
 from meshwright.planner.reading import PLACEMENTS, read
 from meshwright.sharding import Layout
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+PRODUCTS = ("dot_general", "conv_general_dilated")
 _ENTERED = ("jit", "remat2", "scan", "while")
 
 
@@ -44,14 +44,14 @@ def split_by_rows(layout: Layout, function: Callable[[Any, Any], Any], weights: 
 
         for eqn, visit in zip(inner.eqns, frame.visits, strict=True):
             name, params = eqn.primitive.name, dict(eqn.params)
-            if name in _ENTERED and _holds(eqn, _PRODUCTS):
+            if name in _ENTERED and _holds(eqn, PRODUCTS):
                 for key, body, its in zip(
                     inner_parameters(eqn), inner_jaxprs(eqn), visit.frames, strict=True
                 ):
                     traced = jax.make_jaxpr(functools.partial(run, body, its))(*body.in_avals)
                     params[key] = in_place_of(params[key], traced)
             results = bind(eqn, list(map(look_up, eqn.invars)), params)
-            if name in _PRODUCTS:
+            if name in PRODUCTS:
                 results = [hold(results[0], frame.values[eqn.outvars[0]])]
             arrays.update(zip(eqn.outvars, results, strict=True))
         return list(map(look_up, inner.outvars))

@@ -44,7 +44,7 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
         def is_over(size: int) -> bool:
             return at(size).estimate.peak_bytes > room
 
-        if training.microbatch_size or not is_over(rows):
+        if training.microbatch_size or traced.changes_state or not is_over(rows):
             return at(rows // spec.microbatches_for(rows))
         if is_over(1):  # The sum of the microbatches' gradients can take more than they save.
             return min(at(rows), at(1), key=lambda candidate: candidate.estimate.peak_bytes)

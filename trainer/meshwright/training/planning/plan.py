@@ -60,6 +60,12 @@ def plan_job(spec: JobSpec, task: Task) -> Decision:
         )
         if estimate.peak_bytes > limit:
             notes.append(smallest_request(traced, spec))
+    is_over = limit is not None and estimate.peak_bytes > limit
+    if is_over and traced.changes_state and not spec.training.microbatch_size:
+        notes.append(
+            "The loss changes the model's state, and would do so once for each microbatch, so none were "
+            "tried. If that suits the task, give training.microbatch_size."
+        )
     kernel, reasons = traced.attention
     notes += reasons
     if traced.unknown:
@@ -68,7 +74,7 @@ def plan_job(spec: JobSpec, task: Task) -> Decision:
     if changes_the_loss(spec, best):
         notes.append(
             f"To fit, the loss sees {best.microbatch_size} of a device's {rows} rows at a time. That changes "
-            "what depends on the whole batch, such as batch norm."
+            "what depends on the whole batch, such as a contrastive loss."
         )
 
     shown = others[:_MOST_ALTERNATIVES]

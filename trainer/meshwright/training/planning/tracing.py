@@ -72,6 +72,11 @@ class TracedJob:
         """Of the whole step, with nothing that remat repeats."""
         return self._costs("none").total_flops
 
+    @property
+    def changes_state(self) -> bool:
+        """Whether the loss changes untrained state, which it would do once for each microbatch."""
+        return self._costs(self._first_remat).changes_state
+
     def _allows(self, remat: str) -> bool:
         """Not every task can be rematerialized."""
         try:

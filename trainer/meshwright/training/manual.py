@@ -1,0 +1,82 @@
+"""The checks that keep a task in manual mode from training on other numbers than one device would."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.planner.jaxprs import pruned
+from meshwright.sharding.trees import is_key
+from meshwright.spec import InputError
+from meshwright.training.dependence import Draw, dependence
+from meshwright.training.state import State
+
+DISAGREEMENT = (
+    "Task.loss: in manual mode, devices that should agree do not. Sum what is split over tensor with "
+    "mw.contract or a psum, and state with a psum over data and fsdp. Or use auto mode."
+)
+
+_MODEL, _BATCH = "the model", "the batch"
+# Devices that repeat the same work may add in another order, as a GPU's scatters do.
+_ROUNDING = 1e-5
+
+
+def check_trace(
+    forward: Callable[[State, Any], tuple[Any, State]],
+    model: State,
+    inputs: Any,
+    batch_axes: tuple[str, ...],
+    sees_shares: bool,
+) -> None:
+    """Refuses state and random draws that are wrong even where every device has the same numbers.
+
+    `forward` gives one device's sums and changed state. `sees_shares` says that the loss is given arrays
+    that are split over `tensor`.
+    """
+
+    def follow(inputs: Any) -> tuple[dict[str, frozenset[str]], list[Draw]]:
+        jaxpr, (_, changed) = jax.make_jaxpr(forward, return_shape=True)(model, inputs)
+        of_rows = [frozenset({_BATCH, *batch_axes})] * len(jax.tree.leaves(inputs))
+        found = dependence(pruned(jaxpr), [frozenset({_MODEL})] * len(model) + of_rows)
+        state = zip(sorted(changed), found.outputs[len(found.outputs) - len(changed) :], strict=True)
+        return dict(state), [draw for draw in found.draws if _BATCH not in draw.sources]
+
+    state, own_draws = follow(inputs)
+    for name, sources in state.items():
+        if apart := tuple(axis for axis in batch_axes if axis in sources):
+            raise InputError(
+                f"Task.loss: in manual mode, devices that should agree do not: each would make {name} from "
+                f"its own rows. Use a psum or pmean over {apart}, or give batch norm axis_name={apart}. "
+                "Or use auto mode."
+            )
+
+    is_repeated = sees_shares and any(_MODEL in x.sources and math.prod(x.shape) > 1 for x in own_draws)
+    if own_draws and batch_axes and not is_repeated:
+        # A draw for all rows alike, such as noise on a weight, keeps its shape when there are more rows.
+        doubled = jax.tree.map(lambda x: jnp.concatenate([x, x]), inputs)
+        try:
+            is_repeated = follow(doubled)[1] != own_draws
+        except (TypeError, ValueError, AssertionError):  # The loss is written for one number of rows.
+            is_repeated = True
+    if is_repeated:
+        raise InputError(
+            "Task.loss: in manual mode, a random stream of the model's own, such as nnx.Dropout's, would not "
+            "give each device its part of one device's numbers. Draw from keys, which has one for each row. "
+            "Or use auto mode."
+        )
+
+
+def agreed(array: jax.Array, mesh_axes: tuple[str, ...]) -> tuple[jax.Array, jax.Array]:
+    """The first device's value of some state, and whether this device's differs by more than rounding."""
+    if is_key(array):
+        words, differs = agreed(jax.random.key_data(array), mesh_axes)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array)), differs
+    is_first = jax.lax.axis_index(mesh_axes) == 0
+    first = jax.lax.psum(jnp.where(is_first, array, jnp.zeros_like(array)), mesh_axes).astype(array.dtype)
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return first, jnp.any(array != first)
+    scale = jnp.max(jnp.abs(first), initial=0, where=jnp.isfinite(first))
+    is_close = jnp.isclose(array, first, _ROUNDING, jnp.finfo(jnp.float32).eps * scale, equal_nan=True)
+    return first, ~jnp.all(is_close)
