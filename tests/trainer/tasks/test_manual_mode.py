@@ -123,3 +123,27 @@ def test_an_evaluation_loss_that_differs_along_tensor_fails_the_job():
         one_step(
             drawing(lambda _, x: x, eval_loss=eval_loss, eval_batch=counting, eval_rows=3), MANUAL, tensor=2
         )
+
+
+@pytest.mark.parametrize("kind", ["plain", "ours"])
+def test_collectives_count_each_row_once_in_an_evaluation_batch_that_the_mesh_does_not_divide(kind):
+    random = np.random.default_rng(0)
+    rows, matrix = (random.normal(size=shape).astype("f4") / 2 for shape in [(8, 4), (4, 4)])
+
+    def init(key):
+        return {"w": mw.Weight(jnp.asarray(matrix), axes=("embed", "head")) if kind == "ours" else matrix * 1}
+
+    def loss(model, x, keys):
+        hidden = mw.contract(x, model["w"]) if kind == "ours" else x @ model["w"]
+        scores = hidden @ jax.lax.all_gather(hidden, ROWS, tiled=True).T
+        return jax.nn.logsumexp(scores, 1).sum() + jax.lax.psum(x.sum(), ROWS) * len(x), len(x)
+
+    def expected(x):
+        return np.log(np.exp(x @ matrix @ (x @ matrix).T).sum(1)).mean() + x.sum()
+
+    task = mw.Task(init=init, loss=loss, batch=rows.__getitem__, eval_batch=rows.__getitem__, eval_rows=3)
+    result = one_step(task, MANUAL, data=2, fsdp=2, tensor=2)
+
+    np.testing.assert_allclose(
+        [result.outcome.loss, result.evaluation["eval_loss"]], [expected(rows), expected(rows[:3])], rtol=1e-5
+    )

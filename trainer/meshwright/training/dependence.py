@@ -29,6 +29,8 @@ class Draw:
 class Dependence:
     outputs: list[Sources] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
+    crossed: Sources = frozenset()
+    """The names that some collective removed."""
 
 
 def dependence(jaxpr: ClosedJaxpr, inputs: Sequence[Sources]) -> Dependence:
@@ -42,6 +44,7 @@ def dependence(jaxpr: ClosedJaxpr, inputs: Sequence[Sources]) -> Dependence:
         step = _equation(eqn, look_up(eqn.invars))
         known.update(zip(eqn.outvars, step.outputs, strict=True))
         found.draws += step.draws
+        found.crossed |= step.crossed
     found.outputs = look_up(inner.outvars)
     return found
 
@@ -51,7 +54,8 @@ def _equation(eqn: JaxprEqn, operands: list[Sources]) -> Dependence:
     if name == "cond":
         branches = [dependence(body, operands[1:]) for body in bodies]
         outputs = [operands[0].union(*each) for each in zip(*(x.outputs for x in branches), strict=True)]
-        return Dependence(outputs, [draw for branch in branches for draw in branch.draws])
+        crossed = frozenset[str]().union(*(branch.crossed for branch in branches))
+        return Dependence(outputs, [draw for branch in branches for draw in branch.draws], crossed)
     if name == "scan":
         found = _loop(bodies[0], operands, *scan_counts(eqn))
         found.draws = [Draw(draw.sources, (params["length"], *draw.shape)) for draw in found.draws]
@@ -60,15 +64,16 @@ def _equation(eqn: JaxprEqn, operands: list[Sources]) -> Dependence:
         of_test, of_body = params["cond_nconsts"], params["body_nconsts"]
         found = _loop(bodies[1], operands[of_test:], of_body, len(eqn.outvars))
         test = dependence(bodies[0], operands[:of_test] + found.outputs)
-        return Dependence([x | test.outputs[0] for x in found.outputs], found.draws + test.draws)
+        outputs = [x | test.outputs[0] for x in found.outputs]
+        return Dependence(outputs, found.draws + test.draws, found.crossed | test.crossed)
     if bodies:
         return dependence(bodies[0], operands)
     if name == "optimization_barrier":
         return Dependence(operands)
-    sources = frozenset[str]().union(*operands)
+    sources, crossed = frozenset[str]().union(*operands), frozenset[str]()
     if name.startswith(_COLLECTIVES):
-        sources -= set(names_in(params.get("axes", params.get("axis_name"))))
-    found = Dependence([sources] * len(eqn.outvars))
+        crossed = sources.intersection(names_in(params.get("axes", params.get("axis_name"))))
+    found = Dependence([sources - crossed] * len(eqn.outvars), crossed=crossed)
     if name in ("random_bits", "random_gamma", "rng_bit_generator"):
         result: Any = eqn.outvars[-1].aval
         found.draws.append(Draw(operands[0], result.shape))
@@ -81,5 +86,5 @@ def _loop(body: ClosedJaxpr, operands: list[Sources], fixed: int, carried: int) 
         found, before = dependence(body, operands), operands[fixed : fixed + carried]
         after = [old | new for old, new in zip(before, found.outputs, strict=False)]
         if after == before:
-            return Dependence(after + found.outputs[carried:], found.draws)
+            return Dependence(after + found.outputs[carried:], found.draws, found.crossed)
         operands = operands[:fixed] + after + operands[fixed + carried :]

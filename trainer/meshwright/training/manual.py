@@ -1,13 +1,16 @@
 """The checks that keep a task in manual mode from training on other numbers than one device would."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from meshwright.planner.jaxprs import pruned
+from meshwright.sharding import Layout
 from meshwright.sharding.trees import is_key
 from meshwright.spec import InputError
 from meshwright.training.dependence import Draw, dependence
@@ -66,6 +69,37 @@ def check_trace(
             "give each device its part of one device's numbers. Draw from keys, which has one for each row. "
             "Or use auto mode."
         )
+
+
+def crosses_rows(
+    forward: Callable[[State, Any], Any],
+    model: State,
+    inputs: Any,
+    layout: Layout,
+    specs: dict[str, PartitionSpec],
+) -> bool:
+    """Whether `forward` gives something that comes from the batch to a collective over the batch's axes."""
+    crossed: set[str] = set()
+
+    def on_device(model: State, inputs: Any) -> None:
+        of_rows = [frozenset(layout.table["batch"])] * len(jax.tree.leaves(inputs))
+        jaxpr = jax.make_jaxpr(forward)(model, inputs)
+        crossed.update(dependence(jaxpr, [frozenset[str]()] * len(model) + of_rows).crossed)
+
+    given = (specs, PartitionSpec())
+    mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
+    jax.eval_shape(mapped, model, inputs)
+    return bool(crossed)
+
+
+def with_copies(layout: Layout) -> Layout:
+    """The same devices, with those along the batch's axes moved to a new axis that no loss names."""
+    mesh, batch_axes = layout.mesh, layout.table["batch"]
+    assert isinstance(mesh, Mesh) and mesh.axis_names[: len(batch_axes)] == batch_axes
+    sizes = [1 if name in batch_axes else size for name, size in mesh.shape.items()]
+    names = ("copies", *mesh.axis_names)
+    copies = Mesh(mesh.devices.reshape(-1, *sizes), names, axis_types=(AxisType.Auto,) * len(names))
+    return dataclasses.replace(layout, mesh=copies)
 
 
 def agreed(array: jax.Array, mesh_axes: tuple[str, ...]) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,6 @@
 """A task's loss and gradients for one batch, in each of the three modes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
 from meshwright.training.gathering import with_gathered_operands
-from meshwright.training.manual import agreed, check_trace
+from meshwright.training.manual import agreed, check_trace, crosses_rows, with_copies
 from meshwright.training.precision import with_bf16_products
 from meshwright.training.remat import in_segments
 from meshwright.training.rows import split_by_rows
@@ -73,8 +74,10 @@ class Objective:
             gradients = {name: specs[name] for name in self.states.trained if self.is_training}
             whole = PartitionSpec()
             results = (Sums(whole, whole, whole, gradients, whole), whole)  # type: ignore[arg-type]
+            layout = self._manual_layout(model, inputs, specs)
+            by_hand = dataclasses.replace(self, layout=layout)._by_hand
             mapped = jax.shard_map(
-                self._by_hand, mesh=mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
+                by_hand, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
             )
             return mapped(model, inputs)
         if self.mode == "explicit":
@@ -82,6 +85,17 @@ class Objective:
                 typed = (specs, jax.tree.map(lambda _: rows, inputs))
                 return jax.sharding.explicit_axes(self._differentiate, in_sharding=typed)(model, inputs)
         return self._differentiate(model, inputs)
+
+    def _manual_layout(self, model: State, inputs: Any, specs: dict[str, PartitionSpec]) -> Layout:
+        """Each device has all rows of a batch that the mesh does not divide. A `psum` must count them once."""
+        layout = self.layout
+        if layout.splits_batch or not self.is_task:
+            return layout
+        # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
+        has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
+        if has_weights and not crosses_rows(self._forward, model, inputs, layout, specs):
+            return layout
+        return with_copies(layout)
 
     def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         given = self._as_given(model)
