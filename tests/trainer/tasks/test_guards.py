@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import meshwright as mw
@@ -89,6 +90,38 @@ def test_an_init_function_may_hold_a_grouped_convolution():
 
     expected = np.einsum("nhgi,igo->nhgo", ROWS.reshape(8, 4, 4, 32), kernel.reshape(32, 4, 32))
     np.testing.assert_allclose(made["features"], expected.reshape(8, 4, 128), atol=1e-4)
+
+
+BY_ROWS, BOTH_WAYS = (("data", "fsdp"), "tensor"), ("tensor", "fsdp")
+LEFT, RIGHT = ROWS[:, 0, :16], ROWS[:4, :, :16].reshape(16, 16)
+
+
+def test_a_product_in_an_init_function_keeps_each_row_in_its_place():
+    mesh = mw.make_mesh(2, 2, 2)
+    given = mw.reshard({"x": LEFT, "w": RIGHT}, mesh, {"x": BY_ROWS, "w": BOTH_WAYS})
+
+    made = mw.init_sharded(
+        lambda given: {"y": given["x"] @ given["w"]}, given, mesh=mesh, rules={"y": BY_ROWS}
+    )
+
+    np.testing.assert_allclose(made["y"], LEFT @ RIGHT, atol=1e-4)
+
+
+def test_a_product_in_an_optimizer_keeps_each_row_in_its_place():
+    def preconditioned(gradients, model):
+        return {"x": model["x"] @ model["w"], "w": gradients["w"]}
+
+    task = mw.Task(
+        init=lambda key: {"x": jnp.asarray(LEFT), "w": jnp.asarray(RIGHT)},
+        loss=lambda model, x, keys: (x.sum(), len(x)),
+        batch=ROWS.__getitem__,
+        optimizer=optax.stateless(preconditioned),
+        rules={"x": BY_ROWS, "w": BOTH_WAYS},
+    )
+
+    state = one_step(task, data=2, fsdp=2, tensor=2).state
+
+    np.testing.assert_allclose(state["parameters.x"], LEFT + LEFT @ RIGHT, atol=1e-4)
 
 
 # Without the guards, XLA gets each of these wrong.

@@ -1,10 +1,10 @@
-"""Keeps XLA from the forms of three operations in which it gives wrong numbers, with no error.
+"""Keeps XLA from the forms of four operations in which it gives wrong numbers, with no error.
 
 `parallelize` knows every layout and so avoids those forms itself. This is for what the compiler lays out.
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -22,12 +22,55 @@ def guarded(function: Callable[..., Any], layout: Layout, platform: str) -> Call
     return rewritten(function, functools.partial(_guard, layout, platform))
 
 
+def with_local_sums(function: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
+    """`function`, with every product's summed dimensions whole where XLA might misplace its rows.
+
+    That costs gathers, so it suits init and the optimizer. A loss gathers only its weights.
+    """
+    if not may_misplace_rows(mesh):
+        return function
+
+    def rule(eqn: JaxprEqn, context: AbstractMesh) -> Replacement | None:
+        if eqn.primitive.name == "dot_general":
+            summed = eqn.params["dimension_numbers"][0]
+        elif eqn.primitive.name == "conv_general_dilated":
+            summed = [[numbers[1]] for numbers in eqn.params["dimension_numbers"][:2]]
+        else:
+            return None
+        return product_of_gathered(eqn, summed, mesh if context.empty else context)
+
+    return rewritten(function, rule)
+
+
+def may_misplace_rows(mesh: Any) -> bool:
+    """On a mesh of three axes, XLA can give the rows of `x @ w` to the wrong devices.
+
+    It takes a `w` that is split along both dimensions, and a result that is split over the axis that was
+    summed, such as `x[data+fsdp, tensor] @ w[tensor, fsdp]` into `[data+fsdp, tensor]`.
+    """
+    return sum(size > 1 for size in mesh.shape.values()) >= 3
+
+
+def product_of_gathered(
+    eqn: JaxprEqn, dimensions: Sequence[Collection[int]], mesh: Any
+) -> Replacement | None:
+    """`dimensions` has those to make whole in the left operand, and those in the right."""
+    if not (any(dimensions) and mesh.are_all_axes_auto):
+        return None
+
+    def product(*operands: jax.Array) -> jax.Array:
+        pairs = zip(operands, dimensions, strict=True)
+        return eqn.primitive.bind(*(_whole_along(x, some, mesh) for x, some in pairs), **eqn.params)
+
+    return product
+
+
 def may_read_own_writes(eqn: JaxprEqn, platform: str) -> bool:
     """On CPU, XLA may fuse an update that reads the same array, and then read what it has just written."""
     return platform == "cpu" and eqn.primitive.name == "dynamic_update_slice"
 
 
-def whole_along(array: jax.Array, dimensions: Collection[int], mesh: Any) -> jax.Array:
+def _whole_along(array: jax.Array, dimensions: Collection[int], mesh: Any) -> jax.Array:
     """The compiler still chooses how the other dimensions lie."""
     if not dimensions:
         return array
@@ -56,9 +99,8 @@ def _update_apart(eqn: JaxprEqn, array: jax.Array, update: jax.Array, *starts: j
 def _pad_whole(eqn: JaxprEqn, mesh: Any, array: jax.Array, value: jax.Array) -> jax.Array:
     """The padded dimensions are whole before and after."""
     padded = [index for index, amounts in enumerate(eqn.params["padding_config"]) if any(amounts)]
-    return whole_along(
-        eqn.primitive.bind(whole_along(array, padded, mesh), value, **eqn.params), padded, mesh
-    )
+    result = eqn.primitive.bind(_whole_along(array, padded, mesh), value, **eqn.params)
+    return _whole_along(result, padded, mesh)
 
 
 def _convolve_by_shares(

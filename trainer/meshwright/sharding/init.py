@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.choice import Chooser, Rules
-from meshwright.sharding.guards import guarded
+from meshwright.sharding.guards import guarded, with_local_sums
 from meshwright.sharding.mesh import as_auto
 from meshwright.sharding.placement import place, retype
 from meshwright.sharding.trees import Leaf, Skeleton
@@ -69,7 +69,8 @@ class ShardedInit:
         """From the list of the arguments' arrays to that of the result's."""
         inputs, outputs = ([NamedSharding(self._auto, s) for s in x] for x in (self._input_specs, self.specs))
         layout = dataclasses.replace(self.layout, mesh=self._auto)
-        function = guarded(lambda x: self._call(x).arrays, layout, self._mesh.devices.flat[0].platform)
+        function = with_local_sums(lambda x: self._call(x).arrays, self._auto)
+        function = guarded(function, layout, self._mesh.devices.flat[0].platform)
         jitted = jax.jit(function, in_shardings=(inputs,), out_shardings=outputs)
         with jax.set_mesh(None), layout.active():
             return jitted.trace(self._input_shapes)

@@ -157,8 +157,9 @@ def _run(
     layout = Layout.of(mesh).with_axes(batch=tuple(mesh.axis_names))
     platform = mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else jax.default_backend()
     if is_coupled:
-        pairs = zip(arrays, inputs.axes, strict=True)
-        arrays = [x if axis is None else layout.pin(x, _spec(mesh, axis)) for x, axis in pairs]
+        # What the items share is whole on each device, so the batch's is the only split that XLA meets.
+        arrays = [layout.pin(x, _spec(mesh, axis)) for x, axis in zip(arrays, inputs.axes, strict=True)]
+        program = ClosedJaxpr(program.jaxpr, [layout.pin(x, PartitionSpec()) for x in program.consts])
         results = call_meshless(program, arrays, functools.partial(guarded, layout=layout, platform=platform))
     else:
         results = _by_shares(program, mesh, platform, inputs, outputs, arrays, size)

@@ -1,8 +1,6 @@
-"""Guards a task's products on a mesh of three axes.
+"""Keeps the products of a task's loss from misplacing rows, by gathering each weight over `fsdp` first.
 
-There XLA can give the rows of `x @ w` to the wrong devices, with no error. It takes a `w` that is split along
-both dimensions, and a result that is split over the axis that was summed, such as `x[data+fsdp, tensor] @
-w[tensor, fsdp]` into `[data+fsdp, tensor]`. With `w` gathered over `fsdp` first, as the plan has it, it is right.
+The plan counts on that gather, so it adds no traffic. `guards.may_misplace_rows` describes XLA's fault.
 """
 
 import collections
@@ -10,7 +8,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -20,7 +17,7 @@ from meshwright.planner.graph import Frame
 from meshwright.planner.jaxprs import inner_jaxprs
 from meshwright.planner.reading import read
 from meshwright.sharding import Layout
-from meshwright.sharding.guards import whole_along
+from meshwright.sharding.guards import may_misplace_rows, product_of_gathered
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.rewriting import Replacement, Rule, rewritten_by
 from meshwright.training.rows import PRODUCTS
@@ -30,7 +27,7 @@ def with_gathered_operands(
     function: Callable[[Any, Any], Any], layout: Layout, specs: Mapping[str, PartitionSpec]
 ) -> Callable[[Any, Any], Any]:
     """`function` takes a model that lies as `specs` say, and a batch. It takes its own gradient."""
-    if sum(size > 1 for size in layout.mesh.shape.values()) < 3:
+    if not may_misplace_rows(layout.mesh):
         return function
     return rewritten_by(function, functools.partial(_rule_for, layout, specs))
 
@@ -57,15 +54,7 @@ def _rule_for(layout: Layout, specs: Mapping[str, PartitionSpec], jaxpr: ClosedJ
             whole[id(eqn)][1].add(right)
 
     def rule(eqn: JaxprEqn, context: AbstractMesh) -> Replacement | None:
-        mesh, dimensions = layout.mesh if context.empty else context, whole[id(eqn)]
-        if not (any(dimensions) and mesh.are_all_axes_auto):
-            return None
-
-        def product(*operands: jax.Array) -> jax.Array:
-            pairs = zip(operands, dimensions, strict=True)
-            return eqn.primitive.bind(*(whole_along(x, some, mesh) for x, some in pairs), **eqn.params)
-
-        return product
+        return product_of_gathered(eqn, whole[id(eqn)], layout.mesh if context.empty else context)
 
     return rule
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from meshwright.ops.target import active_target
+from meshwright.sharding.guards import with_local_sums
 from meshwright.training.objective import Objective, Result, Sums
 from meshwright.training.state import State
 
@@ -38,7 +39,8 @@ def train_step(
     outcome = Outcome(
         means.total, norm, rate, requests.any(axis=0), sums.tokens, means.metrics, sums.disagreements
     )
-    return objective.states.update(state, means.gradients) | changed, outcome
+    update = with_local_sums(objective.states.update, objective.layout.mesh)
+    return update(state, means.gradients) | changed, outcome
 
 
 def row_keys(seed: int, step: jax.Array | int, rows: jax.Array) -> jax.Array:
