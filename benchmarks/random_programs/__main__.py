@@ -1,4 +1,4 @@
-"""Checks that random programs and their derivatives are the same under `parallelize`, or as tasks, as under `jit`."""
+"""Checks that random programs and their derivatives equal `jit`'s, under `parallelize` or as tasks."""
 
 import argparse
 import os

@@ -65,7 +65,7 @@ def check_task(seed: int, layouts: tuple[str, ...] = LAYOUTS) -> TaskOutcome:
 
 
 class _Model:
-    """The program's arguments are the weights. Each row is added to its input, and a head reads its result."""
+    """The program's arguments are the weights. Each row is added to its input. A head reads its result."""
 
     def __init__(self, program: RandomProgram, seed: int) -> None:
         self.program, self._seed = program, seed
@@ -139,8 +139,9 @@ def _program(task: mw.Task, mesh: dict[str, int]) -> Program:
         "resources": {"accelerator": "cpu"},
     }
     spec = resolve(resolve_resources(parse_job(document)))
+    devices = jax.devices()[: math.prod(mesh.values())]
     return Program(
-        spec, mw.make_mesh(**spec.mesh.sizes, devices=jax.devices()[: math.prod(mesh.values())]), task
+        spec, mw.make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor, devices=devices), task
     )
 
 

@@ -58,7 +58,7 @@ def _derivative(arrays: Any, tangents: Any, jaxpr: ClosedJaxpr, wrap: Wrapper) -
     floats = [index for index, result in enumerate(results) if jnp.issubdtype(result.dtype, jnp.inexact)]
 
     def linear(residuals: Any, tangents: Any) -> list[Any]:
-        outputs = structures[0].unflatten(residuals)(*tangents)
+        outputs = jax.tree.unflatten(structures[0], residuals)(*tangents)
         return [outputs[index] for index in floats]
 
     types = [jaxpr.in_avals[index].to_tangent_aval() for index in varied]

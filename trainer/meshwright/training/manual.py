@@ -95,7 +95,8 @@ def crosses_rows(
 def with_copies(layout: Layout) -> Layout:
     """The same devices, with those along the batch's axes moved to a new axis that no loss names."""
     mesh, batch_axes = layout.mesh, layout.table["batch"]
-    assert isinstance(mesh, Mesh) and mesh.axis_names[: len(batch_axes)] == batch_axes
+    assert isinstance(mesh, Mesh)
+    assert mesh.axis_names[: len(batch_axes)] == batch_axes
     sizes = [1 if name in batch_axes else size for name, size in mesh.shape.items()]
     names = ("copies", *mesh.axis_names)
     copies = Mesh(mesh.devices.reshape(-1, *sizes), names, axis_types=(AxisType.Auto,) * len(names))

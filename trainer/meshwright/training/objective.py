@@ -87,7 +87,7 @@ class Objective:
         return self._differentiate(model, inputs)
 
     def _manual_layout(self, model: State, inputs: Any, specs: dict[str, PartitionSpec]) -> Layout:
-        """Each device has all rows of a batch that the mesh does not divide. A `psum` must count them once."""
+        """Each device has all rows of a batch that the mesh does not divide. A `psum` must add each once."""
         layout = self.layout
         if layout.splits_batch or not self.is_task:
             return layout

@@ -25,7 +25,7 @@ def _rule(eqn: JaxprEqn, _: AbstractMesh) -> Replacement | None:
     # A product that asks for a precision keeps it. JAX's own solvers rely on that.
     if eqn.params["precision"] not in (None, (jax.lax.Precision.DEFAULT,) * 2):
         return None
-    # With nothing to sum it is a plain multiplication, as of positions by frequencies, and bf16 saves nothing.
+    # With nothing to sum it is a plain multiplication, as of positions by frequencies. bf16 saves nothing.
     if eqn.primitive.name == "dot_general" and not eqn.params["dimension_numbers"][0][0]:
         return None
     types = {str(getattr(operand.aval, "dtype", None)) for operand in eqn.invars[:2]}
