@@ -74,7 +74,7 @@ def plan_job(spec: JobSpec, task: Task) -> Decision:
     if changes_the_loss(spec, best):
         notes.append(
             f"To fit, the loss sees {best.microbatch_size} of a device's {rows} rows at a time. That changes "
-            "what depends on the whole batch, such as a contrastive loss."
+            "what depends on the whole batch, such as batch norm or a contrastive loss."
         )
 
     shown = others[:_MOST_ALTERNATIVES]
