@@ -124,7 +124,7 @@ def test_a_product_in_an_optimizer_keeps_each_row_in_its_place():
     np.testing.assert_allclose(state["parameters.x"], LEFT + LEFT @ RIGHT, atol=1e-4)
 
 
-# Without the guards, XLA gets each of these wrong.
+# XLA gets each of these wrong when a guard is missing.
 _TRAPS = (58, 115)
 
 
