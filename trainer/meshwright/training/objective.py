@@ -1,5 +1,6 @@
 """A task's loss and gradients for one batch, in each of the three modes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
+from meshwright.training.gathering import with_gathered_operands
+from meshwright.training.manual import agreed, check_trace, crosses_rows, with_copies
+from meshwright.training.precision import with_bf16_products
 from meshwright.training.remat import in_segments
 from meshwright.training.rows import split_by_rows
 from meshwright.training.state import State, StateLayout
@@ -46,15 +50,23 @@ class Objective:
     layout: Layout
     mode: str
     is_training: bool
-    cast_to: Any = None
-    """The type that parameters are given to the loss in. Our own operations cast a `Weight` themselves."""
+    rounds_operands: bool = False
+    """Whether the loss's products, and their gradients', take their operands in bf16."""
     own_collectives: bool = False
     holds_rows: bool = False
     """Like `remat` it is for tasks. A built-in model places and rematerializes its own blocks."""
     remat: bool = False
+    is_task: bool = False
 
     def __call__(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         """`inputs` are the batch and its keys."""
+        function = with_bf16_products(self._in_mode) if self.rounds_operands else self._in_mode
+        if self.is_task and self.mode == "auto":  # The other modes gather every weight themselves.
+            specs = {name: self.states.shardings[name].spec for name in model}
+            function = with_gathered_operands(function, self.layout, specs)
+        return function(model, inputs)
+
+    def _in_mode(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         specs = {name: self.states.shardings[name].spec for name in model}
         rows = PartitionSpec(self.layout.mesh_axes("batch") or None)
         mesh = self.layout.mesh
@@ -62,8 +74,10 @@ class Objective:
             gradients = {name: specs[name] for name in self.states.trained if self.is_training}
             whole = PartitionSpec()
             results = (Sums(whole, whole, whole, gradients, whole), whole)  # type: ignore[arg-type]
+            layout = self._manual_layout(model, inputs, specs)
+            by_hand = dataclasses.replace(self, layout=layout)._by_hand
             mapped = jax.shard_map(
-                self._by_hand, mesh=mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
+                by_hand, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
             )
             return mapped(model, inputs)
         if self.mode == "explicit":
@@ -72,16 +86,28 @@ class Objective:
                 return jax.sharding.explicit_axes(self._differentiate, in_sharding=typed)(model, inputs)
         return self._differentiate(model, inputs)
 
+    def _manual_layout(self, model: State, inputs: Any, specs: dict[str, PartitionSpec]) -> Layout:
+        """Each device has all rows of a batch that the mesh does not divide. A `psum` must add each once."""
+        layout = self.layout
+        if layout.splits_batch or not self.is_task:
+            return layout
+        # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
+        has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
+        if has_weights and not crosses_rows(self._forward, model, inputs, layout, specs):
+            return layout
+        return with_copies(layout)
+
+    def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        given = self._as_given(model)
+        tree = self._tree(given)
+        loss = as_loss(self.loss(tree, *inputs))
+        sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
+        return sums, self._changed(given, tree if loss.model is None else loss.model)
+
     def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
         def run(trained: State, inputs: Any) -> tuple[jax.Array, Result]:
-            given = self._as_given(model | trained)
-            tree = self._tree(given)
-            loss = as_loss(self.loss(tree, *inputs))
-            sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
-            return sums.total * share, (
-                sums,
-                self._changed(given, tree if loss.model is None else loss.model),
-            )
+            sums, changed = self._forward(model | trained, inputs)
+            return sums.total * share, (sums, changed)
 
         function: Callable[[State, Any], tuple[jax.Array, Result]] = run
         if self.holds_rows and self.mode == "auto" and "fsdp" in self.layout.mesh_axes("batch"):
@@ -99,6 +125,8 @@ class Objective:
         layout, psum = self.layout, jax.lax.psum
         everywhere = tuple(name for name, size in layout.mesh.shape.items() if size > 1)
         share = layout.shards("batch") / layout.mesh.size
+        if self.is_task and everywhere:
+            self._check_trace(model, inputs)
         sums, changed = self._differentiate(model, inputs, share)
         # Along the axes that split a weight, the all-gather's transpose has made the sum already.
         gradients = {
@@ -111,23 +139,31 @@ class Objective:
         for name, array in changed.items():
             if array.shape != self.states.abstract[name].shape:
                 raise InputError(f"Task.loss: in manual mode it cannot change {name}, which is split.")
-            if jnp.issubdtype(array.dtype, jnp.inexact):
-                changed[name] = jax.lax.pmean(array, everywhere)
-            elif jnp.issubdtype(array.dtype, jnp.integer):
-                disagreements |= jnp.any(_spread(array, everywhere))
+            if everywhere:
+                changed[name], differs = agreed(array, everywhere)
+                disagreements |= differs
         disagreements = jax.lax.pmax(jnp.float32(disagreements), everywhere)
         return totals._replace(gradients=gradients, disagreements=disagreements), changed
+
+    def _check_trace(self, model: State, inputs: tuple[Any, jax.Array]) -> None:
+        def forward(model: State, inputs: Any) -> Result:
+            sums, changed = self._forward(model, inputs)
+            return sums, changed if self.is_training else {}
+
+        sees_shares = any(
+            "tensor" in sum(self._split(name), ()) and (self.own_collectives or isinstance(leaf.box, Weight))
+            for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True)
+        )
+        check_trace(forward, model, inputs, self.layout.mesh_axes("batch"), sees_shares)
 
     def _as_given(self, model: State) -> State:
         """Outside auto mode, the all-gathers for each array that no operation of ours will gather."""
         over = self.layout.mesh.axis_names
         over = tuple(name for name in over if name != "tensor" or not self.own_collectives)
-        given, parameters = {}, set(self.states.parameters)
+        given = {}
         for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
             array = model[name]
             if not isinstance(leaf.box, Weight):
-                if self.cast_to and name in parameters and array.dtype == jnp.float32:
-                    array = array.astype(self.cast_to)
                 array = array if self.mode == "auto" else as_gathered(array)
                 if self.mode == "manual":
                     array = gather_share(array, self._split(name), over)
