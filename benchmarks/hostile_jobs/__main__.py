@@ -15,7 +15,6 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import grpc
@@ -25,13 +24,12 @@ import psutil
 from benchmarks.chaos.jobs import losses_at_the_end, two_host_job, wait_until_running
 from benchmarks.chaos.site import enter_namespaces
 from benchmarks.hostile_jobs import jobs
+from benchmarks.hostile_jobs.probe import SIGNED, TOKEN, probe
 from meshwright_client import Client, Job, JobStatus
 from meshwright_protos.v1 import jobs_pb2 as pb
 from meshwright_protos.v1.jobs_pb2_grpc import JobsStub
 
 SLOWEST_MS = 100
-_TOKEN = "a-token-for-one-benchmark"
-_SIGNED = (("authorization", f"Bearer {_TOKEN}"),)
 _PATIENCE_SECONDS = 90
 _MOST_BYTES = 8 * 2**30
 
@@ -47,15 +45,16 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(prefix="hostile-") as scratch,
         _serving(folder := Path(scratch)) as (address, service),
-        Client(address, _TOKEN) as client,
+        Client(address, TOKEN) as client,
         grpc.insecure_channel(address) as channel,
     ):
         spec = two_host_job(10**6, hosts=1) | {"parallelism": {}, "priority": 1000, "checkpoint": {}}
         wait_until_running(healthy := client.submit(spec), past_step=10, hosts=1)
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.get_context("spawn").Process(
-            target=_probe, args=(address, healthy.id, theirs), daemon=True
+            target=probe, args=(address, healthy.id, theirs), daemon=True
         ).start()
+        theirs.close()
         ours.recv()
         others = (jobs.random_job(draw, folder) for _ in range(arguments.jobs))
         for job in itertools.chain(jobs.known_jobs(folder), others):
@@ -77,7 +76,7 @@ def main() -> None:
 @contextlib.contextmanager
 def _serving(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
     command = [sys.executable, "-m", "meshwright_service.cli", "serve", "--port=0", "--dashboard-port=0"]
-    variables = {"MESHWRIGHT_HOME": str(folder / "home"), "MESHWRIGHT_TOKEN": _TOKEN, "HF_HUB_OFFLINE": "1"}
+    variables = {"MESHWRIGHT_HOME": str(folder / "home"), "MESHWRIGHT_TOKEN": TOKEN, "HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(
         [*command, "--cpu-hosts=2"], env=os.environ | variables, stdout=subprocess.PIPE, text=True
     ) as process:
@@ -97,11 +96,11 @@ def _try(job: jobs.Document, stub: JobsStub, client: Client, service: psutil.Pro
             files.writestr("mine.py", jobs.CODE)
     request = pb.SubmitJobRequest(spec_json=json.dumps(job), code=archive.getvalue())
     try:
-        made = client.job(stub.SubmitJob(request, metadata=_SIGNED, timeout=30).id)
+        made = client.job(stub.SubmitJob(request, metadata=SIGNED, timeout=30).id)
     except grpc.RpcError as error:
         if error.code() is not grpc.StatusCode.INVALID_ARGUMENT:
             sys.exit(f"{error} for {request.spec_json[:2000]}")
-        return "refused", error.details()
+        return "refused", str(error.details())
     status = _end_of(made, service)
     assert status.reason_code != "service_error", f"{status.reason} for {request.spec_json[:2000]}"
     collections.deque(made.watch(), 0)
@@ -127,23 +126,6 @@ def _memory_of(service: psutil.Process) -> int:
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
     return total
-
-
-def _probe(address: str, job_id: str, orders: Connection) -> None:
-    """Sends back how long each call took, and the longest wait for a new step."""
-    seconds, longest_wait, step, moved_at = [], 0.0, 0, time.perf_counter()
-    with grpc.insecure_channel(address) as channel:
-        stub, request = JobsStub(channel), pb.GetJobRequest(id=job_id)
-        stub.GetJob(request, metadata=_SIGNED)
-        orders.send("ready")
-        while not orders.poll(0.02):
-            start = time.perf_counter()
-            job = stub.GetJob(request, metadata=_SIGNED)
-            seconds.append((now := time.perf_counter()) - start)
-            longest_wait = max(longest_wait, now - moved_at)
-            if job.step > step:
-                step, moved_at = job.step, now
-    orders.send((seconds, longest_wait))
 
 
 if __name__ == "__main__":

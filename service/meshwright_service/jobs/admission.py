@@ -39,7 +39,7 @@ def parse_object(field: str, text: str) -> Document:
 
 def fit(document: Document, capacity: Capacity, before: JobSpec | None = None) -> JobSpec:
     """Checks a job and resolves its resources. A job that ran `before` stays on that kind of chip."""
-    spec = _parse(document)
+    spec = _parse(document, before)
     asked = spec.resources
     if before is not None and asked.accelerator in (None, before.resources.accelerator):
         topology = asked.topology or before.resources.topology
@@ -84,8 +84,8 @@ def check_code(spec: JobSpec, code: bytes, shares_files: bool) -> None:
             raise InputError(f"environment.pip: {path} does not exist.")
 
 
-def _parse(document: Document) -> JobSpec:
-    spec = parse_job(document)
+def _parse(document: Document, before: JobSpec | None = None) -> JobSpec:
+    spec = parse_job(document, before=before)
     for key in (key for key, value in document.items() if HIDDEN in json.dumps(value)):
         raise InputError(f"{key}: a URL has {HIDDEN} where the service hid its own. Write them in again.")
     _check_paths(spec)

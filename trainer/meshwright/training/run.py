@@ -21,15 +21,11 @@ from meshwright.training.evaluation import Evaluator
 from meshwright.training.history import History
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
+from meshwright.training.manual import DISAGREEMENT
 from meshwright.training.metrics import Meter
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
 from meshwright.training.starting import starting_state, unbounded_arrays
-
-_SPLIT_LOSS = (
-    "Task.loss: in manual mode, devices that should agree do not. Sum what is split over tensor with "
-    "mw.contract or a psum, and integer state with a psum over data and fsdp. Or use auto mode."
-)
 
 
 def run_attempt(
@@ -103,7 +99,7 @@ def run_attempt(
                 saver.wait()
                 raise NotFiniteError("The loss or its gradient", done.step)
             if done.outcome.disagreements:
-                raise InputError(_SPLIT_LOSS)
+                raise InputError(DISAGREEMENT)
             evaluation = {}
             if done.state and evaluate and is_due(done.step, training.eval_every_steps):
                 evaluation = evaluate(done.state)
