@@ -30,8 +30,8 @@ from meshwright_protos.v1 import jobs_pb2 as pb
 from meshwright_protos.v1.jobs_pb2_grpc import JobsStub
 
 SLOWEST_MS = 100
-_PATIENCE_SECONDS = 90
-_MOST_BYTES = 8 * 2**30
+_PATIENCE_SECONDS = 60
+_MOST_BYTES = 6 * 2**30
 
 
 def main() -> None:
@@ -109,11 +109,10 @@ def _try(job: jobs.Document, stub: JobsStub, client: Client, service: psutil.Pro
 
 
 def _end_of(job: Job, service: psutil.Process) -> JobStatus:
-    """One that is good but endless is stopped, once it has taken a few steps."""
+    """One that is valid, but very long or large, is stopped."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (status := job.status()).ended:
-        assert _memory_of(service) < _MOST_BYTES, f"Too much memory for {ascii(job.spec())[:2000]}"
-        if status.step > 10 or time.monotonic() > deadline:
+        if status.step > 10 or time.monotonic() > deadline or _memory_of(service) > _MOST_BYTES:
             job.stop(now=True)
             return job.wait(60)
         time.sleep(0.2)

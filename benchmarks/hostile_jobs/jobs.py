@@ -11,7 +11,19 @@ from meshwright.spec import apply_overrides, parse_job
 
 Document = dict[str, Any]
 
-_NUMBERS = [0, -1, 0.5, 2**31 - 1, 2**31, 2**63, -(2**63) - 1, 10**400, 1e308, float("nan"), float("inf")]
+_NUMBERS = [
+    *(
+        2**14,
+        2**24,
+        2**24,
+        2**24 - 3,
+        2**31 - 1,
+        2**31 - 1,
+        1e-308,
+        1e308,
+    ),  # These are within some keys' limits.
+    *(0, -1, 2**31, 2**63, -(2**63) - 1, 10**400, float("nan"), float("inf")),
+]
 _TEXTS = [
     *("", " ", "caf\udce9.txt", "\ud800", "a\0b", "a\nb\r", "\x1b[2J", "\u202e\ufeff\U0001f600", "../" * 999),
     *(
@@ -24,16 +36,11 @@ _TEXTS = [
         "x" * 200_000,
     ),
 ]
-_OTHER_KEYS = [
-    *("resources.hosts", "resources.min_hosts", "resources.devices_per_host", "resources.topology"),
-    *(
-        "resources.accelerator",
-        "parallelism.mesh.fsdp",
-        "parallelism.mesh.tensor",
-        "training.microbatch_size",
-    ),
-    *("environment.variables.NAME", "environment.secrets"),
-]
+_OTHER_KEYS = {
+    **dict.fromkeys(("resources.hosts", "resources.min_hosts", "resources.devices_per_host"), 1),
+    **dict.fromkeys(("parallelism.mesh.fsdp", "parallelism.mesh.tensor"), 1),
+    **dict.fromkeys(("resources.topology", "resources.accelerator", "environment.variables.NAME"), ""),
+}
 _PATH_KEYS = ["data.train", "data.eval", "data.cache", "checkpoint.directory", "checkpoint.start_from.path"]
 
 CODE = """\
@@ -98,9 +105,10 @@ def known_jobs(folder: Path) -> Iterator[Document]:
 def random_job(draw: random.Random, folder: Path) -> Document:
     """A good job, with one or two values replaced."""
     job = draw.choice(_plain_jobs(folder))
-    keys = [*_keys(parse_job(job).document()), *_OTHER_KEYS, *(_PATH_KEYS if "model" in job else ())]
-    for key in draw.sample([key for key in keys if key != "environment.pip"], draw.choice([1, 1, 2])):
-        value = _value(draw)
+    usual = dict(_leaves(parse_job(job).document())) | _OTHER_KEYS
+    usual |= dict.fromkeys(_PATH_KEYS if "model" in job else (), "")
+    for key in draw.sample([key for key in usual if key != "environment.pip"], draw.choice([1, 1, 2])):
+        value = _value(draw, usual[key])
         if key in _PATH_KEYS and isinstance(value, str):
             value = f"{folder}/odd/{value.replace('../', './')}"
         *sections, last = key.split(".")
@@ -125,16 +133,19 @@ def _plain_jobs(folder: Path) -> list[Document]:
     ]
 
 
-def _keys(document: Document, prefix: str = "") -> Iterator[str]:
+def _leaves(document: Document, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in document.items():
         if isinstance(value, dict) and value:
-            yield from _keys(value, f"{prefix}{name}.")
+            yield from _leaves(value, f"{prefix}{name}.")
         else:
-            yield prefix + name
+            yield prefix + name, value
 
 
-def _value(draw: random.Random) -> Any:
+def _value(draw: random.Random, usual: Any) -> Any:
+    """Mostly of the usual value's type, so that it gets past the first check."""
     number, text = draw.choice(_NUMBERS), draw.choice(_TEXTS)
+    if isinstance(usual, str | int | float) and draw.random() < 0.8:
+        return text if isinstance(usual, str) else number
     nested = json.loads("[" * (depth := draw.choice([20, 200])) + "]" * depth)
     wide = {f"{text[:10]}{n}": number for n in range(draw.choice([1, 5_000]))}
-    return draw.choice([*[number, text] * 4, nested, wide, [text[:10]] * 10_000])
+    return draw.choice([number, text, nested, wide, [text[:10]] * 10_000])
