@@ -11,16 +11,31 @@ HIDDEN = "[CREDENTIALS]"
 
 _Value = TypeVar("_Value")
 # `git@` is the user of every Git host's SSH URLs, and `${NAME}` is pip's way to keep a value out of a URL.
-_USER = r"(?<=://)(?!git@|\$\{\w+\}@|[^\s/:@]+:\$\{\w+\}@)[^\s/?#\"<>]+(?=@)"
-_PARAMETER = (
-    r"(?P<name>[?&](?:[\w-]{0,24}(?:token|signature|password|secret|credential|api_?key)|sig|key)=)"
-    r"(?P<value>[^\s&#\"'<>]+)"
+_NO_SECRET = r"git@|\$\{\w++\}@|[^\s/:@]++:\$\{\w++\}@"
+# A password that was pasted in may hold `/`, `?` or `#`. Digits before one of those are a port.
+_UNESCAPED = r"[^\s/:@\[\"<>]++:(?!\d*+[/?#])[^\s:@\"<>]++"
+_USER = re.compile(rf"://(?!{_NO_SECRET})(?P<value>[^\s/?#\"<>]+|{_UNESCAPED})(?=@)")
+_NAMES = (
+    "token",
+    "signature",
+    "password",
+    "secret",
+    "credential",
+    "apikey",
+    "api_key",
+    "[?&#]sig",
+    "[?&#]key",
 )
-_CREDENTIALS = re.compile(f"{_USER}|{_PARAMETER}", re.IGNORECASE)
+# The name is read once and then judged by its end, since the service hides whole jobs on its event loop.
+_ENDS = "|".join(f"(?<={name}=)" for name in _NAMES)
+_PARAMETER = re.compile(rf"(?P<name>[?&#][\w-]{{3,34}}+=)(?:{_ENDS})(?P<value>[^\s&#\"'<>]+)", re.IGNORECASE)
+_SHORTEST_TOKEN = 20
 
 
 def hide_credentials(text: str) -> str:
-    return _CREDENTIALS.sub(rf"\g<name>{HIDDEN}", text) if "://" in text or "?" in text else text
+    if "://" not in text and "?" not in text:
+        return text
+    return _PARAMETER.sub(rf"\g<name>{HIDDEN}", _USER.sub(f"://{HIDDEN}", text))
 
 
 def without_credentials(value: _Value) -> _Value:
@@ -30,7 +45,11 @@ def without_credentials(value: _Value) -> _Value:
 
 
 def credentials_in(text: str) -> Iterator[str]:
-    """Each password, or else the token that stands in for the user."""
-    for found in _CREDENTIALS.finditer(text) if "://" in text else ():
-        user, _, password = found[0].partition(":")
-        yield found["value"] or password or user
+    """Each password, or a token that stands in for the user. A short user is a name, which paths hold too."""
+    if "://" not in text:
+        return
+    yield from (found["value"] for found in _PARAMETER.finditer(text))
+    for found in _USER.finditer(text):
+        user, colon, password = found["value"].partition(":")
+        if colon or len(user) >= _SHORTEST_TOKEN:
+            yield password or user
