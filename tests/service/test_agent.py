@@ -86,6 +86,9 @@ def test_a_worker_gets_what_the_platform_and_its_storage_need_and_what_the_opera
     needed |= {"TOKENIZERS_PARALLELISM", "HF_HUB_DISABLE_IMPLICIT_TOKEN"}
     bucket = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
     others = {"DATABASE_URL", "HF_TOKEN", "GOOGLE_API_KEY", "WANDB_API_KEY", "SITE_A", "RAY_REDIS_PASSWORD"}
+    others |= {"GOOGLE_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS_JSON"}
+    bucket |= {"AWS_SSE_CUSTOMER_KEY_BASE64"}
+    needed |= {"AWS_SHARED_CREDENTIALS_FILE", "AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_SSE_KMS_KEY_ID"}
     inherited = dict.fromkeys({*needed, *bucket, *others, "MESHWRIGHT_TOKEN"}, "x")
 
     def names(spec, passed=""):
