@@ -1,9 +1,13 @@
 """Jobs that install packages. pip is kept off every index, and gets only wheels that are built here."""
 
+import http.server
 import shutil
+import threading
 import zipfile
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.end_to_end.processes import ENDLESS, Serve, wait_past
@@ -112,3 +116,28 @@ def test_asking_for_another_jax_fails_the_job_in_one_line_with_pips_output_in_th
     assert status.reason.startswith("environment.pip: the install failed: ")
     assert ("jax==0.4.1" in status.reason, "\n" in status.reason) == (True, False)
     assert any("ERROR: " in line.text for line in job.logs())
+
+
+class Unauthorized(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(401)
+
+
+def test_a_password_that_is_turned_down_fails_the_job_at_once_and_is_not_shown(serve):
+    with http.server.HTTPServer(("127.0.0.1", 0), Unauthorized) as index:
+        threading.Thread(target=index.serve_forever, daemon=True).start()
+        url = f"http://ada:open-sesame@127.0.0.1:{index.server_port}/a-1-py3-none-any.whl"
+        job = serve.client.submit(document(environment={"pip": [f"a @ {url}"], "variables": OFFLINE}))
+        try:
+            status = job.wait(600)
+        finally:
+            index.shutdown()
+    assert (status.reason_code, "401" in status.reason) == ("environment_error", True), status.reason
+    assert not any("open-sesame" in text for text in (status.reason, *(line.text for line in job.logs())))
+
+
+def test_other_users_cannot_read_rays_files_which_hold_pips_urls(serve):
+    family = psutil.Process(serve.process.pid).children(recursive=True)
+    (raylet,) = (process for process in family if process.name() == "raylet")
+    (session,) = (part.partition("=")[2] for part in raylet.cmdline() if part.startswith("--session_dir="))
+    assert any(folder.stat().st_mode & 0o077 == 0 for folder in Path(session).parents[:2])

@@ -31,7 +31,7 @@ class EmbeddedRay:
         )
         root = tempfile.gettempdir()
         root = root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="mw-ray-", dir=root))
+        self._folder = Path(tempfile.mkdtemp(prefix="mw-", dir=root))
         # Without this file in its HOME, Ray's head asks each cloud's metadata address where it is.
         (self._folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         environment = {

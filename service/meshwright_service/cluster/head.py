@@ -36,7 +36,8 @@ def main(folder: str, cpu_hosts: int, accelerators: bool) -> None:
             include_dashboard=False,
             log_to_driver=False,
             _node_ip_address="127.0.0.1",
-            _temp_dir=folder,
+            # Ray opens its folder to every user, and keeps pip's URLs in it. Its parent stays closed.
+            _temp_dir=os.path.join(folder, "ray"),
         )
         with answer:
             print(ray.get_runtime_context().gcs_address, file=answer)

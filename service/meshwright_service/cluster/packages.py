@@ -38,6 +38,8 @@ def runtime_env(document: dict[str, Any], code: bytes, gang_name: str) -> dict[s
     ]
     # Ray remembers a failure for ten minutes, unless something differs.
     variables = {**settings, "MESHWRIGHT_GANG": gang_name}
+    # Nobody is there to type a password, and pip or Git would wait for one until the install timed out.
+    variables |= {"PIP_NO_INPUT": "1", "GIT_TERMINAL_PROMPT": "0"}
     if home := os.environ.get(USER_HOME):
         variables["HOME"] = home  # For pip's own settings.
     return {"pip": packages, "env_vars": variables, "config": {"setup_timeout_seconds": _INSTALL_SECONDS}}
