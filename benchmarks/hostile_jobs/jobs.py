@@ -85,6 +85,7 @@ def known_jobs(folder: Path) -> Iterator[Document]:
         sizes = {"resources": {"hosts": hosts, "min_hosts": 1}, "training.batch_size": hosts}
         yield apply_overrides(model, sizes | {"model.width": 2**20})
     yield script | {"script": {"entry": "mine:quiet", "args": {"x": "caf\udce9.txt"}}}
+    yield script | {"script": {"entry": "mine:quiet", "args": {"x": ["?key=a"] * 15_000}}}
     (folder / "loop").mkdir()
     for name in ("next", "previous"):
         (folder / "loop" / name).symlink_to(".")

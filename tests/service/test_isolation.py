@@ -120,3 +120,11 @@ def test_going_far_back_takes_several_passes_between_which_others_are_served(wor
     assert (world.store.job("a").logged_step, world.store.job("b").step) == (3000, 2)
     assert world.state("a") == "running worker_died"
     assert [row.loss for row in world.store.metrics("a", 0, 10)] == [7.0]
+
+
+def test_a_job_that_starts_from_a_directory_holds_all_of_it_only_while_its_workers_read(world):
+    first = world.run("a", hosts=1)
+    world.submit("b", hosts=2, source="/a")
+    assert first.held == (".",)
+    world.cluster.gang_of("b", "prepare").prepare()
+    assert (world.state("b"), first.held) == ("queued waiting_for_hosts", ())

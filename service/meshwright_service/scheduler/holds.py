@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from meshwright.storage.directory import EVERY_CHECKPOINT
-from meshwright_service.store import Job, State
+from meshwright_service.store import Job
 
 
 def lies_in(path: str, directory: str) -> bool:
@@ -17,6 +17,6 @@ def held_in(job: Job, readers: Iterable[Job]) -> tuple[str, ...]:
         if reader.id != job.id and lies_in(reader.source, job.directory):
             if name := reader.source.removeprefix(job.directory).strip("/"):
                 held.add(name)
-            elif reader.state is State.STARTING:
+            elif reader.gang and not reader.gang.started:
                 held.add(EVERY_CHECKPOINT)
     return tuple(sorted(held))

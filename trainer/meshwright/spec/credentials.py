@@ -1,5 +1,6 @@
 """Credentials that are written into URLs: a user and password, a token, or a signature."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -41,7 +42,14 @@ def hide_credentials(text: str) -> str:
 def without_credentials(value: _Value) -> _Value:
     """Of a value of JSON's types, such as a job."""
     text = json.dumps(value)  # Far quicker than a walk.
-    return map_texts(hide_credentials, value) if "://" in text or "?" in text else value
+    return json.loads(hidden) if ("://" in text or "?" in text) and (hidden := _hidden_in(text)) else value
+
+
+@functools.lru_cache(maxsize=32)  # The service shows the same jobs at every call.
+def _hidden_in(text: str) -> str | None:
+    """None if there is nothing to hide."""
+    hidden = json.dumps(map_texts(hide_credentials, json.loads(text)))
+    return None if hidden == text else hidden
 
 
 def credentials_in(text: str) -> Iterator[str]:
