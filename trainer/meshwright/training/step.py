@@ -39,7 +39,9 @@ def train_step(
     outcome = Outcome(
         means.total, norm, rate, requests.any(axis=0), sums.tokens, means.metrics, sums.disagreements
     )
-    update = with_local_sums(objective.states.update, objective.layout.mesh)
+    update = objective.states.update
+    if objective.is_task:  # A built-in model's layouts are safe, and the gathers would add to Muon's traffic.
+        update = with_local_sums(update, objective.layout.mesh)
     return update(state, means.gradients) | changed, outcome
 
 
