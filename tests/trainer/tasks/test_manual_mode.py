@@ -147,3 +147,22 @@ def test_collectives_count_each_row_once_in_an_evaluation_batch_that_the_mesh_do
     np.testing.assert_allclose(
         [result.outcome.loss, result.evaluation["eval_loss"]], [expected(rows), expected(rows[:3])], rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("rows", [len, lambda x: jnp.ones(len(x)).sum()], ids=["number", "array"])
+def test_state_that_counts_a_devices_rows_is_refused(rows):
+    task = stateful(lambda: jnp.float32(0), lambda state, x: state + rows(x))
+
+    with pytest.raises(InputError, match=r"parameters\.state .* number of rows"):
+        program_of(task, MANUAL, data=2, fsdp=2).trace_step()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [lambda x: jax.lax.psum(len(x), ROWS), lambda x: jax.lax.psum(jnp.ones(len(x)).sum(), ROWS), lambda x: 8],
+    ids=["number", "array", "constant"],
+)
+def test_state_that_counts_all_rows_is_that_of_one_device(rows):
+    task = stateful(lambda: jnp.float32(0), lambda state, x: state + rows(x))
+
+    assert one_step(task, MANUAL, data=2, fsdp=2).state["parameters.state"] == 8

@@ -12,7 +12,7 @@ from meshwright.sharding.layout import names_in
 Sources = frozenset[str]
 """Names that the caller gave to inputs. A collective over a mesh axis removes that axis's name."""
 
-_COLLECTIVES = ("psum", "pmax", "pmin", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
+COLLECTIVES = ("psum", "pmax", "pmin", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _equation(eqn: JaxprEqn, operands: list[Sources]) -> Dependence:
     if name == "optimization_barrier":
         return Dependence(operands)
     sources, crossed = frozenset[str]().union(*operands), frozenset[str]()
-    if name.startswith(_COLLECTIVES):
+    if name.startswith(COLLECTIVES):
         crossed = sources.intersection(names_in(params.get("axes", params.get("axis_name"))))
     found = Dependence([sources - crossed] * len(eqn.outvars), crossed=crossed)
     if name in ("random_bits", "random_gamma", "rng_bit_generator"):

@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Literal
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from meshwright.planner.jaxprs import pruned
 from meshwright.sharding import Layout
+from meshwright.sharding.rewriting import all_equations
 from meshwright.sharding.trees import is_key
 from meshwright.spec import InputError
-from meshwright.training.dependence import Draw, dependence
+from meshwright.training.dependence import COLLECTIVES, Draw, dependence
 from meshwright.training.state import State
 
 DISAGREEMENT = (
@@ -69,6 +71,51 @@ def check_trace(
             "give each device its part of one device's numbers. Draw from keys, which has one for each row. "
             "Or use auto mode."
         )
+
+
+def check_row_counts(
+    forward: Callable[[Layout, State, Any], tuple[Any, State]],
+    model: State,
+    inputs: Any,
+    layout: Layout,
+    specs: dict[str, PartitionSpec],
+) -> None:
+    """Refuses state such as `seen + len(x)`. All devices agree on it, and each has counted only its rows."""
+
+    def updates(layout: Layout) -> dict[str, list[Any]]:
+        found = {}
+
+        def on_device(model: State, inputs: Any) -> None:
+            traced = jax.make_jaxpr(lambda *given: forward(layout, *given)[1], return_shape=True)
+            jaxpr, changed = traced(model, inputs)
+            for name in changed:
+                part = pruned(jaxpr, [other == name for other in sorted(changed)])
+                if not any(eqn.primitive.name.startswith(COLLECTIVES) for eqn in all_equations(part)):
+                    found[name] = _sizes_and_numbers(part)
+
+        given = (specs, PartitionSpec(layout.mesh_axes("batch") or None))
+        mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
+        jax.eval_shape(mapped, model, inputs)
+        return found
+
+    if not (of_own_rows := updates(layout)):
+        return
+    try:
+        of_all_rows = updates(with_copies(layout))
+    except (TypeError, ValueError, AssertionError):  # The loss is written for one number of rows.
+        return
+    for name, update in of_own_rows.items():
+        if update != of_all_rows.get(name, update):
+            raise InputError(
+                f"Task.loss: in manual mode, each device would make {name} from its own number of rows. "
+                f"Count them with jax.lax.psum(len(x), {layout.mesh_axes('batch')}). Or use auto mode."
+            )
+
+
+def _sizes_and_numbers(jaxpr: ClosedJaxpr) -> list[Any]:
+    """The shapes and the literals of a computation, which is where a number of rows shows."""
+    atoms = [*(atom for eqn in all_equations(jaxpr) for atom in eqn.invars), *jaxpr.jaxpr.outvars]
+    return [str(x.val) if isinstance(x, Literal) else getattr(x.aval, "shape", None) for x in atoms]
 
 
 def crosses_rows(

@@ -19,7 +19,7 @@ from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
 from meshwright.training.gathering import with_gathered_operands
-from meshwright.training.manual import agreed, check_trace, crosses_rows, with_copies
+from meshwright.training.manual import agreed, check_row_counts, check_trace, crosses_rows, with_copies
 from meshwright.training.precision import with_bf16_products
 from meshwright.training.remat import in_segments
 from meshwright.training.rows import split_by_rows
@@ -79,7 +79,10 @@ class Objective:
             mapped = jax.shard_map(
                 by_hand, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
             )
-            return mapped(model, inputs)
+            result = mapped(model, inputs)
+            if self.is_task and result[1] and layout.shards("batch") > 1:
+                check_row_counts(self._forward_on, model, inputs, layout, specs)
+            return result
         if self.mode == "explicit":
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 typed = (specs, jax.tree.map(lambda _: rows, inputs))
@@ -103,6 +106,9 @@ class Objective:
         loss = as_loss(self.loss(tree, *inputs))
         sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
         return sums, self._changed(given, tree if loss.model is None else loss.model)
+
+    def _forward_on(self, layout: Layout, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        return dataclasses.replace(self, layout=layout)._forward(model, inputs)
 
     def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
         def run(trained: State, inputs: Any) -> tuple[jax.Array, Result]:
