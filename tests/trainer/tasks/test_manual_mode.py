@@ -166,3 +166,23 @@ def test_state_that_counts_all_rows_is_that_of_one_device(rows):
     task = stateful(lambda: jnp.float32(0), lambda state, x: state + rows(x))
 
     assert one_step(task, MANUAL, data=2, fsdp=2).state["parameters.state"] == 8
+
+
+def calling_back(total):
+    def loss(w, x, keys):
+        return total(jax.pure_callback(np.square, jax.ShapeDtypeStruct(x.shape, x.dtype), x) @ w), len(x)
+
+    return mw.Task(init=lambda key: jnp.ones(4), loss=loss, batch=counting, eval_batch=counting, eval_rows=3)
+
+
+def test_a_loss_may_call_back_in_an_evaluation_batch_that_the_mesh_does_not_divide():
+    result = one_step(calling_back(jnp.sum), MANUAL, fsdp=2)
+
+    assert result.evaluation["eval_loss"] == pytest.approx(4 * (0 + 1 + 4) / 3)
+
+
+def test_a_callback_beside_a_collective_over_such_a_batch_is_refused_with_advice():
+    program = program_of(calling_back(lambda y: jax.lax.psum(y.sum(), ROWS)), MANUAL, fsdp=2)
+
+    with pytest.raises(InputError, match=r"Task\.eval_rows: .* multiple of 2"):
+        program.trace_evaluation(3)

@@ -118,25 +118,37 @@ def _sizes_and_numbers(jaxpr: ClosedJaxpr) -> list[Any]:
     return [str(x.val) if isinstance(x, Literal) else getattr(x.aval, "shape", None) for x in atoms]
 
 
-def crosses_rows(
+def layout_for_whole_batch(
     forward: Callable[[State, Any], Any],
     model: State,
     inputs: Any,
     layout: Layout,
     specs: dict[str, PartitionSpec],
-) -> bool:
-    """Whether `forward` gives something that comes from the batch to a collective over the batch's axes."""
+    has_weights: bool,
+) -> Layout:
+    """Each device has all rows of a batch that the mesh does not divide. A `psum` must add each once."""
     crossed: set[str] = set()
+    primitives: set[str] = set()
 
     def on_device(model: State, inputs: Any) -> None:
         of_rows = [frozenset(layout.table["batch"])] * len(jax.tree.leaves(inputs))
         jaxpr = jax.make_jaxpr(forward)(model, inputs)
         crossed.update(dependence(jaxpr, [frozenset[str]()] * len(model) + of_rows).crossed)
+        primitives.update(eqn.primitive.name for eqn in all_equations(pruned(jaxpr)))
 
     given = (specs, PartitionSpec())
     mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
     jax.eval_shape(mapped, model, inputs)
-    return bool(crossed)
+    # JAX cannot lower these in a program that has two meshes.
+    calls_back = not primitives.isdisjoint({"pure_callback", "io_callback"})
+    if crossed and calls_back:
+        shards = math.prod(layout.mesh.shape[axis] for axis in layout.table["batch"])
+        raise InputError(
+            "Task.eval_rows: in manual mode, a loss with both a callback and a collective over rows needs "
+            f"batches that the mesh divides. Use a multiple of {shards}. Or use auto mode."
+        )
+    # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
+    return layout if not crossed and (has_weights or calls_back) else with_copies(layout)
 
 
 def with_copies(layout: Layout) -> Layout:

@@ -19,7 +19,7 @@ from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
 from meshwright.training.gathering import with_gathered_operands
-from meshwright.training.manual import agreed, check_row_counts, check_trace, crosses_rows, with_copies
+from meshwright.training.manual import agreed, check_row_counts, check_trace, layout_for_whole_batch
 from meshwright.training.precision import with_bf16_products
 from meshwright.training.remat import in_segments
 from meshwright.training.rows import split_by_rows
@@ -90,15 +90,10 @@ class Objective:
         return self._differentiate(model, inputs)
 
     def _manual_layout(self, model: State, inputs: Any, specs: dict[str, PartitionSpec]) -> Layout:
-        """Each device has all rows of a batch that the mesh does not divide. A `psum` must add each once."""
-        layout = self.layout
-        if layout.splits_batch or not self.is_task:
-            return layout
-        # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
+        if self.layout.splits_batch or not self.is_task:
+            return self.layout
         has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
-        if has_weights and not crosses_rows(self._forward, model, inputs, layout, specs):
-            return layout
-        return with_copies(layout)
+        return layout_for_whole_batch(self._forward, model, inputs, self.layout, specs, has_weights)
 
     def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         given = self._as_given(model)
