@@ -186,3 +186,26 @@ def test_a_callback_beside_a_collective_over_such_a_batch_is_refused_with_advice
 
     with pytest.raises(InputError, match=r"Task\.eval_rows: .* multiple of 2"):
         program.trace_evaluation(3)
+
+
+def with_our_operations(total):
+    def init(key):
+        axes = {"up": ("embed", "mlp"), "down": ("mlp", "embed")}
+        return {name: mw.Weight(jnp.eye(4), axes=its) for name, its in axes.items()}
+
+    def loss(model, x, keys):
+        return total(mw.contract(mw.contract(x, model["up"]), model["down"]).sum(), x), len(x)
+
+    return mw.Task(init=init, loss=loss, batch=counting, eval_batch=counting, eval_rows=3)
+
+
+def test_a_psum_of_the_number_of_rows_counts_each_row_of_such_a_batch_once():
+    task = with_our_operations(lambda total, x: total / jax.lax.psum(len(x), ROWS))
+
+    assert one_step(task, MANUAL, fsdp=2).evaluation["eval_loss"] == pytest.approx(4 * (0 + 1 + 2) / 3 / 3)
+
+
+def test_our_operations_alone_keep_the_weights_split_in_such_a_batch():
+    program = program_of(with_our_operations(lambda total, x: total), MANUAL, fsdp=2, tensor=2)
+
+    assert "copies" not in str(program.trace_evaluation(3).jaxpr)

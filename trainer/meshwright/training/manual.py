@@ -1,6 +1,7 @@
 """The checks that keep a task in manual mode from training on other numbers than one device would."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,9 @@ DISAGREEMENT = (
     "Task.loss: in manual mode, devices that should agree do not. Sum what is split over tensor with "
     "mw.contract or a psum, and state with a psum over data and fsdp. Or use auto mode."
 )
+
+Forward = Callable[[Layout, State, Any], tuple[Any, State]]
+"""From a layout, and one device's model and inputs there, to its sums and changed state."""
 
 _MODEL, _BATCH = "the model", "the batch"
 # Devices that repeat the same work may add in another order, as a GPU's scatters do.
@@ -74,7 +78,7 @@ def check_trace(
 
 
 def check_row_counts(
-    forward: Callable[[Layout, State, Any], tuple[Any, State]],
+    forward: Forward,
     model: State,
     inputs: Any,
     layout: Layout,
@@ -83,19 +87,12 @@ def check_row_counts(
     """Refuses state such as `seen + len(x)`. All devices agree on it, and each has counted only its rows."""
 
     def updates(layout: Layout) -> dict[str, list[Any]]:
-        found = {}
-
-        def on_device(model: State, inputs: Any) -> None:
-            traced = jax.make_jaxpr(lambda *given: forward(layout, *given)[1], return_shape=True)
-            jaxpr, changed = traced(model, inputs)
-            for name in changed:
-                part = pruned(jaxpr, [other == name for other in sorted(changed)])
-                if not any(eqn.primitive.name.startswith(COLLECTIVES) for eqn in all_equations(part)):
-                    found[name] = _sizes_and_numbers(part)
-
-        given = (specs, PartitionSpec(layout.mesh_axes("batch") or None))
-        mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
-        jax.eval_shape(mapped, model, inputs)
+        jaxpr, (sums, changed) = _trace_on_device(forward, model, inputs, layout, specs)
+        outputs, found = [None] * len(jax.tree.leaves(sums)) + sorted(changed), {}
+        for name in changed:
+            part = pruned(jaxpr, [output == name for output in outputs])
+            if not any(eqn.primitive.name.startswith(COLLECTIVES) for eqn in all_equations(part)):
+                found[name] = _sizes_and_numbers(part)
         return found
 
     if not (of_own_rows := updates(layout)):
@@ -114,12 +111,11 @@ def check_row_counts(
 
 def _sizes_and_numbers(jaxpr: ClosedJaxpr) -> list[Any]:
     """The shapes and the literals of a computation, which is where a number of rows shows."""
-    atoms = [*(atom for eqn in all_equations(jaxpr) for atom in eqn.invars), *jaxpr.jaxpr.outvars]
-    return [str(x.val) if isinstance(x, Literal) else getattr(x.aval, "shape", None) for x in atoms]
+    return [str(x.val) if isinstance(x, Literal) else getattr(x.aval, "shape", None) for x in _atoms(jaxpr)]
 
 
 def layout_for_whole_batch(
-    forward: Callable[[State, Any], Any],
+    forward: Forward,
     model: State,
     inputs: Any,
     layout: Layout,
@@ -127,28 +123,50 @@ def layout_for_whole_batch(
     has_weights: bool,
 ) -> Layout:
     """Each device has all rows of a batch that the mesh does not divide. A `psum` must add each once."""
-    crossed: set[str] = set()
-    primitives: set[str] = set()
-
-    def on_device(model: State, inputs: Any) -> None:
-        of_rows = [frozenset(layout.table["batch"])] * len(jax.tree.leaves(inputs))
-        jaxpr = jax.make_jaxpr(forward)(model, inputs)
-        crossed.update(dependence(jaxpr, [frozenset[str]()] * len(model) + of_rows).crossed)
-        primitives.update(eqn.primitive.name for eqn in all_equations(pruned(jaxpr)))
-
-    given = (specs, PartitionSpec())
-    mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
-    jax.eval_shape(mapped, model, inputs)
+    copies, (jaxpr, _) = with_copies(layout), _trace_on_device(forward, model, inputs, layout, specs)
     # JAX cannot lower these in a program that has two meshes.
-    calls_back = not primitives.isdisjoint({"pure_callback", "io_callback"})
-    if crossed and calls_back:
-        shards = math.prod(layout.mesh.shape[axis] for axis in layout.table["batch"])
+    calls_back = any(
+        x.primitive.name in ("pure_callback", "io_callback") for x in all_equations(pruned(jaxpr))
+    )
+    # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
+    if not (has_weights or calls_back):
+        return copies
+    of_rows = [frozenset(layout.table["batch"])] * len(jax.tree.leaves(inputs))
+    # A `psum` of a number, such as `len(x)`, leaves no collective in the trace, but another literal.
+    if not dependence(jaxpr, [frozenset[str]()] * len(model) + of_rows).crossed:
+        on_copies, _ = _trace_on_device(forward, model, inputs, copies, specs)
+        if _literals(jaxpr) == _literals(on_copies):
+            return layout
+    if calls_back:
+        shards = copies.mesh.shape["copies"]
         raise InputError(
             "Task.eval_rows: in manual mode, a loss with both a callback and a collective over rows needs "
             f"batches that the mesh divides. Use a multiple of {shards}. Or use auto mode."
         )
-    # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
-    return layout if not crossed and (has_weights or calls_back) else with_copies(layout)
+    return copies
+
+
+def _literals(jaxpr: ClosedJaxpr) -> list[str]:
+    return [str(atom.val) for atom in _atoms(jaxpr) if isinstance(atom, Literal)]
+
+
+def _atoms(jaxpr: ClosedJaxpr) -> list[Any]:
+    return [*(atom for eqn in all_equations(jaxpr) for atom in eqn.invars), *jaxpr.jaxpr.outvars]
+
+
+def _trace_on_device(
+    forward: Forward, model: State, inputs: Any, layout: Layout, specs: dict[str, PartitionSpec]
+) -> tuple[ClosedJaxpr, Any]:
+    """One device's part of `forward`, and the shapes of its results."""
+    traces = []
+
+    def on_device(model: State, inputs: Any) -> None:
+        traces.append(jax.make_jaxpr(functools.partial(forward, layout), return_shape=True)(model, inputs))
+
+    given = (specs, PartitionSpec(layout.mesh_axes("batch") or None))
+    mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
+    jax.eval_shape(mapped, model, inputs)
+    return traces[0]
 
 
 def with_copies(layout: Layout) -> Layout:

@@ -93,7 +93,7 @@ class Objective:
         if self.layout.splits_batch or not self.is_task:
             return self.layout
         has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
-        return layout_for_whole_batch(self._forward, model, inputs, self.layout, specs, has_weights)
+        return layout_for_whole_batch(self._forward_on, model, inputs, self.layout, specs, has_weights)
 
     def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         given = self._as_given(model)
