@@ -147,3 +147,65 @@ def test_collectives_count_each_row_once_in_an_evaluation_batch_that_the_mesh_do
     np.testing.assert_allclose(
         [result.outcome.loss, result.evaluation["eval_loss"]], [expected(rows), expected(rows[:3])], rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("rows", [len, lambda x: jnp.ones(len(x)).sum()], ids=["number", "array"])
+def test_state_that_counts_a_devices_rows_is_refused(rows):
+    task = stateful(lambda: jnp.float32(0), lambda state, x: state + rows(x))
+
+    with pytest.raises(InputError, match=r"parameters\.state .* number of rows"):
+        program_of(task, MANUAL, data=2, fsdp=2).trace_step()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [lambda x: jax.lax.psum(len(x), ROWS), lambda x: jax.lax.psum(jnp.ones(len(x)).sum(), ROWS), lambda x: 8],
+    ids=["number", "array", "constant"],
+)
+def test_state_that_counts_all_rows_is_that_of_one_device(rows):
+    task = stateful(lambda: jnp.float32(0), lambda state, x: state + rows(x))
+
+    assert one_step(task, MANUAL, data=2, fsdp=2).state["parameters.state"] == 8
+
+
+def calling_back(total):
+    def loss(w, x, keys):
+        return total(jax.pure_callback(np.square, jax.ShapeDtypeStruct(x.shape, x.dtype), x) @ w), len(x)
+
+    return mw.Task(init=lambda key: jnp.ones(4), loss=loss, batch=counting, eval_batch=counting, eval_rows=3)
+
+
+def test_a_loss_may_call_back_in_an_evaluation_batch_that_the_mesh_does_not_divide():
+    result = one_step(calling_back(jnp.sum), MANUAL, fsdp=2)
+
+    assert result.evaluation["eval_loss"] == pytest.approx(4 * (0 + 1 + 4) / 3)
+
+
+def test_a_callback_beside_a_collective_over_such_a_batch_is_refused_with_advice():
+    program = program_of(calling_back(lambda y: jax.lax.psum(y.sum(), ROWS)), MANUAL, fsdp=2)
+
+    with pytest.raises(InputError, match=r"Task\.eval_rows: .* multiple of 2"):
+        program.trace_evaluation(3)
+
+
+def with_our_operations(total):
+    def init(key):
+        axes = {"up": ("embed", "mlp"), "down": ("mlp", "embed")}
+        return {name: mw.Weight(jnp.eye(4), axes=its) for name, its in axes.items()}
+
+    def loss(model, x, keys):
+        return total(mw.contract(mw.contract(x, model["up"]), model["down"]).sum(), x), len(x)
+
+    return mw.Task(init=init, loss=loss, batch=counting, eval_batch=counting, eval_rows=3)
+
+
+def test_a_psum_of_the_number_of_rows_counts_each_row_of_such_a_batch_once():
+    task = with_our_operations(lambda total, x: total / jax.lax.psum(len(x), ROWS))
+
+    assert one_step(task, MANUAL, fsdp=2).evaluation["eval_loss"] == pytest.approx(4 * (0 + 1 + 2) / 3 / 3)
+
+
+def test_our_operations_alone_keep_the_weights_split_in_such_a_batch():
+    program = program_of(with_our_operations(lambda total, x: total), MANUAL, fsdp=2, tensor=2)
+
+    assert "copies" not in str(program.trace_evaluation(3).jaxpr)

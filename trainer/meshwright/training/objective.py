@@ -19,7 +19,7 @@ from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
 from meshwright.training.gathering import with_gathered_operands
-from meshwright.training.manual import agreed, check_trace, crosses_rows, with_copies
+from meshwright.training.manual import agreed, check_row_counts, check_trace, layout_for_whole_batch
 from meshwright.training.precision import with_bf16_products
 from meshwright.training.remat import in_segments
 from meshwright.training.rows import split_by_rows
@@ -79,7 +79,10 @@ class Objective:
             mapped = jax.shard_map(
                 by_hand, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
             )
-            return mapped(model, inputs)
+            result = mapped(model, inputs)
+            if self.is_task and result[1] and layout.shards("batch") > 1:
+                check_row_counts(self._forward_on, model, inputs, layout, specs)
+            return result
         if self.mode == "explicit":
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 typed = (specs, jax.tree.map(lambda _: rows, inputs))
@@ -87,15 +90,10 @@ class Objective:
         return self._differentiate(model, inputs)
 
     def _manual_layout(self, model: State, inputs: Any, specs: dict[str, PartitionSpec]) -> Layout:
-        """Each device has all rows of a batch that the mesh does not divide. A `psum` must add each once."""
-        layout = self.layout
-        if layout.splits_batch or not self.is_task:
-            return layout
-        # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
+        if self.layout.splits_batch or not self.is_task:
+            return self.layout
         has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
-        if has_weights and not crosses_rows(self._forward, model, inputs, layout, specs):
-            return layout
-        return with_copies(layout)
+        return layout_for_whole_batch(self._forward_on, model, inputs, self.layout, specs, has_weights)
 
     def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         given = self._as_given(model)
@@ -103,6 +101,9 @@ class Objective:
         loss = as_loss(self.loss(tree, *inputs))
         sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
         return sums, self._changed(given, tree if loss.model is None else loss.model)
+
+    def _forward_on(self, layout: Layout, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        return dataclasses.replace(self, layout=layout)._forward(model, inputs)
 
     def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
         def run(trained: State, inputs: Any) -> tuple[jax.Array, Result]:
