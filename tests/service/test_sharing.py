@@ -108,7 +108,8 @@ class History:
         steps = [
             self.saves[path].step for path in sorted(self.on_disk()) if path.is_relative_to(job.directory)
         ]
-        overrides = {"training.steps": job.step + self.draw.randint(0, 8), "checkpoint": self.retention()}
+        overrides = {f"checkpoint.{key}": value for key, value in self.retention().items()}
+        overrides["training.steps"] = job.step + self.draw.randint(0, 8)
         await self.jobs.resume(
             job.id, self.draw.choice([None, self.draw.choice(steps or [None])]), json.dumps(overrides)
         )
