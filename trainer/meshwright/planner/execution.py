@@ -29,6 +29,7 @@ from meshwright.planner.reading import PLACEMENTS
 from meshwright.planner.space import PARTIAL, WHOLE, Choice
 from meshwright.sharding.guards import GROUP_COUNTS, may_read_own_writes
 from meshwright.sharding.layout import names_in
+from meshwright.sharding.mesh import platform_of
 
 Parts = tuple[int, ...]
 """The leading dimensions of a sum that is not yet added up: for each mesh axis, its size or 1."""
@@ -125,7 +126,7 @@ class Executor:
     def _operation(self, eqn: JaxprEqn, number: int, operands: list[Any]) -> list[Any]:
         if any(map(_parts, (x.aval for x in eqn.invars), operands)):
             return self._on_parts(eqn, operands)
-        if may_read_own_writes(eqn, self.mesh.devices.flat[0].platform):
+        if may_read_own_writes(eqn, platform_of(self.mesh)):
             operands[1] = jax.lax.optimization_barrier(operands[1])
         # XLA's partitioner gets some layouts of a grouped convolution wrong, with no error.
         groups = {key: eqn.params[key] for key in GROUP_COUNTS if eqn.params.get(key, 1) > 1}

@@ -62,6 +62,11 @@ def as_auto(mesh: Any) -> Any:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=types)
 
 
+def platform_of(mesh: Mesh | AbstractMesh) -> str:
+    """Under `jit` a mesh may have no devices, and its program then runs on the default platform."""
+    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else jax.default_backend()
+
+
 def _complete(given: dict[str, int | None], devices: Sequence[Any]) -> dict[str, int]:
     sizes, count = {axis: 1 if size is None else size for axis, size in given.items()}, len(devices)
     for axis, size in sizes.items():

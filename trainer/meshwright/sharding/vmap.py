@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.guards import guarded
 from meshwright.sharding.layout import Layout
-from meshwright.sharding.mesh import as_auto
+from meshwright.sharding.mesh import as_auto, platform_of
 from meshwright.sharding.meshless import call_meshless, trace_meshless
 from meshwright.sharding.placement import place, retype
 from meshwright.sharding.rewriting import NO_MESH, all_equations
@@ -155,7 +155,7 @@ def _run(
         raise ValueError("fn closes over an array on an Explicit mesh. Pass it in, with None in in_axes.")
 
     layout = Layout.of(mesh).with_axes(batch=tuple(mesh.axis_names))
-    platform = mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else jax.default_backend()
+    platform = platform_of(mesh)
     if is_coupled:
         # What the items share is whole on each device, so the batch's is the only split that XLA meets.
         arrays = [layout.pin(x, _spec(mesh, axis)) for x, axis in zip(arrays, inputs.axes, strict=True)]
