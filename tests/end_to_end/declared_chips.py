@@ -38,6 +38,7 @@ def start_node(address, host, home, *flags, **variables):
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # The embedded head turns several nodes off.
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
     variables["NODE"] = host  # Its workers inherit this, which shows where they really run.
+    variables["MESHWRIGHT_WORKER_VARIABLES"] = "NODE"
     flags += (f"--node-ip-address={variables['NODE']}",)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}"]
     command += ["--num-cpus=0", "--object-store-memory=90000000", "--disable-usage-stats", *flags]

@@ -61,17 +61,16 @@ def node_that_has_just_left(cluster):
     link = GangLink(
         "meshwright-test-job-2",
         gang,
-        Assignment("train", parse_job(spec).document()),
-        b"",
+        Work(Assignment("train", parse_job(spec).document()), lambda: b""),
         lambda node: asked.append(node) or node in surveyed,
         lambda: None,
         cluster._spares,
     )
     link.open(is_new=True)
     wait_for(lambda: asked, seconds=30)
-    is_early = link.follow(gang).gone
+    is_early = link.follow(gang, (), 1).gone
     surveyed.clear()
-    wait_for(lambda: link.follow(gang).gone)
+    wait_for(lambda: link.follow(gang, (), 1).gone)
     link.close(release=True)
     return {"gone_before_its_node": is_early}
 

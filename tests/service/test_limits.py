@@ -154,5 +154,5 @@ def test_a_job_that_floods_its_log_keeps_the_newest_and_says_what_was_dropped(ca
     assert 31 * MIB < sum(map(len, rest)) < 32 * MIB
     first, *rest = (event.text for event in job.watch() if isinstance(event, Notice))
     assert ("earlier notices were dropped" in first, len(rest)) == (True, 1000)
-    assert rest[-1].endswith("y [3,616 more characters were dropped]")
+    assert rest[-1] == f"{'y' * 16_320} [3,680 more characters were dropped]"
     assert (capped.home / "store.sqlite").stat().st_size < 70 * MIB

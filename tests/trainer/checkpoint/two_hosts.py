@@ -41,7 +41,7 @@ def attempt(directory, steps, full=range(0), retry_seconds=0.001):
 
     try:
         splits, last = open_splits(spec), checkpoint_directory(spec).highest()
-        spec, claim, start = agree_on_start(spec, splits, Assignment("train", {}), last, report)
+        spec, claim, start = agree_on_start(spec, splits, Assignment("train", {}), last, tuple, report)
         report(run_attempt(program_for(spec), splits, claim, start, report, lambda: False))
     except (InputError, StorageError) as error:
         seen.append([type(error).__name__, str(error)])

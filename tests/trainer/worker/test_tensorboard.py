@@ -72,7 +72,7 @@ def test_in_a_bucket_files_grow_to_a_limit_and_then_others_follow(tmp_path, monk
     (copy := tmp_path / "copy").mkdir()
     with serving_s3(tmp_path):
         directory = CheckpointDirectory(f"{BUCKET}/job")
-        files = event_files.EventFiles(directory.path, 0, b"")
+        files = event_files.EventFiles(directory.path, directory.claim().number, b"")
         for _ in range(8):
             files.append([b""])
         log(directory, Started(0), row(1, 5), row(2, 4))
