@@ -10,6 +10,7 @@ from meshwright_protos.v1.jobs_pb2_grpc import JobsStub
 
 TOKEN = "a-token-for-one-benchmark"
 SIGNED = (("authorization", f"Bearer {TOKEN}"),)
+_WORTH_TELLING_SECONDS = 0.06
 
 
 def probe(address: str, job_id: str, orders: Connection) -> None:
@@ -23,6 +24,8 @@ def probe(address: str, job_id: str, orders: Connection) -> None:
             start = time.perf_counter()
             job = stub.GetJob(request, metadata=SIGNED)
             seconds.append((now := time.perf_counter()) - start)
+            if seconds[-1] > _WORTH_TELLING_SECONDS:
+                print(f"A GetJob took {seconds[-1] * 1e3:.0f} ms during the next job.", flush=True)
             longest_wait = max(longest_wait, now - moved_at)
             if job.step > step:
                 step, moved_at = job.step, now

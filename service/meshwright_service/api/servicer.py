@@ -25,7 +25,7 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
         )
 
     async def GetJob(self, request: pb.GetJobRequest, context: Any) -> pb.Job:
-        job = self._jobs.get(request.id)
+        job = await self._jobs.get(request.id)
         return messages.job_message(job, result=self._jobs.result(job))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Any) -> pb.ListJobsResponse:
@@ -55,7 +55,8 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
         )
 
     async def StopJob(self, request: pb.StopJobRequest, context: Any) -> pb.Job:
-        return messages.job_message(self._jobs.stop(request.id, request.now))
+        self._jobs.stop(request.id, request.now)
+        return messages.job_message(await self._jobs.get(request.id))
 
     async def ResumeJob(self, request: pb.ResumeJobRequest, context: Any) -> pb.ResumeJobResponse:
         step = request.step if request.HasField("step") else None

@@ -64,7 +64,7 @@ class Jobs:
             raise InputError(f"request_id: it may have at most {_LONGEST_REQUEST_ID} characters.")
         digest = await self._in_thread(_digest, spec_json, force, code)
         if earlier := self._earlier(request_id, digest):
-            return earlier
+            return await self.get(earlier)
         job = await self._in_thread(self._admit, spec_json, code)
         try:
             await _in_parts(self._store.add_code(job.id, code))
@@ -77,7 +77,7 @@ class Jobs:
         finally:
             if code and self._store.state(job.id) is None:
                 await asyncio.shield(_in_parts(self._store.delete(job.id)))
-        return earlier or self.get(job.id)
+        return await self.get(earlier or job.id)
 
     async def check(self, spec_json: str) -> None:
         """Refuses what `submit` would refuse."""
@@ -100,11 +100,10 @@ class Jobs:
             raise InputError(outcome.message)
         raise PlanFailed("\n".join([outcome.message, *outcome.traceback.splitlines()[-_TRACEBACK_LINES:]]))
 
-    def stop(self, job_id: str, now: bool = False) -> Job:
+    def stop(self, job_id: str, now: bool = False) -> None:
         update = Update(self._stored(job_id), time.time())
         request_stop(update, now)
         self._store.save(update, is_vital=True)
-        return self._shown(update.job)
 
     async def resume(
         self, job_id: str, step: int | None, overrides_json: str, force: bool = False
@@ -123,14 +122,16 @@ class Jobs:
             raise Conflict(f"Job {job.id} was resumed by another call meanwhile. Try again.")
         self._check_is_free(resumed)
         self._store.save(update := resuming.begin(resumed, notes, time.time()))
-        return self._shown(update.job), notes
+        return await self.get(job.id), notes
 
     async def delete(self, job_id: str, with_checkpoints: bool) -> int:
         """Returns how many checkpoints went with the job. A caller that leaves does not break it off."""
         return await asyncio.shield(self._delete(job_id, with_checkpoints))
 
-    def get(self, job_id: str) -> Job:
-        return self._shown(self._stored(job_id))
+    async def get(self, job_id: str) -> Job:
+        job = self._stored(job_id)
+        # Not in one of `_threads`, all of which may be waiting for a disk.
+        return self._with_trouble(await asyncio.to_thread(lambda: job.shown))
 
     def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
         jobs, following = self._store.page(before, limit)
@@ -180,22 +181,20 @@ class Jobs:
             raise UnknownJob(job_id)
         return job
 
-    def _shown(self, job: Job) -> Job:
-        return self._with_trouble(job.shown)
-
     def _with_trouble(self, job: Job) -> Job:
         if self.trouble and not job.state.ended:
             return dataclasses.replace(job, reason_code=Reason.STORE_FULL, reason=self.trouble)
         return job
 
-    def _earlier(self, request_id: str, digest: str) -> Job | None:
+    def _earlier(self, request_id: str, digest: str) -> str | None:
+        """The id of the job that this request has made already."""
         if not (request_id and (earlier := self._store.request(request_id))):
             return None
         if earlier[1] != digest:
             raise DuplicateRequest(
                 f"request_id: it made job {earlier[0]}, which has another spec or other code."
             )
-        return self.get(earlier[0])
+        return earlier[0]
 
     def _ended(self, job_id: str, participle: str) -> Job:
         job = self._stored(job_id)

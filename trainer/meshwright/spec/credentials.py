@@ -27,7 +27,7 @@ _NAMES = (
     "[?&#]sig",
     "[?&#]key",
 )
-# The name is read once and then judged by its end, since the service hides whole jobs on its event loop.
+# The name is read once and then judged by its end, which is far quicker on a long text.
 _ENDS = "|".join(f"(?<={name}=)" for name in _NAMES)
 _PARAMETER = re.compile(rf"(?P<name>[?&#][\w-]{{3,34}}+=)(?:{_ENDS})(?P<value>[^\s&#\"'<>]+)", re.IGNORECASE)
 _SHORTEST_TOKEN = 20
