@@ -121,7 +121,7 @@ class Jobs:
         if self._ended(job_id, "resumed").gangs != job.gangs:
             raise Conflict(f"Job {job.id} was resumed by another call meanwhile. Try again.")
         self._check_is_free(resumed)
-        self._store.save(update := resuming.begin(resumed, notes, time.time()))
+        self._store.save(resuming.begin(resumed, notes, time.time()))
         return await self.get(job.id), notes
 
     async def delete(self, job_id: str, with_checkpoints: bool) -> int:
