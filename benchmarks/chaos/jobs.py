@@ -36,7 +36,11 @@ def wait_until_running(job: Job, after_attempt: int = 0, past_step: int = 0, hos
         )
         return status if status.ended or (status.state == "running" and is_there) else None
 
-    return wait_for(look, f"job {job.id} to run past step {past_step} after attempt {after_attempt}")
+    try:
+        return wait_for(look, f"job {job.id} to run past step {past_step} after attempt {after_attempt}")
+    except TimeoutError as error:
+        error.add_note(str(job.status()))
+        raise
 
 
 def workers_of(status: JobStatus) -> list[psutil.Process]:

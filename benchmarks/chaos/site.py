@@ -191,6 +191,10 @@ def running_site(nodes: int) -> Iterator[Site]:
             site.start_service()
             yield site
             site.shut_down()
+        except Exception as error:
+            for output in sorted(Path(folder).glob("*/output"), key=os.path.getmtime)[-5:]:
+                error.add_note(f"{output} ends with:\n{output.read_text()[-2000:]}")
+            raise
         finally:
             site.client.close()
             kill(*site.processes())
