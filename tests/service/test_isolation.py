@@ -80,6 +80,22 @@ def test_news_is_as_late_as_the_link_was_deaf_until_the_agent_has_answered_again
     assert news.sighting(GANG).lag == 0
 
 
+def test_a_gang_is_given_up_when_its_link_is_stuck_but_not_when_the_whole_service_was_paused():
+    now = 0.0
+    news = News(GANG, lambda: None, lambda: now)
+    now = 3600.0
+    assert not news.sighting(GANG).gone
+    for _ in range(100):
+        now += 1
+        news.note_listening()
+        assert not news.sighting(GANG).gone
+    seen = []
+    for _ in range(70):
+        now += 1
+        seen.append(news.sighting(GANG).gone)
+    assert (seen.index(True), seen[-1]) == (59, True)
+
+
 def test_a_flood_comes_in_portions_and_before_the_loss_of_its_rank():
     news, lines = News(GANG, lambda: None, lambda: 0.0), [Output(str(n)) for n in range(BATCH)]
     news.receive(0, [(n, float(n), encode(line), False) for n, line in enumerate(lines)], 0.0)

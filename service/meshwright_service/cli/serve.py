@@ -22,6 +22,7 @@ from meshwright_service.server import Home, Ports, Restart, Service, Tls
 _CHECK_SECONDS = 0.2
 _STEADY_SECONDS = 60
 """A service that has run this long starts again with no pause."""
+_JOINING_SECONDS = 120
 _LEAVING_SECONDS = 45
 _SWITCH_SECONDS = 0.0002
 
@@ -66,6 +67,11 @@ def serve(
             failures = restart.failures + 1 if restart and not was_steady else 0
             Restart(*ports.numbers, folder.lock, failures).execute(environment)
 
+        # Ray sets no deadline on joining, and no one watches a service that has started again by itself.
+        late = ClusterError(f"Joining Ray has taken over {_JOINING_SECONDS} s.")
+        deadline = threading.Timer(_JOINING_SECONDS, start_again, [late, False])
+        if restart:
+            deadline.start()
         try:
             cluster = stack.enter_context(
                 connect(folder.store.id, ray_address, cpu_hosts, local_platform() != "cpu")
@@ -74,6 +80,8 @@ def serve(
             if restart:
                 start_again(error, was_steady=False)
             raise
+        finally:
+            deadline.cancel()
         stack.enter_context(on_interrupt(interrupted))
         service = stack.enter_context(Service(folder.store, cluster, root, ports, token, view_token))
         # What is loaded by now stays, and walking it in each full collection would hold up every call.

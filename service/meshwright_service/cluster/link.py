@@ -104,6 +104,8 @@ class GangLink:
         self._releases = release
         self._closed.set()
         self._wake()
+        if release and self._news.is_stuck:  # Its own thread may never come to that.
+            threading.Thread(target=reservation.release, args=[self._name], daemon=True).start()
 
     def _wake(self) -> None:
         self._inbox.put(lambda: None)

@@ -19,6 +19,8 @@ _LEAST_BYTES = 2**14
 _MOST_UNSTORED_BYTES = 2**21
 _DEAF_SECONDS = 1.0
 """A link that has not come round in this long was held up."""
+STUCK_SECONDS = 60.0
+"""One that has not in this much of the scheduler's own time is in a call to Ray that may never return."""
 
 
 class News:
@@ -37,7 +39,8 @@ class News:
         """What turns a time of each agent's into one of this clock, by the record that came quickest."""
         self._behind_seconds = [0.0 for _ in gang.ranks]
         """The age of the last record that each agent gave, if it has more."""
-        self._listened_at = self._woke_at = clock()
+        self._listened_at = self._woke_at = self._seen_at = clock()
+        self._stuck_seconds = 0.0
         self._deaf_seconds = [0.0 for _ in gang.ranks]
         self.lost: dict[int, str] = {}
         self.gone = self.has_backlog = False
@@ -48,6 +51,10 @@ class News:
     @property
     def is_full(self) -> bool:
         return self._unstored_bytes >= _MOST_UNSTORED_BYTES
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._stuck_seconds > STUCK_SECONDS
 
     def sighting(self, gang: Gang, backlogs: int = 1) -> Sighting:
         """The oldest records. The loss of a rank is told only after all that it had reported."""
@@ -62,6 +69,10 @@ class News:
                 room -= cost
             self.has_backlog = len(records) < len(self._records)
             now, untold = self._clock(), (record for record, _ in self._records[len(records) :])
+            # A long gap between two passes is a pause of the whole service, and not of this link.
+            self._stuck_seconds += min(now - self._seen_at, 2 * _DEAF_SECONDS)
+            self._seen_at = now
+            self.gone |= self.is_stuck
             lag = max(
                 now - min((record.time + self._offsets[record.rank] for record in untold), default=now),
                 *(seconds + self.deaf_seconds(rank) for rank, seconds in enumerate(self._behind_seconds)),
@@ -77,6 +88,8 @@ class News:
             if (gap := now - self._listened_at) > _DEAF_SECONDS or self.is_full:
                 self._deaf_seconds, self._woke_at = [seconds + gap for seconds in self._deaf_seconds], now
             self._listened_at = now
+            if not self.gone:
+                self._stuck_seconds = 0.0
 
     def deaf_seconds(self, rank: int) -> float:
         """For how long the service has not been listening, since that rank's agent last answered."""
