@@ -1,5 +1,6 @@
 """The job that is disturbed, and ways to follow it."""
 
+import contextlib
 from typing import Any
 
 import psutil
@@ -39,7 +40,8 @@ def wait_until_running(job: Job, after_attempt: int = 0, past_step: int = 0, hos
     try:
         return wait_for(look, f"job {job.id} to run past step {past_step} after attempt {after_attempt}")
     except TimeoutError as error:
-        error.add_note(str(job.status()))
+        with contextlib.suppress(ServiceError):
+            error.add_note(str(job.status()))
         raise
 
 

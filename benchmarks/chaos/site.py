@@ -192,8 +192,9 @@ def running_site(nodes: int) -> Iterator[Site]:
             yield site
             site.shut_down()
         except Exception as error:
-            for output in sorted(Path(folder).glob("*/output"), key=os.path.getmtime)[-5:]:
-                error.add_note(f"{output} ends with:\n{output.read_text()[-2000:]}")
+            for output in Path(folder).glob("*/output"):
+                if "Serving on" in (text := output.read_text()):
+                    error.add_note(f"A service printed:\n{text[-20_000:]}")
             raise
         finally:
             site.client.close()

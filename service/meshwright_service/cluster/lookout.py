@@ -8,7 +8,8 @@ import ray
 from ray.exceptions import AuthenticationError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS = 0.2
+_FIRST_CALL_SECONDS = 0.1
 _CALL_SECONDS = 2
 _SILENCE_SECONDS = 20
 
@@ -27,7 +28,7 @@ class Lookout:
     def close(self) -> bool:
         """Whether the head still answers, so that it is safe to call Ray."""
         self._closed.set()
-        self._thread.join(2 * _CALL_SECONDS + 1)
+        self._thread.join(3 * _CALL_SECONDS + 1)
         return self.loss is None and self._ask() is None
 
     def _watch(self) -> None:
@@ -44,13 +45,19 @@ class Lookout:
 
     def _ask(self) -> tuple[str, bool] | None:
         """What is wrong, and whether waiting cannot mend it."""
-        try:
-            (is_member,) = self._head.check_alive([self._node], timeout=_CALL_SECONDS)
-        except AuthenticationError:  # Each call carries the cluster's id, and a new head has another.
-            return "has been replaced", True
-        except Exception:
-            return ("is gone", True) if self._refuses() else ("does not answer", False)
-        return None if is_member else ("has lost the node that this service runs on", True)
+        # Ray aborts this process if a call that is under way reaches a new head. So the first try is short,
+        # and a head that is gone is noticed before another can have started.
+        for seconds in (_FIRST_CALL_SECONDS, _CALL_SECONDS):
+            try:
+                (is_member,) = self._head.check_alive([self._node], timeout=seconds)
+            except AuthenticationError:  # Each call carries the cluster's id, and a new head has another.
+                return "has been replaced", True
+            except Exception:
+                if self._refuses():
+                    return "is gone", True
+            else:
+                return None if is_member else ("has lost the node that this service runs on", True)
+        return "does not answer", False
 
     def _refuses(self) -> bool:
         host, _, port = self._address.rpartition(":")
