@@ -6,7 +6,7 @@ import threading
 import time
 
 from meshwright.events import Event, Output, Progress, encode
-from meshwright.events.texts import LINE_OVERHEAD_BYTES, MOST_LOG_BYTES, map_texts
+from meshwright.events.texts import LINE_OVERHEAD_BYTES, MOST_LOG_BYTES, encodable, map_texts
 
 BATCH = 1_000
 BATCH_BYTES = 2**19
@@ -89,5 +89,5 @@ class Spool:
 
 def _as_unicode(event: Event) -> Event:
     """A file's name need not be UTF-8, but all text in the store and the API must be."""
-    fields = map_texts(lambda text: text.encode(errors="backslashreplace").decode(), vars(event))
+    fields = map_texts(encodable, vars(event))
     return dataclasses.replace(event, **fields)

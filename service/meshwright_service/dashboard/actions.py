@@ -8,11 +8,12 @@ import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from meshwright.events.texts import encodable
 from meshwright.spec import InputError
 from meshwright.spec.documents import MOST_BYTES
 from meshwright_service.dashboard.access import ACTIONS, read_body
 from meshwright_service.dashboard.job_files import TOO_LARGE, read_job_file
-from meshwright_service.dashboard.rendering import encodable, fragment
+from meshwright_service.dashboard.rendering import fragment
 from meshwright_service.dashboard.resume_form import number_in, overrides_json
 from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
 from meshwright_service.jobs import Jobs

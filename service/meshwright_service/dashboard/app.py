@@ -13,11 +13,12 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
+from meshwright.events.texts import encodable
 from meshwright.spec import InputError
 from meshwright.spec.credentials import hide_credentials
 from meshwright_service.dashboard import actions, curves, job_pages, pages, prometheus
 from meshwright_service.dashboard.access import ACTIONS, Access, Keys
-from meshwright_service.dashboard.rendering import encodable, page
+from meshwright_service.dashboard.rendering import page
 from meshwright_service.dashboard.threads import in_rendering_thread
 from meshwright_service.jobs import Conflict, DuplicateRequest, Jobs, PlanFailed, UnknownJob
 from meshwright_service.scheduler import PlannerBusy, PlanTimeout

@@ -113,10 +113,5 @@ async def fragment(template: str, **values: object) -> str:
     return (await in_rendering_thread(_render, template, values)).decode()
 
 
-def encodable(text: str) -> str:
-    """A file's name, and so a spec or a message, may hold what UTF-8 cannot."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _render(template: str, values: dict[str, object]) -> bytes:
     return _TEMPLATES.get_template(template).render(values).encode(errors="backslashreplace")

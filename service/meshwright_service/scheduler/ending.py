@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from meshwright.events import Notice
+from meshwright.events.texts import encodable
 from meshwright.spec import Document
 from meshwright.spec.credentials import hide_credentials
 from meshwright_service.scheduler.reasons import Reason
@@ -48,7 +49,7 @@ def failure_of(job: Job, now: float, error: Exception) -> Update:
     """For an error of the service's own about this job. Its workers go with its gang."""
     _LOG.error("Job %s has failed by an error in the service.", job.id, exc_info=error)
     said = hide_credentials(f"{type(error).__name__}: {error}").partition("\n")[0][:_LONGEST_ERROR]
-    reason = f"The service could not handle this job: {said.encode(errors='backslashreplace').decode()}"
+    reason = f"The service could not handle this job: {encodable(said)}"
     update = Update(job, now)
     update.set(gang=None)
     end(update, State.FAILED, Reason.SERVICE_ERROR, f"{reason.rstrip('.')}.")

@@ -19,6 +19,11 @@ def clip(text: str, dropped: int = 0) -> str:
     return f"{kept} [{dropped + len(text) - len(kept):,} more characters were dropped]"
 
 
+def encodable(text: str) -> str:
+    """A file's name, and so a spec or a message, may hold what UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
     """A copy of a value of JSON's types, with `change` applied to each text in it, keys included."""
     if isinstance(value, dict):

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.choice import Chooser, Rules
 from meshwright.sharding.guards import guarded, with_local_sums
-from meshwright.sharding.mesh import as_auto
+from meshwright.sharding.mesh import as_auto, platform_of
 from meshwright.sharding.placement import place, retype
 from meshwright.sharding.trees import Leaf, Skeleton
 
@@ -70,13 +70,13 @@ class ShardedInit:
         inputs, outputs = ([NamedSharding(self._auto, s) for s in x] for x in (self._input_specs, self.specs))
         layout = dataclasses.replace(self.layout, mesh=self._auto)
         function = with_local_sums(lambda x: self._call(x).arrays, self._auto)
-        function = guarded(function, layout, self._mesh.devices.flat[0].platform)
+        function = guarded(function, layout, platform_of(self._mesh))
         jitted = jax.jit(function, in_shardings=(inputs,), out_shardings=outputs)
         with jax.set_mesh(None), layout.active():
             return jitted.trace(self._input_shapes)
 
     def compile(self) -> jax.stages.Compiled:
-        is_cpu = self._mesh.devices.flat[0].platform == "cpu"
+        is_cpu = platform_of(self._mesh) == "cpu"
         with jax.set_mesh(None):
             return self.trace().lower().compile(_CPU_OPTIONS if is_cpu else None)
 
