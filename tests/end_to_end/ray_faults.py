@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import subprocess
+import tempfile
 
 import psutil
 
@@ -75,6 +77,28 @@ def node_that_has_just_left(cluster):
     return {"gone_before_its_node": is_early}
 
 
+def survey_of_a_new_head(cluster, command, port):
+    """The kind of error that a survey ends in, once another head has the lost one's port."""
+    from ray.exceptions import RpcError
+
+    def outcome():
+        try:
+            cluster._measure()
+        except RpcError:  # It is not up yet.
+            return None
+        except Exception as error:
+            return type(error).__name__
+
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--gcs_server_port={port}", f"--session-dir={folder}", f"--log_dir={folder}"]
+        command = [*(word for word in command if "_filepath=" not in word), *flags]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as head:
+            try:
+                return {"new_head": wait_for(outcome, seconds=40)}
+            finally:
+                head.kill()
+
+
 def main():
     head, seen = EmbeddedRay(3, accelerators=False), {}
     with contextlib.closing(head), connect("test", head.address(), 0, accelerators=False) as cluster:
@@ -88,11 +112,14 @@ def main():
         wait_for(lambda: cluster.capacity().nodes[0].draining)
 
         everyone = family()
-        family("gcs_server")[0].kill()
+        (server,) = family("gcs_server")
+        command, port = server.cmdline(), gcs.address.rpartition(":")[2]
+        server.kill()
         try:
             wait_for(cluster.check, seconds=30)
         except ClusterError as error:
             seen["error"] = str(error)
+        seen |= survey_of_a_new_head(cluster, command, port)
     print(json.dumps(seen | {"left": len(survivors(everyone))}))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
 from meshwright_service.cluster.resources import bundle_of, node_of
 from meshwright_service.scheduler.placement import Demand, free_nodes, place, shortage
@@ -88,12 +89,9 @@ def test_a_job_gets_all_its_hosts_or_none_and_no_chip_goes_twice(sizes, requests
     ],
 )
 def test_rays_names_for_chips_become_ours(resource, ray_name, ours):
-    entry = {
-        "NodeID": "n",
-        "NodeManagerAddress": "h",
-        "Resources": {"CPU": 8.0, resource: 4.0},
-        "Labels": {"ray.io/accelerator-type": ray_name},
-    }
+    entry = GcsNodeInfo(
+        resources_total={"CPU": 8.0, resource: 4.0}, labels={"ray.io/accelerator-type": ray_name}
+    )
     node = node_of(entry, {"CPU": 2.5, resource: 3.0})
     assert (node.accelerator, node.chips, node.free_chips, node.free_cpus) == (ours, 4, 3, 2)
     assert bundle_of(Rank("n", "h", chips=4), ours, entry) == {resource: 4}

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from meshwright_service.cluster import packages
 from meshwright_service.cluster.agent import Agent
 from meshwright_service.cluster.resources import bundle_of, selector_of
+from meshwright_service.cluster.survey import live_nodes
 from meshwright_service.store import Gang, Rank
 
 AgentHandle = Any
@@ -39,7 +40,7 @@ def ask_for_environment(name: str, rank: Rank, spec: dict[str, Any], code: Any) 
 
 def reserve(name: str, gang: Gang, accelerator: str) -> PlacementGroup | None:
     """Asks for all hosts at once. None if a node has left."""
-    nodes = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
+    nodes = live_nodes()
     if any(rank.node not in nodes for rank in gang.ranks):
         return None
     return ray.util.placement_group(

@@ -1,7 +1,8 @@
 """Between our nodes and ranks, and Ray's resources and labels."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+
+from ray.core.generated.gcs_pb2 import GcsNodeInfo  # type: ignore[attr-defined]
 
 from meshwright.hardware import CHIPS
 from meshwright_service.cluster.interface import Node, Wish
@@ -13,31 +14,28 @@ _SLICE_NAME = "ray.io/tpu-slice-name"
 _TOPOLOGY = "ray.io/tpu-topology"
 _WORKER_ID = "ray.io/tpu-worker-id"
 
-RayNode = Mapping[str, Any]
-"""An entry of `ray.nodes()`."""
 
-
-def node_of(entry: RayNode, available: Mapping[str, float], draining: bool = False) -> Node:
-    total, labels = entry["Resources"], entry["Labels"]
+def node_of(entry: GcsNodeInfo, available: Mapping[str, float], draining: bool = False) -> Node:
+    node_id, total, labels = entry.node_id.hex(), entry.resources_total, entry.labels
     accelerator = _accelerator(total, labels)
     chips = CHIPS[accelerator].platform.upper() if accelerator != "cpu" else ""
     place = labels.get(_WORKER_ID, "")
     return Node(
-        id=entry["NodeID"],
-        host=entry["NodeManagerAddress"],
+        id=node_id,
+        host=entry.node_manager_address,
         cpus=int(total.get("CPU", 0)),
         free_cpus=int(available.get("CPU", 0)),
         accelerator=accelerator,
         chips=int(total.get(chips, 0)),
         free_chips=int(available.get(chips, 0)),
-        slice=labels.get(_SLICE_NAME, entry["NodeID"]) if chips == "TPU" else "",
+        slice=labels.get(_SLICE_NAME, node_id) if chips == "TPU" else "",
         topology=labels.get(_TOPOLOGY, ""),
         place_in_slice=int(place) if place.isdecimal() else 0,
         draining=draining,
     )
 
 
-def bundle_of(rank: Rank, accelerator: str, node: RayNode) -> dict[str, float]:
+def bundle_of(rank: Rank, accelerator: str, node: GcsNodeInfo) -> dict[str, float]:
     """What a rank reserves on its node."""
     if rank.cpus:
         return {"CPU": rank.cpus}
@@ -47,7 +45,7 @@ def bundle_of(rank: Rank, accelerator: str, node: RayNode) -> dict[str, float]:
     if CHIPS[accelerator].platform == "gpu":
         return {"GPU": rank.chips}
     # Ray's own libraries take a slice by this resource of its first host, so holding it keeps them off.
-    heads = [name for name in node["Resources"] if name.startswith("TPU-") and name.endswith("-head")]
+    heads = [name for name in node.resources_total if name.startswith("TPU-") and name.endswith("-head")]
     return {"TPU": rank.chips, **dict.fromkeys(heads, 1)}
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable
 
 import ray
+from ray.core.generated.gcs_pb2 import GcsNodeInfo  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 
@@ -14,6 +15,12 @@ from meshwright_service.cluster.resources import node_of
 from meshwright_service.store import Gang
 
 _CALL_SECONDS = 10
+
+
+def live_nodes() -> dict[str, GcsNodeInfo]:
+    """By id. `ray.nodes()` has no deadline, and aborts this process if it reaches a new head."""
+    entries = internal_kv_get_gcs_client().get_all_node_info(_CALL_SECONDS, state_filter=GcsNodeInfo.ALIVE)
+    return {node_id.hex(): entry for node_id, entry in entries.items()}
 
 
 class Survey:
@@ -26,7 +33,7 @@ class Survey:
     def nodes(self, gangs: Iterable[Gang]) -> tuple[Node, ...]:
         """`gangs` are those that hold hosts, or lately did. It is read after Ray has answered."""
         head = internal_kv_get_gcs_client()
-        entries = sorted((entry for entry in ray.nodes() if entry["Alive"]), key=lambda e: e["NodeID"])
+        entries = live_nodes()
         draining = head.get_draining_nodes(timeout=_CALL_SECONDS)
         usage = head.get_all_resource_usage(timeout=_CALL_SECONDS).resource_usage_data
         reserved = _by_node(gangs)
@@ -41,10 +48,10 @@ class Survey:
             for report in usage.batch
         }
         nodes = []
-        for entry in entries:
-            others = self._others.get(entry["NodeID"], {})
-            free = {kind: entry["Resources"].get(kind, 0) - others.get(kind, 0) for kind in COUNTED}
-            nodes.append(node_of(entry, free, draining=entry["NodeID"] in draining))
+        for node_id, entry in sorted(entries.items()):
+            others = self._others.get(node_id, {})
+            free = {kind: entry.resources_total.get(kind, 0) - others.get(kind, 0) for kind in COUNTED}
+            nodes.append(node_of(entry, free, draining=node_id in draining))
         return tuple(nodes)
 
     def _look_up(self, group_id: str) -> str | None:
