@@ -46,7 +46,7 @@ def job_message(job: Job, with_spec: bool = True, result: str | None = None) -> 
         force=job.force,
         priority=job.priority,
         hosts=job.spec["resources"]["hosts"],
-        requested_hosts=(job.recovery.full_spec or job.spec)["resources"]["hosts"],
+        requested_hosts=job.full_spec["resources"]["hosts"],
         retries=job.recovery.retries,
         max_retries=job.spec["recovery"]["max_retries"],
     )

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from meshwright.launch.redaction import BUCKET_SECRETS
+
 USER_HOME = "MESHWRIGHT_USER_HOME"
 """The embedded Ray runs with a HOME of its own, and keeps the real one here. Empty means there was none."""
 
@@ -31,16 +33,7 @@ _LOOKS_SECRET = re.compile(
     r"((?<!IMPLICIT_)TOKEN|KEY|(?<!KMS_)KEY_ID|(?<!APPLICATION_)CREDENTIALS)(_\d+)?$"
     r"|(KEY|CREDENTIALS|ACCOUNT)_(JSON|BASE64)$|SECRET|PASSWORD|TOKEN_(?!FILE|PATH)"
 )
-_BUCKET_KEYS = {
-    "s3://": (
-        "AWS_ACCESS_KEY_ID",
-        "AWS_SECRET_ACCESS_KEY",
-        "AWS_SESSION_TOKEN",
-        "AWS_CONTAINER_AUTHORIZATION_TOKEN",
-        "AWS_SSE_CUSTOMER_KEY_BASE64",
-    ),
-    "gs://": ("GOOGLE_SERVICE_ACCOUNT_KEY",),
-}
+_BUCKET_KEYS = BUCKET_SECRETS | {"s3://": ("AWS_ACCESS_KEY_ID", *BUCKET_SECRETS["s3://"])}
 _WITHHELD = ("MESHWRIGHT_TOKEN", "MESHWRIGHT_VIEW_TOKEN", "RAY_AUTH_TOKEN", USER_HOME, PASSED_VARIABLES)
 _SLICE_VARIABLES = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
 

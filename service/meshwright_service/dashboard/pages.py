@@ -128,7 +128,5 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 def _queue(live: list[Job], most: int) -> dict:
     waiting = [job for job in live if job.state in _WAITING]
     # A resume waits for the hosts that it asks for, and with its priority, though its spec does not show yet.
-    line = [
-        (job.shown, Demand.of(job.recovery.full_spec or job.spec), job.priority) for job in waiting[:most]
-    ]
+    line = [(job.shown, Demand.of(job.full_spec), job.priority) for job in waiting[:most]]
     return {"line": line, "waiting": len(waiting)}

@@ -20,7 +20,7 @@ def overrides_json(fields: dict[str, str], job: Job) -> str:
     }
     if "training.epochs" in fields:
         overrides["training.epochs"] = fields["training.epochs"][:30]
-    more, spec = _other_changes(fields.get("more", "")), job.recovery.full_spec or job.spec
+    more, spec = _other_changes(fields.get("more", "")), job.full_spec
     before = spec["resources"]
     after = before | {key.partition(".")[2]: overrides[key] for key in _HARDWARE if key in overrides}
     if given := {axis: size for axis in _AXES if (size := number_in(fields, axis)) is not None}:

@@ -5,13 +5,12 @@ import contextlib
 import hmac
 import json
 import logging
-import os
 import secrets
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from meshwright.storage.files import flush
+from meshwright.storage.files import write_whole
 
 SESSION_SECONDS = 30 * 86_400
 MOST_SESSIONS = 500
@@ -68,20 +67,13 @@ class Sessions:
 
     def _write(self, sessions: dict[str, Session]) -> None:
         rows = [(digest, *session) for digest, session in sessions.items()]
-        draft = self._path.with_name(f".{self._path.name}.draft")
         try:
-            draft.touch(mode=0o600)
-            draft.write_text(json.dumps({"secret": self._digest("secret"), "open": rows}))
-            flush(draft)
-            os.replace(draft, self._path)
+            write_whole(self._path, json.dumps({"secret": self._digest("secret"), "open": rows}), mode=0o600)
             self._stored = set(sessions)
-            flush(self._path.parent)
         except OSError as error:
             _LOG.warning(
                 "Cannot write %s, so a restart may sign browsers out: %s.", self._path, error.strerror
             )
-            with contextlib.suppress(OSError):
-                draft.unlink()
             # A restart must not bring back a session that has ended, and removing a file needs no space.
             if not self._stored <= sessions.keys():
                 self._remove_file()

@@ -16,13 +16,13 @@ _SIZES_AHEAD = 16
 
 def sizes_of(job: Job) -> tuple[Demand, ...]:
     """Largest first, as far as `find_sizes` has come."""
-    full = Demand.of(job.recovery.full_spec or job.spec)
+    full = Demand.of(job.full_spec)
     return full, *(full.on(n) for n in reversed(job.recovery.smaller_hosts) if n > job.recovery.too_small)
 
 
 def find_sizes(update: Update, nodes: Sequence[Node]) -> None:
     """Checks the sizes that have come within the cluster's reach, so the work is bounded by its size."""
-    document, recovery = update.job.recovery.full_spec or update.job.spec, update.job.recovery
+    document, recovery = update.job.full_spec, update.job.recovery
     if not {"min_hosts", "min_slices"} & document["resources"].keys():
         return
     full, least = Demand.of(document), Demand.least_of(document).hosts
@@ -41,7 +41,7 @@ def find_sizes(update: Update, nodes: Sequence[Node]) -> None:
 
 def spec_at(job: Job, size: Demand) -> Document:
     """On fewer hosts the workers plan the mesh afresh, and the other choices that the user left open."""
-    spec = {name: copy.copy(section) for name, section in (job.recovery.full_spec or job.spec).items()}
+    spec = {name: copy.copy(section) for name, section in job.full_spec.items()}
     if size.hosts < spec["resources"]["hosts"]:
         spec["resources"] |= {"hosts": size.hosts, "slices": size.slices}
         spec["parallelism"].pop("mesh", None)

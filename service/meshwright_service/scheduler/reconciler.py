@@ -144,7 +144,7 @@ def _wishes(jobs: Iterable[Job]) -> list[Demand]:
     wishes, room = [], _MOST_WISHED_HOSTS
     for job in wanting[:_MOST_WISHES]:
         with contextlib.suppress(Exception):  # The queue meets it too, and fails the job.
-            if (wish := Demand.of(job.recovery.full_spec or job.spec)).hosts <= room:
+            if (wish := Demand.of(job.full_spec)).hosts <= room:
                 wishes.append(wish)
                 room -= wish.hosts
     return wishes

@@ -213,6 +213,11 @@ class Job:
         return dataclasses.replace(job, requested=requested, spec=spec)
 
     @property
+    def full_spec(self) -> Document:
+        """At the size that it asked for, even while it runs on fewer hosts."""
+        return self.recovery.full_spec or self.spec
+
+    @property
     def needs_source(self) -> bool:
         """Whether it would read `checkpoint.start_from` if it started now."""
         return bool(self.source) and not self.state.ended and not self.recovery.saved_step
@@ -228,7 +233,7 @@ class Job:
     @property
     def is_shrunk(self) -> bool:
         """Whether its last attempt has fewer hosts than it asked for."""
-        return self.spec["resources"]["hosts"] < (self.recovery.full_spec or self.spec)["resources"]["hosts"]
+        return self.spec["resources"]["hosts"] < self.full_spec["resources"]["hosts"]
 
     @property
     def kind(self) -> str:

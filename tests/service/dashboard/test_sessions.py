@@ -64,7 +64,7 @@ def test_sessions_are_bounded_in_number_and_age_and_viewers_push_out_only_viewer
 
 
 def test_on_a_full_disk_signing_in_works_and_signing_out_outlasts_a_restart(path, monkeypatch):
-    def full(*arguments):
+    def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     opened = Sessions(path, "secret")

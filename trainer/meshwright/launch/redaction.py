@@ -14,15 +14,19 @@ from meshwright.spec.credentials import HIDDEN, credentials_in, hide_credentials
 SHORTEST_PIECE = 12
 """This many characters in a row count as a secret, since libraries cut and wrap what they print."""
 
+BUCKET_SECRETS = {
+    "s3://": (
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+        "AWS_SSE_CUSTOMER_KEY_BASE64",
+    ),
+    "gs://": ("GOOGLE_SERVICE_ACCOUNT_KEY",),
+}
+"""The variables that hold each kind of bucket's secrets. A worker that needs them gets them."""
+
 _SHORTEST_PART = 8
-_STORAGE_SECRETS = (
-    "HF_TOKEN",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN",
-    "AWS_SSE_CUSTOMER_KEY_BASE64",
-    "GOOGLE_SERVICE_ACCOUNT_KEY",
-)
+_STORAGE_SECRETS = ("HF_TOKEN", *(name for names in BUCKET_SECRETS.values() for name in names))
 
 
 class Redactor:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 
+from meshwright.events.texts import encodable
+
 
 class InputError(ValueError):
     """Bad input. The message is one line that says what is wrong, where, and what would work."""
 
     def __init__(self, message: str) -> None:
         # It may quote text that is not UTF-8, which neither gRPC nor the store would take.
-        super().__init__(message.encode(errors="backslashreplace").decode())
+        super().__init__(encodable(message))
 
 
 def one_of(values: Iterable[object]) -> str:

@@ -5,9 +5,10 @@ import uuid
 from pathlib import Path
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
+        draft.touch(mode)
         draft.write_text(text, encoding="utf-8")
         flush(draft)
         draft.replace(path)
