@@ -18,17 +18,17 @@ import numpy as np
 
 from meshwright.checkpoint import Saver
 from meshwright.data import fingerprint_of, open_splits
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.events import Event, Notice
 from meshwright.sharding import make_mesh
 from meshwright.spec import parse_job, resolve, resolve_resources
 from meshwright.storage import CheckpointDirectory
 from meshwright.storage.checkpoint import STEPS
+from meshwright.training.initial_state import starting_state
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
-from meshwright.training.starting import starting_state
 from meshwright.worker.prepare import prepare
 
 DEVICES = 4

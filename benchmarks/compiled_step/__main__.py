@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.compiled_step.maxtext_settings import ways_to_compile
-from meshwright.planner.compiled import count_text
+from meshwright.planner.compiled.work import count_text
 from meshwright.spec import load_job, resolve, resolve_resources
 
 _OURS = "Meshwright"

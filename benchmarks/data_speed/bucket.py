@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from benchmarks.data_speed.proxy import Proxy, Request, delaying
 from benchmarks.s3_server import BUCKET, SeaweedFS
 from meshwright.data import Batch, open_splits
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.hub.pretrained import settle_model
 from meshwright.hub.tokenizer import byte_tokenizer_files
 from meshwright.sharding import make_mesh

@@ -5,7 +5,7 @@ from jax.experimental import topologies
 import meshwright as mw
 from benchmarks.layouts.cache import Cache, compile_text
 from benchmarks.layouts.program import Program
-from meshwright.planner.compiled import count_text
+from meshwright.planner.compiled.work import count_text
 
 TOPOLOGY = "v5e:2x4"
 PEAK_FLOPS = 197e12

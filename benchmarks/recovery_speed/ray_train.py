@@ -59,7 +59,7 @@ def train(config: dict[str, Any]) -> None:
     from ray.train.collective import broadcast_from_rank_zero
 
     from meshwright.data import open_splits
-    from meshwright.data.skipping import Positions
+    from meshwright.data.skip_steps import Positions
     from meshwright.launch import Group, free_port
     from meshwright.sharding import make_mesh
     from meshwright.training.loading import load_feeds

@@ -6,7 +6,7 @@ import sys
 import jax
 
 from meshwright.data import open_splits
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
 from meshwright.training.loading import load_feeds

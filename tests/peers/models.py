@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import meshwright as mw
 from meshwright.data import Batch
-from meshwright.models.sampling import Sampling, generate
+from meshwright.inference.generate import Sampling, generate
 from meshwright.ops import Target
 from meshwright.sharding import Layout
 from tests.trainer.hub.folders import BEGIN, END, SIZE, write_tokenizer

@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 from meshwright.hub.tokenizer import Tokenizer
-from meshwright.models.export import export
+from meshwright.inference.export import export
 from meshwright.spec import load_job
 from tests.end_to_end.processes import Serve
 from tests.peers.models import assert_same_model, mesh_of, our_logits, tensors_in, their_logits, theirs

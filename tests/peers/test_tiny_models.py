@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from meshwright.checkpoint import Saver
-from meshwright.models.export import export
+from meshwright.inference.export import export
 from meshwright.worker.prepare import checkpoint_directory
 from tests.peers.models import (
     SETTINGS,

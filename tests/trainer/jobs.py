@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from meshwright.data import open_splits
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.events import Step
 from meshwright.sharding import make_mesh
 from meshwright.spec import apply_overrides, parse_job, resolve, resolve_resources

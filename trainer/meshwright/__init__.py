@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         sharded_vmap,
         shardings_for,
     )
-    from meshwright.training.task import Loss, Task
+    from meshwright.task.definition import Loss, Task
 
 _PUBLIC = {
     "checkpoint": ("restore",),
@@ -38,7 +38,7 @@ _PUBLIC = {
         "sharded_vmap",
         "shardings_for",
     ),
-    "training.task": ("Loss", "Task"),
+    "task.definition": ("Loss", "Task"),
 }
 
 __all__ = [

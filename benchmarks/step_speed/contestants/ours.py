@@ -4,7 +4,7 @@ import jax
 
 from benchmarks.step_speed.contestants.protocol import Entry
 from meshwright.data import open_splits
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.launch import Group
 from meshwright.sharding import make_mesh
 from meshwright.spec import parse_job

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.data import eviction
-from meshwright.data.entries import FORMAT
+from meshwright.data.cache_files import FORMAT
 from meshwright.spec import InputError
 from meshwright.spec.urls import check_location, is_url
 from meshwright.storage import BucketPath, Location, StorageRoot, home, locate, programs, reaching

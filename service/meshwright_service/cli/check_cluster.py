@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from meshwright.diagnosis.chips_file import check_can_save
 from meshwright.diagnosis.figures import Figures
 from meshwright.diagnosis.job import Outcome, check_job, describe_failure
-from meshwright.diagnosis.judging import Check
-from meshwright.diagnosis.saving import check_can_save
+from meshwright.diagnosis.verdicts import Check
 from meshwright.hardware import CHIPS
 from meshwright.hardware.links import scope_name
 from meshwright.spec import InputError, parse_job

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from meshwright_client import Client, Job
-from meshwright_service.cli.following import follow, report_end, report_outcome
 from meshwright_service.cli.terminal import say, say_json, tell
 from meshwright_service.cli.views import say_status_json
+from meshwright_service.cli.watch import follow, report_end, report_outcome
 
 
 def submit(

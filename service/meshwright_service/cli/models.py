@@ -6,12 +6,12 @@ import re
 import sys
 from pathlib import Path
 
-from meshwright.models.export import DTYPES
-from meshwright.models.export import export as write_folder
-from meshwright.models.sampling import Sampling, generate, prompt_tokens, sampling_mesh
-from meshwright.models.saved import SavedModel, with_model
+from meshwright.inference.export import DTYPES
+from meshwright.inference.export import export as write_folder
+from meshwright.inference.generate import Sampling, generate, prompt_tokens, sampling_mesh
+from meshwright.inference.load import SavedModel, with_model
+from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
-from meshwright.spec.errors import one_of
 from meshwright.spec.urls import is_url
 from meshwright.storage import home
 from meshwright_client import Client

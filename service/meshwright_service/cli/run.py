@@ -16,9 +16,9 @@ from meshwright.storage import StorageRoot, check_sources, home
 from meshwright_client import Client, Job, JobStatus, ServiceError
 from meshwright_client.documents import job_document
 from meshwright_client.packing import choose_files
-from meshwright_service.cli.following import follow, report_outcome
 from meshwright_service.cli.signals import on_interrupt
 from meshwright_service.cli.terminal import say, tell
+from meshwright_service.cli.watch import follow, report_outcome
 from meshwright_service.cluster import MOST_CPU_HOSTS, PASSED_VARIABLES, connect
 from meshwright_service.dashboard import viewing_key
 from meshwright_service.jobs import check_secrets

@@ -9,8 +9,8 @@ from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from meshwright.spec import Document, InputError
+from meshwright.spec.argument_keys import with_real_keys
 from meshwright.spec.documents import MOST_BYTES, parse_document
-from meshwright.spec.keys import with_real_keys
 
 TOO_LARGE = f"A job file may have at most {MOST_BYTES // 1024} KiB."
 

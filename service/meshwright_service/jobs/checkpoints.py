@@ -2,8 +2,8 @@
 
 import os
 
+from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
-from meshwright.spec.errors import one_of
 from meshwright.spec.urls import is_url
 from meshwright.storage import CheckpointDirectory, DamageError, locate
 from meshwright.storage.clients import SETTING_PREFIXES

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from meshwright.diagnosis.figures import Figures
 from meshwright.diagnosis.job import MEASURING_ENTRY, users_variables
-from meshwright.diagnosis.keeping import links_to_keep
+from meshwright.diagnosis.trusted_rates import links_to_keep
 from meshwright.hardware import CHIPS
 from meshwright.hardware.links import MeasuredLink, links_for
 from meshwright.spec import JobPlan, JobSpec

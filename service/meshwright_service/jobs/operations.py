@@ -20,7 +20,7 @@ from meshwright.hardware.links import MeasuredLink
 from meshwright.launch import Assignment
 from meshwright.spec import InputError, JobPlan, JobSpec
 from meshwright.storage import CheckpointError, StorageError, StorageRoot
-from meshwright.storage.looking import look_briefly
+from meshwright.storage.source_check import look_briefly
 from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Cluster, Node
 from meshwright_service.jobs import admission, checkpoints, profiling, resuming

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Sequence
 
 from meshwright.spec import Document, InputError, parse_job
-from meshwright.spec.choices import plain_mesh
+from meshwright.spec.meshes import plain_mesh
 from meshwright_service.cluster import Node
 from meshwright_service.scheduler.placement import Demand
 from meshwright_service.store import Job, Update

@@ -10,7 +10,7 @@ import pytest
 
 from meshwright.events import Described, Exited, Failed, Output, Placed, Planned, Progress, Saved, Started
 from meshwright.spec import parse_job
-from meshwright.training.placing import placement
+from meshwright.training.placement_event import placement
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.store import Job
 from tests.service.fakes import document, gpu_node, plan, step, wait_for

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from meshwright.data import digests, files, open_splits, tokenizing, units
+from meshwright.data import digests, files, open_splits, tokenizing, work_units
 from meshwright.data.splits import help_tokenize
 from meshwright.data.tokenizing import Share
 from meshwright.events import Tokenizing
@@ -31,7 +31,7 @@ def tokenized(monkeypatch):
     names = []
 
     def watched(settings, unit, advance):
-        units.tokenize(settings, unit, advance)
+        work_units.tokenize(settings, unit, advance)
         names.append(unit.files[0].path.stem)
 
     monkeypatch.setattr(tokenizing, "tokenize", watched)
@@ -84,7 +84,7 @@ def test_a_large_file_is_read_for_its_digest_once_until_it_changes(corpus, tmp_p
 def test_a_file_that_changes_while_it_is_read_is_not_cached(corpus, tmp_path, monkeypatch):
     def late(settings, unit, advance):
         unit.files[0].path.write_text('{"text": "other"}\n')
-        units.tokenize(settings, unit, advance)
+        work_units.tokenize(settings, unit, advance)
 
     monkeypatch.setattr(tokenizing, "tokenize", late)
     with pytest.raises(InputError, match="changed while it was read"):

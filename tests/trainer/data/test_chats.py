@@ -5,8 +5,8 @@ import json
 import pytest
 
 from meshwright.data.answers import turn_of
+from meshwright.hub.chat_format import ChatFormats
 from meshwright.hub.tokenizer import Tokenizer
-from meshwright.hub.turns import ChatFormats
 from meshwright.spec import InputError
 from tests.trainer.data.corpora import examples, opened, pieces
 from tests.trainer.hub.folders import END, START, write_lines, write_tokenizer

@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from meshwright.data import json_records, text, units
+from meshwright.data import json_records, text, work_units
 from meshwright.data.files import zstd
 from meshwright.spec import InputError
 from tests.trainer.data.corpora import opened, pieces, texts
@@ -167,7 +167,7 @@ def test_how_a_large_file_is_divided_changes_nothing(tmp_path, monkeypatch, form
     expected = opened(write_lines(tmp_path / "clean.jsonl", records), cache=str(tmp_path / "other"))
     contents = {"parquet": parquet(records, row_group_size=7), "json": json.dumps(records, indent=1).encode()}
     (tmp_path / f"a.{form}").write_bytes(contents.get(form) or (tmp_path / "clean.jsonl").read_bytes())
-    monkeypatch.setattr(units, "UNIT_BYTES", 333)
+    monkeypatch.setattr(work_units, "UNIT_BYTES", 333)
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 41)
 
     splits = opened(tmp_path / f"a.{form}", cache=str(tmp_path / "cache"))
@@ -180,7 +180,7 @@ def test_how_a_large_file_is_divided_changes_nothing(tmp_path, monkeypatch, form
 def test_a_broken_line_deep_in_a_large_file_has_its_true_number(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_bytes(CLEAN * 40 + b"oops\n" + CLEAN * 9)
     for size in (len(CLEAN), 100, 333):
-        monkeypatch.setattr(units, "UNIT_BYTES", size)
+        monkeypatch.setattr(work_units, "UNIT_BYTES", size)
         with pytest.raises(InputError, match="line 121: "):
             opened(tmp_path / "a.jsonl")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from meshwright.data import open_splits
-from meshwright.data.pace import Pace
+from meshwright.data.rate_limit import Pace
 from meshwright.data.tokenizing import Share
 from tests.trainer.jobs import tiny_job
 

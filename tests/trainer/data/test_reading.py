@@ -15,11 +15,11 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from obstore.store import MemoryStore
 
-from meshwright.data import Batch, open_splits, read_ahead, reader, stored
+from meshwright.data import Batch, cached_rows, open_splits, read_ahead, reader
 from meshwright.data.batches import Feed, mixed
-from meshwright.data.pace import Pace
+from meshwright.data.rate_limit import Pace
 from meshwright.data.read_ahead import ReadAhead
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError
 from meshwright.storage import BucketPath, StorageError, buckets
@@ -109,8 +109,8 @@ def fail(path):
 def test_batches_from_a_bucket_have_the_rows_that_a_folder_gives_one_at_a_time(
     bucket, tmp_path, monkeypatch, index_bytes
 ):
-    monkeypatch.setattr(stored, "_INDEX_BYTES", index_bytes)
-    monkeypatch.setattr(stored, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(cached_rows, "_INDEX_BYTES", index_bytes)
+    monkeypatch.setattr(cached_rows, "_BLOCK_BYTES", 1000)
     monkeypatch.setattr(reader, "REQUESTS_AT_ONCE", 4)
     np.save(tmp_path / "ids.npy", np.arange(3000, dtype=np.uint16).reshape(-1, 50) % 251)
     paths = [texts(tmp_path / "a.jsonl", 150), write_lines(tmp_path / "b.jsonl", chats(40))]
@@ -193,7 +193,7 @@ def test_late_batches_widen_the_window_up_to_its_bound_and_keep_their_rows(bucke
     monkeypatch.setattr(rows, "request", lambda numbers, to: sizes.append(len(numbers)) or real(numbers, to))
 
     def windows(is_ready):
-        monkeypatch.setattr(stored.RequestedRows, "are_ready", lambda *_: is_ready)
+        monkeypatch.setattr(cached_rows.RequestedRows, "are_ready", lambda *_: is_ready)
         sizes.clear()
         with ahead_of(rows, 2, 100) as ahead:
             np.testing.assert_equal([row for _ in range(100) for row in ahead.take()], local.read(range(200)))
@@ -234,7 +234,7 @@ def test_an_outage_counts_only_from_when_a_batch_waits(bucket, letters, monkeypa
 
 @pytest.mark.parametrize("index_bytes", [2**29, 0])
 def test_a_long_outage_fails_the_batch_as_a_fault_of_storage(bucket, letters, monkeypatch, index_bytes):
-    monkeypatch.setattr(stored, "_INDEX_BYTES", index_bytes)
+    monkeypatch.setattr(cached_rows, "_INDEX_BYTES", index_bytes)
     monkeypatch.setattr(reader, "_OUTAGE_SECONDS", 0.05)
     feed, bucket.before = Feed.of(letters[0]), fail
 
@@ -262,14 +262,14 @@ def test_a_stop_waits_for_no_request_and_begins_no_other(bucket, letters, monkey
 def test_a_process_ends_while_its_reads_ahead_meet_an_outage():
     program = """
 import errno, threading
-from meshwright.data import pace, ranges, reader
+from meshwright.data import ranges, rate_limit, reader
 from meshwright.storage import BucketPath
 tried = threading.Event()
 def fail(*_):
     tried.set()
     raise OSError(errno.EIO, "down")
 BucketPath.read_range = fail
-reader.Reader(pace.Pace()).request([ranges.Range(BucketPath("s3", "a", "b"), 0, 1)])
+reader.Reader(rate_limit.Pace()).request([ranges.Range(BucketPath("s3", "a", "b"), 0, 1)])
 tried.wait()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

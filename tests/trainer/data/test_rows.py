@@ -7,7 +7,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshwright.data import open_splits
 from meshwright.data.batches import Feed, shuffled
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError
 from tests.trainer.jobs import tiny_job

@@ -12,7 +12,7 @@ from meshwright.events import Started
 from meshwright.spec import InputError, parse_job
 from meshwright.storage import CheckpointDirectory
 from meshwright.training import run
-from meshwright.training.optimizer import learning_rate
+from meshwright.training.schedule import learning_rate
 from meshwright.worker.prepare import open_inputs, prepare
 from tests.trainer.data.test_chats import chat
 from tests.trainer.hub.folders import write_lines, write_tokenizer

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from meshwright.diagnosis.figures import KernelResult
-from meshwright.diagnosis.judging import judge
 from meshwright.diagnosis.nccl import parse_log
+from meshwright.diagnosis.verdicts import judge
 from meshwright.hardware.custom import define_chip
 from tests.trainer.diagnosis.figures import changed, healthy
 

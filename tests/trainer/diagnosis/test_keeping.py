@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from meshwright.diagnosis.figures import NcclLog
-from meshwright.diagnosis.keeping import links_to_keep
+from meshwright.diagnosis.trusted_rates import links_to_keep
 from tests.trainer.diagnosis.figures import changed, healthy, over_tcp
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from meshwright.diagnosis.layout import label_of, make_grid, pairs_of, rounds
+from meshwright.diagnosis.chip_pairs import label_of, make_grid, pairs_of, rounds
 from meshwright.spec import InputError
 
 

@@ -11,7 +11,7 @@ import pytest
 from meshwright.diagnosis import chip_rates, measuring, nccl
 from meshwright.diagnosis.collective_rates import Collectives
 from meshwright.diagnosis.figures import Transfer
-from meshwright.diagnosis.judging import judge
+from meshwright.diagnosis.verdicts import judge
 from meshwright.ops.verification import Verdict
 
 MIB = 2**20

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
+from meshwright.diagnosis.chips_file import check_can_save, measured_chip, save_chip
 from meshwright.diagnosis.job import Outcome
 from meshwright.diagnosis.report import report
-from meshwright.diagnosis.saving import check_can_save, measured_chip, save_chip
 from meshwright.hardware import CHIPS, Machine, find_chip
-from meshwright.planner.cost import EFFICIENCY
+from meshwright.planner.cost.estimate import EFFICIENCY
 from meshwright.spec import InputError
 from tests.trainer.diagnosis.figures import changed, healthy
 

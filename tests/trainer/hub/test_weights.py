@@ -16,12 +16,12 @@ import meshwright as mw
 from benchmarks.pretrained_weights.__main__ import measure
 from benchmarks.pretrained_weights.hub import COMMIT, NAME, serving_model
 from benchmarks.pretrained_weights.model import write_model
-from meshwright.hub import ranges, stored, weight_files
+from meshwright.hub import ranges, safetensors_file, weight_files
 from meshwright.hub.pretrained import open_pretrained
 from meshwright.hub.weights import PretrainedWeights
-from meshwright.models import pretrained
-from meshwright.models.export import export
-from meshwright.models.saved import with_model
+from meshwright.inference import pretrained
+from meshwright.inference.export import export
+from meshwright.inference.load import with_model
 from meshwright.spec import InputError
 from meshwright.spec.model import ModelSpec
 from meshwright.storage import StorageError
@@ -90,7 +90,7 @@ def test_checking_a_model_reads_its_headers_and_nothing_else(hub, tmp_path):
 @pytest.mark.parametrize("mesh", [{"data": 2, "fsdp": 2, "tensor": 2}, {"fsdp": 8}, {"data": 3}, {}], ids=str)
 def test_a_large_model_reaches_the_devices_with_each_byte_fetched_once(hub, tmp_path, monkeypatch, mesh):
     monkeypatch.setattr(weight_files, "LARGEST_DOWNLOAD", 1000)
-    monkeypatch.setattr(stored, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(safetensors_file, "_BLOCK_BYTES", 1000)
     monkeypatch.setattr(pretrained, "_ROUND_BYTES", 3000)
     mesh = mw.make_mesh(**mesh, devices=jax.devices()[: np.prod([1, *mesh.values()])])
     saved, resolved = with_model(NAME, lambda saved: saved, pytest.fail), hub.resolved.total()
@@ -183,7 +183,7 @@ def test_the_token_does_not_follow_a_redirect_that_only_a_read_meets(hub):
 
 
 def test_an_expired_address_is_resolved_again_once_for_all_the_reads_that_meet_it(hub, monkeypatch):
-    monkeypatch.setattr(stored, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(safetensors_file, "_BLOCK_BYTES", 500)
     weights, before = PretrainedWeights(settled()), hub.resolved.total()
     hub.signature += 1
 

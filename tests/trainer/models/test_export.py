@@ -13,11 +13,11 @@ import meshwright as mw
 from meshwright.data import Batch
 from meshwright.hub.pretrained import settle_model
 from meshwright.hub.weights import PretrainedWeights
-from meshwright.models import export as exporting
-from meshwright.models import saved as saving
-from meshwright.models.export import export
-from meshwright.models.sampling import Sampling, generate, prompt_tokens
-from meshwright.models.saved import with_model
+from meshwright.inference import export as exporting
+from meshwright.inference import load as saving
+from meshwright.inference.export import export
+from meshwright.inference.generate import Sampling, generate, prompt_tokens
+from meshwright.inference.load import with_model
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright.storage import CheckpointDirectory
 from tests.service.command_line import meshwright, objects, one_line

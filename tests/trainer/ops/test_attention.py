@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from meshwright.ops.attention import xla
-from meshwright.planner.compiled import count_work
+from meshwright.planner.compiled.work import count_work
 from tests.trainer import reference
 
 

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from meshwright.planner.compiled import count_text, count_work
+from meshwright.planner.compiled.work import count_text, count_work
 from tests.trainer.planner.programs import abstract
 
 SQUARE, PRODUCT = abstract(16, 16), 2 * 16**3

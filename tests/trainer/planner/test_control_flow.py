@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 import meshwright as mw
-from meshwright.planner.compiled import count_work
+from meshwright.planner.compiled.work import count_work
 from tests.trainer.planner.programs import (
     abstract,
     assert_close,

@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import topologies
 
 import meshwright as mw
-from meshwright.planner.compiled import count_work
+from meshwright.planner.compiled.work import count_work
 from tests.trainer.planner.programs import abstract, assert_close, layer, normal, on_slow_chips
 
 

@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import meshwright as mw
-from meshwright.planner.compiled import count_work
+from meshwright.planner.compiled.work import count_work
 from tests.trainer.planner.programs import (
     abstract,
     assert_close,

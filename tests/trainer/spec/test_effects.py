@@ -10,7 +10,7 @@ import pytest
 
 from meshwright.spec import InputError, apply_overrides, check_change, parse_job, resolve, resolve_resources
 from meshwright.spec.changes import changed_settings
-from meshwright.training.task import Task, as_task
+from meshwright.task.definition import Task, as_task
 from meshwright.worker.planning import settle
 from meshwright.worker.prepare import Preparation
 

@@ -19,11 +19,10 @@ from meshwright.spec import (
     resolve,
     resolve_resources,
 )
-from meshwright.spec.arithmetic import check_mesh
-from meshwright.spec.choices import plain_mesh, possible_meshes
 from meshwright.spec.documents import parse_document
-from meshwright.spec.job import MeshSpec
 from meshwright.spec.loading import _keys
+from meshwright.spec.mesh_axes import MeshSpec
+from meshwright.spec.meshes import check_mesh, plain_mesh, possible_meshes
 from meshwright_client.documents import anchor_overrides, job_document, to_json
 
 SCRIPT = {"script": {"entry": "fits:main"}}

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.checkpoint import Saver, chunks, restore_arrays, streaming
 from meshwright.events import Saved
-from meshwright.models.saved import with_model
+from meshwright.inference.load import with_model
 from meshwright.sharding import make_mesh
 from meshwright.sharding.mesh import as_auto
 from meshwright.storage import BucketPath, Checkpoint, CheckpointDirectory, DamageError, LocalPath, locate

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from meshwright.planner.compiled import count_text
+from meshwright.planner.compiled.work import count_text
 from meshwright.spec import apply_overrides, parse_job, resolve, resolve_resources
 from tests.trainer.training.hlo import shapes
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from meshwright.sharding import Weight
-from meshwright.training.optimizer import learning_rate, make_optimizer
-from meshwright.training.task import Task
+from meshwright.task.definition import Task
+from meshwright.training.schedule import learning_rate, make_optimizer
 from tests.trainer.jobs import tiny_job
 
 

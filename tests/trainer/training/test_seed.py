@@ -5,8 +5,8 @@ import pytest
 
 from meshwright.sharding import make_mesh
 from meshwright.sharding.mesh import as_auto
+from meshwright.task.definition import Task
 from meshwright.training.state import StateLayout
-from meshwright.training.task import Task
 
 
 @pytest.mark.parametrize("seed", [0, 2**31 - 1])

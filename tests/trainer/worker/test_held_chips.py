@@ -9,7 +9,7 @@ from meshwright.launch import Assignment
 from meshwright.worker import train as training
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.held_chips import held_tpus, wait_for_chips
-from meshwright.worker.room import PINNED_LIMIT
+from meshwright.worker.host_capacity import PINNED_LIMIT
 from tests.trainer.jobs import tiny_job
 
 

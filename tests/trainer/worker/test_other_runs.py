@@ -8,7 +8,7 @@ import meshwright as mw
 from meshwright.data.tokenizing import Share
 from meshwright.spec import InputError, apply_overrides, check_change, parse_job
 from meshwright.storage import CheckpointDirectory
-from meshwright.training.optimizer import learning_rate
+from meshwright.training.schedule import learning_rate
 from meshwright.worker.prepare import open_inputs, prepare
 from meshwright.worker.user_code import user_failure
 from tests.trainer.jobs import attempt, losses_of, tiny_job

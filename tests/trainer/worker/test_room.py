@@ -9,9 +9,9 @@ import pytest
 from meshwright.events import FailureCode
 from meshwright.hardware.memory import HostMemory, host_memory
 from meshwright.storage import CheckpointDirectory, StorageError, start_in
-from meshwright.worker import room
+from meshwright.worker import host_capacity
 from meshwright.worker.failures import WorkerFailure
-from meshwright.worker.room import PINNED_LIMIT, Host, allow_pinned_memory, check_room, judge_memory
+from meshwright.worker.host_capacity import PINNED_LIMIT, Host, allow_pinned_memory, check_room, judge_memory
 from tests.trainer.jobs import attempt, program_for, tiny_job
 
 GIB = 2**30
@@ -81,11 +81,11 @@ def test_a_host_that_cannot_hold_its_copy_fails_on_a_gpu_and_is_warned_on_a_cpu(
         spec=program.spec.replace("resources", accelerator="h100"), states=program.states
     )
     monkeypatch.delenv(PINNED_LIMIT, raising=False)
-    monkeypatch.setattr(room, "host_memory", lambda: HostMemory(size, size))
+    monkeypatch.setattr(host_capacity, "host_memory", lambda: HostMemory(size, size))
     assert told(on_gpu, tmp_path) == []
     assert "for its copy of the state" in told(program, tmp_path)[0]
 
-    monkeypatch.setattr(room, "host_memory", lambda: HostMemory(size - 1, size - 1))
+    monkeypatch.setattr(host_capacity, "host_memory", lambda: HostMemory(size - 1, size - 1))
     with pytest.raises(WorkerFailure, match="Give the hosts more memory") as refusal:
         told(on_gpu, tmp_path)
     assert refusal.value.code == FailureCode.DOES_NOT_FIT
@@ -125,7 +125,7 @@ def test_pinned_memory_follows_the_containers_limit_unless_the_user_sets_it(tmp_
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(room, "host_memory", lambda: host_memory(tmp_path))
+    monkeypatch.setattr(host_capacity, "host_memory", lambda: host_memory(tmp_path))
     monkeypatch.setenv(PINNED_LIMIT, "12")
     allow_pinned_memory()
     assert os.environ.pop(PINNED_LIMIT) == "12"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from meshwright.spec.divisors import divisors
+from meshwright.schema.divisors import divisors
 from meshwright.storage import Checkpoint, Manifest
 from meshwright.storage.checkpoint import ARRAYS
 

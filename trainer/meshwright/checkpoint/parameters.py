@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from meshwright.checkpoint import stored
+from meshwright.checkpoint import conversion
 from meshwright.checkpoint.names import array_name, array_path
-from meshwright.checkpoint.reading import restore_arrays
+from meshwright.checkpoint.restoring import restore_arrays
 from meshwright.sharding import Rules
 from meshwright.sharding.choice import Chooser
 from meshwright.sharding.mesh import as_auto
@@ -46,7 +46,9 @@ def restore(
 
 def _restore(checkpoint: Checkpoint, mesh: Mesh | None, like: Any, rules: Rules) -> Any:
     records = {n: r for n, r in checkpoint.manifest().arrays.items() if array_path(n)[0] == "parameters"}
-    skeleton = Skeleton(_nest({n: stored.abstract(r) for n, r in records.items()}) if like is None else like)
+    skeleton = Skeleton(
+        _nest({n: conversion.abstract(r) for n, r in records.items()}) if like is None else like
+    )
     is_local = mesh is None
     mesh = mesh or Mesh(np.array(jax.local_devices()[:1]), ("fsdp",))
     specs, auto = Chooser(mesh, rules).choose(skeleton.leaves), as_auto(mesh)

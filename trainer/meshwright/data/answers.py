@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.data.messages import has_parts, text_of
+from meshwright.hub.chat_format import ChatFormat
 from meshwright.hub.templates import Message
-from meshwright.hub.turns import ChatFormat
 
 _ANCHOR = "ProbeAnchor"
 # Where two renderings are compared, `<think>` and `</think>` must have nothing in common.

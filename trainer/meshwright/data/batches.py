@@ -13,12 +13,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from meshwright.data.cached_rows import StoredRows
 from meshwright.data.mixture import Mixture
-from meshwright.data.pace import Pace
+from meshwright.data.rate_limit import Pace
 from meshwright.data.read_ahead import ReadAhead
 from meshwright.data.rows import Batch, Rows
-from meshwright.data.skipping import Positions
-from meshwright.data.stored import StoredRows
+from meshwright.data.skip_steps import Positions
 from meshwright.sharding.placement import on_host
 from meshwright.sharding.trees import Leaf, is_array, is_key
 from meshwright.spec import InputError

@@ -9,9 +9,9 @@ from meshwright.data.answers import Turn, turn_of
 from meshwright.data.completeness import Completeness, Lost
 from meshwright.data.examples import Transcript
 from meshwright.data.messages import forms_of, is_answer
+from meshwright.hub.chat_format import ChatFormat, ChatFormats, escaped
 from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.tokenizer import Tokenizer
-from meshwright.hub.turns import ChatFormat, ChatFormats, escaped
 
 GREETING = "Answers with nothing before them, which are context only"
 UNENDED = "Answers that the chat template ends with no token, so that they do not teach the model to stop"

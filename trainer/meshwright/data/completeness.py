@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from meshwright.data.answers import Turn, turn_of
 from meshwright.data.messages import REASONING, functions_of, has_parts, holds_data, text_of
+from meshwright.hub.chat_format import ChatFormat, texts_in
 from meshwright.hub.templates import ChatError, Message
-from meshwright.hub.turns import ChatFormat, texts_in
 
 _MOST_SHAPES = 4096
 _FIRST_LABEL = 0xF0000

@@ -6,16 +6,16 @@ from dataclasses import astuple
 
 import numpy as np
 
+from meshwright.data.cache_files import FORMAT, HEADER_BYTES, Entry, read_array
+from meshwright.data.cached_rows import Source, StoredRows
 from meshwright.data.digests import content_digests, digest
-from meshwright.data.entries import FORMAT, HEADER_BYTES, Entry, read_array
 from meshwright.data.eviction import keep_to_limit
 from meshwright.data.files import DataFile
 from meshwright.data.index import write_index
 from meshwright.data.leases import Origin, holder_of
 from meshwright.data.selection import CUT_SHORT, Chunk, Selection, chunks_of
-from meshwright.data.stored import Source, StoredRows
 from meshwright.data.tokenizing import Share, fill_cache
-from meshwright.data.units import Settings, units_of
+from meshwright.data.work_units import Settings, units_of
 from meshwright.hub.datasets import HubPath
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.storage import Location, StorageError

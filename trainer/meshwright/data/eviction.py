@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 
-from meshwright.data.entries import ABANDONED_SECONDS, DRAFT, FORMAT
+from meshwright.data.cache_files import ABANDONED_SECONDS, DRAFT, FORMAT
 from meshwright.data.leases import (
     FOLDER,
     LEASE_SECONDS,

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from meshwright.data.entries import HEADER_BYTES, Entry, read_array, writing
+from meshwright.data.cache_files import HEADER_BYTES, Entry, read_array, writing
 from meshwright.data.packing import CHUNK, PLACED, Packer, Rows, permuted
 from meshwright.data.parts import UNTRAINED
 from meshwright.data.selection import Selection, chunks_of

@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from meshwright.data.bad_answers import is_bad_message
 from meshwright.data.examples import Unfit
-from meshwright.data.marks import is_bad_message
-from meshwright.data.values import from_json, kind_of, listed
+from meshwright.data.field_values import from_json, kind_of, listed
 from meshwright.hub.templates import Message
 
 REASONING = ("reasoning_content", "thinking", "reasoning")

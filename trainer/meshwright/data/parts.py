@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from meshwright.data.entries import writing
+from meshwright.data.cache_files import writing
 from meshwright.storage import Location
 
 DOCUMENT = np.dtype([("length", "<i8"), ("first_answer", "<u4"), ("crc", "<u4")])

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import NamedTuple
 
-from meshwright.data.pace import Pace
+from meshwright.data.cached_rows import RequestedRows, StoredRows
+from meshwright.data.rate_limit import Pace
 from meshwright.data.reader import Reader
 from meshwright.data.rows import Batch
-from meshwright.data.stored import RequestedRows, StoredRows
 
 BATCHES_AHEAD = 4
 """Or two windows, once those are larger."""

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meshwright.data.entries import read_array
-from meshwright.data.pace import Pace
+from meshwright.data.cache_files import read_array
 from meshwright.data.ranges import Range, merged
+from meshwright.data.rate_limit import Pace
 from meshwright.storage import BucketPath, StorageError, reaching
 
 REQUESTS_AT_ONCE = 64

@@ -5,15 +5,15 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from meshwright.data.bad_answers import is_bad_record
 from meshwright.data.chats import Chats
 from meshwright.data.examples import Example, Pair, Skipped, Unfit
+from meshwright.data.field_values import from_json, is_null, kind_of, spells_messages, text_from
 from meshwright.data.files import BadRecord, Reading
-from meshwright.data.layouts import KINDS, Layout, check_columns, layout_of
-from meshwright.data.marks import is_bad_record
 from meshwright.data.messages import messages_of, text_of
+from meshwright.data.record_kinds import KINDS, Layout, check_columns, layout_of
 from meshwright.data.text import HALF_A_PAIR
 from meshwright.data.token_ids import ids_of
-from meshwright.data.values import from_json, is_null, kind_of, spells_messages, text_from
 from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec.data import RENDERING_ARGUMENTS

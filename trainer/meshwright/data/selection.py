@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meshwright.data.entries import Entry
+from meshwright.data.cache_files import Entry
 from meshwright.data.packing import CHUNK, PLACED
 from meshwright.data.parts import DOCUMENT, SEQUEL
 

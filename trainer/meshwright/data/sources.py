@@ -6,8 +6,8 @@ import dataclasses
 import json
 from typing import Any
 
+from meshwright.data.cache_files import FORMAT
 from meshwright.data.digests import digest
-from meshwright.data.entries import FORMAT
 from meshwright.data.files import DataFile, Reading
 from meshwright.hub.datasets import HubPath, Listing, address_of, choose_files, list_data_set
 from meshwright.spec import JobSpec

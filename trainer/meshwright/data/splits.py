@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from meshwright.data.cache_files import FORMAT
+from meshwright.data.cached_rows import StoredRows
 from meshwright.data.corpus import Corpus, PackedRows
-from meshwright.data.entries import FORMAT
 from meshwright.data.mixture import Mixture
 from meshwright.data.overlap import count_overlap
-from meshwright.data.pace import Pace
+from meshwright.data.rate_limit import Pace
 from meshwright.data.rows import RandomRows, Rows
 from meshwright.data.selection import Selection
 from meshwright.data.sources import files_of
-from meshwright.data.stored import StoredRows
 from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import open_tokenizer, settle_model
 from meshwright.spec import InputError, JobSpec

@@ -14,10 +14,10 @@ from typing import Any
 
 from meshwright.data import json_records
 from meshwright.data.examples import Unfit
+from meshwright.data.field_values import from_json, spells_messages
 from meshwright.data.files import BadRecord, Reading
-from meshwright.data.layouts import KINDS, Layout, layout_of
+from meshwright.data.record_kinds import KINDS, Layout, layout_of
 from meshwright.data.text import read_text
-from meshwright.data.values import from_json, spells_messages
 
 Row = dict[str, Any]
 

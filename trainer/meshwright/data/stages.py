@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from meshwright.data.digests import digest
 from meshwright.data.mixture import Mixture
-from meshwright.data.skipping import Positions
+from meshwright.data.skip_steps import Positions
 from meshwright.data.splits import FINGERPRINT_SEPARATOR, Splits
+from meshwright.schema.fields import LARGEST_COUNT
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.fields import LARGEST_COUNT
 from meshwright.storage import Checkpoint
 from meshwright.storage.checkpoint import MIXTURE
 

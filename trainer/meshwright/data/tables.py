@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from meshwright.data.files import BadRecord, DataFile
-from meshwright.data.layouts import columns_to_read
+from meshwright.data.record_kinds import columns_to_read
 
 _ROWS_AT_ONCE = 256
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright.data.entries import Entry, sweep
-from meshwright.data.units import Settings, Unit, tokenize
+from meshwright.data.cache_files import Entry, sweep
+from meshwright.data.work_units import Settings, Unit, tokenize
 from meshwright.events import Report, Tokenizing
 from meshwright.events.progress import mark, position
 from meshwright.hub.tokenizer import limit_threads

@@ -8,9 +8,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from meshwright.diagnosis.chip_pairs import Pair
 from meshwright.diagnosis.chip_rates import seconds_per_call
 from meshwright.diagnosis.figures import Transfer
-from meshwright.diagnosis.layout import Pair
 from meshwright.hardware.links import Scope
 
 _AXES = ("network", "link")

@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from meshwright.diagnosis.chips_file import check_can_save
 from meshwright.diagnosis.figures import Figures
 from meshwright.diagnosis.job import Outcome, check_job, describe_failure
-from meshwright.diagnosis.saving import check_can_save
 from meshwright.events import Failed, FailureCode, Output, Prepared, Result
 from meshwright.hardware import local_chips
 from meshwright.launch.local import LocalRun

@@ -15,18 +15,18 @@ from jax.experimental import multihost_utils
 from pydantic import TypeAdapter
 
 from meshwright.diagnosis import nccl
+from meshwright.diagnosis.chip_pairs import label_of, make_grid, pairs_of, rounds
 from meshwright.diagnosis.chip_rates import memory_rate, product_rate
 from meshwright.diagnosis.collective_rates import Collectives
 from meshwright.diagnosis.figures import ChipFigures, Figures, Host, KernelResult, NcclLog, Transfer
 from meshwright.diagnosis.job import STAGE_PREFIX, STAGE_SECONDS
-from meshwright.diagnosis.layout import label_of, make_grid, pairs_of, rounds
 from meshwright.hardware.links import SCOPES
 from meshwright.hardware.local import read_system_file
 from meshwright.hardware.pool import pool_fraction
 from meshwright.launch.assignment import NODE_VARIABLE
 from meshwright.ops.target import compute_capability_of
 from meshwright.ops.verification import verify_usual_kernels
-from meshwright.planner.cost import EFFICIENCY
+from meshwright.planner.cost.estimate import EFFICIENCY
 
 _Item = TypeVar("_Item")
 

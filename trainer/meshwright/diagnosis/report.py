@@ -5,10 +5,10 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 
+from meshwright.diagnosis.chips_file import measured_chip, save_chip
 from meshwright.diagnosis.figures import Figures
 from meshwright.diagnosis.job import Outcome
-from meshwright.diagnosis.judging import Check, judge
-from meshwright.diagnosis.saving import measured_chip, save_chip
+from meshwright.diagnosis.verdicts import Check, judge
 from meshwright.spec import InputError
 
 Write = Callable[[str], None]

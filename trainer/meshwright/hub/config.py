@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
+from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
-from meshwright.spec.errors import one_of
 from meshwright.spec.model import ModelSpec, RopeScaling
 
 Config = dict[str, Any]

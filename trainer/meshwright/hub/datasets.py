@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.hub.fetching import asking_hub
+from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
 from meshwright.spec.data import HUB, SourceSpec
-from meshwright.spec.errors import one_of
 from meshwright.storage import LocalPath
 from meshwright.storage.formats import TEXT_EXTENSIONS, extension_of, format_of, side_files
 from meshwright.storage.selection import select

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.effects import check_model_effects
 from meshwright.spec.model import FAMILIES_WITH, ORIGIN_KEYS, ModelSpec
 from meshwright.spec.presets import PRESETS
+from meshwright.spec.unused_keys import check_model_effects
 from meshwright.storage import CheckpointDirectory, DamageError, Start, locate, reaching, start_at, start_in
 from meshwright.storage.checkpoint import BASE, MODEL_FILES
 

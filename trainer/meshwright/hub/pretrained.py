@@ -10,11 +10,11 @@ from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLAT
 from meshwright.hub.inheritance import Inheritance, inherit, inheritance_of
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.arithmetic import check_job
 from meshwright.spec.data import is_plain_text
 from meshwright.spec.documents import is_template
-from meshwright.spec.effects import check_model_effects
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.unused_keys import check_model_effects
+from meshwright.spec.validation import check_job
 
 _KEY = "model.pretrained"
 _SETTINGS = (CONFIG, GENERATION)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from meshwright.hub.ranges import HubFile
-from meshwright.hub.stored import FLOATS, StoredTensor, tensors_in
+from meshwright.hub.safetensors_file import FLOATS, StoredTensor, tensors_in
 from meshwright.hub.tensors import Part, Tensor, tensors_of
 from meshwright.hub.weight_files import WeightFiles
 from meshwright.spec import InputError

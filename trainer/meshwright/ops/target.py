@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from meshwright.hardware import Platform
 from meshwright.ops.tpu import Tuning
-from meshwright.planner.fused import active_planning
+from meshwright.planner.graph.kernels import active_planning
 from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 

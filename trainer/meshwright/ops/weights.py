@@ -7,7 +7,7 @@ from jax.experimental.layout import with_layout_constraint
 from jax.typing import DTypeLike
 
 from meshwright.ops.target import active_target, is_manual
-from meshwright.planner.fused import as_gathered
+from meshwright.planner.graph.kernels import as_gathered
 from meshwright.sharding import Weight
 
 

@@ -1,5 +1,5 @@
 """Finds layouts: jaxpr, graph, costs, search, report."""
 
-from meshwright.planner.parallel import parallelize
+from meshwright.planner.functions import parallelize
 
 __all__ = ["parallelize"]

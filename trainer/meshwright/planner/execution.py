@@ -12,10 +12,10 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from meshwright.planner.accumulators import Accumulator
-from meshwright.planner.fused import Kernel, fused
-from meshwright.planner.graph import Frame, Visit
-from meshwright.planner.jaxprs import (
+from meshwright.planner.cost.layout_space import PARTIAL, WHOLE, Choice
+from meshwright.planner.graph.accumulators import Accumulator
+from meshwright.planner.graph.conversion import PLACEMENTS
+from meshwright.planner.graph.jaxprs import (
     bind,
     called_parameter,
     closed,
@@ -24,9 +24,9 @@ from meshwright.planner.jaxprs import (
     inner_parameters,
     sums_in_parts,
 )
-from meshwright.planner.primitives import GROUP_LABEL, shapes_of
-from meshwright.planner.reading import PLACEMENTS
-from meshwright.planner.space import PARTIAL, WHOLE, Choice
+from meshwright.planner.graph.kernels import Kernel, fused
+from meshwright.planner.graph.nodes import Frame, Visit
+from meshwright.planner.graph.primitives import GROUP_LABEL, shapes_of
 from meshwright.sharding.guards import GROUP_COUNTS, may_read_own_writes
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.mesh import platform_of

@@ -8,13 +8,13 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from meshwright.hardware import Machine
-from meshwright.planner.collectives import KINDS, Moves, Network
-from meshwright.planner.cost import EFFICIENCY, Costs
-from meshwright.planner.following import DATA, FSDP, MICROBATCH, TENSOR, Follower
-from meshwright.planner.fused import LOSS
-from meshwright.planner.graph import Graph
-from meshwright.planner.memory import early_casts, stacked_carries
-from meshwright.planner.space import WHOLE, Choice, Space
+from meshwright.planner.cost.collectives import KINDS, Moves, Network
+from meshwright.planner.cost.estimate import EFFICIENCY, Costs
+from meshwright.planner.cost.layout_space import WHOLE, Choice, Space
+from meshwright.planner.cost.memory import early_casts, stacked_carries
+from meshwright.planner.cost.propagation import DATA, FSDP, MICROBATCH, TENSOR, Follower
+from meshwright.planner.graph.kernels import LOSS
+from meshwright.planner.graph.nodes import Graph
 from meshwright.sharding.layout import names_in
 from meshwright.spec.plan import Traffic
 

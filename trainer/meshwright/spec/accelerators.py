@@ -2,7 +2,7 @@
 
 from meshwright.hardware import Platform, local_platform, unknown_accelerator
 from meshwright.hardware.custom import users_file
-from meshwright.spec.errors import InputError
+from meshwright.schema.errors import InputError
 from meshwright.spec.job import ResourcesSpec
 
 

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from meshwright.schema.errors import InputError
+from meshwright.spec.argument_keys import with_real_keys
 from meshwright.spec.credentials import without_credentials
-from meshwright.spec.errors import InputError
 from meshwright.spec.job import JobSpec
-from meshwright.spec.keys import with_real_keys
 from meshwright.spec.model import ORIGIN_KEYS
 from meshwright.spec.values import Place, dotted
 

@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from meshwright.spec.fields import Section, Text
-from meshwright.spec.keys import with_real_keys, with_spelt_keys
+from meshwright.schema.fields import Section, Text
+from meshwright.spec.argument_keys import with_real_keys, with_spelt_keys
 
 _NAME = r"[^\W\d]\w*"
 _ENTRY = re.compile(rf"{_NAME}(\.{_NAME})*:{_NAME}(\.{_NAME})*")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
 
-from meshwright.spec.fields import Count, Fraction, NonNegative, Section, Size, Text
+from meshwright.schema.fields import Count, Fraction, NonNegative, Section, Size, Text
 
 RANDOM_DATA = "builtin:random"
 PYTHON_DOCS = "builtin:python-docs"

@@ -2,14 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from meshwright.hardware import CHIPS, Chip
 from meshwright.hardware.custom import check_definition, define_chip, find_definition, is_built_in
-from meshwright.spec.code import EntrySpec, EnvironmentSpec
-from meshwright.spec.data import BYTES, DataSpec
-from meshwright.spec.divisors import divisors
-from meshwright.spec.fields import (
+from meshwright.schema.divisors import divisors
+from meshwright.schema.fields import (
     Count,
     Integer,
     Natural,
@@ -19,6 +17,9 @@ from meshwright.spec.fields import (
     Size,
     Text,
 )
+from meshwright.spec.code import EntrySpec, EnvironmentSpec
+from meshwright.spec.data import BYTES, DataSpec
+from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
@@ -49,32 +50,6 @@ class TrainingSpec(Section):
     """How often to report metrics. The last step and evaluated ones are always reported."""
     seed: Natural = 0
     """Decides the starting weights and the order of the data."""
-
-
-class MeshSpec(Section):
-    """The size of each mesh axis. One may be -1, which takes the devices that are left."""
-
-    data: Integer = 1
-    """Splits the batch. Each replica holds the whole state."""
-    fsdp: Integer = 1
-    """Splits the batch and the state."""
-    tensor: Integer = 1
-    """Splits attention heads, the MLP and the vocabulary."""
-
-    @field_validator("*")
-    @classmethod
-    def _is_a_size(cls, size: int) -> int:
-        if size < 1 and size != -1:
-            raise ValueError(f"{size} is not a size. Use 1 or more, or -1 for the devices that are left")
-        return size
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return self.model_dump()
-
-    @property
-    def batch_shards(self) -> int:
-        return self.data * self.fsdp
 
 
 class ParallelismSpec(Section):

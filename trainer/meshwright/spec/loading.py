@@ -10,13 +10,13 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from meshwright.spec.arithmetic import check_job
+from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.credentials import hide_credentials
 from meshwright.spec.documents import Document, anchor_paths, apply_overrides, read_document
-from meshwright.spec.effects import check_effects
-from meshwright.spec.errors import InputError, one_of
 from meshwright.spec.job import JobSpec
-from meshwright.spec.resolution import resolve_resources
+from meshwright.spec.resources import resolve_resources
+from meshwright.spec.unused_keys import check_effects
+from meshwright.spec.validation import check_job
 from meshwright.spec.values import MOST_BYTES, MOST_VALUES, checked_copy, dotted, places_of_nuls, refuse
 
 _TAGS = ("[path]", "[entry]", "[key]")

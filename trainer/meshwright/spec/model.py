@@ -1,11 +1,12 @@
 """The `model` section."""
 
 import math
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from meshwright.spec.fields import Fraction, Positive, Section, Size, Text
+from meshwright.schema.fields import Fraction, Positive, Section, Size, Text
 from meshwright.spec.presets import PRESETS
 
 SHAPE_KEYS = (
@@ -165,6 +166,11 @@ class ModelSpec(Section):
         attention = {"query": (width, heads), "key": (width, kv_heads), "value": (width, kv_heads)}
         gate = {} if self.family == "gpt2" else {"gate": (width, mlp)}
         return attention | {"output": (heads, width), **gate, "up": (width, mlp), "down": (mlp, width)}
+
+    def sizes_of(self, logical_axes: Collection[str]) -> dict[str, int]:
+        """The sizes that a mesh must divide to split these axes, by key: `{"model.heads": 6}`."""
+        keys = {"heads": "heads", "mlp": "mlp_width", "embed": "width"}
+        return {f"model.{key}": getattr(self, key) for axis, key in keys.items() if axis in logical_axes}
 
     def has_bias(self, projection: str) -> bool:
         if self.family in ("gpt2", "qwen2"):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from meshwright.spec.fields import Count, Fraction, Natural, NonNegative, Positive, Section
+from meshwright.schema.fields import Count, Fraction, Natural, NonNegative, Positive, Section
 
 RULE_KEYS = ("name", "beta1", "beta2", "weight_decay")
 SCHEDULE_KEYS = (

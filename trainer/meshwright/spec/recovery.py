@@ -1,6 +1,6 @@
 """The job file's `recovery` section."""
 
-from meshwright.spec.fields import Natural, Positive, Section
+from meshwright.schema.fields import Natural, Positive, Section
 
 
 class RecoverySpec(Section):

@@ -2,7 +2,7 @@
 
 import re
 
-from meshwright.spec.errors import InputError
+from meshwright.schema.errors import InputError
 
 
 def is_url(path: str) -> bool:

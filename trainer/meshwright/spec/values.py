@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from meshwright.spec.errors import InputError
-from meshwright.spec.keys import ARGS, spelt
+from meshwright.schema.errors import InputError
+from meshwright.spec.argument_keys import ARGS, spelt
 
 Place = tuple[str, ...]
 """The keys that lead to a value, such as `("task", "args")`. An item has the place of its list."""

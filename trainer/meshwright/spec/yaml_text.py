@@ -15,9 +15,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.scanner import Scanner
 
-from meshwright.spec.errors import InputError
+from meshwright.schema.errors import InputError
+from meshwright.spec.argument_keys import ARGS
 from meshwright.spec.job import JobSpec
-from meshwright.spec.keys import ARGS
 from meshwright.spec.values import (
     MOST_BYTES,
     MOST_DEPTH,

@@ -21,8 +21,8 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
-from meshwright.spec.errors import one_of
 from meshwright.storage.checkpoint import Checkpoint
 from meshwright.storage.errors import CheckpointError, DamageError, StorageError
 from meshwright.storage.event_files import delete_event_files

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
+from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
-from meshwright.spec.errors import one_of
 from meshwright.storage.formats import check_format, extension_of, format_of, side_files
 from meshwright.storage.split_names import default_split, splits_of, usual_split
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from meshwright.planner.jaxprs import inner_jaxprs, scan_counts
+from meshwright.planner.graph.jaxprs import inner_jaxprs, scan_counts
 from meshwright.sharding.layout import names_in
 
 Sources = frozenset[str]

@@ -11,9 +11,9 @@ import numpy as np
 from meshwright.data.batches import Feed
 from meshwright.events.progress import Stage, mark
 from meshwright.spec import InputError
+from meshwright.training.gradients import Sums
 from meshwright.training.loop import STEPS_IN_FLIGHT
-from meshwright.training.manual import DISAGREEMENT
-from meshwright.training.objective import Sums
+from meshwright.training.manual_checks import DISAGREEMENT
 from meshwright.training.program import Program
 from meshwright.training.state import State
 

@@ -13,7 +13,7 @@ from meshwright.models import FAMILIES, Initializer
 from meshwright.models.projections import LORA
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.code import EntrySpec
-from meshwright.training.task import Task, as_task
+from meshwright.task.definition import Task, as_task
 
 
 def load_task(spec: JobSpec) -> Task:

@@ -14,23 +14,23 @@ from meshwright.checkpoint.checksum import checksums
 from meshwright.data import Batch
 from meshwright.data.batches import Feed
 from meshwright.hub.weights import PretrainedWeights
-from meshwright.models.pretrained import pretrained_arrays
+from meshwright.inference.pretrained import pretrained_arrays
 from meshwright.ops.target import Target, compute_capability_of
 from meshwright.ops.tpu import tuning_of
 from meshwright.sharding import Layout
 from meshwright.sharding.guards import guarded
 from meshwright.sharding.mesh import as_auto
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.choices import sequence_shards, sums_gradients_in_f32, vocabulary_shards
+from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocabulary_shards
+from meshwright.task.definition import Task
 from meshwright.training.compiler import compile_for
+from meshwright.training.gradients import Objective, Sums
 from meshwright.training.loading import load_task
-from meshwright.training.objective import Objective, Sums
-from meshwright.training.optimizer import logged_rate, make_optimizer
 from meshwright.training.precompiled import precompiled
 from meshwright.training.requests import Requests
+from meshwright.training.schedule import logged_rate, make_optimizer
 from meshwright.training.state import State, StateLayout
 from meshwright.training.step import Outcome, row_keys, sum_over_microbatches, train_step
-from meshwright.training.task import Task
 
 # Its attention takes the most memory, so a plan for an unknown GPU errs high.
 _HOPPER = 9.0

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from meshwright.planner.jaxprs import bind
+from meshwright.planner.graph.jaxprs import bind
 
 
 class _Step(NamedTuple):

@@ -19,13 +19,13 @@ from meshwright.storage import Claim, Start, reaching
 from meshwright.storage.checkpoint import BASE, MIXTURE, MODEL_FILES
 from meshwright.training.evaluation import Evaluator
 from meshwright.training.history import History
+from meshwright.training.initial_state import starting_state, unbounded_arrays
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
-from meshwright.training.manual import DISAGREEMENT
+from meshwright.training.manual_checks import DISAGREEMENT
 from meshwright.training.metrics import Meter
 from meshwright.training.program import Program
 from meshwright.training.requests import Requests
-from meshwright.training.starting import starting_state, unbounded_arrays
 
 
 def run_attempt(

@@ -18,8 +18,8 @@ from meshwright.sharding.init import ShardedInit
 from meshwright.sharding.placement import place
 from meshwright.sharding.trees import Leaf, Skeleton
 from meshwright.spec import InputError
-from meshwright.training.rules import STATE_NAMES
-from meshwright.training.task import Task
+from meshwright.task.definition import Task
+from meshwright.training.optimizers import STATE_NAMES
 
 State = dict[str, Any]
 

@@ -8,7 +8,7 @@ import optax
 
 from meshwright.ops.target import active_target
 from meshwright.sharding.guards import with_local_sums
-from meshwright.training.objective import Objective, Result, Sums
+from meshwright.training.gradients import Objective, Result, Sums
 from meshwright.training.state import State
 
 

@@ -12,15 +12,15 @@ from meshwright.hardware import CHIPS, local_chips
 from meshwright.hardware.gpu_targets import target_config, topology_of
 from meshwright.hardware.local import gpu_name
 from meshwright.ops.attention import cudnn
-from meshwright.planner.compiled import count_work
+from meshwright.planner.compiled.work import count_work
+from meshwright.schema.errors import one_of
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, JobPlan, JobSpec
-from meshwright.spec.errors import one_of
 from meshwright.spec.job import ResourcesSpec
+from meshwright.task.definition import Task
 from meshwright.training.compiler import compile_for
 from meshwright.training.planning.plan import Decision
 from meshwright.training.program import Program
-from meshwright.training.task import Task
 
 _LIBTPU_SETTINGS = {
     "TPU_SKIP_MDS_QUERY": "1",  # Otherwise it asks a cloud's metadata host about this machine.

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from meshwright.data.entries import FORMAT
+from meshwright.data.cache_files import FORMAT
 from meshwright.data.eviction import LIMIT, keep_to_limit
 from meshwright.data.leases import holder_of
 from meshwright.launch import Assignment

@@ -8,10 +8,10 @@ from meshwright.hardware.links import MeasuredLink
 from meshwright.hub.pretrained import settle_model
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.choices import carry_over
+from meshwright.task.definition import Task
 from meshwright.training.loading import load_task
-from meshwright.training.optimizer import settle_optimizer
 from meshwright.training.planning.plan import plan_job
-from meshwright.training.task import Task
+from meshwright.training.schedule import settle_optimizer
 from meshwright.worker.compiling import open_compiler, with_compiled_figures
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.prepare import Preparation

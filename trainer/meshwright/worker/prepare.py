@@ -15,11 +15,11 @@ from meshwright.hub.inheritance import borrowed_start, inheritance_in
 from meshwright.hub.pretrained import check_tokenizer_fits, settle_model
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.spec import InputError, JobSpec, check_change, resolve
-from meshwright.spec.arithmetic import check_decay
 from meshwright.spec.changes import changed_settings, check_weights_fit, late_skips
 from meshwright.spec.choices import carry_over, needs_plan
 from meshwright.spec.credentials import without_credentials
 from meshwright.spec.data import HUB
+from meshwright.spec.validation import check_decay
 from meshwright.storage import (
     CheckpointDirectory,
     DamageError,

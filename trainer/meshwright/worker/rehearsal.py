@@ -4,10 +4,10 @@ import jax
 
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
-from meshwright.spec.job import MeshSpec
+from meshwright.spec.mesh_axes import MeshSpec
+from meshwright.task.definition import Task
 from meshwright.training.loading import find_entry
 from meshwright.training.program import Program
-from meshwright.training.task import Task
 
 _MOST_DEVICES = 256
 

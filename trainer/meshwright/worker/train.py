@@ -20,7 +20,7 @@ from meshwright.spec.accelerators import platform_here
 from meshwright.storage import reaching
 from meshwright.training.kernels import WrongKernelError, describe_kernels, kernel_uses, prove_kernels
 from meshwright.training.loading import load_task
-from meshwright.training.placing import placement
+from meshwright.training.placement_event import placement
 from meshwright.training.program import Program
 from meshwright.training.run import run_attempt
 from meshwright.worker.channel import Channel
@@ -30,9 +30,9 @@ from meshwright.worker.data_lease import note_finished
 from meshwright.worker.devices import open_devices
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.held_chips import wait_for_chips
+from meshwright.worker.host_capacity import allow_pinned_memory, check_room
 from meshwright.worker.planning import settle
 from meshwright.worker.prepare import checkpoint_directory, open_inputs, prepare
-from meshwright.worker.room import allow_pinned_memory, check_room
 from meshwright.worker.script import run_script
 from meshwright.worker.tensorboard import also_to_tensorboard
 

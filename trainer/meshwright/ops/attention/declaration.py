@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from meshwright.ops.attention.kernels import CUDNN_PACKED, AttentionKernel, AttentionSizes, Bytes
 from meshwright.ops.attention.packed import slots_for
 from meshwright.ops.names import ATTENDED
-from meshwright.planner.fused import Kernel
+from meshwright.planner.graph.kernels import Kernel
 
 Attend = Callable[..., jax.Array]
 

@@ -11,7 +11,7 @@ from meshwright.ops.attention.declaration import declared
 from meshwright.ops.attention.kernels import AttentionSizes, choose
 from meshwright.ops.target import active_target, is_manual
 from meshwright.ops.uses import note_use
-from meshwright.planner.fused import active_planning
+from meshwright.planner.graph.kernels import active_planning
 
 
 def attend(

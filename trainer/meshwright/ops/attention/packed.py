@@ -19,7 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 from meshwright.ops.attention import cudnn
 from meshwright.ops.attention.documents import document_numbers, document_starts
 from meshwright.ops.names import ATTENDED
-from meshwright.planner.compiled import SHARED_WORK
+from meshwright.planner.compiled.work import SHARED_WORK
 
 MOST_SLOTS = 8
 MOST_ELEMENTS = 2**31

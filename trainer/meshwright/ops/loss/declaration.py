@@ -8,7 +8,7 @@ import jax
 
 from meshwright.hardware import Platform
 from meshwright.ops.loss.chunks import chunk_logits, walk
-from meshwright.planner.fused import LOSS, Kernel, Split
+from meshwright.planner.graph.kernels import LOSS, Kernel, Split
 
 # On a GPU, reading and writing the logits takes as long as their products would at this width.
 _GPU_SOFTMAX_WIDTH = 700

@@ -12,7 +12,7 @@ from meshwright.ops.loss.declaration import declared
 from meshwright.ops.target import active_target, is_manual
 from meshwright.ops.uses import note_use
 from meshwright.ops.weights import gather_share, with_gradient_of
-from meshwright.planner.fused import active_planning
+from meshwright.planner.graph.kernels import active_planning
 from meshwright.sharding import Weight
 
 

@@ -5,11 +5,11 @@ import functools
 from dataclasses import dataclass
 
 from meshwright.planner.steps import StepEstimate
+from meshwright.schema.divisors import divisors
 from meshwright.sharding.layout import names_in
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.arithmetic import divisors
-from meshwright.spec.choices import possible_meshes
-from meshwright.spec.job import MeshSpec
+from meshwright.spec.mesh_axes import MeshSpec
+from meshwright.spec.meshes import possible_meshes
 from meshwright.training.planning.tracing import TracedJob, limit_of
 
 HEADROOM = 0.95

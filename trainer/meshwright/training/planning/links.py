@@ -6,7 +6,7 @@ from typing import Any
 
 from meshwright.hardware import Machine
 from meshwright.hardware.links import MeasuredLink, Scope, links_for, scope_name
-from meshwright.planner.cost import EFFICIENCY
+from meshwright.planner.cost.estimate import EFFICIENCY
 from meshwright.spec import JobSpec
 from meshwright.spec.plan import PlannedLink
 

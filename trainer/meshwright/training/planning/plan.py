@@ -8,14 +8,14 @@ from meshwright.hardware.links import MeasuredLink
 from meshwright.planner.report import size_text
 from meshwright.planner.steps import StepEstimate
 from meshwright.spec import InputError, JobPlan, JobSpec
-from meshwright.spec.arithmetic import check_mesh
-from meshwright.spec.job import MeshSpec
+from meshwright.spec.mesh_axes import MeshSpec
+from meshwright.spec.meshes import check_mesh
 from meshwright.spec.plan import Alternative
+from meshwright.task.definition import Task
 from meshwright.training.planning.advice import smallest_request
 from meshwright.training.planning.candidates import ASSUMED_BYTES, Candidate, candidates, changes_the_loss
 from meshwright.training.planning.links import planned_links
 from meshwright.training.planning.tracing import TracedJob, limit_of, machine_of
-from meshwright.training.task import Task
 
 DOUBT = 0.1
 """Within this share of the limit, on either side, only the compiler can tell whether a job fits."""

@@ -12,20 +12,20 @@ from meshwright.hardware import Machine
 from meshwright.hardware.links import MeasuredLink
 from meshwright.ops.uses import noting_uses
 from meshwright.ops.verification import Sizes
-from meshwright.planner.accumulators import find_accumulators
-from meshwright.planner.fused import planning
-from meshwright.planner.jaxprs import pruned
-from meshwright.planner.reading import read
+from meshwright.planner.graph.accumulators import find_accumulators
+from meshwright.planner.graph.conversion import read
+from meshwright.planner.graph.jaxprs import pruned
+from meshwright.planner.graph.kernels import planning
 from meshwright.planner.steps import Roles, StepCosts, StepEstimate, Variant
 from meshwright.sharding import make_mesh
 from meshwright.sharding.choice import Chooser
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.choices import sequence_shards, sums_gradients_in_f32, vocabulary_shards
-from meshwright.spec.job import MeshSpec
+from meshwright.spec.mesh_axes import MeshSpec
+from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocabulary_shards
+from meshwright.task.definition import Task
 from meshwright.training.kernels import attention_kernel
 from meshwright.training.planning.links import with_measured_links
 from meshwright.training.program import Program
-from meshwright.training.task import Task
 
 _HOST_BANDWIDTH = 16e9
 """Assumed: bytes a second between a chip and its host, with none of the time hidden."""

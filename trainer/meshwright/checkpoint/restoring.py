@@ -1,0 +1,106 @@
+"""Restores onto any mesh. Each host reads only its own shards, and every value is checked."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.checkpoint import chunks, conversion, shards, streaming
+from meshwright.checkpoint.agreement import on_every_host
+from meshwright.checkpoint.checksum import Checksums, checksums
+from meshwright.storage import (
+    ArrayRecord,
+    Checkpoint,
+    CheckpointError,
+    LocalPath,
+    Manifest,
+    StorageError,
+    reaching,
+)
+from meshwright.storage.checkpoint import ARRAYS, CHUNK
+from meshwright.storage.threads import in_parallel
+
+Shapes = dict[str, jax.ShapeDtypeStruct]
+
+_MOST_DIFFERENCES = 3
+
+
+def restore_arrays(
+    checkpoint: Checkpoint, like: Shapes, prefix: str = "", sum_up: Checksums = checksums
+) -> dict[str, jax.Array]:
+    """`like` gives the shape, type and sharding of every array whose name has `prefix`.
+
+    Every host that holds a shard calls this, and all raise the same: `DamageError` if what was read is not
+    what was written, and `StorageError` if it could not be read.
+    """
+    is_shared = any(not array.sharding.is_fully_addressable for array in like.values())
+    together: Callable[[Callable[[], Any]], Any] = on_every_host if is_shared else lambda work: work()
+    arrays, manifest, unchecked = together(lambda: _read(checkpoint, like, prefix))
+    sums = sum_up(arrays)
+
+    def compare() -> None:
+        # This covers the whole way from the saving devices. Replicas are read apart, so each is checked.
+        for name, checksum in sums.items():
+            if any(
+                int(shard.data) != manifest.arrays[name].checksum for shard in checksum.addressable_shards
+            ):
+                with reaching("checkpoint"):
+                    checkpoint.check(manifest, unchecked)  # It names the file, if that is where the fault is.
+                raise checkpoint.damage(f"{name} does not match its checksum")
+
+    together(compare)
+    return {
+        name: conversion.from_stored(arrays[name], manifest.arrays[name])
+        if x.size
+        else jnp.zeros(x.shape, x.dtype, device=x.sharding)
+        for name, x in like.items()
+    }
+
+
+def _read(
+    checkpoint: Checkpoint, like: Shapes, prefix: str
+) -> tuple[dict[str, jax.Array], Manifest, list[str]]:
+    """Also gives the files that were read in place. Checking those first would read them twice."""
+    wanted = {name: conversion.abstract_stored(array) for name, array in like.items() if array.size}
+    with reaching("checkpoint"):
+        manifest = checkpoint.manifest()
+        _check_arrays(checkpoint, {n: r for n, r in manifest.arrays.items() if n.startswith(prefix)}, like)
+        metadata = {chunks.metadata_file(name) for name in wanted}
+        checkpoint.check(manifest, [n for n in manifest.files if not (CHUNK.fullmatch(n) or n in metadata)])
+        shapes = in_parallel(functools.partial(chunks.stored_chunk, checkpoint, manifest), wanted)
+        grids = dict(zip(wanted, shapes, strict=True))
+        if not isinstance(checkpoint.path, LocalPath):
+            return streaming.download(checkpoint, manifest, wanted, grids), manifest, []
+        unchecked = sorted({file for name, x in wanted.items() for file in _own_files(name, x, grids[name])})
+        try:
+            return shards.read(checkpoint.path / ARRAYS, wanted, is_part=bool(prefix)), manifest, unchecked
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception as error:
+            checkpoint.check(manifest, unchecked)  # If the files are whole, this is no damage.
+            raise StorageError(f"checkpoint: cannot read {checkpoint.path}: {error!r}") from error
+
+
+def _own_files(name: str, like: jax.ShapeDtypeStruct, chunk: chunks.Shape) -> Iterator[str]:
+    for region in streaming.own_regions(like).values():
+        yield from (file for file, _ in chunks.overlapping(name, region, chunk))
+
+
+def _check_arrays(checkpoint: Checkpoint, records: dict[str, ArrayRecord], like: Shapes) -> None:
+    saved = {name: f"{record.dtype}{record.shape}" for name, record in records.items()}
+    wanted = {name: f"{conversion.dtype_name(array)}{list(array.shape)}" for name, array in like.items()}
+    differences = [
+        f"{name} is {saved.get(name, 'absent')} there, and {wanted.get(name, 'absent')} here"
+        for name in _weights_first(saved.keys() | wanted.keys())
+        if saved.get(name) != wanted.get(name)
+    ]
+    if (more := len(differences) - _MOST_DIFFERENCES) > 0:
+        differences[_MOST_DIFFERENCES:] = [f"and {more} more"]
+    if differences:
+        raise CheckpointError(f"{checkpoint.path} does not fit this model: {'; '.join(differences)}.")
+
+
+def _weights_first(names: Collection[str]) -> list[str]:
+    return sorted(names, key=lambda name: (not name.startswith("parameters."), name))

@@ -1,0 +1,149 @@
+"""Rows in the cache. Each takes three rounds: where its pieces are listed, that list, and their tokens.
+
+Each round is read for many rows at once, and the first two need no request once the index is in memory.
+"""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.data.cache_files import HEADER_BYTES, Entry
+from meshwright.data.packing import PIECE
+from meshwright.data.parts import UNTRAINED
+from meshwright.data.ranges import Range
+from meshwright.data.rate_limit import Pace
+from meshwright.data.reader import Pending, Reader
+from meshwright.data.rows import Batch, Rows
+from meshwright.storage import Location
+
+_INDEX_BYTES = 2**29
+"""The most index that a host holds for the training rows, or the held-out ones. Each attempt reads it."""
+_BLOCK_BYTES = 2**23
+
+
+@dataclass(eq=False)
+class _Section:
+    """An array in an index's file."""
+
+    span: Range
+    dtype: np.dtype
+    held: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        return self.span.end - self.span.start
+
+    def range_of(self, first: int, end: int) -> Range:
+        path, offset, _ = self.span
+        return Range(path, offset + first * self.dtype.itemsize, offset + end * self.dtype.itemsize)
+
+    def blocks(self) -> list[Range]:
+        path, start, end = self.span
+        return [Range(path, at, min(at + _BLOCK_BYTES, end)) for at in range(start, end, _BLOCK_BYTES)]
+
+
+class Source:
+    """The rows of one index. `parts` has the path of each part, and the type of its tokens."""
+
+    def __init__(self, index: Entry, parts: Sequence[tuple[Location, np.dtype]]) -> None:
+        offsets, self.rows, self.parts = index.header, index.header["rows"], parts
+        self.pieces = _Section(Range(index.path, offsets["pieces"], offsets["starts"]), PIECE)
+        self.starts = _Section(Range(index.path, offsets["starts"], offsets["parts"]), np.dtype("<i8"))
+
+
+@dataclass(frozen=True)
+class RequestedRows:
+    """Rows whose tokens are on their way. Each may be taken once, by its place among them."""
+
+    length: int
+    tokens: Pending
+    dtypes: list[np.dtype]
+    """Of each piece."""
+    starts: list[int]
+    """Each row's first piece, and then the number of pieces."""
+    scales: list[float]
+
+    def are_ready(self, first: int, end: int) -> bool:
+        return all(map(self.tokens.is_ready, range(self.starts[first], self.starts[end])))
+
+    def take(self, place: int) -> Batch:
+        row, at = Batch.padding(self.length), 0
+        for segment, index in enumerate(range(self.starts[place], self.starts[place + 1]), 1):
+            piece = np.frombuffer(self.tokens.take(index), self.dtypes[index]).astype(np.int64)
+            ids, span = piece & (UNTRAINED - 1), slice(at, at := at + len(piece) - 1)
+            row.tokens[span], row.targets[span], row.weights[span] = ids[:-1], ids[1:], piece[1:] < UNTRAINED
+            row.segment_ids[span], row.positions[span] = segment, np.arange(len(piece) - 1)
+        return row._replace(weights=row.weights * np.float32(self.scales[place]))
+
+
+class StoredRows(Rows):
+    """One source's rows after another's, with each one's weights times its scale."""
+
+    def __init__(self, sources: Sequence[Source], length: int, scales: Sequence[float] | None = None) -> None:
+        self.length = length
+        self._sources, self._scales = sources, scales or [1.0] * len(sources)
+        self._starts = [0, *itertools.accumulate(source.rows for source in sources)]
+        self._sections = [section for source in sources for section in (source.starts, source.pieces)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def holds_index(self) -> bool:
+        return all(section.held is not None for section in self._sections)
+
+    def hold_index(self, pace: Pace) -> None:
+        """Reads as much of the index into memory as is allowed, the smallest arrays first."""
+        sections = sorted(self._sections, key=lambda section: section.size)
+        count = bisect.bisect(list(itertools.accumulate(each.size for each in sections)), _INDEX_BYTES)
+        wanted = [section for section in sections[:count] if section.held is None]
+        with _reading_now(pace) as reader:
+            pending = reader.request([block for section in wanted for block in section.blocks()])
+            indices = itertools.count()
+            for section in wanted:
+                content = np.empty(section.size, np.uint8)
+                for at in range(0, section.size, _BLOCK_BYTES):
+                    content[at : at + _BLOCK_BYTES] = np.frombuffer(pending.take(next(indices)), np.uint8)
+                section.held = content.view(section.dtype)
+
+    def read(self, numbers: Sequence[int]) -> list[Batch]:
+        with _reading_now(Pace()) as reader:
+            return list(map(self.request(numbers, reader).take, range(len(numbers))))
+
+    def request(self, numbers: Sequence[int], reader: Reader) -> RequestedRows:
+        """It waits for any index that is not in memory, and not for tokens. A row past the end is padding."""
+        owners = {n: bisect.bisect(self._starts, n) - 1 for n in numbers if n < len(self)}
+        located = [(self._sources[owner], n - self._starts[owner]) for n, owner in owners.items()]
+        bounds = _look_up([(source.starts, row, row + 2) for source, row in located], reader)
+        spans = [(source.pieces, low, high) for (source, _), (low, high) in zip(located, bounds, strict=True)]
+        pieces = dict(zip(owners, _look_up(spans, reader), strict=True))
+        ranges, dtypes, starts = [], [], [0]
+        for number in numbers:
+            for part, places, start in pieces.get(number, ()):
+                path, dtype = self._sources[owners[number]].parts[part]
+                offset = HEADER_BYTES + start * dtype.itemsize
+                ranges.append(Range(path, offset, offset + (places + 1) * dtype.itemsize))
+                dtypes.append(dtype)
+            starts.append(len(ranges))
+        scales = [self._scales[owners[number]] if number in owners else 0.0 for number in numbers]
+        return RequestedRows(self.length, reader.request(ranges), dtypes, starts, scales)
+
+
+def _look_up(slices: Sequence[tuple[_Section, int, int]], reader: Reader) -> list[list]:
+    """The values in each slice, which is an array, a first index and an end."""
+    missing = [section.range_of(first, end) for section, first, end in slices if section.held is None]
+    fetched = map(reader.request(missing).take, itertools.count())
+    return [
+        (np.frombuffer(next(fetched), each.dtype) if each.held is None else each.held[first:end]).tolist()
+        for each, first, end in slices
+    ]
+
+
+@contextlib.contextmanager
+def _reading_now(pace: Pace) -> Iterator[Reader]:
+    with contextlib.closing(Reader(pace)) as reader, reader.waiting():
+        yield reader

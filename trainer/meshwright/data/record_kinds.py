@@ -1,0 +1,127 @@
+"""Which kind a record is, going by the names of its fields."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.data.bad_answers import RECORD_MARKS
+from meshwright.data.examples import Unfit
+from meshwright.data.field_values import listed
+from meshwright.data.files import Reading
+from meshwright.data.token_ids import ID_COMPANIONS
+
+_OF_CHATS = ("system", "tools", "chat_template_kwargs", *RECORD_MARKS)
+_OTHER_NAMES = {
+    "messages": ("conversations", "conversation"),
+    "output": ("response",),
+    "tools": ("functions",),
+}
+_REPLACED_BY = {"context": "input", "kto_tag": "label", "weight": "label"}
+"""Each is read beside the other field, unless `data.fields` names that one."""
+_PREFERENCES = ("chosen", "rejected")
+
+
+@dataclass(frozen=True)
+class Kind:
+    needs: tuple[str, ...]
+    """The fields that mark such a record. The last holds what is trained on."""
+    takes: tuple[str, ...]
+
+
+KINDS = {
+    "text": Kind(("text",), _OF_CHATS),
+    "messages": Kind(("messages",), ("prompt", *_OF_CHATS)),
+    "completion": Kind(("prompt", "completion"), _OF_CHATS),
+    "output": Kind(("instruction", "output"), ("input", "context", "history", *_OF_CHATS)),
+    "input_ids": Kind(("input_ids",), ID_COMPANIONS),
+}
+"""By the field that holds what is trained on."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the records that have certain fields are read."""
+
+    kind: str
+    columns: Mapping[str, str]
+    """The stored name of each of the kind's fields."""
+    has_unused_answers: bool
+
+
+def layout_of(names: Collection[str], reading: Reading) -> Layout:
+    stored = {name.strip().lower(): name for name in names} | {name: name for name in names}
+    asked = dict(reading.fields)
+    usual = [name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)]
+    usual = [name for name in usual if _REPLACED_BY.get(name) not in asked]
+    found = {
+        name: stored[other]
+        for name in usual
+        for other in reversed((name, *_OTHER_NAMES.get(name, ())))
+        if other in stored and name not in asked and stored[other] not in asked.values()
+    }
+    found |= {name: column for name, column in asked.items() if column is not None and column in names}
+    if (chosen := reading.text_field) is None:
+        main = next((name for name in KINDS if asked.get(name)), None) or _main_field(names, found, asked)
+    elif chosen not in names:
+        raise Unfit(f"it has no field {chosen!r}. Its fields are {listed(names)}.")
+    else:
+        fitting = (
+            name for name, kind in KINDS.items() if found.get(name) == chosen and {*kind.needs} <= {*found}
+        )
+        found[main := next(fitting, "text")] = chosen
+    kind = KINDS[main]
+    for name in (name for name in kind.needs if name not in found):
+        column = asked.get(name) or name
+        raise Unfit(f"it has no field {column!r}. Its fields are {listed(names)}. Set data.fields.{name}.")
+    if found[main].lower() == "rejected":
+        raise Unfit("its rejected answers are marked as bad, so they cannot be trained on.")
+    others = [name for name in ("messages", "output") if name != main and {*KINDS[name].needs} <= {*found}]
+    columns = {name: found[name] for name in (*kind.needs, *kind.takes) if name in found}
+    return Layout(main, columns, main == "text" and not chosen and "text" not in asked and bool(others))
+
+
+def check_columns(names: Collection[str], reading: Reading) -> None:
+    """A name in `data.fields` that is in none of a file's records is a mistake."""
+    for name, column in reading.fields:
+        if column is not None and column not in names:
+            raise Unfit(
+                f"it has no field {column!r}, which data.fields.{name} names. Its fields are {listed(names)}."
+            )
+
+
+def columns_to_read(names: Collection[str], reading: Reading) -> list[str]:
+    """Of a table. Where none is known, it is all, for the error's sake."""
+    known = {name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)}
+    known |= {*_PREFERENCES, *(name for others in _OTHER_NAMES.values() for name in others)}
+    asked = {reading.text_field, *(column for _, column in reading.fields)}
+    with contextlib.suppress(Unfit):
+        if not (layout := layout_of(names, reading)).has_unused_answers and layout.kind == "text":
+            return [name for name in names if name in (*asked, *layout.columns.values())]
+        return [name for name in names if name.strip().lower() in known or name in asked]
+    return list(names)
+
+
+def _main_field(names: Collection[str], found: Mapping[str, str], asked: Mapping[str, Any]) -> str:
+    if all(name in {each.lower() for each in names} for name in _PREFERENCES):
+        raise Unfit(
+            "it is a preference pair, with chosen and rejected, and no objective trains on those yet. To "
+            "train on the chosen answers alone, set data.fields to {messages: chosen} if they are lists of "
+            "messages, or to {instruction: A, output: chosen} if they are texts that answer the field A."
+        )
+    fitting = [name for name, kind in KINDS.items() if {*kind.needs} <= {*found}]
+    fitting = [name for name in fitting if set(asked) & set(KINDS[name].needs)] or fitting
+    # A field that is known by another name, or Alpaca's, gives way to the usual ones.
+    fitting = [name for name in fitting if name != "output" and found[name].lower() == name] or fitting
+    fitting = [name for name in fitting if found[name] == name] or fitting
+    if len(fitting) > 1:
+        raise Unfit(
+            f"it has {' and '.join(found[name] for name in fitting)}. Choose one with data.text_field."
+        )
+    if not fitting:
+        raise Unfit(
+            "it has no text, messages, prompt and completion, instruction and output, or input_ids. Its "
+            f"fields are {listed(names)}. Name them in data.fields: {{instruction: A, output: B}} for a "
+            "question and its answer, {messages: A} for a chat, or {text: A} if one holds a whole document."
+        )
+    return fitting[0]

@@ -1,0 +1,194 @@
+"""Writes a model as a folder that transformers loads, or its LoRA as one that PEFT does."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from meshwright.hub import fetching
+from meshwright.hub.config import config_of
+from meshwright.hub.fetching import CONFIG, GENERATION, TOKENIZER, WEIGHTS, WEIGHTS_INDEX
+from meshwright.hub.tensors import Part, Tensor, tensors_of
+from meshwright.hub.tokenizer import byte_tokenizer_files
+from meshwright.inference.load import SavedModel
+from meshwright.models.projections import LORA
+from meshwright.spec import InputError
+from meshwright.storage.checkpoint import BASE
+
+DTYPES = {"f32": np.dtype(np.float32), "bf16": np.dtype(ml_dtypes.bfloat16), "f16": np.dtype(np.float16)}
+SHARD_BYTES = 2**31
+
+Named = Iterator[tuple[str, np.ndarray]]
+
+
+def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | None = None) -> None:
+    """With no `dtype`, nothing is rounded. `out` appears whole or not at all."""
+    files = saved.files if TOKENIZER in saved.files or not saved.job else byte_tokenizer_files() | saved.files
+    files = {name: content for name, content in files.items() if name not in (CONFIG, GENERATION, BASE)}
+    with _new_folder(out) as folder:
+        if adapter:
+            files["adapter_config.json"] = fetching.as_json(_adapter_config(saved))
+            _save(dict(_in_type(_adapter(saved), dtype)), folder / "adapter_model.safetensors")
+        else:
+            written = _write_shards(_in_type(_merged(saved), dtype), folder)
+            files |= _settings(saved, written)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def _merged(saved: SavedModel) -> Named:
+    def layers_of(part: Part) -> Iterator[np.ndarray]:
+        shape = (math.prod(part.rows), -1) if part.rows else (-1,)
+        layers = (layer.reshape(shape) for layer in saved.weights.each_layer(part.name))
+        if not (lora := saved.spec.lora) or not _is_adapted(saved, part):
+            return layers
+        pairs = zip(layers, _factors(saved, part), strict=True)
+        return (matrix + lora.alpha / lora.rank * (down @ up) for matrix, (down, up) in pairs)
+
+    for tensor in tensors_of(saved.spec):
+        for name, *parts in zip(tensor.names(saved.spec.layers), *map(layers_of, tensor.parts), strict=True):
+            whole = np.concatenate(parts, axis=-1)
+            yield name, whole.T if tensor.is_transposed else whole
+
+
+def _adapter(saved: SavedModel) -> Named:
+    """Updates to the parts of one tensor become one update, with their ranks added up."""
+    for tensor in _adapted_tensors(saved):
+        factors = {part: list(_factors(saved, part)) for part in tensor.parts if _is_adapted(saved, part)}
+        for layer, name in enumerate(tensor.names(saved.spec.layers)):
+            downs, ups = [], []
+            for part, layers in factors.items():
+                down, up = layers[layer]
+                blank = [np.zeros((len(up), math.prod(other.columns)), up.dtype) for other in tensor.parts]
+                blank[tensor.parts.index(part)] = up
+                downs.append(down)
+                ups.append(np.concatenate(blank, axis=1))
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            yield f"{module}.lora_A.weight", np.concatenate(downs, axis=1).T
+            yield f"{module}.lora_B.weight", np.concatenate(ups).T
+
+
+def _adapter_config(saved: SavedModel) -> dict[str, object]:
+    model = saved.spec
+    if model.lora is None:
+        raise InputError("--adapter: this model has no LoRA. Leave the flag out.")
+    if BASE not in saved.files:
+        raise InputError(
+            "--adapter: the frozen weights are not from model.pretrained. Export the model merged."
+        )
+    counts = {
+        tensor.name.partition("{}.")[2].removesuffix(".weight"): sum(
+            _is_adapted(saved, x) for x in tensor.parts
+        )
+        for tensor in _adapted_tensors(saved)
+    }
+    base, revision = json.loads(saved.files[BASE])
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": model.lora.rank,
+        "lora_alpha": model.lora.alpha,
+        "target_modules": list(counts),
+        "rank_pattern": {name: count * model.lora.rank for name, count in counts.items() if count > 1},
+        "alpha_pattern": {name: count * model.lora.alpha for name, count in counts.items() if count > 1},
+        "fan_in_fan_out": model.family == "gpt2",
+        "inference_mode": True,
+    }
+
+
+def _adapted_tensors(saved: SavedModel) -> list[Tensor]:
+    return [tensor for tensor in tensors_of(saved.spec) if any(_is_adapted(saved, x) for x in tensor.parts)]
+
+
+def _is_adapted(saved: SavedModel, part: Part) -> bool:
+    return part.name.rpartition(".")[2] in saved.spec.adapted
+
+
+def _factors(saved: SavedModel, part: Part) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for down, up in zip(*(saved.weights.each_layer(part.name + suffix) for suffix in LORA), strict=True):
+        yield down.reshape(-1, len(up)), up.reshape(len(up), -1)
+
+
+def _settings(saved: SavedModel, dtype: str) -> dict[str, bytes]:
+    tokenizer, data = saved.tokenizer, saved.job and saved.job.data
+    own = {f"{name}_id": tokenizer.id_of(text) for name, text in tokenizer.special.items()}
+    length = max(saved.spec.max_length or 0, data.sequence_length if data else 0) or 2048
+    model = saved.spec.model_copy(update={"max_length": length})
+    config = config_of(model, dtype, own | fetching.parse("SOURCE", saved.files, CONFIG))
+    generation = {"bos_token_id": config["bos_token_id"]} | fetching.parse("SOURCE", saved.files, GENERATION)
+    generation.pop("_from_model_config", None)
+    generation["eos_token_id"] = saved.end_tokens or None
+    return {CONFIG: fetching.as_json(config), GENERATION: fetching.as_json(generation)}
+
+
+def _in_type(tensors: Named, dtype: str | None) -> Named:
+    for name, values in tensors:
+        with np.errstate(over="ignore"):
+            cast = np.ascontiguousarray(values, DTYPES[dtype] if dtype else None)
+        if dtype == "f16" and np.isinf(cast).any():
+            raise InputError(f"--dtype: {name} has values that are too large for f16. Use bf16.")
+        yield name, cast
+
+
+def _write_shards(tensors: Iterable[tuple[str, np.ndarray]], folder: Path) -> str:
+    """Holds one shard at a time. Returns the name of the first tensor's type."""
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    dtype, total = "", 0
+
+    def flush() -> None:
+        _save(held, folder / str(len(shards)))
+        shards.append(list(held))
+        held.clear()
+
+    for name, values in tensors:
+        if held and sum(each.nbytes for each in held.values()) + values.nbytes > SHARD_BYTES:
+            flush()
+        held[name], dtype, total = values, dtype or values.dtype.name, total + values.nbytes
+    flush()
+    places: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = WEIGHTS if len(shards) == 1 else f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / str(number)).rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / WEIGHTS_INDEX).write_bytes(fetching.as_json(index))
+    return dtype
+
+
+def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except Exception as error:  # The library's own, for a full disk too.
+        raise OSError(f"Cannot write in {path.parent.parent}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes files that only their owner can read.
+
+
+@contextlib.contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    out = out.resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"OUT: {out} is there already. Use a new or empty folder.")
+    # Inside a folder that exists, since it may be a mount, or the shell's own.
+    draft = (out if out.exists() else out.parent) / f".export-{uuid.uuid4().hex[:8]}"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if draft.parent != out:
+            draft.rename(out)
+        for name in sorted(os.listdir(draft), key=lambda name: "config" in name) if draft.exists() else ():
+            (draft / name).rename(out / name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,162 @@
+"""A built-in model outside a job: in a checkpoint, or in a Hugging Face folder."""
+
+import functools
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from meshwright.checkpoint import chunks, restore_arrays, streaming
+from meshwright.checkpoint.names import array_name
+from meshwright.hub import fetching
+from meshwright.hub.chat_format import ChatFormats
+from meshwright.hub.pretrained import open_pretrained, tokenizer_files
+from meshwright.hub.tokenizer import Tokenizer
+from meshwright.hub.weights import PretrainedWeights
+from meshwright.inference.pretrained import pretrained_arrays
+from meshwright.models import FAMILIES, Decoder, Initializer
+from meshwright.sharding.init import ShardedInit
+from meshwright.spec import InputError, JobSpec
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.urls import check_location, is_url
+from meshwright.storage import Checkpoint, DamageError, locate, start_at
+from meshwright.storage.checkpoint import MODEL_FILES
+from meshwright.storage.threads import in_parallel
+
+_Result = TypeVar("_Result")
+_LARGEST_IN_MEMORY = 2**30
+
+
+class _Weights(Protocol):
+    def each_layer(self, name: str) -> Iterator[np.ndarray]:
+        """A stacked weight's layers, or any other weight whole."""
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    spec: ModelSpec
+    files: dict[str, bytes]
+    """The tokenizer, and a pretrained model's settings."""
+    weights: _Weights
+    place: Callable[[dict[str, jax.ShapeDtypeStruct]], dict[str, jax.Array]]
+    job: JobSpec | None = None
+    """That trained it."""
+    step: int | None = None
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.files)
+
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        """Also the one that ends a turn of a chat, which a base model's settings do not name."""
+        tokenizer, found = self.tokenizer, []
+        for name in (fetching.GENERATION, fetching.CONFIG):
+            ids = fetching.parse("SOURCE", self.files, name).get("eos_token_id")
+            found += [
+                number for number in (ids if isinstance(ids, list) else [ids]) if isinstance(number, int)
+            ]
+        if "default" in tokenizer.templates:
+            closing = tokenizer.encode([ChatFormats(tokenizer).choose(False, None).closing])[0]
+            found += [number for number in closing.tolist() if not tokenizer.decode([number])][-1:]
+        return list(dict.fromkeys(found + tokenizer.around[1]))
+
+    def on(self, mesh: Mesh) -> Decoder:
+        init = ShardedInit(
+            lambda seed: FAMILIES[self.spec.family](self.spec, Initializer(seed)), (np.uint32(0),), mesh, None
+        )
+        like = {
+            array_name("parameters", *leaf.path): jax.ShapeDtypeStruct(
+                leaf.value.shape, leaf.value.dtype, sharding=jax.NamedSharding(mesh, spec)
+            )
+            for leaf, spec in zip(init.result.leaves, init.specs, strict=True)
+        }
+        arrays = self.place(like)
+        return init.result.fill([arrays[name] for name in like])
+
+
+def with_model(source: str, work: Callable[[SavedModel], _Result], warn: Callable[[str], None]) -> _Result:
+    """`source` is a checkpoint, a job's directory, or a Hugging Face folder or name.
+
+    In a directory, `work` is tried again with the checkpoint before one that proves damaged.
+    """
+    check_location("SOURCE", source)
+    is_path = not is_url(source) and (os.path.exists(source) or source.startswith((".", "/", "~")))
+    source = os.path.abspath(os.path.expanduser(source)) if is_path else source
+    if not (start := (is_path or is_url(source)) and start_at(locate(source))):
+        if is_url(source) or (is_path and not any(Path(source).glob("*config.json"))):
+            raise InputError(f"SOURCE: {source} holds neither a checkpoint nor a Hugging Face model.")
+        try:
+            return work(_pretrained(source))
+        except InputError as error:
+            raise InputError(str(error).replace("model.pretrained:", "SOURCE:")) from None
+    while True:
+        for warning in start.warnings:
+            warn(warning)
+        try:
+            return work(_trained(start.checkpoint))
+        except DamageError as damage:
+            start = start.before(damage)
+
+
+def _pretrained(name: str) -> SavedModel:
+    found = open_pretrained(ModelSpec(pretrained=name))
+    weights = PretrainedWeights(found.model)
+    weights.download_if_small()
+    folder = fetching.fetch("SOURCE", name, found.model.revision, fetching.TOKENIZER_FILES)
+    tokenizer = Tokenizer(fetching.read_files("SOURCE", folder, fetching.TOKENIZER_FILES) | found.files)
+
+    def place(like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        return {name: make() for name, make in pretrained_arrays(weights, like).items()}
+
+    return SavedModel(found.model, tokenizer_files(tokenizer) | found.files, weights, place)
+
+
+def _trained(checkpoint: Checkpoint) -> SavedModel:
+    manifest = checkpoint.manifest()
+    if (job := JobSpec.model_validate(manifest.spec)).model is None:
+        raise InputError(
+            f"SOURCE: {checkpoint.path} is of a task, not a built-in model. Read it with mw.restore."
+        )
+    names = [name for name in manifest.files if name.startswith(f"{MODEL_FILES}/")]
+    files = {name.removeprefix(f"{MODEL_FILES}/"): checkpoint.attachment(name) or b"" for name in names}
+    place = functools.partial(restore_arrays, checkpoint, prefix="parameters")
+    return SavedModel(job.model, files, _CheckpointWeights(checkpoint), place, job, checkpoint.step)
+
+
+class _CheckpointWeights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._manifest = checkpoint, checkpoint.manifest()
+
+    def each_layer(self, name: str) -> Iterator[np.ndarray]:
+        stored = f"parameters.{name}"
+        shape = self._manifest.arrays[stored].shape
+        chunk = chunks.stored_chunk(self._checkpoint, self._manifest, stored)
+        if not name.startswith("layers."):
+            yield self._read(stored, tuple(map(range, shape)), chunk)
+            return
+        for first in range(0, shape[0], chunk[0]):
+            layers = range(first, min(first + chunk[0], shape[0]))
+            yield from self._read(stored, (layers, *map(range, shape[1:])), chunk)
+
+    def _read(self, name: str, region: chunks.Region, chunk: chunks.Shape) -> np.ndarray:
+        """A chunk may have a shard of every layer, so a large region is put together in a temporary file."""
+        shape = tuple(len(span) for span in region)
+        if 4 * math.prod(shape) <= _LARGEST_IN_MEMORY:
+            values = np.empty(shape, np.float32)
+        else:
+            with tempfile.TemporaryFile() as file:
+                values = np.memmap(file, np.float32, "w+", 0, shape)
+        in_parallel(
+            lambda part: chunks.read_chunk(self._checkpoint, self._manifest, *part, {region: values}),
+            chunks.overlapping(name, region, chunk),
+            streaming.threads_for(4 * math.prod(chunk)),
+        )
+        return values

@@ -1,0 +1,1 @@
+"""Counts FLOPs and bytes in a compiled program's HLO."""

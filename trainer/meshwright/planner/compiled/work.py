@@ -1,0 +1,192 @@
+"""The work that one device does in a compiled program. XLA's own analysis counts a loop's body once."""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import jax
+
+from meshwright.planner.compiled.flops import flops_of
+from meshwright.planner.compiled.hlo import Computation, Instruction, Module, integers, parse
+from meshwright.planner.compiled.memory_traffic import moved_bytes
+from meshwright.planner.compiled.trip_counts import Scalars, Value
+
+# What a device sends on a ring of `n`, for each byte of its operands.
+_SENT = {
+    "all-gather": lambda n: n - 1,
+    "reduce-scatter": lambda n: (n - 1) / n,
+    "all-reduce": lambda n: 2 * (n - 1) / n,
+    "all-to-all": lambda n: (n - 1) / n,
+    "collective-permute": lambda n: 1,
+}
+SHARED_WORK = "shared_work"
+"""The name scope of a loop that only takes over work from a call before it, which is counted in full."""
+
+_CALLERS = {"fusion", "fusion-start", "call", "call-start", "async-start", "custom-call-start"}
+_BRANCHES = ("true_computation", "false_computation", "branch_computations")
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float = 0.0
+    """Of dots, convolutions and attention kernels."""
+    collective_bytes: int = 0
+    """What a device sends, if each collective runs on a ring."""
+    by_kind: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """`collective_bytes` by opcode, such as `all-gather`."""
+    unknown_loops: tuple[str, ...] = ()
+    """Loops that hold work and whose trip count could not be read. Each counts as one trip."""
+    unknown_kernels: tuple[str, ...] = ()
+    """Kernels whose FLOPs are left out."""
+    may_send_more: bool = False
+    """Whether any of `unknown_loops` holds a collective."""
+    moved_bytes: float = 0.0
+    """What is read and written in a device's memory, outside the products and the collectives."""
+    exposed_bytes: int = 0
+    """Of `collective_bytes`, those with no product between their start and their end, in a GPU's schedule."""
+
+
+def count_work(compiled: jax.stages.Compiled) -> Work:
+    """Each loop counts its trip count times over. A conditional has the most FLOPs and bytes of any branch.
+
+    >>> count_work(jax.jit(lambda x: x @ x).lower(jnp.ones((10, 10))).compile()).flops
+    2000.0
+    """
+    return count_text(compiled.as_text() or "")
+
+
+def count_text(text: str) -> Work:
+    """`count_work`, for a program that was kept as text."""
+    module = parse(text)
+    return _Walk(module).computation(module.entry, [])
+
+
+class _Walk:
+    def __init__(self, module: Module) -> None:
+        self._module, self._scalars = module, Scalars(module)
+
+    def computation(self, computation: Computation, arguments: list[Value]) -> Work:
+        values = self._scalars.evaluate(computation, arguments)
+        parts: dict[str, Work] = {}
+        under_way: set[str] = set()
+        for instruction in computation:
+            operands = [values.get(name) for name in instruction.operands]
+            parts[instruction.name] = work = self._instruction(instruction, computation, operands)
+            if instruction.opcode.endswith("-done"):
+                under_way.difference_update(instruction.operands)
+            elif instruction.opcode.endswith("-start"):
+                under_way.add(instruction.name)
+            elif work.flops:
+                parts |= {name: dataclasses.replace(parts[name], exposed_bytes=0) for name in under_way}
+        return _total(parts.values())
+
+    def _instruction(self, instruction: Instruction, within: Computation, operands: list[Value]) -> Work:
+        if instruction.opcode == "while":
+            return self._loop(instruction, operands[0])
+        if instruction.opcode == "conditional":
+            branches = zip(self._module.called(instruction, *_BRANCHES), operands[1:], strict=True)
+            return _dearest([self.computation(branch, [operand]) for branch, operand in branches])
+        if instruction.opcode in _CALLERS:
+            called = self._module.called(instruction, "calls", "to_apply", "called_computations")
+            work = _total(self.computation(computation, operands) for computation in called)
+            if instruction.opcode != "fusion":
+                return work
+            moved = 0 if work.flops else moved_bytes(instruction, within, self._module)
+            return dataclasses.replace(work, moved_bytes=moved)
+        if instruction.opcode.removesuffix("-start") in _SENT:
+            return self._collective(instruction, within)
+        flops = flops_of(instruction, within.operand_shapes(instruction))
+        if flops is None:
+            return Work(unknown_kernels=(instruction.name,))
+        return Work(flops) if flops else Work(moved_bytes=moved_bytes(instruction, within, self._module))
+
+    def _loop(self, loop: Instruction, start: Value) -> Work:
+        if f"{SHARED_WORK}/while" in loop.attributes:
+            return Work()
+        state = self._scalars.invariants(loop, start)
+        body, test = (self.computation(c, [state]) for c in self._module.called(loop, "body", "condition"))
+        if (trips := self._scalars.trip_count(loop, start)) is None:
+            once = _total([body, test])
+            if dataclasses.replace(once, moved_bytes=0) == Work():
+                return once
+            return _total([once, Work(unknown_loops=(loop.name,), may_send_more=once.collective_bytes > 0)])
+        return _total([_times(body, trips), _times(test, trips + 1)])
+
+    def _collective(self, instruction: Instruction, within: Computation) -> Work:
+        if _is_continued(instruction, within):
+            return Work()
+        kind = instruction.opcode.removesuffix("-start")
+        if kind == "all-reduce" and within.name.startswith("all-reduce-scatter"):
+            kind = "reduce-scatter"
+        held = sum(shape.bytes for shape in within.operand_shapes(instruction))
+        sent = round(held * _SENT[kind](_group_size(instruction) or self._module.devices))
+        return Work(0.0, sent, {kind: sent}, exposed_bytes=sent) if sent else Work()
+
+
+def _is_continued(collective: Instruction, within: Computation) -> bool:
+    """The TPU compiler repeats a collective in each fusion that it overlaps, even inside a later loop."""
+    targets = {instruction.attribute("custom_call_target") for instruction in within}
+    if "AsyncCollectiveStart" in targets:
+        return False
+    return "AsyncCollectiveDone" in targets or within.name.startswith("async_collective_fusion")
+
+
+def _group_size(collective: Instruction) -> int | None:
+    """None where no groups are given, which stands for all devices."""
+    groups = collective.attributes.partition(", replica_groups=")[2]
+    if listed := re.match(r"\{\{([\d,]+)\}", groups):
+        return len(integers(listed[1]))
+    if iota := re.match(r"\[\d+,(\d+)\]<=", groups):
+        return int(iota[1])
+    if mesh := re.match(r"mesh\[(.*?)\].*?\{(.*?)\}", groups):
+        sizes = dict(re.findall(r"'([^']*)'=(\d+)", mesh[1]))
+        # `'x':(2)4` is a part of the axis `x`, of size 4.
+        axes = re.findall(r"'([^']*)'(?::\(\d+\)(\d+))?", mesh[2])
+        return math.prod(int(part or sizes[name]) for name, part in axes)
+    if groups and not groups.startswith("{}"):
+        raise ValueError(f"{collective.name}: the form of replica_groups={groups[:60]} is not known.")
+    return None
+
+
+def _total(parts: Iterable[Work]) -> Work:
+    flops, moved, exposed = 0.0, 0.0, 0
+    may_send_more = False
+    loops: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    by_kind: Counter[str] = Counter()
+    for part in parts:
+        flops += part.flops
+        may_send_more |= part.may_send_more
+        moved += part.moved_bytes
+        exposed += part.exposed_bytes
+        by_kind.update(part.by_kind)
+        loops += part.unknown_loops
+        kernels += part.unknown_kernels
+    return Work(flops, by_kind.total(), dict(+by_kind), loops, kernels, may_send_more, moved, exposed)
+
+
+def _times(work: Work, count: int) -> Work:
+    by_kind = {kind: sent * count for kind, sent in work.by_kind.items()}
+    return dataclasses.replace(
+        work,
+        flops=work.flops * count,
+        collective_bytes=work.collective_bytes * count,
+        by_kind=by_kind,
+        moved_bytes=work.moved_bytes * count,
+        exposed_bytes=work.exposed_bytes * count,
+    )
+
+
+def _dearest(branches: list[Work]) -> Work:
+    busiest = max(branches, key=lambda branch: branch.collective_bytes)
+    return dataclasses.replace(
+        _total(branches),
+        flops=max(branch.flops for branch in branches),
+        collective_bytes=busiest.collective_bytes,
+        by_kind=busiest.by_kind,
+        moved_bytes=max(branch.moved_bytes for branch in branches),
+        exposed_bytes=busiest.exposed_bytes,
+    )

@@ -1,0 +1,115 @@
+"""The layout that follows from a job's mesh: parameters lie where their axes put them, and rows are split."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from meshwright.planner.cost.layout_space import WHOLE, Choice, Space
+from meshwright.planner.graph.dimensions import Sets, dimension_classes
+from meshwright.planner.graph.kernels import GATHERED
+from meshwright.planner.graph.nodes import Graph, Kind
+
+DATA, FSDP, TENSOR, MICROBATCH = range(4)
+"""Microbatches split rows as a mesh axis does, but in time."""
+
+Pins = Mapping[int, int]
+"""From each parameter's value to the dimension that one mesh axis splits, or `WHOLE`."""
+
+
+def row_dimensions(graph: Graph, batch: Sequence[int]) -> list[int | None]:
+    """For each value, where its rows are. `batch` has the values whose first dimension is the rows.
+
+    Rows that are joined to others or cut from them, as two views of each image are, stay rows.
+    """
+    classes, sets = dimension_classes(graph), Sets()
+    for op in graph.ops:
+        if op.name in ("concatenate", "split", "slice", "tile"):
+            first, *others = (classes[value] for value in graph.operands_of(op) + graph.results_of(op))
+            for one, other in (pair for own in others for pair in zip(first, own, strict=False)):
+                if one is not None and other is not None:
+                    sets.join(one, other)
+    rows = {sets.find(classes[value][0]) for value in batch} - {None}
+    return [next((i for i, x in enumerate(own) if sets.find(x) in rows), None) for own in classes]
+
+
+class Follower:
+    """Spreads splits from operation to operation, as the compiler's own propagation does."""
+
+    def __init__(self, space: Space, batch: Sequence[int]) -> None:
+        """`batch` has the values whose first dimension is the rows."""
+        graph, self._space = space.graph, space
+        row_dimension = np.array([-9 if found is None else found for found in row_dimensions(graph, batch)])
+        self.has_rows = row_dimension >= 0
+        """For each value."""
+        self._row_slots = np.zeros(space.nodes, np.int64)
+        for nodes, dimensions, wanted in (
+            (space.op_node[space.use_op], space.use_dimension, row_dimension[space.use_value]),
+            (space.value_node, space.value_dimension, row_dimension),
+        ):
+            members, slots = np.nonzero(dimensions == wanted[:, None])
+            self._row_slots[nodes[members]] = slots
+
+        # For each node and slot, the neighbours' slots that run along the same dimension.
+        self._next: dict[tuple[int, int], list[tuple[int, int]]] = collections.defaultdict(list)
+        self._lookups = []
+        for edge in space.edges.tolist():
+            use = graph.uses[edge]
+            op, ends = graph.ops[use.op], (int(space.op_node[use.op]), int(space.value_node[use.value]))
+            used, stored = space.use_dimension[edge].tolist(), space.value_dimension[use.value].tolist()
+            for slot, dimension in enumerate(used):
+                if dimension >= 0 and dimension in stored:
+                    of_op, of_value = (ends[0], slot), (ends[1], stored.index(dimension))
+                    self._next[of_op].append(of_value)
+                    self._next[of_value].append(of_op)
+                    if op.signature.kind is Kind.LOOKUP and not self.has_rows[use.value]:
+                        self._lookups.append((of_value, of_op))
+        # A weight that every trip of a loop reads is gathered once, before the loop.
+        self._gathered = [
+            node
+            for node, op in zip(space.op_node, graph.ops, strict=True)
+            if op.name == GATHERED
+            or (op.signature.kind is Kind.PASS and op.signature.operands == op.signature.results)
+        ]
+
+    def choice(
+        self, shape: tuple[int, int, int, int], pins: Mapping[int, Pins], by_fsdp: Mapping[int, int]
+    ) -> Choice:
+        """`pins` has an entry for each of `DATA`, `FSDP` and `TENSOR`.
+
+        `by_fsdp` maps the operations in which `FSDP` does not split the rows to the label that it splits.
+        """
+        choice, with_rows = self._space.whole(shape), np.flatnonzero(self._row_slots).tolist()
+        for axis in (DATA, FSDP, MICROBATCH, TENSOR):
+            if shape[axis] == 1:
+                continue
+            allowed = choice.allowed(axis)
+            slots = np.zeros_like(self._row_slots) if axis == TENSOR else self._row_slots.copy()
+            if axis != MICROBATCH:
+                spread = self._spread(
+                    pins[axis], allowed, [] if axis == TENSOR else with_rows + self._gathered
+                )
+                # A table is never gathered: each device looks up its own part for all rows.
+                spread |= {op: slot for (table, its), (op, slot) in self._lookups if spread.get(table) == its}
+                slots[list(spread)] = list(spread.values())
+            if axis == FSDP:
+                for op, label in by_fsdp.items():
+                    slots[self._space.op_node[op]] = self._space.op_label[op].tolist().index(label)
+            choice = choice.with_axis(axis, slots * allowed[np.arange(len(slots)), slots])
+        return choice
+
+    def _spread(self, pins: Pins, allowed: np.ndarray, closed: list[int]) -> dict[int, int]:
+        space, is_closed = self._space, set(closed)
+        found = {
+            int(space.value_node[value]): 0
+            if dimension == WHOLE
+            else space.value_dimension[value].tolist().index(dimension)
+            for value, dimension in pins.items()
+        }
+        queue = collections.deque(found.items())
+        while queue:
+            for node, slot in self._next.get(queue.popleft(), ()):
+                if node not in found and node not in is_closed and allowed[node, slot]:
+                    found[node] = slot
+                    queue.append((node, slot))
+        return found

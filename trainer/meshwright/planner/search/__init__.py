@@ -1,0 +1,1 @@
+"""Finds the quickest layout that fits."""

@@ -1,0 +1,1 @@
+"""The base of the job file's sections, and the error for bad input."""

@@ -1,8 +1,0 @@
-"""The divisors of a size."""
-
-import math
-
-
-def divisors(number: int) -> list[int]:
-    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
-    return sorted({*small, *(number // size for size in small)})

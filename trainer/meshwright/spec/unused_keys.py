@@ -1,0 +1,115 @@
+"""Refuses a key that was written and would have no effect."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.schema.errors import InputError, one_of
+from meshwright.schema.fields import Section
+from meshwright.spec.data import DataSpec, SourceSpec, has_no_records
+from meshwright.spec.job import JobSpec
+from meshwright.spec.model import FAMILIES_WITH, ModelSpec
+from meshwright.spec.optimizer import OptimizerSpec
+from meshwright.spec.urls import is_url
+
+_OPTIMIZERS_WITH = {"beta1": ("adamw", "lion", "muon", "sgd"), "beta2": ("adamw", "lion", "muon")}
+_RECORD_KEYS = ("text_field", "fields")
+_NO_RECORDS = "plain text and token ids have no records"
+
+
+@dataclass(frozen=True)
+class Unused:
+    """A key whose value has no effect."""
+
+    key: str
+    """Such as `optimizer.beta2`."""
+    value: Any
+    reason: str
+    was_written: bool
+
+
+def check_effects(spec: JobSpec, before: JobSpec | None = None) -> None:
+    """All that can be told from the job alone. A job that ran as `before` may keep the values that it had."""
+    refuse_written(_in_job(spec), _in_job(before) if before else ())
+
+
+def check_model_effects(model: ModelSpec, family: str, before: ModelSpec | None = None) -> None:
+    """Once a pretrained model or a checkpoint has given the family. `before` is the checkpoint's model."""
+    refuse_written(_in_model(model, family), _in_model(before, family) if before else ())
+
+
+def refuse_written(found: Iterable[Unused], accepted: Iterable[Unused] = ()) -> None:
+    kept = {(each.key, repr(each.value)) for each in accepted}
+    for each in found:
+        if each.was_written and (each.key, repr(each.value)) not in kept:
+            raise InputError(f"{each.key}: this has no effect, since {each.reason}. Leave it out.")
+
+
+def unused_in(name: str, section: Section, reasons: Mapping[str, str]) -> Iterator[Unused]:
+    """The keys of `reasons` that the section gives."""
+    for key, reason in reasons.items():
+        if key in section.model_fields_set:
+            yield Unused(f"{name}.{key}", getattr(section, key), reason, section.was_written(key))
+
+
+def unused_by_optimizer(optimizer: OptimizerSpec) -> dict[str, str]:
+    unused = {
+        key: f"only {one_of(names)} uses it, and not {optimizer.name}"
+        for key, names in _OPTIMIZERS_WITH.items()
+        if optimizer.name not in names
+    }
+    if optimizer.schedule == "constant":
+        unused |= dict.fromkeys(("final_learning_rate", "decay_steps"), "a constant schedule does not decay")
+    return unused
+
+
+def _in_job(spec: JobSpec) -> Iterator[Unused]:
+    yield from unused_in("optimizer", spec.optimizer, unused_by_optimizer(spec.optimizer))
+    if model := spec.model:
+        yield from _in_model(model, None if "family" in spec.open_model_keys else model.family)
+    if spec.data:
+        yield from _in_data(spec, spec.data)
+
+
+def _in_model(model: ModelSpec, family: str | None) -> Iterator[Unused]:
+    """`family` is None while a pretrained model or a checkpoint is still to give it."""
+    unused = {
+        key: f"{family} has no such setting. It is for {one_of(families)}"
+        for key, families in FAMILIES_WITH.items()
+        if family and family not in families
+    }
+    yield from unused_in("model", model, unused)
+    if (scaling := model.rope_scaling) and scaling.kind == "linear":
+        keys = ["low_frequency_factor", "high_frequency_factor"]
+        if not scaling.is_filled_in:  # A pretrained model's config fills this in with a length of its own.
+            keys.append("original_length")
+        yield from unused_in(
+            "model.rope_scaling", scaling, dict.fromkeys(keys, "linear slows all waves alike")
+        )
+
+
+def _in_data(spec: JobSpec, data: DataSpec) -> Iterator[Unused]:
+    has_records = uses_shared_names = False
+    for key, entries in data.entries.items():
+        for entry in entries:
+            source = entry if isinstance(entry, SourceSpec) else None
+            if not has_no_records(source.path if source else str(entry)):
+                has_records = True
+                uses_shared_names |= not (source and source.names_its_fields)
+            elif source:
+                # An entry with `fields: {}` only declines those of `data`.
+                yield from unused_in(
+                    key, source, {name: _NO_RECORDS for name in _RECORD_KEYS if getattr(source, name)}
+                )
+                if source.path.startswith("builtin:"):
+                    yield from unused_in(key, source, {"split": f"{source.path} has no splits"})
+    if not uses_shared_names:
+        reason = "each entry with records names its own fields" if has_records else _NO_RECORDS
+        yield from unused_in("data", data, dict.fromkeys(_RECORD_KEYS, reason))
+    if data.cache and not is_url(data.cache):
+        yield from unused_in("data", data, {"reads_per_second": "data.cache is not in a bucket"})
+    # A built-in model keeps its template for sampling and export, and a checkpoint may hand one on.
+    if spec.task and not has_records and not spec.checkpoint.start_from:
+        yield from unused_in(
+            "data", data, dict.fromkeys(("chat_template", "chat_template_kwargs"), _NO_RECORDS)
+        )

@@ -1,0 +1,224 @@
+"""A task's loss and gradients for one batch, in each of the three modes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.core import meta
+from jax.sharding import PartitionSpec
+
+from meshwright.ops.weights import gather_share
+from meshwright.planner.graph.kernels import as_gathered
+from meshwright.sharding import Layout, Weight
+from meshwright.sharding.layout import names_in
+from meshwright.sharding.trees import Skeleton
+from meshwright.spec import InputError
+from meshwright.task.definition import as_loss
+from meshwright.training.manual_checks import agreed, check_row_counts, check_trace, layout_for_whole_batch
+from meshwright.training.precision import with_bf16_products
+from meshwright.training.remat import in_segments
+from meshwright.training.row_sharding import split_by_rows
+from meshwright.training.state import State, StateLayout
+from meshwright.training.weight_gathering import with_gathered_operands
+
+
+class Sums(NamedTuple):
+    total: Any
+    tokens: Any
+    """The loss's count."""
+    metrics: dict[str, Any]
+    gradients: State
+    disagreements: Any = 0.0
+    """In manual mode, how many values differ between devices that must have the same."""
+
+
+Result = tuple[Sums, State]
+"""With the arrays that the loss changed, which are not trained."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Whatever the mode, it takes and returns whole arrays that the compiler lays out."""
+
+    loss: Callable[..., Any]
+    states: StateLayout
+    layout: Layout
+    mode: str
+    is_training: bool
+    rounds_operands: bool = False
+    """Whether the loss's products, and their gradients', take their operands in bf16."""
+    own_collectives: bool = False
+    holds_rows: bool = False
+    """Like `remat` it is for tasks. A built-in model places and rematerializes its own blocks."""
+    remat: bool = False
+    is_task: bool = False
+
+    def __call__(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        """`inputs` are the batch and its keys."""
+        function = with_bf16_products(self._in_mode) if self.rounds_operands else self._in_mode
+        if self.is_task and self.mode == "auto":  # The other modes gather every weight themselves.
+            specs = {name: self.states.shardings[name].spec for name in model}
+            function = with_gathered_operands(function, self.layout, specs)
+        return function(model, inputs)
+
+    def _in_mode(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        specs = {name: self.states.shardings[name].spec for name in model}
+        rows = PartitionSpec(self.layout.mesh_axes("batch") or None)
+        mesh = self.layout.mesh
+        if self.mode == "manual":
+            gradients = {name: specs[name] for name in self.states.trained if self.is_training}
+            whole = PartitionSpec()
+            results = (Sums(whole, whole, whole, gradients, whole), whole)  # type: ignore[arg-type]
+            layout = self._manual_layout(model, inputs, specs)
+            by_hand = dataclasses.replace(self, layout=layout)._by_hand
+            mapped = jax.shard_map(
+                by_hand, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
+            )
+            result = mapped(model, inputs)
+            if self.is_task and result[1] and layout.shards("batch") > 1:
+                check_row_counts(self._forward_on, model, inputs, layout, specs)
+            return result
+        if self.mode == "explicit":
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                typed = (specs, jax.tree.map(lambda _: rows, inputs))
+                return jax.sharding.explicit_axes(self._differentiate, in_sharding=typed)(model, inputs)
+        return self._differentiate(model, inputs)
+
+    def _manual_layout(self, model: State, inputs: Any, specs: dict[str, PartitionSpec]) -> Layout:
+        if self.layout.splits_batch or not self.is_task:
+            return self.layout
+        has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
+        return layout_for_whole_batch(self._forward_on, model, inputs, self.layout, specs, has_weights)
+
+    def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        given = self._as_given(model)
+        tree = self._tree(given)
+        loss = as_loss(self.loss(tree, *inputs))
+        sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
+        return sums, self._changed(given, tree if loss.model is None else loss.model)
+
+    def _forward_on(self, layout: Layout, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        return dataclasses.replace(self, layout=layout)._forward(model, inputs)
+
+    def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
+        def run(trained: State, inputs: Any) -> tuple[jax.Array, Result]:
+            sums, changed = self._forward(model | trained, inputs)
+            return sums.total * share, (sums, changed)
+
+        function: Callable[[State, Any], tuple[jax.Array, Result]] = run
+        if self.holds_rows and self.mode == "auto" and "fsdp" in self.layout.mesh_axes("batch"):
+            function = functools.partial(split_by_rows, self.layout, function)
+        if not self.is_training:
+            return function({}, inputs)[1][0], {}
+        if self.remat:
+            function = functools.partial(in_segments, function)
+        trained = {name: model[name] for name in self.states.trained}
+        gradients, (sums, changed) = jax.grad(function, has_aux=True)(trained, inputs)
+        return sums._replace(gradients=gradients), changed
+
+    def _by_hand(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        """On one device. The sum over all devices of `share` times their loss is the batch's loss."""
+        layout, psum = self.layout, jax.lax.psum
+        everywhere = tuple(name for name, size in layout.mesh.shape.items() if size > 1)
+        share = layout.shards("batch") / layout.mesh.size
+        if self.is_task and everywhere:
+            self._check_trace(model, inputs)
+        sums, changed = self._differentiate(model, inputs, share)
+        # Along the axes that split a weight, the all-gather's transpose has made the sum already.
+        gradients = {
+            name: psum(gradient, tuple(axis for axis in everywhere if axis not in sum(self._split(name), ())))
+            for name, gradient in sums.gradients.items()
+        }
+        totals = jax.tree.map(lambda x: psum(x * share, everywhere), sums._replace(gradients={}))
+        same_rows = tuple(name for name in everywhere if name not in layout.mesh_axes("batch"))
+        disagreements = _spread(sums.total, same_rows) > 1e-3 * jnp.abs(sums.total)
+        for name, array in changed.items():
+            if array.shape != self.states.abstract[name].shape:
+                raise InputError(f"Task.loss: in manual mode it cannot change {name}, which is split.")
+            if everywhere:
+                changed[name], differs = agreed(array, everywhere)
+                disagreements |= differs
+        disagreements = jax.lax.pmax(jnp.float32(disagreements), everywhere)
+        return totals._replace(gradients=gradients, disagreements=disagreements), changed
+
+    def _check_trace(self, model: State, inputs: tuple[Any, jax.Array]) -> None:
+        def forward(model: State, inputs: Any) -> Result:
+            sums, changed = self._forward(model, inputs)
+            return sums, changed if self.is_training else {}
+
+        sees_shares = any(
+            "tensor" in sum(self._split(name), ()) and (self.own_collectives or isinstance(leaf.box, Weight))
+            for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True)
+        )
+        check_trace(forward, model, inputs, self.layout.mesh_axes("batch"), sees_shares)
+
+    def _as_given(self, model: State) -> State:
+        """Outside auto mode, the all-gathers for each array that no operation of ours will gather."""
+        over = self.layout.mesh.axis_names
+        over = tuple(name for name in over if name != "tensor" or not self.own_collectives)
+        given = {}
+        for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
+            array = model[name]
+            if not isinstance(leaf.box, Weight):
+                array = array if self.mode == "auto" else as_gathered(array)
+                if self.mode == "manual":
+                    array = gather_share(array, self._split(name), over)
+                elif self.mode == "explicit":
+                    batch = self.layout.table["batch"]
+                    kept = (tuple(axis for axis in axes if axis not in batch) for axes in self._split(name))
+                    array = self.layout.pin(array, PartitionSpec(*(axes or None for axes in kept)))
+            given[name] = array
+        return given
+
+    def _tree(self, given: State) -> Any:
+        tree = self.states.model.fill(list(given.values()))
+        for name, leaf in zip(given, Skeleton(tree).leaves, strict=True) if self.mode == "manual" else ():
+            if isinstance(weight := leaf.box, Weight):
+                split = tuple(self._split(name)[-len(weight.axes) :])
+                if "heads" in weight.axes and split[weight.axes.index("heads")] != self.layout.mesh_axes(
+                    "heads"
+                ):
+                    raise InputError(
+                        f"parallelism.mesh.tensor: in manual mode it must divide the heads of {leaf.label}."
+                    )
+                weight.set_metadata(split=split)
+        if self.mode == "manual" and any(_is_partitioned(leaf.box) for leaf in self.states.model.leaves):
+            # Linen's boxes would ask for a sharding, which `shard_map` refuses.
+            return jax.tree.map(lambda x: x.value if _is_partitioned(x) else x, tree, is_leaf=_is_partitioned)
+        return tree
+
+    def _changed(self, given: State, tree: Any) -> State:
+        leaves = {leaf.path: leaf.value for leaf in Skeleton(tree).leaves}
+        changed, parameters = {}, set(self.states.trained)
+        for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
+            if leaf.path not in leaves:
+                raise InputError(
+                    f"Task.loss: the model that it returns lacks {leaf.label}. Return all of it."
+                )
+            if (array := leaves[leaf.path]) is given[name]:
+                continue
+            if name not in parameters:
+                changed[name] = array if array.dtype == leaf.value.dtype else array.astype(leaf.value.dtype)
+            elif not isinstance(leaf.box, nnx.Variable):  # NNX's transforms renew what they do not change.
+                raise InputError(
+                    f"Task.loss: it changes {leaf.label}, which is trained. If that is state, leave it out "
+                    "with Task.trainable."
+                )
+        return changed
+
+    def _split(self, name: str) -> list[tuple[str, ...]]:
+        spec, rank = self.states.shardings[name].spec, self.states.abstract[name].ndim
+        return [names_in(part) for part in spec] + [()] * (rank - len(spec))
+
+
+def _is_partitioned(node: Any) -> bool:
+    return isinstance(node, meta.Partitioned)
+
+
+def _spread(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    return jax.lax.pmax(x, mesh_axes) - jax.lax.pmin(x, mesh_axes)

@@ -1,0 +1,87 @@
+"""The state that an attempt starts with: new, or from the newest checkpoint that proves whole."""
+
+import functools
+import itertools
+
+import jax
+
+from meshwright.checkpoint.agreement import from_lead
+from meshwright.checkpoint.conversion import to_stored
+from meshwright.checkpoint.finite import not_finite
+from meshwright.checkpoint.replicas import checksums_and_strays
+from meshwright.checkpoint.restoring import restore_arrays
+from meshwright.events import Notice, Report
+from meshwright.events.progress import Stage, mark
+from meshwright.models.projections import LORA
+from meshwright.spec import InputError
+from meshwright.storage import Claim, DamageError, Start, reaching
+from meshwright.training.program import Program
+from meshwright.training.state import State
+
+
+def starting_state(
+    program: Program, claim: Claim, start: Start | None, report: Report
+) -> tuple[State, Start | None]:
+    """The state, and the checkpoint that it is from in the end. Only now are later ones set aside."""
+    mark(Stage.RESTORING)
+    state, start = _restore(program, start, report) if start else (_init(program), None)
+
+    @reaching("checkpoint.directory")
+    def record() -> None:
+        claim.start_from(start.checkpoint if start and not start.is_borrowed else None)
+
+    if start is None or start.step < program.spec.steps:  # A job with nothing to train leaves no trace.
+        from_lead(record)
+    return state, start
+
+
+def unbounded_arrays(program: Program, state: State) -> list[str]:
+    """A task's untrained arrays that begin with an infinity, such as a mask or a best loss so far."""
+    if program.spec.task is None:
+        return []
+    has_own_optimizer = program.task.optimizer is not None
+    names = set(state if has_own_optimizer else program.states.names) - set(program.states.trained)
+    return not_finite(to_stored({name: state[name] for name in sorted(names)}))
+
+
+def _restore(program: Program, start: Start, report: Report) -> tuple[State, Start]:
+    prefix = "parameters" if start.weights_only else ""
+    like = {name: array for name, array in program.states.abstract.items() if name.startswith(prefix)}
+    parts = itertools.count(1)
+    while True:
+        for warning in start.warnings:
+            report(Notice(warning))
+        try:
+            if start.weights_only:
+                arrays = restore_arrays(start.checkpoint, _without_new_lora(like, start), prefix)
+            else:
+                arrays = restore_arrays(start.checkpoint, like, sum_up=program.checksums)
+            break
+        except DamageError as damage:
+            start = Start.decode(from_lead(functools.partial(_next_to_try, start, damage)))
+            mark(Stage.RESTORING, part=next(parts))
+    if start.warnings:
+        report(Notice(f"Going on from the checkpoint before, at step {start.checkpoint.step}."))
+    return program.init(arrays) if start.weights_only else arrays, start
+
+
+@reaching("checkpoint")
+def _without_new_lora(like: State, start: Start) -> State:
+    """A run with LoRA may begin from the weights of one without."""
+    saved = start.checkpoint.manifest().arrays
+    return {name: array for name, array in like.items() if name in saved or not name.endswith(LORA)}
+
+
+@reaching("checkpoint.directory")
+def _next_to_try(start: Start, damage: DamageError) -> object:
+    return start.before(damage).encode()
+
+
+def _init(program: Program) -> State:
+    state = program.init()
+    if program.spec.task and jax.process_count() > 1:
+        for name in checksums_and_strays(to_stored(state))[1]:
+            raise InputError(
+                f"Task.init: the hosts made different values for {name}. Draw them from the key."
+            )
+    return state
