@@ -17,12 +17,11 @@ import meshwright as mw
 from benchmarks.layouts.manual import Split, all_gather, manual_program, vary
 from benchmarks.layouts.program import Program, Step, sgd
 from meshwright.data import Batch
+from meshwright.families.llama import Llama
 from meshwright.hardware import Platform
-from meshwright.models.initializers import Initializer
-from meshwright.models.llama import Llama
-from meshwright.ops import Target
+from meshwright.layers import Decoder
+from meshwright.ops import Target, cross_entropy
 from meshwright.sharding import Layout
-from meshwright.spec.model import ModelSpec
 
 
 class Draws:
@@ -75,12 +74,15 @@ def llama_long(small: bool) -> Program:
 
 
 def _llama(small: bool, rows: int, length: int, **sizes: Any) -> Program:
-    spec, dtype = ModelSpec(kv_heads=8, **sizes), Draws(small).dtype
+    spec, dtype = Llama(kv_heads=8, **sizes), Draws(small).dtype
     platform: Platform = "cpu" if small else "tpu"
-    step = sgd(lambda model, batch: model.loss(batch) / (rows * length))
+
+    @sgd
+    def step(model: Decoder, batch: Batch) -> jax.Array:
+        return cross_entropy(model(batch), model.output_table, batch.targets, batch.weights) / (rows * length)
 
     def init() -> tuple[Any, Any]:
-        model = jax.tree.map(lambda x: x.astype(dtype), Llama(spec, Initializer(jnp.uint32(0))))
+        model = jax.tree.map(lambda x: x.astype(dtype), Decoder(spec.architecture(), jnp.uint32(0)))
         text = Draws(small).integers(rows, length + 1, below=spec.vocab_size)
         ones = jnp.ones((rows, length), jnp.int32)
         return model, Batch(text[:, :-1], text[:, 1:], ones, ones.cumsum(1) - 1, ones.astype(jnp.float32))

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from benchmarks.pretrained_weights.hub import serving_model
 from benchmarks.pretrained_weights.model import write_model
+from meshwright.families import Family
+from meshwright.families.llama import Llama
 from meshwright.launch.process import free_port
-from meshwright.spec.model import ModelSpec
 
 PREPARING_LIMIT = 5 * 10**6
 
@@ -26,7 +27,7 @@ class Fetched:
     disk_bytes: int
 
 
-def measure(folder: Path, model: ModelSpec, files: int) -> tuple[int, dict[str, Fetched]]:
+def measure(folder: Path, model: Family, files: int) -> tuple[int, dict[str, Fetched]]:
     """The size of the model's files, and what each process fetched."""
     size = write_model(folder / "model", model, files)
     (folder / "text.txt").write_text("Some words to train on. " * 100)
@@ -79,7 +80,7 @@ def main() -> int:
     arguments = parser.parse_args()
     width = arguments.width
     sizes = {"layers": arguments.layers, "width": width, "mlp_width": 4 * width, "vocab_size": 32 * width}
-    model = ModelSpec.model_validate(sizes | {"heads": 16, "kv_heads": 4, "tie_embeddings": False})
+    model = Llama.model_validate(sizes | {"heads": 16, "kv_heads": 4, "tie_embeddings": False})
     with tempfile.TemporaryDirectory(prefix="meshwright-weights-") as folder:
         size, found = measure(Path(folder), model, arguments.files)
     print(f"{size / 1e6:,.1f} MB of bf16 weights in {arguments.files} files.\n")

@@ -7,16 +7,16 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from meshwright.families import Family
 from meshwright.hub.config import config_of
 from meshwright.hub.tensors import tensors_of
 from meshwright.hub.tokenizer import byte_tokenizer_files
-from meshwright.spec.model import ModelSpec
 
 
-def write_model(folder: Path, model: ModelSpec, files: int) -> int:
+def write_model(folder: Path, model: Family, files: int) -> int:
     """In bf16. Returns the size of its safetensors files."""
     folder.mkdir(parents=True)
-    shapes = {name: tensor.shape for tensor in tensors_of(model) for name in tensor.names(model.layers)}
+    shapes = {name: tensor.shape for tensor in tensors_of(model) for name in tensor.names}
     random = np.random.default_rng(0)
     places: dict[str, str] = {}
     for number in range(files):

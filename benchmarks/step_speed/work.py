@@ -60,7 +60,8 @@ def prepare(job: str, precision: str, processes: int, document_tokens: int | Non
     np.savez(folder / "rows.npz", **{name: x.reshape(_BATCHES, size, -1) for name, x in batch.items()})
     assert spec.data is not None
     # A token counts half of its own key, as in the causal half of a square.
-    flops = model.flops_per_token(spec.data.sequence_length, attended=float(batch["positions"].mean()) + 0.5)
+    seen = float(batch["positions"].mean()) + 0.5
+    flops = model.architecture().flops_per_token(spec.data.sequence_length, lambda window: seen)
     return Work(spec, folder / "rows.npz", bool(document_tokens), flops)
 
 

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from meshwright.hardware import CHIPS
 from meshwright.spec import JobSpec
-from meshwright.spec.loading import section_in
+from meshwright.spec.mistakes import section_in
 
 
 def parts(section: type[BaseModel] = JobSpec, path: str = "") -> Iterator[str]:

@@ -47,7 +47,7 @@ def test_flops_count_attention_only_within_documents(tmp_path):
     )
 
     # A pair of tokens costs two products of width 32, at 6 FLOPs each. In a whole row, `earlier` is 15.5.
-    assert whole.flops_per_token == whole.spec.model.flops_per_token(32)
+    assert whole.flops_per_token == whole.spec.model.architecture().flops_per_token(32)
     assert (whole.flops_per_token - packed.flops_per_token) / (12 * 32) == pytest.approx(
         15.5 - earlier, abs=1e-6
     )

@@ -19,6 +19,10 @@ app = typer.Typer(
 
 JobFile = Annotated[Path, Argument(metavar="JOB.yaml", help="The job file, in YAML or JSON.", readable=False)]
 JobId = Annotated[str, Argument(metavar="ID", help="The job's id.", autocompletion=job_ids)]
+OwnFamily = Annotated[
+    str | None, Option(metavar="MODULE:NAME", help="The model's family, if it is your own.")
+]
+FamilyCode = Annotated[str | None, Option(metavar="FOLDER", help="Where that family's module is.")]
 Source = Annotated[
     str, Argument(metavar="SOURCE", help="A job's id or directory, a checkpoint, or a Hugging Face model.")
 ]
@@ -327,6 +331,8 @@ def export(
         bool, Option("--adapter", help="Write LoRA as a PEFT adapter, and not merged.")
     ] = False,
     dtype: Annotated[str | None, Option(metavar="f32|bf16|f16", help="Default: as it is stored.")] = None,
+    family: OwnFamily = None,
+    code: FamilyCode = None,
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder, with the tokenizer."""
@@ -335,7 +341,7 @@ def export(
     with own_imports():
         from meshwright_service.cli import models
 
-    models.export(source, out, adapter, dtype, json)
+    models.export(models.Source(source, family, code), out, adapter, dtype, json)
 
 
 @app.command()
@@ -348,6 +354,8 @@ def sample(
     temperature: Annotated[float, Option(min=0, max=100, help="0 takes the likeliest token.")] = 0.0,
     top_p: Annotated[float, Option(min=0, max=1, help="Draw from the likeliest that make this share.")] = 1.0,
     seed: Annotated[int, Option(min=0, max=2**31 - 1, metavar="N", help="For the draws.")] = 0,
+    family: OwnFamily = None,
+    code: FamilyCode = None,
     json: Json = False,
 ) -> None:
     """Generate text on this machine."""
@@ -356,7 +364,8 @@ def sample(
     with own_imports():
         from meshwright_service.cli import models
 
-    models.sample(source, prompt, system, raw, models.Sampling(max_tokens, temperature, top_p, seed), json)
+    how = models.Sampling(max_tokens, temperature, top_p, seed)
+    models.sample(models.Source(source, family, code), prompt, system, raw, how, json)
 
 
 def _parse(overrides: list[str] | None) -> dict[str, Any]:

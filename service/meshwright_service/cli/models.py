@@ -4,7 +4,10 @@ import itertools
 import os
 import re
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from meshwright.inference.export import DTYPES
 from meshwright.inference.export import export as write_folder
@@ -17,8 +20,26 @@ from meshwright.storage import home
 from meshwright_client import Client
 from meshwright_service.cli.terminal import plain, say, say_json, tell
 
+_Result = TypeVar("_Result")
 
-def export(source: str, out: str, adapter: bool, dtype: str | None, json_output: bool) -> None:
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    family: str | None
+    code: str | None
+
+    def use(self, work: Callable[[SavedModel], _Result]) -> _Result:
+        if self.code is not None:
+            if self.family is None:
+                raise InputError("--code: this is for a family of your own. Give --family module:Name too.")
+            if not (folder := Path(self.code).expanduser().absolute()).is_dir():
+                raise InputError(f"--code: {folder} is not a folder.")
+            sys.path.insert(0, str(folder))
+        return with_model(_location(self.name), work, tell, self.family)
+
+
+def export(source: Source, out: str, adapter: bool, dtype: str | None, json_output: bool) -> None:
     if dtype not in (None, *DTYPES):
         raise InputError(f"--dtype: {dtype!r} is not known. Use {one_of(DTYPES)}.")
     if is_url(out):
@@ -29,16 +50,19 @@ def export(source: str, out: str, adapter: bool, dtype: str | None, json_output:
         write_folder(saved, folder, adapter, dtype)
         return saved.step
 
-    step = with_model(_location(source), write, tell)
+    step = source.use(write)
     if json_output:
         say_json(
             {"path": str(folder), "step": step, "bytes": sum(x.stat().st_size for x in folder.iterdir())}
         )
     else:
-        say(f"Wrote the {'adapter' if adapter else 'model'}{f' of step {step}' * bool(step)} to {folder}")
+        of_step = f" of step {step}" if step else ""
+        say(f"Wrote the {'adapter' if adapter else 'model'}{of_step} to {folder}")
 
 
-def sample(source: str, prompt: str, system: str | None, raw: bool, how: Sampling, json_output: bool) -> None:
+def sample(
+    source: Source, prompt: str, system: str | None, raw: bool, how: Sampling, json_output: bool
+) -> None:
     for flag, text in (("--prompt", prompt), ("--system", system or "")):
         if re.search(r"[\ud800-\udfff]", text):
             raise InputError(f"{flag}: this is not UTF-8 text.")
@@ -65,7 +89,7 @@ def sample(source: str, prompt: str, system: str | None, raw: bool, how: Samplin
         else:
             print()
 
-    with_model(_location(source), write, tell)
+    source.use(write)
 
 
 def _location(source: str) -> str:

@@ -3,6 +3,7 @@
 import json
 
 from meshwright.hub.tokenizer import byte_tokenizer_files
+from meshwright.spec.model import parse_model
 
 MERGES = [["t", "h"], ["th", "e"], ["Ġ", "the"], ["Ċ", "Ċ"], ["Ġ", "a"], ["i", "n"]]
 START, END, BEGIN = range(256 + len(MERGES), 259 + len(MERGES))
@@ -36,6 +37,10 @@ CHAT = [
     {"role": "user", "content": "two"},
     {"role": "assistant", "content": "in the café, 4"},
 ]
+
+
+def model_with(**keys):
+    return parse_model(keys)
 
 
 def write_tokenizer(folder, template=CHATML):

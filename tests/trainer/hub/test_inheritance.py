@@ -10,11 +10,10 @@ from meshwright.data.tokenizing import Share
 from meshwright.hub.config import config_of
 from meshwright.hub.pretrained import model_files, open_tokenizer
 from meshwright.spec import InputError, check_change, parse_job, resolve_resources
-from meshwright.spec.model import ModelSpec
 from meshwright.storage import CheckpointDirectory
 from meshwright.storage.manifest import Manifest
 from meshwright.worker.prepare import open_inputs, prepare
-from tests.trainer.hub.folders import SIZE, TEMPLATES, write_tokenizer
+from tests.trainer.hub.folders import SIZE, TEMPLATES, model_with, write_tokenizer
 from tests.trainer.jobs import attempt, losses_of, tiny_document
 
 SIZES = {"layers": 1, "width": 12, "heads": 3}
@@ -72,7 +71,7 @@ def source(tmp_path_factory):
 def test_the_tokenizer_and_the_keys_left_out_are_the_checkpoints(source, tmp_path, model, weights_only):
     spec = prepared(tmp_path, starting(source[0], weights_only) | {"model": model})
 
-    assert spec.model.model_dump() == ModelSpec(**MODEL, vocab_size=SIZE).model_dump()
+    assert spec.model.model_dump() == model_with(**MODEL, vocab_size=SIZE).model_dump()
     assert open_tokenizer(spec).encode([" the"])[0].tolist() == [258]
     assert open_tokenizer(spec).templates == {"default": TEMPLATE}
     assert parse_job(spec.document()).document() == spec.document()
@@ -134,7 +133,7 @@ def test_the_checkpoint_comes_before_a_presets_values_and_gives_loras(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_checkpoint_comes_before_a_pretrained_model_and_needs_none(tmp_path, family):
     named = {"pretrained": write_tokenizer(tmp_path / "base")}
-    config = config_of(ModelSpec(**SIZES, family=family, vocab_size=SIZE), "float32", {})
+    config = config_of(model_with(**SIZES, family=family, vocab_size=SIZE), "float32", {})
     (tmp_path / "base" / "config.json").write_text(json.dumps(config))
     path = saved(tmp_path / "run", {"model": named | {"norm_epsilon": 0.5}, "data.chat_template": TEMPLATE})
 

@@ -23,11 +23,11 @@ from meshwright.inference import pretrained
 from meshwright.inference.export import export
 from meshwright.inference.load import with_model
 from meshwright.spec import InputError
-from meshwright.spec.model import ModelSpec
 from meshwright.storage import StorageError
+from tests.trainer.hub.folders import model_with
 
 SIZES = {"layers": 6, "width": 32, "heads": 4, "mlp_width": 44, "vocab_size": 257}
-LLAMA = ModelSpec(**SIZES, kv_heads=2, tie_embeddings=False)
+LLAMA = model_with(**SIZES, kv_heads=2, tie_embeddings=False)
 SHARD = "model-00002-of-00003.safetensors"
 
 
@@ -51,7 +51,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def settled():
-    return open_pretrained(ModelSpec(pretrained=NAME)).model
+    return open_pretrained(model_with(pretrained=NAME)).model
 
 
 def replace_model(hub, model, files=1):
@@ -115,7 +115,7 @@ def test_a_large_model_reaches_the_devices_with_each_byte_fetched_once(hub, tmp_
 
 def test_matrices_that_share_a_tensor_and_are_not_transposed_reach_the_devices_too(hub, monkeypatch):
     monkeypatch.setattr(weight_files, "LARGEST_DOWNLOAD", 1000)
-    replace_model(hub, ModelSpec(**SIZES, family="gpt2", max_length=10, tie_embeddings=True))
+    replace_model(hub, model_with(**SIZES, family="gpt2", max_length=10, tie_embeddings=True))
 
     model = with_model(NAME, lambda saved: saved.on(mw.make_mesh(fsdp=4, tensor=2)), pytest.fail)
 
@@ -265,7 +265,7 @@ def test_a_damaged_file_is_refused_by_name_on_the_hub_and_in_a_folder(hub, kind)
 
     for source in (NAME, str(hub.folder)):
         with pytest.raises(InputError, match=rf"{SHARD}.* is not a whole safetensors file \({reason}"):
-            PretrainedWeights(open_pretrained(ModelSpec(pretrained=source)).model)
+            PretrainedWeights(open_pretrained(model_with(pretrained=source)).model)
 
 
 @pytest.mark.parametrize("name", ["model-9.safetensors", "../model/model-00001-of-00003.safetensors"])
@@ -286,7 +286,7 @@ def test_a_model_with_only_a_pickle_is_refused(hub):
 
 
 def test_a_tied_models_copy_of_its_embedding_is_known_by_a_few_rows(hub):
-    replace_model(hub, ModelSpec(**SIZES, tie_embeddings=True))
+    replace_model(hub, model_with(**SIZES, tie_embeddings=True))
     tensors = load_file(file := hub.folder / "model.safetensors")
     save_file(tensors | {"lm_head.weight": (head := tensors["model.embed_tokens.weight"].copy())}, file)
 
@@ -302,7 +302,7 @@ def test_a_tied_models_copy_of_its_embedding_is_known_by_a_few_rows(hub):
 @pytest.mark.processes
 @pytest.mark.slow
 def test_preparing_fetches_the_headers_and_each_of_two_hosts_half_of_the_weights(tmp_path):
-    model = ModelSpec(**SIZES | {"width": 128, "mlp_width": 256}, kv_heads=2, tie_embeddings=False)
+    model = model_with(**SIZES | {"width": 128, "mlp_width": 256}, kv_heads=2, tie_embeddings=False)
 
     size, fetched = measure(tmp_path, model, files=3)
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+import meshwright as mw
 from meshwright.data import Batch, open_splits
 from meshwright.events import Step
 from meshwright.hub.tensors import tensors_of
@@ -73,10 +74,8 @@ def test_the_specs_counts_and_the_table_of_tensors_describe_the_real_model(kind)
         name.removeprefix("parameters."): program.states.abstract[name] for name in program.states.names
     }
 
-    stack = {True: (spec.model.layers,), False: ()}
-    described = {
-        x.name: stack[t.is_stacked] + x.rows + x.columns for t in tensors_of(spec.model) for x in t.parts
-    }
+    parts = [part for tensor in tensors_of(spec.model) for part in tensor.parts]
+    described = {x.name: (len(x.layers), *x.shape) if x.layers else x.shape for x in parts}
     assert {name: x.shape for name, x in arrays.items() if "lora" not in name} == described
     assert sum(x.size for x in arrays.values()) == spec.model.parameter_count + spec.model.lora_count
 
@@ -103,6 +102,10 @@ def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one(kernel, monkeyp
     assert_packing_changes_nothing(lambda: monkeypatch.setattr(dispatch, "choose", lambda *_: (chosen, None)))
 
 
+def loss_of(model, batch):
+    return mw.cross_entropy(model(batch), model.output_table, batch.targets, batch.weights)
+
+
 def assert_packing_changes_nothing(choose_kernel, packed_loss=None, tolerance=1e-5):
     spec = chat_job(KINDS["qwen2"] | {"data.sequence_length": 250})
     model = load_task(spec).init(jax.random.key(0))
@@ -115,10 +118,10 @@ def assert_packing_changes_nothing(choose_kernel, packed_loss=None, tolerance=1e
     ]
     assert len(documents) > 3
     alone = Batch(*map(np.stack, zip(*documents, strict=True)))
-    expected = jax.jit(lambda m: m.loss(alone._replace(segment_ids=np.ones_like(alone.tokens))))(model)
+    expected = jax.jit(lambda m: loss_of(m, alone._replace(segment_ids=np.ones_like(alone.tokens))))(model)
 
     choose_kernel()
-    actual = jax.jit(lambda m: (packed_loss or type(m).loss)(m, batch))(model)
+    actual = jax.jit(lambda m: (packed_loss or loss_of)(m, batch))(model)
 
     assert float(actual) == pytest.approx(float(expected), rel=tolerance)
 

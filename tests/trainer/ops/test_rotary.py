@@ -1,7 +1,7 @@
 import numpy as np
 
-from meshwright.models.llama import rotary_frequencies
-from meshwright.spec.model import ModelSpec
+from meshwright.layers.rotary import rotary_frequencies
+from meshwright.spec.model import parse_model
 
 
 def test_llama_3_keeps_short_waves_slows_long_ones_and_blends_between():
@@ -12,4 +12,6 @@ def test_llama_3_keeps_short_waves_slows_long_ones_and_blends_between():
 
     expected = np.select([wavelengths < 8192 / 4, wavelengths > 8192], [plain, plain / 8], between)
 
-    np.testing.assert_allclose(rotary_frequencies(ModelSpec(preset="llama3.1-8b")), expected, rtol=1e-12)
+    np.testing.assert_allclose(
+        rotary_frequencies(parse_model({"preset": "llama3.1-8b"}).attention().rotary), expected, rtol=1e-12
+    )

@@ -20,7 +20,7 @@ from tests.trainer.jobs import (
     tiny_job,
     trajectory,
 )
-from tests.trainer.models.test_families import assert_packing_changes_nothing
+from tests.trainer.models.test_families import assert_packing_changes_nothing, loss_of
 from tests.trainer.ops.attention_by_hand import assert_attends, row_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(local_platform() != "gpu", reason="there is no GPU")]
@@ -96,7 +96,7 @@ def test_the_stand_in_takes_as_much_memory_as_cudnn():
 def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one_on_cudnn():
     def in_bf16(model, batch):
         with this_gpu(dtype=jnp.bfloat16).active():
-            return model.loss(batch)
+            return loss_of(model, batch)
 
     assert_packing_changes_nothing(lambda: None, in_bf16, tolerance=2e-3)
 

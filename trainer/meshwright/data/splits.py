@@ -17,6 +17,7 @@ from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import open_tokenizer, settle_model
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.data import RANDOM_DATA, SourceSpec
+from meshwright.spec.model import load_family
 from meshwright.storage import StorageError, locate
 from meshwright.storage.errors import unless_passing
 
@@ -116,12 +117,10 @@ def length_for(spec: JobSpec, share: Share) -> int:
 
 
 def usual_length(spec: JobSpec) -> int:
-    """As `length_for`, for plain text. Only GPT-2 cannot run past its context."""
+    """As `length_for`, for plain text. Only learnt positions cannot run past the context."""
     assert spec.data is not None
     length = spec.data.sequence_length
-    return (
-        min(length, spec.model.max_length or length) if spec.model and spec.model.family == "gpt2" else length
-    )
+    return min(length, (spec.model and load_family(spec.model).architecture().most_positions) or length)
 
 
 def help_tokenize(spec: JobSpec, share: Share) -> None:

@@ -4,9 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from meshwright.families.config import ORIGIN_KEYS, ModelSpec
+from meshwright.families.table import PRESETS
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.model import FAMILIES_WITH, ORIGIN_KEYS, ModelSpec
-from meshwright.spec.presets import PRESETS
+from meshwright.spec.model import parse_model, unused_keys_of
 from meshwright.spec.unused_keys import check_model_effects
 from meshwright.storage import CheckpointDirectory, DamageError, Start, locate, reaching, start_at, start_in
 from meshwright.storage.checkpoint import BASE, MODEL_FILES
@@ -69,14 +70,19 @@ def inherit(spec: JobSpec) -> JobSpec:
 
 
 def _model(asked: ModelSpec, before: ModelSpec) -> ModelSpec:
-    check_model_effects(asked, before.family, before)
+    if before.is_users_own and not asked.is_users_own:  # A checkpoint does not choose what is imported.
+        raise InputError(f"model.family: checkpoint.start_from has {before.family}. Give that, and its code.")
+    check_model_effects(asked, before, before)
     given = asked.model_dump(exclude_unset=True, exclude_none=True, exclude={"preset"})
     # The checkpoint stands alone, so the job does not come to need the model that the other run began with.
     values: dict[str, Any] = before.model_dump(exclude=set(ORIGIN_KEYS), exclude_none=True)
     # Where the job names an architecture, its shapes are later compared with the checkpoint's.
     if asked.pretrained:
-        unused = [key for key, families in FAMILIES_WITH.items() if before.family not in families]
-        values = {key: value for key, value in values.items() if key not in (*before.shape_keys, *unused)}
+        values = {
+            key: value
+            for key, value in values.items()
+            if key not in (*before.shape_keys, *unused_keys_of(before))
+        }
     elif asked.preset and asked.preset != before.preset:
         values |= {key: value for key, value in PRESETS[asked.preset].items() if key in before.shape_keys}
     else:
@@ -84,4 +90,4 @@ def _model(asked: ModelSpec, before: ModelSpec) -> ModelSpec:
     for key in ("lora", "rope_scaling"):
         if key in given and key in values and given[key].get("kind") in (None, values[key].get("kind")):
             given[key] = values[key] | given[key]
-    return ModelSpec.model_validate(values | given)
+    return parse_model(values | given)

@@ -4,15 +4,17 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshwright.families import Family
+from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
 from meshwright.hub.config import dropouts_in, model_of
 from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from meshwright.hub.inheritance import Inheritance, inherit, inheritance_of
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.data import is_plain_text
+from meshwright.spec.data import BYTES, is_plain_text
 from meshwright.spec.documents import is_template
-from meshwright.spec.model import ModelSpec
+from meshwright.spec.model import load_family
 from meshwright.spec.unused_keys import check_model_effects
 from meshwright.spec.validation import check_job
 
@@ -22,7 +24,7 @@ _SETTINGS = (CONFIG, GENERATION)
 
 @dataclass(frozen=True)
 class Pretrained:
-    model: ModelSpec
+    model: Family
     """With every key decided, and at one commit."""
     files: dict[str, bytes]
     """Its `config.json` and `generation_config.json`."""
@@ -38,14 +40,14 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
         advice = "It is an adapter: export it merged." if is_adapter else "Use what `save_pretrained` writes."
         raise InputError(f"{_KEY}: {asked.pretrained} has no {CONFIG}. {advice}")
     config = fetching.parse(_KEY, files, CONFIG)
-    published, given = model_of(config), asked.model_dump(include=asked.model_fields_set)
+    published, given = model_of(config, asked), asked.model_dump(mode="json", include=asked.model_fields_set)
     for key in published.shape_keys:
-        if key in given and given[key] != (value := getattr(published, key)):
+        if key in given and given[key] != (value := published.model_dump(mode="json")[key]):
             raise InputError(f"model.{key}: {asked.pretrained} has {value}, not {given[key]}. Leave it out.")
     if not asked.has_sizes:  # A settled model was accepted once.
-        check_model_effects(asked, published.family)
+        check_model_effects(asked, published)
     revision = None if os.path.isabs(asked.pretrained) else folder.name
-    model, notes = ModelSpec.model_validate(published.model_dump() | given | {"revision": revision}), []
+    model, notes = load_family(ModelSpec(**published.model_dump() | given | {"revision": revision})), []
     if "dropout" not in given and (rates := dropouts_in(config)):
         notes = [f"Its config.json has {', '.join(rates)}. Dropout is off here unless you set model.dropout."]
     return Pretrained(model, files, notes)
@@ -109,8 +111,10 @@ def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
     if spec.model and spec.model.pretrained:
         pretrained = open_pretrained(spec.model)
         spec, notes = spec.model_copy(update={"model": pretrained.model}), pretrained.notes
-    elif "vocab_size" in spec.open_model_keys:
-        spec = spec.replace("model", vocab_size=open_tokenizer(spec).size)
+    elif spec.model:
+        spec = spec.model_copy(update={"model": load_family(spec.model)})
+        if "vocab_size" in spec.open_model_keys and (spec.tokenizer != BYTES or spec.checkpoint.start_from):
+            spec = spec.replace("model", vocab_size=open_tokenizer(spec).size)
     if spec.model and not spec.known_model:  # A task's checkpoint has no model to give, so the defaults hold.
         spec = spec.replace("model", **{key: value for key, value in spec.model if value is not None})
     check_job(spec)

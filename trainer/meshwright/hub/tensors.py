@@ -3,106 +3,47 @@
 import math
 from dataclasses import dataclass
 
-from meshwright.spec.model import ModelSpec
-
-_LLAMA_MODULES = {
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "output": "self_attn.o_proj",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
-_GPT2_MODULES = {
-    "attention_norm": "ln_1",
-    "mlp_norm": "ln_2",
-    **dict.fromkeys(("query", "key", "value"), "attn.c_attn"),
-    "output": "attn.c_proj",
-    "up": "mlp.c_fc",
-    "down": "mlp.c_proj",
-}
-
-
-@dataclass(frozen=True)
-class Part:
-    """One of our weights. In a layer it has the shape `rows + columns`, and a vector has no rows."""
-
-    name: str
-    rows: tuple[int, ...]
-    columns: tuple[int, ...]
+from meshwright.families import Family, Parameter
+from meshwright.schema.errors import InputError
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """Its parts lie side by side. A name with `{}` stands for one tensor in each layer."""
+    """Its parts lie side by side along their outputs. A name with `{}` stands for one in each layer."""
 
     name: str
-    parts: tuple[Part, ...]
-    is_transposed: bool = False
+    parts: list[Parameter]
+    is_transposed: bool
 
     @property
-    def is_stacked(self) -> bool:
-        return "{}" in self.name
+    def flat_shape(self) -> list[int]:
+        """As a matrix, or a vector."""
+        inputs = self.parts[0].inputs.values()
+        shape = [math.prod(inputs)] if inputs else []
+        shape.append(sum(math.prod(part.outputs.values()) for part in self.parts))
+        return shape[::-1] if self.is_transposed else shape
 
     @property
     def shape(self) -> list[int]:
-        rows = [math.prod(self.parts[0].rows)] * bool(self.parts[0].rows)
-        shape = [*rows, sum(math.prod(part.columns) for part in self.parts)]
-        return shape[::-1] if self.is_transposed else shape
+        """In the file. Projections and vectors are flat there, and any other weight has its own shape."""
+        first = self.parts[0]
+        return list(first.shape) if first.inputs and not first.is_projection else self.flat_shape
 
-    def names(self, layers: int) -> list[str]:
-        return [self.name.format(layer) for layer in range(layers if self.is_stacked else 1)]
+    @property
+    def names(self) -> list[str]:
+        return [self.name.format(layer) for layer in self.parts[0].layers or [0]]
 
 
-def tensors_of(model: ModelSpec) -> list[Tensor]:
-    is_gpt2, width = model.family == "gpt2", (model.width,)
-    modules, layer = (_GPT2_MODULES, "transformer.h.{}") if is_gpt2 else (_LLAMA_MODULES, "model.layers.{}")
-    found: dict[str, Tensor] = {}
-
-    def add(
-        theirs: str, ours: str, rows: tuple[int, ...], columns: tuple[int, ...], flip: bool = False
-    ) -> None:
-        earlier = found[theirs].parts if theirs in found else ()
-        found[theirs] = Tensor(theirs, (*earlier, Part(ours, rows, columns)), flip)
-
-    def add_norm(theirs: str, ours: str, size: tuple[int]) -> None:
-        add(f"{theirs}.weight", ours, (), size)
-        if is_gpt2:
-            add(f"{theirs}.bias", f"{ours}_bias", (), size)
-
-    add(
-        "transformer.wte.weight" if is_gpt2 else "model.embed_tokens.weight",
-        "embedding",
-        (model.vocab_size,),
-        width,
-    )
-    if is_gpt2:
-        add("transformer.wpe.weight", "positions", (model.max_length or 0,), width)
-    for name in ("attention_norm", "mlp_norm"):
-        add_norm(f"{layer}.{modules[name]}", f"layers.{name}", width)
-    for name in ("query", "key") if model.family == "qwen3" else ():
-        add_norm(f"{layer}.self_attn.{name[0]}_norm", f"layers.attention.{name}_norm", (model.head_width,))
-    heads, kv_heads, mlp = (
-        (model.heads, model.head_width),
-        (model.kv_heads, model.head_width),
-        (model.mlp_width,),
-    )
-    attention = {
-        "query": (width, heads),
-        "key": (width, kv_heads),
-        "value": (width, kv_heads),
-        "output": (heads, width),
-    }
-    for name in model.matrices:
-        rows, columns = attention.get(name) or ((mlp, width) if name == "down" else (width, mlp))
-        ours = f"layers.{'attention' if name in attention else 'mlp'}.{name}"
-        add(f"{layer}.{modules[name]}.weight", ours, rows, columns, not is_gpt2)
-        if model.has_bias(name):
-            add(f"{layer}.{modules[name]}.bias", f"{ours}_bias", (), columns)
-    add_norm("transformer.ln_f" if is_gpt2 else "model.norm", "final_norm", width)
-    if not model.tie_embeddings:
-        add("lm_head.weight", "unembedding", (model.vocab_size,), width)
+def tensors_of(model: Family) -> list[Tensor]:
+    """The embedding's comes first."""
+    names, found = model.hugging_face, dict[object, Tensor]()
+    for parameter in model.architecture().parameters():
+        ours = parameter.name.partition(".")[2] if parameter.layers else parameter.name
+        if (theirs := names.tensors.get(ours)) is None:
+            if (beside := names.tensors.get(ours.removesuffix("_bias"))) is None:
+                raise InputError(f"model.family: the hugging_face.tensors of {model.family} lack {ours}.")
+            theirs = beside.removesuffix("weight") + "bias"
+        theirs = names.layer_prefix + theirs if parameter.layers else theirs
+        empty = Tensor(theirs, [], names.transposed and parameter.is_projection)
+        found.setdefault((theirs, parameter.layers), empty).parts.append(parameter)
     return list(found.values())

@@ -5,11 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
+from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
 from meshwright.hub.fetching import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from meshwright.hub.ranges import HubFile, LocalFile
 from meshwright.spec import InputError
-from meshwright.spec.model import ModelSpec
 from meshwright.storage.threads import in_parallel
 
 LARGEST_DOWNLOAD = 20 * 10**9

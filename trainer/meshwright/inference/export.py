@@ -13,13 +13,16 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from meshwright.families import Parameter
+from meshwright.families.architecture import LORA
+from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
 from meshwright.hub.config import config_of
 from meshwright.hub.fetching import CONFIG, GENERATION, TOKENIZER, WEIGHTS, WEIGHTS_INDEX
-from meshwright.hub.tensors import Part, Tensor, tensors_of
+from meshwright.hub.pretrained import open_pretrained
+from meshwright.hub.tensors import Tensor, tensors_of
 from meshwright.hub.tokenizer import byte_tokenizer_files
 from meshwright.inference.load import SavedModel
-from meshwright.models.projections import LORA
 from meshwright.spec import InputError
 from meshwright.storage.checkpoint import BASE
 
@@ -35,8 +38,7 @@ def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | Non
     files = {name: content for name, content in files.items() if name not in (CONFIG, GENERATION, BASE)}
     with _new_folder(out) as folder:
         if adapter:
-            files["adapter_config.json"] = fetching.as_json(_adapter_config(saved))
-            _save(dict(_in_type(_adapter(saved), dtype)), folder / "adapter_model.safetensors")
+            _write_adapter(saved, dtype, folder)
         else:
             written = _write_shards(_in_type(_merged(saved), dtype), folder)
             files |= _settings(saved, written)
@@ -46,76 +48,84 @@ def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | Non
 
 
 def _merged(saved: SavedModel) -> Named:
-    def layers_of(part: Part) -> Iterator[np.ndarray]:
-        shape = (math.prod(part.rows), -1) if part.rows else (-1,)
+    architecture = saved.spec.architecture()
+
+    def layers_of(part: Parameter) -> Iterator[np.ndarray]:
+        shape = (math.prod(part.inputs.values()), -1) if part.inputs else (-1,)
         layers = (layer.reshape(shape) for layer in saved.weights.each_layer(part.name))
-        if not (lora := saved.spec.lora) or not _is_adapted(saved, part):
+        if not (lora := saved.spec.lora) or not architecture.is_adapted(part):
             return layers
         pairs = zip(layers, _factors(saved, part), strict=True)
         return (matrix + lora.alpha / lora.rank * (down @ up) for matrix, (down, up) in pairs)
 
     for tensor in tensors_of(saved.spec):
-        for name, *parts in zip(tensor.names(saved.spec.layers), *map(layers_of, tensor.parts), strict=True):
+        for name, *parts in zip(tensor.names, *map(layers_of, tensor.parts), strict=True):
             whole = np.concatenate(parts, axis=-1)
-            yield name, whole.T if tensor.is_transposed else whole
+            yield name, (whole.T if tensor.is_transposed else whole).reshape(tensor.shape)
 
 
-def _adapter(saved: SavedModel) -> Named:
+def _adapter(saved: SavedModel, is_multimodal: bool) -> Named:
     """Updates to the parts of one tensor become one update, with their ranks added up."""
-    for tensor in _adapted_tensors(saved):
-        factors = {part: list(_factors(saved, part)) for part in tensor.parts if _is_adapted(saved, part)}
-        for layer, name in enumerate(tensor.names(saved.spec.layers)):
-            downs, ups = [], []
-            for part, layers in factors.items():
-                down, up = layers[layer]
-                blank = [np.zeros((len(up), math.prod(other.columns)), up.dtype) for other in tensor.parts]
-                blank[tensor.parts.index(part)] = up
-                downs.append(down)
-                ups.append(np.concatenate(blank, axis=1))
+    for tensor, parts in _adapted_tensors(saved):
+        for name, *factors in zip(tensor.names, *(_factors(saved, part) for part in parts), strict=True):
+            downs, ups = zip(*factors, strict=True)
+            blanks = [
+                np.zeros((len(ups[0]), math.prod(x.outputs.values())), np.float32) for x in tensor.parts
+            ]
+            blocks = [
+                [up if other is part else blank for other, blank in zip(tensor.parts, blanks, strict=True)]
+                for part, up in zip(parts, ups, strict=True)
+            ]
+            name = name.replace("model.", "model.language_model.", 1) if is_multimodal else name
             module = f"base_model.model.{name.removesuffix('.weight')}"
             yield f"{module}.lora_A.weight", np.concatenate(downs, axis=1).T
-            yield f"{module}.lora_B.weight", np.concatenate(ups).T
+            yield f"{module}.lora_B.weight", np.block(blocks).T
 
 
-def _adapter_config(saved: SavedModel) -> dict[str, object]:
-    model = saved.spec
-    if model.lora is None:
+def _write_adapter(saved: SavedModel, dtype: str | None, folder: Path) -> None:
+    names, lora = saved.spec.hugging_face, saved.spec.lora
+    if lora is None:
         raise InputError("--adapter: this model has no LoRA. Leave the flag out.")
     if BASE not in saved.files:
         raise InputError(
             "--adapter: the frozen weights are not from model.pretrained. Export the model merged."
         )
     counts = {
-        tensor.name.partition("{}.")[2].removesuffix(".weight"): sum(
-            _is_adapted(saved, x) for x in tensor.parts
-        )
-        for tensor in _adapted_tensors(saved)
+        tensor.name.removeprefix(names.layer_prefix).removesuffix(".weight"): len(parts)
+        for tensor, parts in _adapted_tensors(saved)
     }
     base, revision = json.loads(saved.files[BASE])
-    return {
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "revision": revision,
-        "r": model.lora.rank,
-        "lora_alpha": model.lora.alpha,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
         "target_modules": list(counts),
-        "rank_pattern": {name: count * model.lora.rank for name, count in counts.items() if count > 1},
-        "alpha_pattern": {name: count * model.lora.alpha for name, count in counts.items() if count > 1},
-        "fan_in_fan_out": model.family == "gpt2",
+        "rank_pattern": {name: count * lora.rank for name, count in counts.items() if count > 1},
+        "alpha_pattern": {name: count * lora.alpha for name, count in counts.items() if count > 1},
+        "fan_in_fan_out": not names.transposed,
         "inference_mode": True,
     }
+    # PEFT finds modules by their names in the base model, and passes over an update that it cannot place.
+    files = saved.files
+    if names.multimodal and CONFIG not in files:
+        files = open_pretrained(ModelSpec(pretrained=base, revision=revision, family=saved.spec.family)).files
+    if is_multimodal := "text_config" in fetching.parse("SOURCE", files, CONFIG):
+        config["exclude_modules"] = ".*vision_tower.*"
+    (folder / "adapter_config.json").write_bytes(fetching.as_json(config))
+    _save(dict(_in_type(_adapter(saved, is_multimodal), dtype)), folder / "adapter_model.safetensors")
 
 
-def _adapted_tensors(saved: SavedModel) -> list[Tensor]:
-    return [tensor for tensor in tensors_of(saved.spec) if any(_is_adapted(saved, x) for x in tensor.parts)]
+def _adapted_tensors(saved: SavedModel) -> Iterator[tuple[Tensor, list[Parameter]]]:
+    architecture = saved.spec.architecture()
+    for tensor in tensors_of(saved.spec):
+        if parts := list(filter(architecture.is_adapted, tensor.parts)):
+            yield tensor, parts
 
 
-def _is_adapted(saved: SavedModel, part: Part) -> bool:
-    return part.name.rpartition(".")[2] in saved.spec.adapted
-
-
-def _factors(saved: SavedModel, part: Part) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _factors(saved: SavedModel, part: Parameter) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for down, up in zip(*(saved.weights.each_layer(part.name + suffix) for suffix in LORA), strict=True):
         yield down.reshape(-1, len(up)), up.reshape(len(up), -1)
 

@@ -1,4 +1,4 @@
-"""A built-in model outside a job: in a checkpoint, or in a Hugging Face folder."""
+"""A model outside a job: in a checkpoint, or in a Hugging Face folder."""
 
 import functools
 import math
@@ -15,16 +15,18 @@ from jax.sharding import Mesh
 
 from meshwright.checkpoint import chunks, restore_arrays, streaming
 from meshwright.checkpoint.names import array_name
+from meshwright.families import Family
+from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
 from meshwright.hub.chat_format import ChatFormats
 from meshwright.hub.pretrained import open_pretrained, tokenizer_files
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference.pretrained import pretrained_arrays
-from meshwright.models import FAMILIES, Decoder, Initializer
+from meshwright.layers import Decoder
 from meshwright.sharding.init import ShardedInit
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.model import ModelSpec
+from meshwright.spec.model import check_model, check_names, load_family
 from meshwright.spec.urls import check_location, is_url
 from meshwright.storage import Checkpoint, DamageError, locate, start_at
 from meshwright.storage.checkpoint import MODEL_FILES
@@ -41,13 +43,13 @@ class _Weights(Protocol):
 
 @dataclass(frozen=True)
 class SavedModel:
-    spec: ModelSpec
+    spec: Family
     files: dict[str, bytes]
     """The tokenizer, and a pretrained model's settings."""
     weights: _Weights
     place: Callable[[dict[str, jax.ShapeDtypeStruct]], dict[str, jax.Array]]
     job: JobSpec | None = None
-    """That trained it."""
+    """The job that trained it."""
     step: int | None = None
 
     @functools.cached_property
@@ -69,9 +71,7 @@ class SavedModel:
         return list(dict.fromkeys(found + tokenizer.around[1]))
 
     def on(self, mesh: Mesh) -> Decoder:
-        init = ShardedInit(
-            lambda seed: FAMILIES[self.spec.family](self.spec, Initializer(seed)), (np.uint32(0),), mesh, None
-        )
+        init = ShardedInit(functools.partial(Decoder, self.spec.architecture()), (np.uint32(0),), mesh, None)
         like = {
             array_name("parameters", *leaf.path): jax.ShapeDtypeStruct(
                 leaf.value.shape, leaf.value.dtype, sharding=jax.NamedSharding(mesh, spec)
@@ -82,10 +82,13 @@ class SavedModel:
         return init.result.fill([arrays[name] for name in like])
 
 
-def with_model(source: str, work: Callable[[SavedModel], _Result], warn: Callable[[str], None]) -> _Result:
+def with_model(
+    source: str, work: Callable[[SavedModel], _Result], warn: Callable[[str], None], family: str | None = None
+) -> _Result:
     """`source` is a checkpoint, a job's directory, or a Hugging Face folder or name.
 
     In a directory, `work` is tried again with the checkpoint before one that proves damaged.
+    A user's own family is imported only if `family` names it: reading a checkpoint runs no code by itself.
     """
     check_location("SOURCE", source)
     is_path = not is_url(source) and (os.path.exists(source) or source.startswith((".", "/", "~")))
@@ -94,20 +97,21 @@ def with_model(source: str, work: Callable[[SavedModel], _Result], warn: Callabl
         if is_url(source) or (is_path and not any(Path(source).glob("*config.json"))):
             raise InputError(f"SOURCE: {source} holds neither a checkpoint nor a Hugging Face model.")
         try:
-            return work(_pretrained(source))
+            return work(_pretrained(source, family))
         except InputError as error:
             raise InputError(str(error).replace("model.pretrained:", "SOURCE:")) from None
     while True:
         for warning in start.warnings:
             warn(warning)
         try:
-            return work(_trained(start.checkpoint))
+            return work(_trained(start.checkpoint, family))
         except DamageError as damage:
             start = start.before(damage)
 
 
-def _pretrained(name: str) -> SavedModel:
-    found = open_pretrained(ModelSpec(pretrained=name))
+def _pretrained(name: str, family: str | None) -> SavedModel:
+    check_names(asked := ModelSpec.model_validate({"pretrained": name, "family": family}))
+    check_model((found := open_pretrained(asked)).model)
     weights = PretrainedWeights(found.model)
     weights.download_if_small()
     folder = fetching.fetch("SOURCE", name, found.model.revision, fetching.TOKENIZER_FILES)
@@ -119,16 +123,20 @@ def _pretrained(name: str) -> SavedModel:
     return SavedModel(found.model, tokenizer_files(tokenizer) | found.files, weights, place)
 
 
-def _trained(checkpoint: Checkpoint) -> SavedModel:
+def _trained(checkpoint: Checkpoint, family: str | None) -> SavedModel:
     manifest = checkpoint.manifest()
     if (job := JobSpec.model_validate(manifest.spec)).model is None:
         raise InputError(
             f"SOURCE: {checkpoint.path} is of a task, not a built-in model. Read it with mw.restore."
         )
+    if family != job.model.family and (family or job.model.is_users_own):
+        raise InputError(f"--family: SOURCE has {job.model.family}. Give that, with its folder as --code.")
     names = [name for name in manifest.files if name.startswith(f"{MODEL_FILES}/")]
     files = {name.removeprefix(f"{MODEL_FILES}/"): checkpoint.attachment(name) or b"" for name in names}
     place = functools.partial(restore_arrays, checkpoint, prefix="parameters")
-    return SavedModel(job.model, files, _CheckpointWeights(checkpoint), place, job, checkpoint.step)
+    return SavedModel(
+        load_family(job.model), files, _CheckpointWeights(checkpoint), place, job, checkpoint.step
+    )
 
 
 class _CheckpointWeights:
@@ -139,7 +147,7 @@ class _CheckpointWeights:
         stored = f"parameters.{name}"
         shape = self._manifest.arrays[stored].shape
         chunk = chunks.stored_chunk(self._checkpoint, self._manifest, stored)
-        if not name.startswith("layers."):
+        if not name.startswith("layers"):
             yield self._read(stored, tuple(map(range, shape)), chunk)
             return
         for first in range(0, shape[0], chunk[0]):

@@ -5,29 +5,29 @@ Activations are `[batch, sequence, ...]`, in the type that is computed in. A job
 
 from meshwright.ops.activation import activate
 from meshwright.ops.attention import attend
-from meshwright.ops.linear import add_bias, contract, contract_and_split, embed
+from meshwright.ops.linear import contract, contract_and_split, embed, gather_for_activations
 from meshwright.ops.loss import cross_entropy
 from meshwright.ops.noise import dropout
-from meshwright.ops.norm import layer_norm, rms_norm
+from meshwright.ops.norm import normalize, rms_norm
 from meshwright.ops.rotary import Rotation, rotate, rotation
 from meshwright.ops.sequence import join_sequence, split_sequence
-from meshwright.ops.stack import apply_stack
+from meshwright.ops.stack import apply_stacks
 from meshwright.ops.target import Target
 
 __all__ = [
     "Rotation",
     "Target",
     "activate",
-    "add_bias",
-    "apply_stack",
+    "apply_stacks",
     "attend",
     "contract",
     "contract_and_split",
     "cross_entropy",
     "dropout",
     "embed",
+    "gather_for_activations",
     "join_sequence",
-    "layer_norm",
+    "normalize",
     "rms_norm",
     "rotate",
     "rotation",

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from meshwright.ops import cpu
 from meshwright.ops.sequence import split_sequence, with_joined_gradient
@@ -82,12 +83,12 @@ def _widened_backward(inputs: int, out_sharding: Any, saved: Any, cotangent: jax
 _widened.defvjp(_widened_forward, _widened_backward)
 
 
-def add_bias(x: jax.Array, bias: Weight) -> jax.Array:
-    """To the last dimensions of what `contract` gave."""
-    target, value = active_target(), gather(bias, x.dtype)
-    if is_manual() and bias.axes[0] == "kv_heads" and not target.split_of(bias)[0]:
-        value = _own_kv_heads(target, value, 0)
-    return x + value
+def gather_for_activations(weight: Weight, dtype: DTypeLike) -> jax.Array:
+    """A weight that is used element by element, such as a bias, in the share that `contract` gives."""
+    target, value = active_target(), gather(weight, dtype)
+    if is_manual() and weight.axes[:1] == ("kv_heads",) and not target.split_of(weight)[0]:
+        return _own_kv_heads(target, value, 0)
+    return value
 
 
 def embed(tokens: jax.Array, table: Weight) -> jax.Array:

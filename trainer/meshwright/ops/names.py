@@ -1,4 +1,6 @@
-"""The names by which a remat policy keeps a kernel's results."""
+"""The names by which a remat policy keeps results."""
 
 ATTENDED = "attended"
 """Attention's result, and the sums of its softmax."""
+MIXER, FEED_FORWARD = "mixer_projection", "feed_forward_projection"
+"""The results of a layer's projections."""

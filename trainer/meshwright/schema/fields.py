@@ -22,6 +22,8 @@ Integer = Annotated[int, Field(le=LARGEST_COUNT), _NUMBER]
 Natural = Annotated[int, Field(ge=0, le=LARGEST_COUNT), _NUMBER]
 Count = Annotated[int, Field(ge=1, le=LARGEST_COUNT), _NUMBER]
 Size = Annotated[int, Field(ge=1, le=2**24), _NUMBER]
+ListedLayers = Annotated[int, Field(ge=1, le=1024), _NUMBER]
+"""The depth of a model whose layers are described one by one."""
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]

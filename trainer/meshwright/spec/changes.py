@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from meshwright.families.config import ORIGIN_KEYS
 from meshwright.schema.errors import InputError
 from meshwright.spec.argument_keys import with_real_keys
 from meshwright.spec.credentials import without_credentials
 from meshwright.spec.job import JobSpec
-from meshwright.spec.model import ORIGIN_KEYS
 from meshwright.spec.values import Place, dotted
 
 _FIXED_KEYS = (

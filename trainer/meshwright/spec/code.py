@@ -17,7 +17,7 @@ from meshwright.schema.fields import Section, Text
 from meshwright.spec.argument_keys import with_real_keys, with_spelt_keys
 
 _NAME = r"[^\W\d]\w*"
-_ENTRY = re.compile(rf"{_NAME}(\.{_NAME})*:{_NAME}(\.{_NAME})*")
+ENTRY = re.compile(rf"{_NAME}(\.{_NAME})*:{_NAME}(\.{_NAME})*")
 _RESERVED_PREFIXES = ("MESHWRIGHT_", "RAY_")
 _LONGEST_VARIABLE = 2**17 - 2
 """Linux starts no process with a longer name and value."""
@@ -47,7 +47,7 @@ class EntrySpec(Section):
                 f"{entry[:200]} exists only in this notebook or script, out of the workers' reach. "
                 "Move it to the top level of a .py file, set code to its folder, and use file:function"
             )
-        if isinstance(entry, str) and (not _ENTRY.fullmatch(entry) or ".py:" in entry):
+        if isinstance(entry, str) and (not ENTRY.fullmatch(entry) or ".py:" in entry):
             raise ValueError(f"expected module:function, such as my_model:build, got {entry[:80]!r}")
         return entry
 

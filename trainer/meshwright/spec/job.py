@@ -2,8 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
 
+from meshwright.families import Family
+from meshwright.families.config import ModelSpec
 from meshwright.hardware import CHIPS, Chip
 from meshwright.hardware.custom import check_definition, define_chip, find_definition, is_built_in
 from meshwright.schema.divisors import divisors
@@ -20,7 +22,7 @@ from meshwright.schema.fields import (
 from meshwright.spec.code import EntrySpec, EnvironmentSpec
 from meshwright.spec.data import BYTES, DataSpec
 from meshwright.spec.mesh_axes import MeshSpec
-from meshwright.spec.model import ModelSpec
+from meshwright.spec.model import parse_model
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
 
@@ -159,7 +161,7 @@ class JobSpec(Section):
     """A label."""
     priority: Annotated[Integer, Field(ge=-1000, le=1000)] = 0
     """A higher priority goes first, and may displace a lower one, which saves and waits."""
-    model: ModelSpec | None = None
+    model: Annotated[SerializeAsAny[ModelSpec | None], BeforeValidator(parse_model)] = None
     task: EntrySpec | None = None
     """A function that returns your own model as a `meshwright.Task`."""
     script: EntrySpec | None = None
@@ -226,17 +228,17 @@ class JobSpec(Section):
 
     @property
     def open_model_keys(self) -> set[str]:
-        """Those that a checkpoint, a pretrained model or a tokenizer decides, once a worker has read it."""
+        """Those that a checkpoint, a pretrained model, a tokenizer or a user's family decides in a worker."""
         if self.model is None:
             return set()
-        if self.checkpoint.start_from or self.model.awaits_config:
+        if self.checkpoint.start_from or self.model.awaits_config or not isinstance(self.model, Family):
             return _left_out(self.model)
         return _left_out(self.model) & {"vocab_size"} if self.tokenizer != BYTES else set()
 
     @property
-    def known_model(self) -> ModelSpec | None:
-        """The model, if its sizes are known."""
-        if self.model is None or self.model.awaits_config:
+    def known_model(self) -> Family | None:
+        """The model, if its family's class and its sizes are known."""
+        if not isinstance(self.model, Family) or self.model.awaits_config:
             return None
         return None if self.checkpoint.start_from and not self.model.has_sizes else self.model
 

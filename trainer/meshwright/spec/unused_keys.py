@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from meshwright.families.config import ModelSpec
 from meshwright.schema.errors import InputError, one_of
 from meshwright.schema.fields import Section
 from meshwright.spec.data import DataSpec, SourceSpec, has_no_records
 from meshwright.spec.job import JobSpec
-from meshwright.spec.model import FAMILIES_WITH, ModelSpec
+from meshwright.spec.model import no_such_setting, unused_keys_of
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.urls import is_url
 
@@ -33,7 +34,7 @@ def check_effects(spec: JobSpec, before: JobSpec | None = None) -> None:
     refuse_written(_in_job(spec), _in_job(before) if before else ())
 
 
-def check_model_effects(model: ModelSpec, family: str, before: ModelSpec | None = None) -> None:
+def check_model_effects(model: ModelSpec, family: ModelSpec, before: ModelSpec | None = None) -> None:
     """Once a pretrained model or a checkpoint has given the family. `before` is the checkpoint's model."""
     refuse_written(_in_model(model, family), _in_model(before, family) if before else ())
 
@@ -66,19 +67,16 @@ def unused_by_optimizer(optimizer: OptimizerSpec) -> dict[str, str]:
 def _in_job(spec: JobSpec) -> Iterator[Unused]:
     yield from unused_in("optimizer", spec.optimizer, unused_by_optimizer(spec.optimizer))
     if model := spec.model:
-        yield from _in_model(model, None if "family" in spec.open_model_keys else model.family)
+        yield from _in_model(model, None if "family" in spec.open_model_keys else model)
     if spec.data:
         yield from _in_data(spec, spec.data)
 
 
-def _in_model(model: ModelSpec, family: str | None) -> Iterator[Unused]:
-    """`family` is None while a pretrained model or a checkpoint is still to give it."""
-    unused = {
-        key: f"{family} has no such setting. It is for {one_of(families)}"
-        for key, families in FAMILIES_WITH.items()
-        if family and family not in families
-    }
-    yield from unused_in("model", model, unused)
+def _in_model(model: ModelSpec, family: ModelSpec | None) -> Iterator[Unused]:
+    """`family` is a model of the job's family, or None while that is still to be read."""
+    if family:
+        unused = {key: no_such_setting(family.family, key) for key in unused_keys_of(family)}
+        yield from unused_in("model", model, unused)
     if (scaling := model.rope_scaling) and scaling.kind == "linear":
         keys = ["low_frequency_factor", "high_frequency_factor"]
         if not scaling.is_filled_in:  # A pretrained model's config fills this in with a length of its own.

@@ -3,13 +3,13 @@
 import os
 import re
 
-from meshwright.schema.divisors import divisors, nearest
-from meshwright.schema.errors import InputError, one_of
+from meshwright.families.config import ModelSpec
+from meshwright.schema.errors import InputError
 from meshwright.spec.data import BYTES, HUB, PYTHON_DOCS, RANDOM_DATA, DataSpec, SourceSpec
 from meshwright.spec.documents import is_template
 from meshwright.spec.job import MOST_DEVICES_PER_HOST, MOST_HOSTS, TRAINING_SECTIONS, JobSpec, ResourcesSpec
 from meshwright.spec.meshes import check_given_mesh
-from meshwright.spec.model import FAMILIES_WITH, ROTARY, ModelSpec
+from meshwright.spec.model import check_model, check_names, load_family
 from meshwright.spec.urls import check_location, is_url
 
 _BYTE_VALUES = 256
@@ -21,8 +21,10 @@ def check_job(spec: JobSpec) -> None:
     check_size(spec.resources)
     if spec.model:
         _check_origin(spec.model)
+        if not (spec.model.is_users_own or spec.model.awaits_config or spec.checkpoint.start_from):
+            load_family(spec.model)  # It refuses another family's keys.
     if spec.known_model:
-        _check_model(spec.known_model)
+        check_model(spec.known_model)
     if spec.data:
         _check_data(spec, spec.data)
     if spec.task and spec.training.remat not in ("auto", "none", "full"):
@@ -93,11 +95,15 @@ def _check_sections(spec: JobSpec) -> None:
         raise InputError("training.steps: this key is required. Give it, or training.epochs.")
     elif spec.training.epochs and not spec.data:
         raise InputError("training.epochs: the rows of data.train are what is counted. Use training.steps.")
-    if spec.model and spec.code:
-        raise InputError("code: a built-in model runs none of it. Leave it out, or use task or script.")
+    if spec.model and spec.code and not spec.model.is_users_own:
+        raise InputError(
+            "code: a built-in model runs none of it. Leave it out, or use task, script or a model.family of "
+            "the form module:Name."
+        )
 
 
 def _check_origin(model: ModelSpec) -> None:
+    check_names(model)
     if model.pretrained and model.preset:
         raise InputError("model.preset: model.pretrained gives the architecture. Keep one of the two.")
     if model.revision and (not model.pretrained or os.path.isabs(model.pretrained)):
@@ -106,55 +112,12 @@ def _check_origin(model: ModelSpec) -> None:
         raise InputError("model.pretrained: a URL is not supported. Use a name like org/model, or a folder.")
 
 
-def _check_model(model: ModelSpec) -> None:
-    for key, families in FAMILIES_WITH.items():
-        # Every spec that is filled in has a `rope_theta`.
-        if key != "rope_theta" and getattr(model, key) and model.family not in families:
-            raise InputError(
-                f"model.{key}: {model.family} has no such setting. It is for {one_of(families)}."
-            )
-    if model.family == "gpt2" and (model.kv_heads, model.heads * model.head_width) != (
-        model.heads,
-        model.width,
-    ):
-        raise InputError(
-            "model.heads: in gpt2 the heads divide model.width, and each has its own keys. Leave out "
-            "model.kv_heads and model.head_width."
-        )
-    for name in set(model.lora.targets or ()) - set(model.matrices) if model.lora else ():
-        raise InputError(f"model.lora.targets: {model.family} has no {name}. Use {one_of(model.matrices)}.")
-    if "head_width" not in model.model_fields_set and model.width % model.heads:
-        raise InputError(
-            f"model.heads: {model.heads} does not divide model.width ({model.width}). "
-            f"Use {one_of(nearest(divisors(model.width), model.heads))}, or set model.head_width."
-        )
-    if model.heads % model.kv_heads:
-        raise InputError(
-            f"model.kv_heads: {model.kv_heads} does not divide model.heads ({model.heads}). "
-            f"Use {one_of(nearest(divisors(model.heads), model.kv_heads))}."
-        )
-    if model.head_width % 2 and model.family in ROTARY:
-        raise InputError(
-            f"model.head_width: rotary positions need an even size, not {model.head_width}. "
-            f"Use {model.head_width + 1}."
-        )
-    if (scaling := model.rope_scaling) and scaling.high_frequency_factor <= scaling.low_frequency_factor:
-        raise InputError(
-            "model.rope_scaling.high_frequency_factor: it must be above low_frequency_factor. "
-            f"Use {4 * scaling.low_frequency_factor:g}."
-        )
-
-
 def _check_data(spec: JobSpec, data: DataSpec) -> None:
     check_location("data.cache", data.cache or "")
     model, template = spec.known_model, data.chat_template
-    if (
-        model
-        and model.family == "gpt2"
-        and data.has_length
-        and data.sequence_length > (model.max_length or 0)
-    ):
-        raise InputError(f"data.sequence_length: this gpt2 has {model.max_length} positions. Use no more.")
+    positions = model and model.architecture().most_positions
+    if model and positions and data.has_length and data.sequence_length > positions:
+        raise InputError(f"data.sequence_length: this {model.family} has {positions} positions. Use no more.")
     if is_url(data.tokenizer or ""):
         raise InputError("data.tokenizer: a URL is not supported. Use a name like org/model, or a path.")
     if template and not is_template(template) and (not os.path.isabs(template) or "\0" in template):

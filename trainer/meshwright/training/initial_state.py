@@ -12,7 +12,7 @@ from meshwright.checkpoint.replicas import checksums_and_strays
 from meshwright.checkpoint.restoring import restore_arrays
 from meshwright.events import Notice, Report
 from meshwright.events.progress import Stage, mark
-from meshwright.models.projections import LORA
+from meshwright.families.architecture import LORA
 from meshwright.spec import InputError
 from meshwright.storage import Claim, DamageError, Start, reaching
 from meshwright.training.program import Program

@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 
+from meshwright import ops
 from meshwright.data import Batch, Splits
 from meshwright.data.batches import Feed
-from meshwright.models import FAMILIES, Initializer
-from meshwright.models.projections import LORA
+from meshwright.families.architecture import LORA
+from meshwright.layers import Decoder
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.code import EntrySpec
+from meshwright.spec.model import load_family
 from meshwright.task.definition import Task, as_task
 
 
@@ -31,13 +33,17 @@ def load_task(spec: JobSpec) -> Task:
     assert model is not None
 
     def init(key: jax.Array) -> Any:
-        return FAMILIES[model.family](model, Initializer(jax.random.key_data(key)[-1]))
+        return Decoder(load_family(model).architecture(), jax.random.key_data(key)[-1])
 
     def loss(model: Any, batch: Batch, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return model.loss(batch, keys), batch.weights.sum()
+        return ops.cross_entropy(
+            model(batch, keys), model.output_table, batch.targets, batch.weights
+        ), batch.weights.sum()
 
     def eval_loss(model: Any, batch: Batch, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return model.loss(batch), batch.weights.sum()
+        return ops.cross_entropy(
+            model(batch), model.output_table, batch.targets, batch.weights
+        ), batch.weights.sum()
 
     trainable = (lambda path: path.endswith(LORA)) if model.lora else None
     return Task(init=init, loss=loss, eval_loss=eval_loss, trainable=trainable)

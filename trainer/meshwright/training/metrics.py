@@ -27,7 +27,9 @@ class Meter:
         self._steps += 1
         if (model := self._spec.model) and data and (attended := finished.outcome.attended) is not None:
             length = data.sequence_length
-            self._flops += rows * length * model.flops_per_token(length, float(attended))
+            self._flops += (
+                rows * length * model.architecture().flops_per_token(length, lambda _: float(attended))
+            )
 
     def row(self, finished: FinishedStep, evaluation: dict[str, float]) -> Step:
         outcome, speed = finished.outcome, self._tokens / self._seconds

@@ -28,17 +28,25 @@ def each_weight(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return jax.tree.map_with_path(visit, tree, *others, is_leaf=is_weight)
 
 
-def is_matrix(path: str, x: Any) -> bool:
+def _inputs(path: str, x: Any) -> int:
+    """How many of an array's own dimensions are inputs, and so 0 for a vector. A family declares it."""
+    if not isinstance(x, Weight):
+        return max(x.ndim - 1, 0)
     # A weight goes by its axes, because stacking gives the norms' scales two dimensions too.
-    return len(x.axes) > 1 and not path.endswith("_bias") if isinstance(x, Weight) else x.ndim > 1
+    if len(x.axes) < 2 or path.endswith("_bias"):
+        return 0
+    return x.get_metadata().get("inputs", 1 if x.axes[0] in ("embed", "rank") else len(x.axes) - 1)
+
+
+def is_matrix(path: str, x: Any) -> bool:
+    return _inputs(path, x) > 0
 
 
 def _as_matrices(path: str, x: Any) -> jax.Array:
     """`[*layers, inputs, outputs]`, as the frameworks that do not stack layers or name heads see it."""
     rank = len(x.axes) if isinstance(x, Weight) else x.ndim
     stack, own = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
-    inputs = 1 if isinstance(x, Weight) and x.axes[:1] in (("embed",), ("rank",)) else -1
-    return x[...].reshape(*stack, math.prod(own[:inputs]) if is_matrix(path, x) else 1, -1)
+    return x[...].reshape(*stack, math.prod(own[: _inputs(path, x)]), -1)
 
 
 def _shaped_as(x: Any, matrices: jax.Array) -> Any:
@@ -65,7 +73,8 @@ def _muon(spec: OptimizerSpec) -> optax.GradientTransformation:
     def label(path: str, x: Any) -> str:
         names = x.axes if isinstance(x, Weight) else ()
         is_table = bool({"vocab", "sequence"} & set(names)) or "embed" in path.lower()
-        return "muon" if is_matrix(path, x) and not is_table else "adam"
+        declared = x.get_metadata() if isinstance(x, Weight) else {}
+        return "muon" if declared.get("is_projection", is_matrix(path, x) and not is_table) else "adam"
 
     def orthogonal(path: str, weight: Any) -> Any:
         matrices = _as_matrices(path, weight)

@@ -91,7 +91,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     shown += [fastest] * (fastest is not best and fastest not in shown)
     length = spec.data.sequence_length if spec.data else 0
     tokens = spec.training.batch_size * length
-    useful = tokens * spec.model.flops_per_token(length) if spec.model else traced.useful_flops
+    useful = tokens * spec.model.architecture().flops_per_token(length) if spec.model else traced.useful_flops
     peak, is_gpu = resources.chip.peak_flops, resources.chip.platform == "gpu"
     plan = JobPlan(
         **_setup(best, limit),

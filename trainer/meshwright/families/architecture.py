@@ -1,0 +1,146 @@
+"""A model as plain data, and what follows from that: its weights, their count, its FLOPs and its loops."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from meshwright.families.config import ModelSpec
+from meshwright.families.parts import Norm, Parameter, Part, Seen
+
+STANDARD_DEVIATION = 0.02
+LORA = ("_lora_a", "_lora_b")
+"""What the names of an update's two factors add to the name of their matrix."""
+
+_KEYS_OF_AXES = {"heads": "heads", "mlp": "mlp_width", "embed": "width"}
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """`x += after(part(before(x)))`. The norms' weights are `NAME_norm` and `NAME_output_norm`."""
+
+    name: str
+    part: Part
+    before: Norm | None = None
+    after: Norm | None = None
+
+    def parameters(self, width: int) -> Iterator[Parameter]:
+        if self.before:
+            yield from self.before.parameters(f"{self.name}_norm", norm=width)
+        for parameter in self.part.parameters(width):
+            yield replace(parameter, name=f"{self.name}.{parameter.name}")
+        if self.after:
+            yield from self.after.parameters(f"{self.name}_output_norm", norm=width)
+
+
+Block = tuple[Sublayer, ...]
+
+
+class Stack(NamedTuple):
+    """Layers that have the same block, and whose weights are stacked under one name."""
+
+    name: str
+    block: Block
+    layers: range
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """An embedding, `config.layers` blocks, a norm, and the output table."""
+
+    config: ModelSpec
+    pattern: Sequence[Block]
+    """The blocks in order. If there are fewer than layers, they repeat."""
+    final_norm: Norm
+    learns_positions: bool = False
+    """Whether a table with `max_length` rows is added to the embeddings. Dropout then applies to the sum."""
+    embedding_scale: float = 1.0
+
+    @property
+    def most_positions(self) -> int | None:
+        """The longest row that it can run, if there is a limit."""
+        return self.config.max_length if self.learns_positions else None
+
+    def loops(self) -> list[list[Stack]]:
+        """The scans that run the blocks. Each trip of a scan runs one layer of each of its stacks.
+
+        The shortest period that repeats makes the first scan. Each run of equal blocks after it makes one.
+        The stacks' names are those of a checkpoint's arrays, so this rule must not change.
+        """
+        layers, pattern = self.config.layers, self.pattern
+        # Two rounds of the pattern show every period that the whole has.
+        kinds = [pattern.index(pattern[i % len(pattern)]) for i in range(min(layers, 2 * len(pattern)))]
+        period = next(size for size in itertools.count(1) if kinds[size:] == kinds[:-size])
+        if period == 1:
+            return [[Stack("layers", pattern[0], range(layers))]]
+        end = layers - layers % period if layers >= 2 * period else 0
+        loops = [[range(first, end, period) for first in range(period)]] if end else []
+        for _, run in itertools.groupby(range(end, layers), lambda i: kinds[i % period]):
+            numbers = list(run)
+            loops.append([range(numbers[0], numbers[-1] + 1)])
+        return [[Stack(f"layers_{x[0]}", pattern[kinds[x[0] % period]], x) for x in loop] for loop in loops]
+
+    def stacks(self) -> list[Stack]:
+        return [stack for loop in self.loops() for stack in loop]
+
+    def parts(self) -> list[Part]:
+        """Each different one."""
+        return list(dict.fromkeys(sublayer.part for stack in self.stacks() for sublayer in stack.block))
+
+    def parameters(self) -> Iterator[Parameter]:
+        """Every weight but LoRA's, with its whole name, such as `layers.attention.query`."""
+        config = self.config
+        vocab, embed = {"vocab": config.vocab_size}, {"embed": config.width}
+        yield Parameter("embedding", vocab, embed)
+        if self.learns_positions:
+            yield Parameter("positions", {"sequence": config.max_length or 0}, embed)
+        for name, block, layers in self.stacks():
+            for each in (each for sublayer in block for each in sublayer.parameters(config.width)):
+                # This keeps the residual stream's variance the same at any depth.
+                scale = (2 * config.layers) ** -0.5 if each.is_output else each.scale
+                yield replace(each, name=f"{name}.{each.name}", scale=scale, layers=layers)
+        yield from self.final_norm.parameters("final_norm", norm=config.width)
+        if not config.tie_embeddings:
+            yield Parameter("unembedding", vocab, embed)
+
+    def projection_names(self) -> list[str]:
+        """The names that `model.lora.targets` may have."""
+        return list(dict.fromkeys(x.name.rpartition(".")[2] for x in self.parameters() if x.is_projection))
+
+    def is_adapted(self, parameter: Parameter) -> bool:
+        """Whether LoRA trains an update to it."""
+        lora, name = self.config.lora, parameter.name.rpartition(".")[2]
+        return lora is not None and parameter.is_projection and name in (lora.targets or [name])
+
+    def lora_parameters(self) -> Iterator[Parameter]:
+        rank = {"rank": self.config.lora.rank if self.config.lora else 0}
+        for each in filter(self.is_adapted, self.parameters()):
+            scale = (3 * math.prod(each.inputs.values())) ** -0.5 / STANDARD_DEVIATION  # As in PEFT.
+            yield replace(each, name=each.name + LORA[0], outputs=rank, scale=scale, is_output=False)
+            yield replace(each, name=each.name + LORA[1], inputs=rank, fill=0)
+
+    def sizes_of(self, logical_axes: Collection[str]) -> dict[str, int]:
+        """The sizes that a mesh must divide to split these axes, by name: `{"model.heads": 6}`."""
+        found = {}
+        for each in self.parameters():
+            for axis, size in (*each.inputs.items(), *each.outputs.items()):
+                if axis in logical_axes and (key := _KEYS_OF_AXES.get(axis)):
+                    is_key = getattr(self.config, key) == size
+                    found[f"model.{key}" if is_key else f"the {axis} axis of {each.name}"] = size
+        return found
+
+    def flops_per_token(self, length: int, seen: Seen | None = None) -> Any:
+        """Forward and backward, without rematerialization. With no `seen`, each row is one document."""
+
+        def in_one_document(window: int | None) -> float:
+            window = min(window or length, length)
+            return window * (1 - window / length / 2)
+
+        config, seen = self.config, seen or in_one_document
+        matrices = config.vocab_size * config.width
+        matrices += sum(each.size for each in self.parameters() if each.is_projection)
+        mixing = sum(len(x.layers) * each.part.flops(seen) for x in self.stacks() for each in x.block)
+        lora = sum(each.size for each in self.lora_parameters())
+        # The backward pass takes twice the forward pass, or once for a frozen matrix.
+        return (4.0 if config.lora else 6.0) * matrices + 6.0 * lora + 3.0 * mixing

@@ -1,0 +1,157 @@
+"""The parts that blocks are made of. Each declares its weights and FLOPs, and names the layer to run it."""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from meshwright.families.config import RopeScaling
+
+Sizes = Mapping[str, int]
+"""Dimensions in their order, each with its logical axis, such as `{"heads": 8, "head": 64}`."""
+
+Seen = Callable[[int | None], Any]
+"""From an attention window, or None for no window, to the mean number of keys that a token sees."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One weight, whose dimensions are its `inputs` and then its `outputs`. A vector has no inputs."""
+
+    name: str
+    inputs: Sizes
+    outputs: Sizes
+    fill: float | None = None
+    """The starting value. None draws from a normal distribution, with a deviation of 0.02 times `scale`."""
+    scale: float = 1.0
+    is_projection: bool = False
+    """Whether each token is multiplied by it. FLOPs, LoRA and Muon count on this."""
+    is_output: bool = False
+    """Whether it is the projection whose result is added to the residual stream."""
+    layers: range | None = None
+    """The layers whose copies are stacked along a first dimension. The architecture sets it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In one layer."""
+        return (*self.inputs.values(), *self.outputs.values())
+
+    @property
+    def size(self) -> int:
+        """In all of its layers."""
+        return math.prod(self.shape) * len(self.layers or [0])
+
+
+def projection(
+    name: str, inputs: Sizes, outputs: Sizes, bias: bool = False, is_output: bool = False
+) -> Iterator[Parameter]:
+    """A matrix for `Layer.project`, and its bias if it has one."""
+    yield Parameter(name, inputs, outputs, is_projection=True, is_output=is_output)
+    if bias:  # A vector as wide as the stream is too small to be worth splitting.
+        yield Parameter(f"{name}_bias", {}, {"norm": outputs["embed"]} if "embed" in outputs else outputs, 0)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or with `centred` LayerNorm, which also has a bias."""
+
+    epsilon: float
+    centred: bool = False
+    offset: float = 0.0
+    """Added to the stored scale. With 1, a scale is stored as its difference from 1."""
+
+    def parameters(self, name: str, **sizes: int) -> Iterator[Parameter]:
+        yield Parameter(name, {}, sizes, 1 - self.offset)
+        if self.centred:
+            yield Parameter(f"{name}_bias", {}, sizes, 0)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary positions on the first `width` features of each head."""
+
+    width: int
+    theta: float
+    scaling: RopeScaling | None = None
+    amplitude: float = 1.0
+    """The rotated features are multiplied by it."""
+    slowdowns: tuple[float, ...] = ()
+    """A divisor for the frequency of each pair of features."""
+    long_slowdowns: tuple[float, ...] = ()
+    """The divisors for a document of more than `long_after` tokens."""
+    long_after: int | None = None
+
+
+class Part(abc.ABC):
+    """A mixer or a feed-forward. A subclass is a frozen dataclass, and equal parts share one stack."""
+
+    layer: ClassVar[str]
+    """`module:Name` of the `Layer` that computes it."""
+    is_mixer: ClassVar[bool] = True
+    """Whether a token's result depends on earlier tokens."""
+    rotary: Rotary | None = None
+    """The rotation that its layer asks the context for."""
+
+    @abc.abstractmethod
+    def parameters(self, width: int) -> Iterable[Parameter]:
+        """Its weights, in a model whose residual stream is `width` wide."""
+
+    def flops(self, seen: Seen) -> Any:
+        """For one token in the forward pass. Those of its projections are counted already."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Attention(Part):
+    """Causal attention with grouped queries."""
+
+    layer = "meshwright.layers.attention:AttentionLayer"
+
+    heads: int
+    kv_heads: int
+    head_width: int
+    rotary: Rotary | None = None
+    window: int | None = None
+    bias: bool | tuple[str, ...] = False
+    """True for all four projections, or the names of some."""
+    norm: Norm | None = None
+    """On queries and keys, before they are rotated."""
+    norm_spans_heads: bool = False
+    """Whether that norm is over all of a token's heads together, and not over each."""
+    query_scale: float = 1.0
+    """Scores are multiplied by it, as well as by `head_width ** -0.5`."""
+
+    def parameters(self, width: int) -> Iterator[Parameter]:
+        # Q, K and V stay separate matrices, as do the MLP's gate and up. Fusing them is no faster on a CPU.
+        embed = {"embed": width}
+        heads = {"heads": self.heads, "head": self.head_width}
+        kv_heads = {"kv_heads": self.kv_heads, "head": self.head_width}
+        for name, outputs in {"query": heads, "key": kv_heads, "value": kv_heads, "output": embed}.items():
+            bias = self.bias if isinstance(self.bias, bool) else name in self.bias
+            yield from projection(name, heads if name == "output" else embed, outputs, bias, name == "output")
+            if self.norm and name in ("query", "key"):
+                sizes = outputs if self.norm_spans_heads else {"norm": self.head_width}
+                yield from self.norm.parameters(f"{name}_norm", **sizes)
+
+    def flops(self, seen: Seen) -> Any:
+        return 4.0 * self.heads * self.head_width * seen(self.window)
+
+
+@dataclass(frozen=True)
+class MLP(Part):
+    """`down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`."""
+
+    layer = "meshwright.layers.mlp:MLPLayer"
+    is_mixer = False
+
+    width: int
+    activation: str = "silu"
+    """The name of a function in `jax.nn`. Its `gelu` is the approximation by tanh."""
+    gated: bool = True
+    bias: bool = False
+
+    def parameters(self, width: int) -> Iterator[Parameter]:
+        for name in ("gate", "up") if self.gated else ("up",):
+            yield from projection(name, {"embed": width}, {"mlp": self.width}, self.bias)
+        yield from projection("down", {"mlp": self.width}, {"embed": width}, self.bias, is_output=True)

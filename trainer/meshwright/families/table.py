@@ -1,0 +1,18 @@
+"""The built-in families."""
+
+import pkgutil
+
+from meshwright.families.family import Family
+
+_CLASSES = {
+    "llama": "meshwright.families.llama:Llama",
+    "gpt2": "meshwright.families.gpt2:Gpt2",
+    "mistral": "meshwright.families.mistral:Mistral",
+    "qwen2": "meshwright.families.qwen:Qwen2",
+    "qwen3": "meshwright.families.qwen:Qwen3",
+}
+
+FAMILIES: dict[str, type[Family]] = {name: pkgutil.resolve_name(path) for name, path in _CLASSES.items()}
+PRESETS = {
+    preset: {"family": name, **keys} for name, x in FAMILIES.items() for preset, keys in x.presets.items()
+}

@@ -1,0 +1,140 @@
+"""The model that an architecture describes: blocks between an embedding and the output table."""
+
+import dataclasses
+import functools
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshwright import families, ops
+from meshwright.data import Batch
+from meshwright.families import Architecture
+from meshwright.layers.initializers import initial_weight
+from meshwright.layers.layer import Context, Weights
+from meshwright.layers.rotary import rotation_of
+from meshwright.sharding import Weight
+
+States = dict[str, Any]
+"""What the mixers keep between tokens in sampling, by stack and then by sublayer."""
+
+_Dropout = Callable[[jax.Array, int], jax.Array]
+"""Dropout at one of a block's numbered places."""
+
+
+def _no_dropout(x: jax.Array, place: int) -> jax.Array:
+    return x
+
+
+def _within(weights: Mapping[str, Weight], name: str) -> dict[str, Weight]:
+    return {key.partition(".")[2]: weight for key, weight in weights.items() if key.startswith(f"{name}.")}
+
+
+class Block(Weights):
+    def __init__(self, sublayers: families.Block, weights: Mapping[str, Weight], lora_scale: float) -> None:
+        super().__init__(weights)
+        self.sublayers = sublayers
+        for each in sublayers:
+            layer = pkgutil.resolve_name(each.part.layer)
+            setattr(self, each.name, layer(each.part, _within(weights, each.name), lora_scale))
+
+    def __call__(self, x: jax.Array, context: Context, dropout: _Dropout, states: States) -> jax.Array:
+        """`x` is split along the sequence. `states` is changed in place, and is empty in training."""
+        for place, each in enumerate(self.sublayers):
+            own = dataclasses.replace(context, state=states.get(each.name))
+            y = ops.join_sequence(self.normalize(f"{each.name}_norm", each.before, x))
+            y = getattr(self, each.name)(y, own)
+            if not any(parameter.is_output for parameter in each.part.parameters(x.shape[-1])):
+                y = ops.split_sequence(y)
+            x += dropout(self.normalize(f"{each.name}_output_norm", each.after, y), place)
+            if each.name in states:
+                states[each.name] = own.state
+        return x
+
+
+class Decoder(Weights):
+    """It has a `Block` with stacked weights for each of the architecture's stacks."""
+
+    embedding: Weight
+    positions: Weight
+    unembedding: Weight
+
+    def __init__(self, architecture: Architecture, seed: jax.Array) -> None:
+        parameters = (*architecture.parameters(), *architecture.lora_parameters())
+        super().__init__(weights := {each.name: initial_weight(each, seed) for each in parameters})
+        self.architecture, lora = architecture, architecture.config.lora
+        for name, block, _ in architecture.stacks():
+            setattr(self, name, Block(block, _within(weights, name), lora.alpha / lora.rank if lora else 0))
+
+    def __call__(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
+        """The last hidden states, `[batch, sequence, embed]`. With a key for each row, dropout is on."""
+        config, places = self.architecture.config, max(map(len, self.architecture.pattern))
+
+        def dropout_in(layer: Any) -> _Dropout:
+            if keys is None or not config.dropout:
+                return _no_dropout
+            return lambda x, place: ops.dropout(x, config.dropout, keys, places * layer + place)
+
+        def apply(layer: tuple[Block, Any], x: jax.Array) -> jax.Array:
+            return layer[0](x, context, dropout_in(layer[1]), {})
+
+        x, context = self._embed(batch.tokens, batch.positions, batch.segment_ids, dropout_in(config.layers))
+        for loop in self.architecture.loops():
+            numbers = (jnp.array(stack.layers) if config.dropout else None for stack in loop)
+            blocks = (getattr(self, stack.name) for stack in loop)
+            x = ops.apply_stacks(apply, list(zip(blocks, numbers, strict=True)), x)
+        return ops.join_sequence(self.normalize("final_norm", self.architecture.final_norm, x))
+
+    @property
+    def output_table(self) -> Weight:
+        return self.embedding if self.architecture.config.tie_embeddings else self.unembedding
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """The logits of hidden states, in f32."""
+        table = self.output_table[...].astype(x.dtype)
+        return jnp.einsum("...e,ve->...v", x, table, preferred_element_type=jnp.float32)
+
+    def empty_states(self, rows: int, length: int) -> States:
+        states = {}
+        for name, block, layers in self.architecture.stacks():
+            mixers = {x.name: getattr(getattr(self, name), x.name) for x in block if x.part.is_mixer}
+            empty = {key: mixer.empty_state(rows, length) for key, mixer in mixers.items()}
+            states[name] = jax.tree.map(functools.partial(jax.lax.broadcast, sizes=[len(layers)]), empty)
+        return states
+
+    def extend(self, tokens: jax.Array, start: jax.Array, states: States) -> tuple[jax.Array, States]:
+        """The hidden states of `tokens`, which follow `start` earlier ones, and the states with them in."""
+        positions = jnp.broadcast_to(start + jnp.arange(tokens.shape[1]), tokens.shape)
+        x, context = self._embed(tokens, positions, jnp.ones_like(tokens), _no_dropout)
+
+        def trip(names: list[str], carry: tuple[jax.Array, States], layers: Any) -> tuple[Any, None]:
+            # The states are carried, and not scanned over, so that they are updated in place.
+            (x, states), (blocks, number) = carry, layers
+            for name, block in zip(names, blocks, strict=True):
+                own = jax.tree.map(lambda stack: stack[number], states[name])
+                x = block(x, context, _no_dropout, own)
+                states[name] = jax.tree.map(lambda stack, new: stack.at[number].set(new), states[name], own)
+            return (x, states), None
+
+        for loop in self.architecture.loops():
+            names = [stack.name for stack in loop]
+            layers = ([getattr(self, name) for name in names], jnp.arange(len(loop[0].layers)))
+            (x, states), _ = jax.lax.scan(functools.partial(trip, names), (x, states), layers)
+        return self.normalize("final_norm", self.architecture.final_norm, x), states
+
+    def _embed(
+        self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array, dropout: _Dropout
+    ) -> tuple[jax.Array, Context]:
+        architecture = self.architecture
+        rotaries = dict.fromkeys(part.rotary for part in architecture.parts() if part.rotary)
+        context = Context(
+            positions, segment_ids, {x: rotation_of(x, positions, segment_ids) for x in rotaries}
+        )
+        x = ops.embed(tokens, self.embedding)
+        if architecture.embedding_scale != 1:
+            x *= architecture.embedding_scale
+        if not architecture.learns_positions:
+            return ops.split_sequence(x), context
+        return dropout(ops.split_sequence(x + ops.embed(positions, self.positions)), 0), context

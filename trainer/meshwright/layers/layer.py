@@ -1,0 +1,76 @@
+"""The base of the layer that computes a part, and what it is told about its tokens."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from meshwright import ops
+from meshwright.families import Norm, Rotary
+from meshwright.families.architecture import LORA
+from meshwright.ops.names import FEED_FORWARD, MIXER
+from meshwright.schema.errors import InputError
+from meshwright.sharding import Weight
+
+
+@dataclass
+class Context:
+    positions: jax.Array
+    """`[batch, sequence]`, from 0 in each document. A row may hold several documents."""
+    segment_ids: jax.Array
+    """`[batch, sequence]`. A document is a run of equal ids."""
+    rotations: Mapping[Rotary, ops.Rotation]
+    state: Any = None
+    """None in training. In sampling, what the layer kept of earlier tokens, which the layer replaces."""
+
+
+class Weights(nnx.Module):
+    """A module whose attributes are weights. Their names are those of a checkpoint's arrays."""
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        for name, weight in weights.items():
+            if "." not in name:
+                setattr(self, name, weight)
+
+    def normalize(self, name: str, norm: Norm | None, x: jax.Array) -> jax.Array:
+        """Applies the norm whose weights were declared under `name`."""
+        if norm is None:
+            return x
+        scale, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
+        return ops.normalize(x, scale, bias, norm.epsilon, norm.offset, len(scale.axes))
+
+
+class Layer(Weights):
+    """It has the weights that its `part` declares."""
+
+    def __init__(self, part: Any, weights: Mapping[str, Weight], lora_scale: float) -> None:
+        super().__init__(weights)
+        self.part, self.lora_scale = part, lora_scale
+
+    @abc.abstractmethod
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        """What to add to the residual stream. Both it and `x` are `[batch, sequence, embed]`."""
+
+    def empty_state(self, rows: int, length: int) -> Any:
+        """For sampling with a mixer: arrays to keep what it needs of up to `length` tokens in each row."""
+        raise InputError(f"SOURCE: to sample, the mixer {type(self).__name__} needs an empty_state method.")
+
+    def project(self, name: str, x: jax.Array) -> jax.Array:
+        """Multiplies by a projection, and adds its low-rank update and its bias where it has them."""
+        matrix = getattr(self, name)
+        contract = ops.contract_and_split if matrix.is_output else ops.contract
+        y = contract(x, matrix, matrix.inputs)
+        if hasattr(self, name + LORA[0]):
+            down, up = (getattr(self, name + suffix) for suffix in LORA)
+            y += contract(ops.contract(x, down, matrix.inputs) * self.lora_scale, up)
+        if hasattr(self, f"{name}_bias"):
+            y = y + self.weight(f"{name}_bias", y)
+        return checkpoint_name(y, MIXER if self.part.is_mixer else FEED_FORWARD)
+
+    def weight(self, name: str, like: jax.Array) -> jax.Array:
+        """The values of any other weight, in the type of `like`, and split as activations are."""
+        return ops.gather_for_activations(getattr(self, name), like.dtype)
