@@ -10,6 +10,7 @@ _CLASSES = {
     "mistral": "meshwright.families.mistral:Mistral",
     "qwen2": "meshwright.families.qwen:Qwen2",
     "qwen3": "meshwright.families.qwen:Qwen3",
+    "gemma3": "meshwright.families.gemma3:Gemma3",
 }
 
 FAMILIES: dict[str, type[Family]] = {name: pkgutil.resolve_name(path) for name, path in _CLASSES.items()}
