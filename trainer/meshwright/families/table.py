@@ -11,6 +11,7 @@ _CLASSES = {
     "qwen2": "meshwright.families.qwen:Qwen2",
     "qwen3": "meshwright.families.qwen:Qwen3",
     "gemma3": "meshwright.families.gemma3:Gemma3",
+    "smollm3": "meshwright.families.smollm3:SmolLM3",
 }
 
 FAMILIES: dict[str, type[Family]] = {name: pkgutil.resolve_name(path) for name, path in _CLASSES.items()}
