@@ -13,6 +13,7 @@ _CLASSES = {
     "gemma3": "meshwright.families.gemma3:Gemma3",
     "smollm3": "meshwright.families.smollm3:SmolLM3",
     "phi3": "meshwright.families.phi3:Phi3",
+    "olmo2": "meshwright.families.olmo2:Olmo2",
 }
 
 FAMILIES: dict[str, type[Family]] = {name: pkgutil.resolve_name(path) for name, path in _CLASSES.items()}
