@@ -1,6 +1,8 @@
 """Tiny models that transformers makes, and the comparisons with it."""
 
+import copy
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -25,6 +27,22 @@ _LLAMA_3 = {
 }
 _YARN = {"factor": 4.0, "original_max_position_embeddings": 512, "beta_fast": 16.0}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0}
+_GEMMA = {
+    "head_dim": 16,
+    "sliding_window": 5,
+    "query_pre_attn_scalar": 7,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_LONG_ROPE = {
+    "partial_rotary_factor": 0.75,
+    "max_position_embeddings": 512,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [3, 7, 20]},
+}
+OWN_FAMILIES = {"lfm2": "lfm2:Lfm2"}
 
 SETTINGS = {
     "llama 2": (
@@ -44,6 +62,15 @@ SETTINGS = {
     "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **_YARN}, "max_position_embeddings": 2048}),
     "qwen2 with a window": ("qwen2", _WINDOW | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 16}),
+    "gemma3": ("gemma3_text", _GEMMA | {"num_hidden_layers": 8, "sliding_window_pattern": 3}),
+    "gemma3 multimodal": ("gemma3", _GEMMA | {"layer_types": ["full_attention", "sliding_attention"]}),
+    "olmo2": ("olmo2", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
+    "olmo2 with biases": ("olmo2", {"attention_bias": True, "num_key_value_heads": 4}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 2} | _WINDOW),
+    "phi3": ("phi3", {"sliding_window": 7}),
+    # Documents lie on both sides of this length, and a sample grows past it.
+    "phi3 with long rope": ("phi3", _LONG_ROPE | {"original_max_position_embeddings": 52}),
+    "lfm2": ("lfm2", {"num_hidden_layers": 5, "full_attn_idxs": [1, 3], "block_multiple_of": 8}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "n_positions": 96}),
     "gpt2 untied": ("gpt2", {"n_embd": 32, "n_head": 4, "n_inner": 40, "tie_word_embeddings": False}),
 }
@@ -59,9 +86,14 @@ def write_tiny(name, folder, dtype=torch.float32, **changes):
     family, settings = SETTINGS[name]
     dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
     common = {"vocab_size": SIZE + 3, "num_hidden_layers": 2, "bos_token_id": BEGIN, "eos_token_id": END}
-    config = transformers.AutoConfig.for_model(
-        family, **common | (dropouts if family == "gpt2" else _SIZES) | settings | changes
-    )
+    values = common | {"pad_token_id": None} | (dropouts if family == "gpt2" else _SIZES) | settings | changes
+    if family == "gemma3":
+        values = {
+            "text_config": values,
+            "vision_config": _VISION | {"image_size": 32},
+            "mm_tokens_per_image": 4,
+        }
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(values))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
@@ -117,8 +149,13 @@ def assert_same_model(saved, reference, mesh, tokens, count=16):
 
 def tensors_in(folder):
     return {
-        name.removeprefix("transformer."): (array.dtype, array.shape, array.tobytes())
+        re.sub(r"^(transformer|language_model(\.model)?|model)\.", "", name): (
+            array.dtype,
+            array.shape,
+            array.tobytes(),
+        )
         for file in folder.glob("model*.safetensors")
         for name, array in load_file(file).items()
         if not name.endswith(".attn.bias")  # GPT-2's causal mask.
+        if not name.startswith(("vision_tower.", "multi_modal_projector."))
     }

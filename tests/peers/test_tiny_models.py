@@ -12,6 +12,7 @@ from meshwright.checkpoint import Saver
 from meshwright.inference.export import export
 from meshwright.worker.prepare import checkpoint_directory
 from tests.peers.models import (
+    OWN_FAMILIES,
     SETTINGS,
     assert_same_model,
     mesh_of,
@@ -33,17 +34,20 @@ pytestmark = pytest.mark.peers
 TOKENS = np.random.default_rng(0).integers(0, SIZE, (2, 48))
 
 
-@pytest.mark.parametrize("name", some_quick(SETTINGS, "llama 3", "qwen2", "qwen3"))
+@pytest.mark.parametrize(
+    "name", some_quick(SETTINGS, "llama 3", "qwen2", "gemma3 multimodal", "phi3 with long rope", "lfm2")
+)
 def test_logits_and_greedy_samples_match_and_a_checkpoint_exports_each_tensor_to_the_bit(name, tmp_path):
     reference = theirs(folder := write_tiny(name, tmp_path / "model", torch.bfloat16))
+    family = OWN_FAMILIES.get(name)
     for mesh in (mesh_of(), mesh_of(fsdp=2, tensor=4)):
-        assert_same_model(opened(folder), reference, mesh, TOKENS)
+        assert_same_model(opened(folder, family), reference, mesh, TOKENS)
 
-    spec = from_folder(folder, tmp_path / "run", fsdp=2, tensor=2)
+    spec = from_folder(folder, tmp_path / "run", {"model.family": family}, fsdp=2, tensor=2)
     saver = Saver(checkpoint_directory(spec).claim(), spec, "", lambda _: None)
     saver.save(0, 0, program_for(spec).init())
     saver.wait()
-    export(opened(tmp_path / "run"), tmp_path / "out", dtype="bf16")
+    export(opened(tmp_path / "run", family), tmp_path / "out", dtype="bf16")
 
     assert tensors_in(tmp_path / "out") == tensors_in(folder)
     np.testing.assert_array_equal(
@@ -56,14 +60,17 @@ def test_logits_and_greedy_samples_match_and_a_checkpoint_exports_each_tensor_to
     [
         pytest.param("qwen3", None, marks=pytest.mark.slow),
         pytest.param("gpt2", None, marks=pytest.mark.slow),
+        pytest.param("gemma3 multimodal", None, marks=pytest.mark.slow),
+        pytest.param("phi3", ["key", "value", "up"], marks=pytest.mark.slow),
+        pytest.param("lfm2", None, marks=pytest.mark.slow),
         ("gpt2", ["query", "value", "down"]),
     ],
 )
 def test_lora_gives_our_logits_merged_and_through_peft(name, targets, tmp_path):
     folder = write_tiny(name, tmp_path / "model")
     lora = {"model.lora": {"rank": 3, "alpha": 5, "targets": targets}, "optimizer.learning_rate": 0.02}
-    attempt(from_folder(folder, tmp_path / "run", lora))
-    saved = opened(tmp_path / "run")
+    attempt(from_folder(folder, tmp_path / "run", lora | {"model.family": OWN_FAMILIES.get(name)}))
+    saved = opened(tmp_path / "run", OWN_FAMILIES.get(name))
     export(saved, tmp_path / "merged")
     export(saved, tmp_path / "adapter", adapter=True)
 

@@ -8,12 +8,14 @@ import transformers
 
 from meshwright.training.loop import run_steps
 from meshwright.training.requests import Requests
-from tests.peers.models import some_quick, theirs, write_tiny
+from tests.peers.models import OWN_FAMILIES, some_quick, theirs, write_tiny
 from tests.trainer.data.corpora import pieces
-from tests.trainer.jobs import batches_for, program_for
+from tests.trainer.jobs import MODES, batches_for, program_for
 from tests.trainer.models.test_export import from_folder
 
 pytestmark = pytest.mark.peers
+
+QUICK = [("gemma3", "auto"), ("olmo2", "manual"), ("smollm3", "explicit")]
 
 
 def their_optimizers(name, model, rate):
@@ -41,13 +43,14 @@ def both_ways(folder, directory, name="adamw", rate=1e-3, overrides=None, **mesh
     optimizers = their_optimizers(name, model, rate)
     for batch in map(jax.device_get, batches_for(program)):
         documents = pieces(type(batch)(*row) for row in zip(*batch, strict=True))
-        length = max(len(tokens) for tokens, _ in documents)
-        tokens, weights = (
-            torch.tensor([[*x[i], *[0] * (length - len(x[i]))] for x in documents]) for i in (0, 1)
-        )
-        # The last token is only a target, and may lie past GPT-2's last position.
-        logits = model(tokens[:, :-1]).logits
-        loss = torch.nn.functional.cross_entropy(logits.mT, torch.where(weights > 0, tokens, -100)[:, 1:])
+        total = 0
+        for tokens, weights in (map(torch.tensor, document) for document in documents):
+            # The last token is only a target, and may lie past GPT-2's last position.
+            logits = model(tokens[None, :-1]).logits[0]
+            total += (
+                torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none") @ weights[1:].float()
+            )
+        loss = total / float(batch.weights.sum())
         loss.backward()
         expected.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
         for each in optimizers:
@@ -59,6 +62,25 @@ def both_ways(folder, directory, name="adamw", rate=1e-3, overrides=None, **mesh
 @pytest.mark.parametrize("name", some_quick(["llama 3", "gpt2", "mistral", "qwen2", "qwen3"], "mistral"))
 def test_adamw_gives_their_losses_and_gradient_norms(name, tmp_path):
     ours, expected = both_ways(write_tiny(name, tmp_path / "model"), tmp_path / "run", fsdp=2, tensor=2)
+
+    assert expected[-1, 0] < expected[0, 0] - 0.3
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
+        for name in ("gemma3", "olmo2", "smollm3", "phi3", "phi3 with long rope", "lfm2")
+        for mode in MODES
+    ],
+)
+def test_each_mode_gives_their_losses_and_gradient_norms(name, mode, tmp_path):
+    """`tensor` does not divide the KV heads, and the documents are longer than the windows."""
+    folder = write_tiny(name, tmp_path / "model")
+    settings = {"parallelism.mode": mode, "model.family": OWN_FAMILIES.get(name), "training.remat": "full"}
+
+    ours, expected = both_ways(folder, tmp_path / "run", overrides=settings, fsdp=2, tensor=4)
 
     assert expected[-1, 0] < expected[0, 0] - 0.3
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-3)

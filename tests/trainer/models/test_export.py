@@ -30,8 +30,8 @@ pytestmark = pytest.mark.xdist_group("export")
 MODEL = {"model.family": "qwen2", "model.sliding_window": 9, "optimizer.learning_rate": 0.02}
 
 
-def opened(source):
-    return with_model(str(source), lambda saved: saved, pytest.fail)
+def opened(source, family=None):
+    return with_model(str(source), lambda saved: saved, pytest.fail, family)
 
 
 def one_device():

@@ -57,6 +57,9 @@ class Architecture:
     """Whether a table with `max_length` rows is added to the embeddings. Dropout then applies to the sum."""
     embedding_scale: float = 1.0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pattern", tuple(map(tuple, self.pattern)))  # JAX hashes it.
+
     @property
     def most_positions(self) -> int | None:
         """The longest row that it can run, if there is a limit."""

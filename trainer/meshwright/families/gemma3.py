@@ -29,7 +29,7 @@ class Gemma3(Family):
     rope_theta: Positive = 1e6
     norm_epsilon: Positive = 1e-6
     global_layers: tuple[Integer, ...] = Field(default_factory=lambda x: tuple(range(5, x["layers"], 6)))
-    """The layers, from 0, that have no window and use `rope_theta` and `rope_scaling`. Default: each sixth."""
+    """The layers, from 0, with no window, that use `rope_theta` and `rope_scaling`. Default: each sixth."""
     local_rope_theta: Positive = 1e4
     """The base of the rotary frequencies in the other layers."""
     query_width: Size = Field(default_factory=lambda model: model["head_width"])
@@ -99,12 +99,8 @@ class Gemma3(Family):
         ropes = config.get("rope_parameters") or {}
         if not isinstance(ropes, dict) or ropes.keys() - {"full_attention", "sliding_attention"}:
             refuse("rope_parameters", ropes, "Give them for full_attention and for sliding_attention.")
-        local = read_rope(
-            {
-                "rope_parameters": ropes.get("sliding_attention"),
-                "rope_theta": config.get("rope_local_base_freq"),
-            }
-        )
+        theta = config.get("rope_local_base_freq")
+        local = read_rope({"rope_parameters": ropes.get("sliding_attention"), "rope_theta": theta})
         if "rope_scaling" in local:
             refuse("rope_parameters.sliding_attention", ropes["sliding_attention"])
         full = read_rope(config | {"rope_parameters": ropes.get("full_attention")})
