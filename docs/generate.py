@@ -6,12 +6,17 @@ from pathlib import Path
 from generated import api, commands, job_keys, metrics
 
 MARKER = "<!-- `make generate` writes all that follows. -->\n"
-PAGES = {"job-file.md": job_keys, "commands.md": commands, "api.md": api, "monitoring.md": metrics}
+PAGES = {
+    "reference/job-file.md": job_keys,
+    "reference/commands.md": commands,
+    "reference/api.md": api,
+    "guides/monitoring.md": metrics,
+}
 
 
 def main() -> None:
     for name, module in PAGES.items():
-        page = Path(__file__).with_name(name)
+        page = Path(__file__).parent / name
         present = page.read_text(encoding="utf-8")
         wanted = present[: present.index(MARKER)] + MARKER + "".join(module.parts())
         if "--check" not in sys.argv:

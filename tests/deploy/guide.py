@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 BLOCKS = [
     block
     for page in ("deployment.md", "operations.md")
-    for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "guides" / page).read_text(), re.S)
 ]
 
 

@@ -23,10 +23,10 @@ meshwright status $ID --json >> seen.jsonl
 
 
 def test_the_tutorial_runs(tmp_path):
-    page = ROOT / "docs" / "tutorial.md"
+    page = ROOT / "docs" / "tutorials" / "first-job.md"
     serve, submit, look, resume, clean_up = blocks("sh", page)
     (tmp_path / "job.yaml").write_text(*blocks("yaml", page))
-    (client,) = blocks("python", ROOT / "docs" / "api.md")
+    (client,) = blocks("python", ROOT / "docs" / "reference" / "api.md")
     (tmp_path / "client.py").write_text(client.replace("examples/", f"{ROOT}/examples/"))
     start = f'{serve.strip()} > served & trap "kill $!; wait" EXIT\n'
     start += "until grep -qs Serving served; do sleep 1; done"

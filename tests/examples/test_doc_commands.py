@@ -14,11 +14,10 @@ from tensorboard import program
 from meshwright.spec import load_job, parse_override
 from meshwright_service.cli.commands import app
 from meshwright_service.server import Tls
-from tests.examples.test_docs import ROOT, blocks
+from tests.examples.test_docs import PAGES, ROOT, blocks
 
 # tests/deploy runs what these two pages give to other programs.
 DEPLOYING = ("deployment.md", "operations.md")
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def commands(page):
@@ -92,7 +91,7 @@ def load_tensorboard(words, is_whole, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 def test_each_command_loads(page, tmp_path, monkeypatch):
-    for chips in blocks("yml", ROOT / "docs" / "hardware.md"):
+    for chips in blocks("yml", ROOT / "docs" / "reference" / "hardware.md"):
         (tmp_path / "chips.yaml").write_text(chips)
         monkeypatch.setenv("MESHWRIGHT_CHIPS", str(tmp_path / "chips.yaml"))
     for (name, *words), is_whole in commands(page):
