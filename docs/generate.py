@@ -10,7 +10,7 @@ PAGES = {
     "reference/job-file.md": job_keys,
     "reference/commands.md": commands,
     "reference/api.md": api,
-    "guides/monitoring.md": metrics,
+    "reference/metrics.md": metrics,
 }
 
 
