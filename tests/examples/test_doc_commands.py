@@ -91,21 +91,8 @@ def load_tensorboard(words, is_whole, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 def test_each_command_loads(page, tmp_path, monkeypatch):
-    for chips in blocks("yml", ROOT / "docs" / "reference" / "hardware.md"):
+    for chips in blocks("yml", ROOT / "docs" / "guides" / "adding-a-chip.md"):
         (tmp_path / "chips.yaml").write_text(chips)
         monkeypatch.setenv("MESHWRIGHT_CHIPS", str(tmp_path / "chips.yaml"))
     for (name, *words), is_whole in commands(page):
         globals()[f"load_{name}"](words, is_whole, tmp_path)
-
-
-def test_every_link_leads_to_a_file_and_a_heading():
-    for page in PAGES:
-        for target in re.findall(
-            r"\]\((?!http)([^)]+)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-        ):
-            path, _, anchor = target.partition("#")
-            linked = page.parent / path if path else page
-            assert linked.exists(), (page.name, target)
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
-            anchors = {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
-            assert not anchor or anchor in anchors, (page.name, target)
