@@ -14,6 +14,7 @@ from fastapi.responses import HTMLResponse
 
 from meshwright.spec import JobPlan
 from meshwright.spec.credentials import hide_credentials
+from meshwright.spec.mesh_axes import MESH_AXES
 from meshwright_client import Plan, plan_report
 from meshwright_client.report import duration_text, size_text, time_range
 from meshwright_service.dashboard.threads import in_rendering_thread
@@ -32,7 +33,7 @@ def _ago(moment: float) -> str:
 
 
 def _span(seconds: float | None) -> str:
-    """In the two largest units."""
+    """A duration in its two largest units, such as "3 h 20 min"."""
     if seconds is None or not math.isfinite(seconds):
         return _NOTHING
     for (unit, size), (smaller, part) in zip(_UNITS, (*_UNITS[1:], ("s", 1)), strict=True):
@@ -42,7 +43,7 @@ def _span(seconds: float | None) -> str:
 
 
 def _public(plan: JobPlan) -> Plan:
-    """Without its notes, which the pages show apart."""
+    """The plan as the client has it, without its notes, which the pages show separately."""
     return Plan.of(plan.model_dump(exclude={"notes"}))
 
 
@@ -80,6 +81,7 @@ _TEMPLATES = jinja2.Environment(
 # The sign-in form carries its own style and icon, since no file is served without the token.
 _STATIC = Path(__file__).parent / "static"
 _TEMPLATES.globals.update(
+    mesh_axes=MESH_AXES,
     style=(_STATIC / "style.css").read_text(),
     icon="data:image/svg+xml;base64," + base64.b64encode((_STATIC / "icon.svg").read_bytes()).decode(),
 )

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from meshwright.spec import InputError, parse_override
+from meshwright.spec.mesh_axes import CROSS_SLICE_AXIS, MESH_AXES
 from meshwright_service.dashboard.job_files import bounded_json
 from meshwright_service.store import Job
 
-_AXES = ("data", "fsdp", "tensor")
 _HARDWARE = ("resources.hosts", "resources.devices_per_host", "resources.slices")
 _MOST_OVERRIDES = 100
 
@@ -23,10 +23,11 @@ def overrides_json(fields: dict[str, str], job: Job) -> str:
     more, spec = _other_changes(fields.get("more", "")), job.full_spec
     before = spec["resources"]
     after = before | {key.partition(".")[2]: overrides[key] for key in _HARDWARE if key in overrides}
-    if given := {axis: size for axis in _AXES if (size := number_in(fields, axis)) is not None}:
+    if given := {axis: size for axis in MESH_AXES if (size := number_in(fields, axis)) is not None}:
         mesh = spec["parallelism"].get("mesh", {})
         devices = after["hosts"] * after["devices_per_host"] * after["slices"] // before["slices"]
-        # Admission judges a size below 1, and hardware that only the lines of text describe.
+        # The mesh cannot be completed for a size below 1, or if "Other changes" sets the hardware.
+        # It is then passed on as it is, for admission to check.
         if min(devices, *given.values()) < 1 or any(key.startswith("resources") for key in more):
             overrides["parallelism.mesh"] = {axis: abs(size) for axis, size in mesh.items()} | given
         else:
@@ -54,18 +55,19 @@ def _other_changes(text: str) -> dict[str, Any]:
 
 def _completed(given: dict[str, int], before: dict[str, int], devices: int, slices: int) -> dict[str, int]:
     """Each empty axis keeps as much of its size as still fits, and the outermost takes what is left."""
-    empty, product = [axis for axis in _AXES if axis not in given], math.prod(given.values())
+    empty, product = [axis for axis in MESH_AXES if axis not in given], math.prod(given.values())
     if devices % product or (not empty and product != devices):
         shape = " \N{MULTIPLICATION SIGN} ".join(f"{axis} {size}" for axis, size in given.items())
+        noun = "devices" if devices > 1 else "device"
         raise InputError(
-            f"Mesh: {shape} does not fit the job's {devices} device{'s' * (devices > 1)}. Use sizes that "
+            f"Mesh: {shape} does not fit the job's {devices} {noun}. Use sizes that "
             f"{'divide' if empty else 'multiply to'} {devices}, change the hardware, "
             "or empty the mesh's fields."
         )
     mesh, left = dict(given), devices // product
     for axis in reversed(empty[1:]):
-        # Only `data` crosses slices, so it needs its share first.
-        free = left // math.gcd(left, slices) if "data" in empty else left
+        # The axis that crosses slices must be left a multiple of their number.
+        free = left // math.gcd(left, slices) if CROSS_SLICE_AXIS in empty else left
         mesh[axis] = math.gcd(before.get(axis, 1), free)
         left //= mesh[axis]
-    return {axis: mesh.get(axis, left) for axis in _AXES}
+    return {axis: mesh.get(axis, left) for axis in MESH_AXES}

@@ -12,21 +12,20 @@ from meshwright.planner.cost.collectives import KINDS, Moves, Network
 from meshwright.planner.cost.estimate import EFFICIENCY, Costs
 from meshwright.planner.cost.layout_space import WHOLE, Choice, Space
 from meshwright.planner.cost.memory import early_casts, stacked_carries
-from meshwright.planner.cost.propagation import DATA, FSDP, MICROBATCH, TENSOR, Follower
+from meshwright.planner.cost.propagation import Propagation
 from meshwright.planner.graph.kernels import LOSS
 from meshwright.planner.graph.nodes import Graph
 from meshwright.sharding.layout import names_in
+from meshwright.spec.mesh_axes import MODEL_AXES
 from meshwright.spec.plan import Traffic
 
-AXES = ("data", "fsdp", "tensor")
-
-# The first weights of a pass, and the last gradients, have nothing to hide behind.
+# The share of collectives that no compute overlaps: a pass's first weights, and its last gradients.
 _NEVER_HIDDEN = 0.1
-# The compiler packs its buffers with gaps between them.
+# The share of memory that is lost to the gaps between the compiler's buffers.
 _GAPS, _GPU_GAPS = 0.03, 0.07
-# To hide collectives, the GPU compiler keeps this many layers' whole gradients under way.
+# To hide collectives, the GPU compiler keeps this many layers' unsharded gradients in flight.
 _GRADIENTS_UNDER_WAY = 1.5
-# It also puts off products to run beside collectives, and so holds this many more joined sequences.
+# It also delays products to overlap them with collectives, and so holds this many more gathered streams.
 _STREAMS_UNDER_WAY = 5
 # Through a whole step, published runs on H100s reach this share of the rate of a lone large kernel.
 _GPU_SUSTAINED = 0.73
@@ -42,7 +41,7 @@ class Roles:
     batch: Sequence[int]
     new_state: Sequence[int]
     batches: int = 1
-    """How many of the job's batches the trace holds. It takes two rows to tell which dimension they are."""
+    """How many of the job's batches the trace holds. A trace needs two rows to find the row dimension."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,11 @@ class Variant:
 
     microbatches: int = 1
     sequence_shards: int = 1
-    """They split the stacks that are like a loop's carried ones."""
+    """Into how many parts the sequence splits the saved residual streams."""
     is_offloaded: bool = False
-    """Whether the carried stacks are on the host."""
+    """Whether the saved residual streams are in the host's memory."""
     splits_vocabulary: bool = False
-    """Whether `fsdp` splits the loss by vocabulary."""
+    """Whether the axes that split `embed` split the loss by vocabulary."""
     sums_in_f32: bool = False
     """Whether the gradients that the trace has in bf16 are f32."""
 
@@ -66,9 +65,9 @@ class StepEstimate:
 
     memory: dict[str, int]
     unsplit_bytes: int
-    """Of the activations in which no rows were found. The compiler may yet split them."""
+    """The bytes of activations in which no row dimension was found. The compiler may yet split them."""
     carried_bytes: int
-    """Of the inputs to each trip of a loop that the backward pass keeps, on the device or off it."""
+    """The bytes of the loop carries that are saved for the backward pass, on the device or the host."""
     compute_seconds: float
     waiting_seconds: float
     flops: float
@@ -84,19 +83,20 @@ class StepEstimate:
 
 
 class StepCosts:
-    """The graph is that of the whole batch at once, on one device."""
+    """Estimates a step on any mesh, from its graph for the whole batch on one device."""
 
     def __init__(self, graph: Graph, roles: Roles, machine: Machine, deferred: Sequence[int]) -> None:
         self.graph, self._space, self._roles = graph, Space(graph), roles
         self._costs = Costs(self._space, machine, roles.new_state, deferred)
-        self._follower = Follower(self._space, roles.batch)
+        self._propagation = Propagation(self._space, roles.batch)
+        self._has_rows = self._propagation.has_rows
         self._early_casts = early_casts(graph) if machine.chip.platform == "tpu" else []
         self._gaps = _GPU_GAPS if machine.chip.platform == "gpu" else _GAPS
         self._by_batch = _depends_on(graph, roles.batch)
-        uses = self._space.use_op[self._follower.has_rows[self._space.use_value]]
+        uses = self._space.use_op[self._has_rows[self._space.use_value]]
         self._update = 1 + int(uses.max(initial=-1))
         """The first operation that runs once a step, and not once a microbatch."""
-        self._is_sum = is_sum = self._by_batch & ~self._follower.has_rows
+        self._is_sum = is_sum = self._by_batch & ~self._has_rows
         shapes = {graph.values[value].shape for value in roles.trained}
         self._is_gradient = is_sum & np.array([value.shape in shapes for value in graph.values])
         self._is_narrow_sum = is_sum & np.array([str(value.dtype) == "bfloat16" for value in graph.values])
@@ -105,7 +105,7 @@ class StepCosts:
             for number, op in enumerate(graph.ops)
             if op.name == LOSS
         }
-        self._carries = [stack for stack in stacked_carries(graph) if self._follower.has_rows[stack]]
+        self._carries = [stack for stack in stacked_carries(graph) if self._has_rows[stack]]
         shapes = {graph.values[stack].shape for stack in self._carries}
         self._like_carries = [number for number, value in enumerate(graph.values) if value.shape in shapes]
 
@@ -122,26 +122,16 @@ class StepCosts:
         return float(self._costs.flops @ self._costs.scope_runs[self._costs.op_scope]) / self._roles.batches
 
     def estimate(
-        self,
-        machine: Machine,
-        mesh: Sequence[int],
-        specs: Mapping[str, PartitionSpec],
-        variant: Variant,
+        self, machine: Machine, mesh: Mapping[str, int], specs: Mapping[str, PartitionSpec], variant: Variant
     ) -> StepEstimate:
-        """`mesh` has the sizes of `AXES`, and `specs` the layout of each parameter."""
+        """`mesh` has each axis's size, in the mesh's order. `specs` has the layout of each parameter."""
         microbatches, shares = variant.microbatches, variant.microbatches * self._roles.batches
         space, costs, parameters = self._space, self._costs, self._roles.parameters
-        pins = {
-            axis: {parameters[name]: _dimension(spec, AXES[axis]) for name, spec in specs.items()}
-            for axis in (DATA, FSDP, TENSOR)
-        }
-        in_turn = self._follower.choice(
-            (mesh[DATA], mesh[FSDP], mesh[TENSOR], shares),
-            pins,
-            self._vocabulary if variant.splits_vocabulary else {},
-        )
-        at_once = Choice(space, tuple(mesh), in_turn.slots[:MICROBATCH])
-        moves = Network(machine, mesh).moves(at_once)
+        pins = {axis: {parameters[name]: _dimension(specs[name], axis) for name in specs} for axis in mesh}
+        losses = self._vocabulary if variant.splits_vocabulary else {}
+        in_turn = self._propagation.choice(mesh, shares, pins, losses)
+        at_once = Choice(space, tuple(mesh.values()), in_turn.slots[: len(mesh)])
+        moves = Network(machine, at_once.shape).moves(at_once)
         repeats = np.where(np.arange(len(costs.flops)) < self._update, microbatches, 1)
         runs = costs.scope_runs[costs.op_scope] * repeats
         compute = np.bincount(costs.op_scope, costs.op_seconds(in_turn) * runs, len(costs.scope_runs))
@@ -149,23 +139,25 @@ class StepCosts:
         is_counted = costs.counted(compute)
         runs, compute = runs * is_counted[costs.op_scope], compute * is_counted
 
-        # An array with rows travels in parts. A weight travels whole for each microbatch.
-        parts = np.where(self._follower.has_rows[space.use_value[space.edges]], shares, 1)
+        # Each microbatch sends only its own rows of an activation, but all of a weight.
+        parts = np.where(self._has_rows[space.use_value[space.edges]], shares, 1)
         widening = 1 + self._is_narrow_sum * variant.sums_in_f32
         share = widening[space.use_value[space.edges]] / parts
-        counts = runs[space.use_op[space.edges]] * _is_first(costs, moves) * costs.edge_rate.min(axis=0)
+        counts = runs[space.use_op[space.edges]] * costs.sending_edges(moves) * costs.edge_rate.min(axis=0)
         seconds = moves.seconds * counts * share / EFFICIENCY
-        can_hide = (moves.axes >> TENSOR == 0) & (parts == 1) & (machine.chip.platform != "cpu")
+        model_bits = sum(1 << index for index, axis in enumerate(mesh) if axis in MODEL_AXES)
+        can_hide = (moves.axes & model_bits == 0) & (parts == 1) & (machine.chip.platform != "cpu")
         scopes = costs.op_scope[space.use_op[space.edges]]
         hideable = np.bincount(scopes, (seconds * can_hide).sum(axis=0), len(compute))
         hidden = np.minimum(hideable * (1 - _NEVER_HIDDEN), compute).sum()
         sizes = costs.lifetimes.sizes(in_turn, moves.copy_bytes * share)
         sizes[: len(widening)] *= widening
         stream = max((sizes[x] / self.graph.values[x].shape[0] for x in self._carries), default=0)
-        # One that `tensor` has split already is smaller.
+        # A stack that is smaller than the carries is split already, so the sequence does not split it.
         sizes[[x for x in self._like_carries if sizes[x] in sizes[self._carries]]] /= variant.sequence_shards
         carried_bytes = round(sizes[self._carries].sum())
-        sizes[self._carries] *= not variant.is_offloaded
+        if variant.is_offloaded:
+            sizes[self._carries] = 0
         is_under_way = self._is_sum[space.use_value[space.edges]] & (machine.chip.platform == "gpu")
         under_way = np.bincount(scopes, moves.copy_bytes * share * is_under_way, len(compute))
         streams = _STREAMS_UNDER_WAY * stream if variant.sequence_shards > 1 else 0
@@ -178,7 +170,7 @@ class StepCosts:
             compute_seconds=float(compute.sum()),
             waiting_seconds=float(seconds.sum() - hidden),
             flops=float(costs.flops / in_turn.ways(in_turn.of_ops()) @ runs),
-            traffic=_traffic(moves, counts, moves.bytes * counts * share, seconds),
+            traffic=_traffic(list(mesh), moves, counts, moves.bytes * counts * share, seconds),
         )
 
     def _memory(
@@ -189,7 +181,7 @@ class StepCosts:
         stored = lifetimes.value_bytes(at_once)
         sizes[list(roles.batch)] = stored[list(roles.batch)]
         profile = lifetimes.profile(sizes)
-        sums = stored[list(roles.trained)].sum() * (microbatches > 1)
+        sums = stored[list(roles.trained)].sum() if microbatches > 1 else 0
         profile[: self._update] += sums
         for early in self._early_casts:
             profile[early.start : early.end] += early.share * stored[early.stack]
@@ -200,12 +192,12 @@ class StepCosts:
         memory = {
             "parameters": held[list(roles.parameters.values())].sum(),
             "optimizer": held[list(roles.optimizer)].sum(),
-            "gradients": held[self._is_gradient].sum() + sums * (moment < self._update),
+            "gradients": held[self._is_gradient].sum() + (sums if moment < self._update else 0),
             "activations": held[self._by_batch & ~self._is_gradient].sum(),
         }
         gaps = self._gaps * (profile[moment] - memory["parameters"] - memory["optimizer"])
         memory["temporaries"] = profile[moment] + gaps - sum(memory.values())
-        unsplit = held[self._by_batch & ~self._is_gradient & ~self._follower.has_rows].sum()
+        unsplit = held[self._by_batch & ~self._is_gradient & ~self._has_rows].sum()
         return {kind: round(size) for kind, size in memory.items()}, round(unsplit)
 
 
@@ -222,19 +214,14 @@ def _depends_on(graph: Graph, sources: Sequence[int]) -> np.ndarray:
     return depends
 
 
-def _is_first(costs: Costs, moves: Moves) -> np.ndarray:
-    keys = moves.identity * (len(costs.edge_share) + 1) + costs.edge_share
-    is_first = np.zeros(len(keys), bool)
-    is_first[np.unique(keys, return_index=True)[1]] = True
-    return is_first
-
-
-def _traffic(moves: Moves, counts: np.ndarray, sent: np.ndarray, seconds: np.ndarray) -> tuple[Traffic, ...]:
+def _traffic(
+    names: list[str], moves: Moves, counts: np.ndarray, sent: np.ndarray, seconds: np.ndarray
+) -> tuple[Traffic, ...]:
     found = []
     for kind, name in enumerate(KINDS):
         for bits in np.unique(moves.axes[kind]).tolist():
             if bits and (count := round(counts[edges := moves.axes[kind] == bits].sum())):
-                axes = tuple(axis for index, axis in enumerate(AXES) if bits >> index & 1)
+                axes = tuple(axis for index, axis in enumerate(names) if bits >> index & 1)
                 size, time = round(sent[kind, edges].sum()), float(seconds[kind, edges].sum())
                 found.append(Traffic(kind=name, axes=axes, count=count, bytes=size, seconds=time))
     return tuple(sorted(found, key=lambda traffic: -traffic.seconds))

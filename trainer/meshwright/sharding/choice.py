@@ -77,7 +77,7 @@ class Chooser:
         return pattern, axes
 
     def _known_axes(self, leaf: Leaf) -> tuple[Any, ...] | None:
-        """Names that mean nothing to us are as good as none. Otherwise they would replicate the model."""
+        """The leaf's logical axes. None if the layout knows none of them, or the leaf would be replicated."""
         axes = axes_of(leaf.box) if leaf.box is not None else None
         if axes is None or len(axes) > leaf.value.ndim:
             return None
@@ -121,13 +121,14 @@ class Chooser:
 
     def _default_spec(self, leaf: Leaf) -> PartitionSpec:
         mesh, shape = self.layout.mesh, leaf.value.shape
-        axis = "fsdp" if "fsdp" in mesh.axis_names else mesh.axis_names[-1]
-        divisible = [index for index, size in enumerate(shape) if size % mesh.shape[axis] == 0]
+        axes = Layout.of(mesh).table["embed"] or mesh.axis_names[-1:]
+        ways = self.layout.size(axes)
+        divisible = [index for index, size in enumerate(shape) if size % ways == 0]
         is_small = math.prod(shape) * leaf.value.dtype.itemsize < self._min_bytes
-        if is_small or not divisible or mesh.shape[axis] == 1:
+        if is_small or not divisible or ways == 1:
             return PartitionSpec()
         largest = max(divisible, key=shape.__getitem__)
-        return PartitionSpec(*(axis if index == largest else None for index in range(len(shape))))
+        return PartitionSpec(*(axes if index == largest else None for index in range(len(shape))))
 
     def _check_each_rule_matches(self, leaves: Sequence[Leaf]) -> None:
         named = {name for leaf in leaves for part in self._known_axes(leaf) or () for name in names_in(part)}

@@ -1,4 +1,4 @@
-"""The one table from logical axes to mesh axes."""
+"""Maps logical axes to the axes of one mesh."""
 
 import contextlib
 import dataclasses
@@ -11,12 +11,15 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from meshwright.spec.mesh_axes import BATCH_AXES, MESH_AXES
+
 Part = str | tuple[str, ...] | None
 """What one dimension is split by."""
 
 Axes = tuple[Part, ...]
 """For each dimension of an array, a logical axis, or a mesh axis, or several, or None."""
 
+_WHOLE_BY_DEFAULT = ("layers", "sequence", "head", "norm", "rank")
 _active: ContextVar["Layout | None"] = ContextVar("layout", default=None)
 
 
@@ -39,17 +42,18 @@ class Layout:
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh) -> "Layout":
-        """The usual table. On a mesh of the user's own, `batch` and `model` stand in for our axes."""
+        """The layout that `MESH_AXES` gives. A user's own mesh may use their synonyms, and `batch`."""
 
         def present(*names: str) -> tuple[str, ...]:
             return tuple(name for name in names if name in mesh.axis_names)
 
-        tensor = present("tensor", "model")[:1]
-        batch = present("batch", "data", "fsdp") or tuple(mesh.axis_names[:1])
         table: dict[str, tuple[str, ...]] = {name: (name,) for name in mesh.axis_names}
-        table |= dict.fromkeys(("layers", "sequence", "head", "norm", "rank"), ())
-        table |= dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), tensor)
-        return cls(mesh, table | {"batch": batch, "embed": present("fsdp")})
+        logical: dict[str, tuple[str, ...]] = dict.fromkeys(_WHOLE_BY_DEFAULT, ())
+        for axis in MESH_AXES.values():
+            for name in axis.splits:
+                logical[name] = logical.get(name, ()) + present(axis.name, *axis.synonyms)[:1]
+        logical["batch"] = present("batch", *BATCH_AXES) or tuple(mesh.axis_names[:1])
+        return cls(mesh, table | logical)
 
     def with_axes(self, **table: tuple[str, ...]) -> "Layout":
         return dataclasses.replace(self, table={**self.table, **table})
@@ -130,7 +134,7 @@ def constrain(x: jax.Array, *axes: Part) -> jax.Array:
         if (mesh := getattr(sharding, "mesh", mesh) if mesh.empty else mesh).empty:
             return x
         layout = Layout.of(mesh)
-    known = {*layout.table, "data", "fsdp", "tensor"}
+    known = {*layout.table, *MESH_AXES}
     for name in (name for part in axes for name in names_in(part) if name not in known):
         raise ValueError(f"constrain: the axis {name!r} is not known. Use None or one of {sorted(known)}.")
     return layout.constrain(x, axes)

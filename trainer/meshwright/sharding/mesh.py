@@ -1,4 +1,4 @@
-"""Laying the `data`, `fsdp` and `tensor` axes onto hardware."""
+"""Lays the mesh axes onto devices."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Any, Literal
 import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from meshwright.spec.mesh_axes import CROSS_SLICE_AXIS, MESH_AXES, axes_splitting
 
 _AXIS_TYPES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit, "manual": AxisType.Explicit}
 
@@ -18,6 +20,7 @@ def make_mesh(
     *,
     mode: Literal["auto", "explicit", "manual"] = "auto",
     devices: Sequence[Any] | None = None,
+    **other_axes: int | None,
 ) -> Mesh:
     """A mesh with `tensor` on the fastest links, and with only `data` crossing TPU slices.
 
@@ -30,20 +33,25 @@ def make_mesh(
     """
     if mode not in _AXIS_TYPES:
         raise ValueError(f"mode: {mode!r} is not known. Use auto, explicit or manual.")
+    if unknown := sorted(other_axes.keys() - MESH_AXES.keys()):
+        raise TypeError(f"make_mesh: {unknown[0]!r} is not a mesh axis. Use one of {list(MESH_AXES)}.")
     devices = jax.devices() if devices is None else list(devices)
     slices = count_slices(devices)
-    if (data, fsdp, tensor) == (None, None, None):
-        data, fsdp = slices, -1
-    sizes = _complete({"data": data, "fsdp": fsdp, "tensor": tensor}, devices)
+    given = {"data": data, "fsdp": fsdp, "tensor": tensor, **other_axes}
+    if all(size is None for size in given.values()):
+        given = {CROSS_SLICE_AXIS: slices, axes_splitting("embed")[0]: -1}
+    sizes = _complete(dict.fromkeys(MESH_AXES) | given, devices)
     devices, shape = devices[: math.prod(sizes.values())], list(sizes.values())
     if slices == 1:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    elif shape[0] % slices:
-        raise ValueError(f"data: only this axis crosses slices, so it must be a multiple of {slices}.")
-    else:
-        grid = mesh_utils.create_hybrid_device_mesh(
-            (shape[0] // slices, *shape[1:]), (slices, 1, 1), devices, allow_split_physical_axes=True
+    elif sizes[CROSS_SLICE_AXIS] % slices:
+        raise ValueError(
+            f"{CROSS_SLICE_AXIS}: only this axis crosses slices, so it must be a multiple of {slices}."
         )
+    else:
+        across = [slices if name == CROSS_SLICE_AXIS else 1 for name in sizes]
+        within = [size // parts for size, parts in zip(shape, across, strict=True)]
+        grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
     return Mesh(grid, tuple(sizes), axis_types=(_AXIS_TYPES[mode],) * len(sizes))
 
 

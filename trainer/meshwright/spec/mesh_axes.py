@@ -1,19 +1,70 @@
-"""The mesh axes, and the `parallelism.mesh` section that sizes them."""
+"""The table of mesh axes, and the `parallelism.mesh` section that sizes them.
 
-from pydantic import field_validator
+Other code asks for an axis by what it does, and never by its name. So a new axis is one row of `_ROWS`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field, create_model, field_validator
 
 from meshwright.schema.fields import Integer, Section
 
 
-class MeshSpec(Section):
-    """The size of each mesh axis. One may be -1, which takes the devices that are left."""
+@dataclass(frozen=True)
+class MeshAxis:
+    name: str
+    description: str
+    link_priority: int
+    """No two axes have the same. The highest gets the fastest links."""
+    splits: tuple[str, ...] = ()
+    """The logical axes that it splits."""
+    splits_batch: bool = False
+    crosses_slices: bool = False
+    """True only for the axis with the lowest priority. It takes the devices that the others leave."""
+    synonyms: tuple[str, ...] = ()
+    """What else the axis may be called in a mesh that a user built without `make_mesh`."""
 
-    data: Integer = 1
-    """Splits the batch. Each replica holds the whole state."""
-    fsdp: Integer = 1
-    """Splits the batch and the state."""
-    tensor: Integer = 1
-    """Splits attention heads, the MLP and the vocabulary."""
+
+_ROWS = (
+    MeshAxis(
+        "data",
+        "Splits the batch. Each replica holds the whole state.",
+        link_priority=0,
+        splits_batch=True,
+        crosses_slices=True,
+    ),
+    MeshAxis(
+        "fsdp", "Splits the batch and the state.", link_priority=10, splits=("embed",), splits_batch=True
+    ),
+    MeshAxis(
+        "tensor",
+        "Splits attention heads, the MLP and the vocabulary.",
+        link_priority=20,
+        splits=("heads", "kv_heads", "mlp", "vocab"),
+        synonyms=("model",),
+    ),
+)
+
+MESH_AXES = {axis.name: axis for axis in sorted(_ROWS, key=lambda axis: axis.link_priority)}
+"""In the order of a mesh's dimensions, which is from the slowest links to the fastest."""
+BATCH_AXES = tuple(name for name, axis in MESH_AXES.items() if axis.splits_batch)
+MODEL_AXES = tuple(name for name, axis in MESH_AXES.items() if not axis.splits_batch)
+"""The devices along these axes work on the same rows, and a weight stays split over them while it is used."""
+(CROSS_SLICE_AXIS,) = (name for name, axis in MESH_AXES.items() if axis.crosses_slices)
+
+
+def axes_splitting(logical_axis: str) -> tuple[str, ...]:
+    return tuple(name for name, axis in MESH_AXES.items() if logical_axis in axis.splits)
+
+
+_FIELDS: Any = {name: (Integer, Field(1, description=axis.description)) for name, axis in MESH_AXES.items()}
+_Sizes: Any = create_model("_Sizes", __base__=Section, **_FIELDS)
+
+
+class MeshSpec(_Sizes):
+    """The size of each mesh axis. One may be -1, which takes the devices that are left."""
 
     @field_validator("*")
     @classmethod
@@ -23,9 +74,12 @@ class MeshSpec(Section):
         return size
 
     @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         return self.model_dump()
 
     @property
     def batch_shards(self) -> int:
-        return self.data * self.fsdp
+        return math.prod(getattr(self, name) for name in BATCH_AXES)
+
+    def shards(self, logical_axis: str) -> int:
+        return math.prod(getattr(self, name) for name in axes_splitting(logical_axis))

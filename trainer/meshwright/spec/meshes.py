@@ -1,13 +1,17 @@
 """Which meshes a job can run on, and what a mesh splits beyond the weights and the batch."""
 
 import math
+from collections.abc import Iterator, Mapping
 
 from meshwright.schema.divisors import divisors, nearest
 from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.job import JobSpec
-from meshwright.spec.mesh_axes import MeshSpec
+from meshwright.spec.mesh_axes import BATCH_AXES, CROSS_SLICE_AXIS, MESH_AXES, MODEL_AXES, MeshSpec
+from meshwright.spec.model import ModelSpec
 
 _MOST_BF16_TERMS = 32
+# Where a mesh does not divide these logical axes, they are replicated.
+_NEVER_CHECKED = ("vocab", "kv_heads")
 
 
 def check_given_mesh(spec: JobSpec, mesh: MeshSpec) -> None:
@@ -18,79 +22,81 @@ def check_given_mesh(spec: JobSpec, mesh: MeshSpec) -> None:
 
 
 def check_mesh(spec: JobSpec, mesh: MeshSpec) -> None:
-    """Whether the model and the batch can be split over a mesh.
-
-    The vocabulary and the KV heads are not checked: where `tensor` does not divide them, they are replicated.
-    """
-    model = spec.known_model
-    for axis, keys in {"tensor": ("heads", "mlp_width"), "fsdp": ("width",)}.items() if model else ():
-        size = mesh.sizes[axis]
-        for key in keys:
-            if getattr(model, key) % size:
-                working = divisors(math.gcd(*(getattr(model, key) for key in keys)))
+    """Raises `InputError` unless the model and the batch can be split over the mesh."""
+    checked: dict[str, int] = {}
+    for axis, size in reversed(mesh.sizes.items()):
+        to_divide = sizes_to_divide(spec.known_model, axis, checked)
+        for label, whole in to_divide.items():
+            if whole % size:
+                working = nearest(divisors(math.gcd(*to_divide.values())), size)
                 raise InputError(
-                    f"parallelism.mesh.{axis}: {size} does not divide model.{key} ({getattr(model, key)}). "
-                    f"Use {one_of(nearest(working, size))}."
+                    f"parallelism.mesh.{axis}: {size} does not divide {label} ({whole}). "
+                    f"Use {one_of(working)}."
                 )
-    batch, shards = spec.training.batch_size, mesh.batch_shards
-    if batch % shards and not spec.script:
+        checked[axis] = size
+    check_batch(spec, mesh.batch_shards)
+
+
+def check_batch(spec: JobSpec, shards: int) -> None:
+    if (batch := spec.training.batch_size) % shards and not spec.script:
         below = batch // shards * shards
         raise InputError(
-            f"training.batch_size: {batch} rows cannot be split over {shards} devices (the mesh's data "
-            f"times its fsdp). Use {one_of(size for size in (below, below + shards) if size)}."
+            f"training.batch_size: {batch} rows cannot be split over {shards} devices (the mesh's "
+            f"{' times its '.join(BATCH_AXES)}). Use {one_of(n for n in (below, below + shards) if n)}."
         )
 
 
+def sizes_to_divide(model: ModelSpec | None, axis: str, others: Mapping[str, int] = {}) -> dict[str, int]:
+    """The model's sizes that a mesh axis must divide, by label, once the axes in `others` have split them."""
+    sizes = {}
+    for logical in MESH_AXES[axis].splits:
+        if model and logical not in _NEVER_CHECKED:
+            sharing = {name: size for name, size in others.items() if logical in MESH_AXES[name].splits}
+            for label, size in model.sizes_of([logical]).items():
+                sizes[" / ".join([label, *sharing])] = size // math.prod(sharing.values())
+    return sizes
+
+
 def possible_meshes(spec: JobSpec) -> list[MeshSpec]:
-    """All that divide the model and the batch, with the least `tensor` and then the most `fsdp` first."""
-    if spec.parallelism.mesh is not None:
-        return [plain_mesh(spec)]
-    devices, slices = spec.resources.devices, spec.resources.slices
-    least, most = _tensor_bounds(spec, devices, slices)
-    return [
-        MeshSpec(data=devices // tensor // fsdp, fsdp=fsdp, tensor=tensor)
-        for tensor in divisors(most)
-        if tensor % least == 0
-        for fsdp in reversed(divisors(_most_fsdp(spec, devices // slices // tensor)))
-    ]
+    """All that divide the model and the batch, with the least model parallelism and the most FSDP first."""
+    return list(_meshes(spec, {})) if spec.parallelism.mesh is None else [plain_mesh(spec)]
 
 
-def _tensor_bounds(spec: JobSpec, devices: int, slices: int) -> tuple[int, int]:
-    """`tensor` must be a multiple of the first, for the batch to divide, and a divisor of the second."""
-    least = 1 if spec.script else devices // math.gcd(devices, spec.training.batch_size)
-    if model := spec.known_model:
-        return least, math.gcd(devices // slices, model.heads, model.mlp_width)
-    return least, devices // slices if spec.model or spec.parallelism.mode == "auto" else 1
-
-
-def _most_fsdp(spec: JobSpec, devices: int) -> int:
-    return math.gcd(devices, spec.known_model.width if spec.known_model else 0)
+def _meshes(spec: JobSpec, chosen: dict[str, int]) -> Iterator[MeshSpec]:
+    """The meshes that have the `chosen` sizes. The model's axes are sized first, and then the batch's."""
+    axis = next(name for name in (*MODEL_AXES[::-1], *BATCH_AXES[::-1]) if name not in chosen)
+    left = spec.resources.devices // math.prod(chosen.values())
+    if axis in BATCH_AXES and not spec.script and spec.training.batch_size % left:
+        return
+    if axis == CROSS_SLICE_AXIS:
+        yield MeshSpec(**chosen, **{axis: left})
+        return
+    most = math.gcd(left // spec.resources.slices, *sizes_to_divide(spec.known_model, axis, chosen).values())
+    if axis in MODEL_AXES and not spec.model and spec.parallelism.mode != "auto":
+        most = 1  # Outside auto mode, a user's own code must be written for a split model.
+    for size in sorted(divisors(most), reverse=axis in BATCH_AXES):
+        yield from _meshes(spec, chosen | {axis: size})
 
 
 def plain_mesh(spec: JobSpec) -> MeshSpec:
-    """The job's own mesh, checked and with -1 filled in. Without one, FSDP as far as it goes."""
+    """The job's own mesh, checked and with -1 filled in. Without one, the first of `possible_meshes`."""
     resources = spec.resources
     devices, slices = resources.devices, resources.slices
-    if spec.parallelism.mesh is None:
-        least, most = _tensor_bounds(spec, devices, slices)
-        tensor = 1 if most % least else least  # Where no mesh suits, the check below says why.
-        fsdp = _most_fsdp(spec, devices // slices // tensor)
-        sizes = MeshSpec(data=devices // tensor // fsdp, fsdp=fsdp, tensor=tensor).sizes
-    else:
-        sizes = spec.parallelism.mesh.sizes
-        fixed = abs(math.prod(sizes.values()))
-        sizes = {axis: max(devices // fixed, 1) if size == -1 else size for axis, size in sizes.items()}
+    # Where no mesh divides the batch, the check below says so.
+    mesh = spec.parallelism.mesh or next(_meshes(spec, {}), MeshSpec(**{CROSS_SLICE_AXIS: devices}))
+    fixed = abs(math.prod(mesh.sizes.values()))
+    sizes = {axis: max(devices // fixed, 1) if size == -1 else size for axis, size in mesh.sizes.items()}
     if (product := math.prod(sizes.values())) != devices:
         shape = " x ".join(f"{axis} {size}" for axis, size in sizes.items())
         raise InputError(
             f"parallelism.mesh: {shape} is {product} devices, but the job has {devices} (hosts: "
             f"{resources.hosts}, devices_per_host: {resources.devices_per_host}). Use sizes that multiply "
-            f"to {devices}, such as {{data: {devices}}}, or leave the mesh out."
+            f"to {devices}, such as {{{CROSS_SLICE_AXIS}: {devices}}}, or leave the mesh out."
         )
-    if sizes["data"] % slices:
+    if sizes[CROSS_SLICE_AXIS] % slices:
         raise InputError(
-            f"parallelism.mesh.data: only this axis crosses slices, so it must be a multiple of "
-            f"resources.slices. Use {slices}."
+            f"parallelism.mesh.{CROSS_SLICE_AXIS}: only this axis crosses slices, so it must be a multiple "
+            f"of resources.slices. Use {slices}."
         )
     mesh = MeshSpec(**sizes)
     check_mesh(spec, mesh)
@@ -98,31 +104,30 @@ def plain_mesh(spec: JobSpec) -> MeshSpec:
 
 
 def sequence_shards(spec: JobSpec, mesh: MeshSpec) -> int:
-    """The ways that `tensor` splits the residual stream along the sequence.
+    """Into how many parts the axes that split heads also split the residual stream's sequence.
 
-    XLA's CPU backend has no reduce-scatter, so there it would send more. It is not checked on TPUs.
+    XLA's CPU backend has no reduce-scatter, so there the split would send more. On TPUs it is untested.
     """
     if not (spec.model and spec.data) or spec.resources.chip.platform != "gpu":
         return 1
-    return 1 if spec.data.sequence_length % mesh.tensor else mesh.tensor
+    return 1 if spec.data.sequence_length % mesh.shards("heads") else mesh.shards("heads")
 
 
 def vocabulary_shards(spec: JobSpec, mesh: MeshSpec, microbatches: int) -> int:
-    """The ways that `fsdp` splits the output table by vocabulary in the loss.
+    """Into how many parts the axes that split `embed` split the output table by vocabulary, in the loss.
 
     The devices then gather each other's tokens in place of the table, which pays where the tokens are fewer.
     """
-    if (
-        not (spec.model and spec.data)
-        or spec.resources.chip.platform != "gpu"
-        or spec.model.width % mesh.fsdp
-    ):
+    if not (spec.model and spec.data) or spec.resources.chip.platform != "gpu":
         return 1
-    tokens = spec.training.batch_size // mesh.data // microbatches * spec.data.sequence_length
-    return mesh.fsdp if tokens * mesh.tensor <= spec.model.vocab_size else 1
+    shards = mesh.shards("embed")
+    if any(size % shards for size in spec.model.sizes_of(["embed"]).values()):
+        return 1
+    rows = spec.training.batch_size // (mesh.batch_shards // shards) // microbatches
+    return shards if rows * spec.data.sequence_length * mesh.shards("vocab") <= spec.model.vocab_size else 1
 
 
 def sums_gradients_in_f32(spec: JobSpec, mesh: MeshSpec) -> bool:
-    """A ring rounds its sum at every device. In bf16 the error is 0.7% over 32, and grows as their root."""
+    """A ring rounds its sum at every device. In bf16 that errs by 0.7% on 32, and grows as sqrt(devices)."""
     is_narrow = spec.resources.chip.platform == "gpu" and spec.training.precision == "bf16"
     return is_narrow and mesh.batch_shards > _MOST_BF16_TERMS

@@ -17,7 +17,7 @@ _SECOND_LAP = 0.8
 
 @dataclass(frozen=True)
 class Moves:
-    """What happens at each edge of a space, each time that it runs. Arrays are `[kinds, edges]`."""
+    """The collectives in one run of each edge of a `Space`. Arrays are `[kinds, edges]`."""
 
     axes: np.ndarray
     """A bit for each mesh axis."""
@@ -56,7 +56,7 @@ class Network:
         ) & (sizes > 1)
         scatter, reduce, exchange, gather = np.where(masks, sizes, 1).prod(axis=1)
         whole = space.value_bytes[space.use_value[edges]]
-        # What needs only cutting is cut first, so that less travels.
+        # An axis that needs only a local slice is applied first, so that less is sent.
         held = whole / for_ops.ways(np.where(before == WHOLE, after, before))
         summed = held / scatter
         sent = np.stack(
@@ -70,7 +70,7 @@ class Network:
 
 
 def shared_moves(graph: Graph, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each edge, a number that it shares with those whose collectives merge, and the scope they run in.
+    """Returns a group number and a scope for each edge. The collectives of one group merge into one.
 
     The compiler gathers an array once for all its readers, and adds up partial sums before it reduces them.
     """

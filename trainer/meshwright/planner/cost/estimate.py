@@ -10,7 +10,7 @@ from meshwright.hardware import Machine
 from meshwright.planner.cost.collectives import KINDS, Moves, Network, shared_moves
 from meshwright.planner.cost.layout_space import Choice, Space
 from meshwright.planner.cost.memory import Lifetimes
-from meshwright.planner.cost.memory_traffic import Traffic
+from meshwright.planner.cost.memory_traffic import MemoryTraffic
 
 EFFICIENCY = 0.85
 """The share of a chip's peak rates that large kernels and collectives are taken to reach."""
@@ -24,17 +24,10 @@ class Estimate:
     compute_seconds: float
     flops: float
     moves: Moves
-    runs: np.ndarray
-    """`[edges]`: how often each edge's collectives run: 0 where they are merged, or in a cheaper branch."""
     counts: np.ndarray
-    """`[kinds, edges]`: `runs`, but for the all-reduces that wait for the end of their loop."""
-    buffer_bytes: np.ndarray
+    """`[kinds, edges]`: how often each collective runs. It is 0 if merged, or in a cheaper branch."""
     peak_bytes: int
     peak_moment: int
-
-    @property
-    def collective_seconds(self) -> float:
-        return float((self.moves.seconds * self.counts).sum()) / EFFICIENCY
 
     @property
     def collective_bytes(self) -> int:
@@ -43,7 +36,7 @@ class Estimate:
     @property
     def seconds(self) -> float:
         """With no collective hidden behind compute."""
-        return self.compute_seconds + self.collective_seconds
+        return self.compute_seconds + float((self.moves.seconds * self.counts).sum()) / EFFICIENCY
 
 
 class Costs:
@@ -72,10 +65,10 @@ class Costs:
         rates = {precision: machine.flops(precision) for precision in ("bf16", "f32", "exact")}
         self.flops = np.array([op.signature.flops for op in graph.ops])
         self._arithmetic = self.flops / [rates[op.precision] * op.signature.efficiency for op in graph.ops]
-        self._traffic = Traffic(graph, self.lifetimes.is_fused, machine.chip, deferred)
+        self._traffic = MemoryTraffic(graph, self.lifetimes.is_fused, machine.chip, deferred)
 
         self.accounts = list(range(len(graph.scopes)))
-        """For each scope, the innermost branch that holds it, or 0."""
+        """For each scope, the innermost `cond` branch that holds it, or 0 if it is in none."""
         self.rivals: dict[int, list[int]] = {}
         for number, scope in enumerate(graph.scopes):
             if scope.rivals is None:
@@ -84,46 +77,47 @@ class Costs:
                 self.rivals.setdefault(scope.rivals, []).append(number)
 
     def op_seconds(self, choice: Choice) -> np.ndarray:
-        """For one run of each operation."""
+        """The seconds that one run of each operation takes."""
         traffic = self._traffic.of_uses(choice.ways(choice.of_uses()))
         moved = np.bincount(self.space.use_op, traffic, len(self.flops))
         arithmetic = self._arithmetic / choice.ways(choice.of_ops())
         return np.maximum(arithmetic, moved / self.machine.memory_bandwidth) / EFFICIENCY
 
-    def estimate(self, choice: Choice) -> Estimate:
-        moves = self.network(choice.shape).moves(choice)
+    def sending_edges(self, moves: Moves) -> np.ndarray:
+        """For each edge, whether it runs a collective. Of edges whose collectives merge, the first does."""
         moving = np.flatnonzero(moves.axes.any(axis=0))
         keys = moves.identity[moving] * (len(self.edge_share) + 1) + self.edge_share[moving]
         is_first = np.zeros(len(self.edge_share), bool)
         is_first[moving[np.unique(keys, return_index=True)[1]]] = True
+        return is_first
 
+    def estimate(self, choice: Choice) -> Estimate:
+        moves = self.network(choice.shape).moves(choice)
+        sends = self.sending_edges(moves)
         op_seconds, scopes = self.op_seconds(choice), len(self.scope_runs)
         spent = np.bincount(self.op_scope, op_seconds, scopes)
-        edge_seconds = is_first * (moves.seconds * self.edge_rate).sum(axis=0) / EFFICIENCY
+        edge_seconds = sends * (moves.seconds * self.edge_rate).sum(axis=0) / EFFICIENCY
         spent = spent + np.bincount(self.edge_scope, edge_seconds, scopes)
         runs = self.scope_runs * self.counted(spent * self.scope_runs)
-        sizes = self.lifetimes.sizes(choice, moves.copy_bytes)
-        profile = self.lifetimes.profile(sizes)
+        profile = self.lifetimes.profile(self.lifetimes.sizes(choice, moves.copy_bytes))
         return Estimate(
             choice,
             compute_seconds=float(op_seconds @ runs[self.op_scope]),
             flops=float(self.flops / choice.ways(choice.of_ops()) @ runs[self.op_scope]),
             moves=moves,
-            runs=is_first * runs[self.edge_scope],
-            counts=is_first * runs[self.edge_scope] * self.edge_rate,
-            buffer_bytes=sizes,
+            counts=sends * runs[self.edge_scope] * self.edge_rate,
             peak_bytes=round(profile.max()),
             peak_moment=int(profile.argmax()),
         )
 
     def counted(self, spent: np.ndarray) -> np.ndarray:
-        """For each scope, whether it lies only in branches that are the dearest of their `cond`."""
+        """For each scope, whether its time counts. Of a `cond`'s branches, only the slowest does."""
         scopes = self.space.graph.scopes
         totals, counted = np.bincount(self.accounts, spent, len(scopes)), np.ones(len(scopes), bool)
         for first, branches in sorted(self.rivals.items(), reverse=True):
-            dearest = max(branches, key=totals.__getitem__)
-            counted[branches] = [branch == dearest for branch in branches]
-            totals[self.accounts[scopes[first].parent]] += totals[dearest]
+            slowest = max(branches, key=totals.__getitem__)
+            counted[branches] = [branch == slowest for branch in branches]
+            totals[self.accounts[scopes[first].parent]] += totals[slowest]
         for number, scope in enumerate(scopes):
             counted[number] &= counted[scope.parent]
         return counted

@@ -1,4 +1,4 @@
-"""The choices that a graph leaves, as arrays.
+"""The layouts that a graph can have, as NumPy arrays.
 
 Operations and values that gain nothing from different layouts form one *node*: a weight with its gradient
 and moments, or a residual stream. A node has *slots*, the dimensions that it can be split along, and slot 0
@@ -20,7 +20,7 @@ class Space:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         values, ops, uses = graph.values, graph.ops, graph.uses
-        # Members are the values, and then the operations.
+        # A member of a node is a value or an operation. Values are numbered first.
         sizes = [value.sizes for value in values] + [op.sizes for op in ops]
         nodes, slots = Sets(), Sets()
         for use in uses:
@@ -36,7 +36,7 @@ class Space:
             (len(sizes), 1 + max((sum(n > 1 for n in s) for s in sizes), default=0)), np.int64
         )
         places: list[dict[object, int]] = []
-        # For each member and slot, the dimension or label that the slot is.
+        # `runs_along[member, slot]` is the value's dimension, or the operation's label, that the slot splits.
         runs_along = np.full(self.slot_sizes.shape, WHOLE)
         member_node = np.zeros(len(sizes), np.int64)
         for member, own in enumerate(sizes):
@@ -55,7 +55,7 @@ class Space:
         self.use_op = np.array([use.op for use in uses], np.int64)
         self.use_value = np.array([use.value for use in uses], np.int64)
         self.is_result = np.array([use.is_result for use in uses], bool)
-        # For each use and each slot of its operation, how the operation has the array.
+        # For each use and each slot of its operation, the dimension of the array that the slot splits.
         self.use_dimension = np.full((len(uses), self.slots), WHOLE)
         self.use_size = np.zeros((len(uses), self.slots), np.int64)
         labels = self.op_label.tolist()
@@ -83,7 +83,7 @@ class Space:
 
 
 def _binds(graph: Graph, op: Op, use: Use) -> bool:
-    """Whether the operation has just the value's dimensions, and may as well lie as the value does."""
+    """Whether the operation has exactly the value's dimensions, so that the two can share a layout."""
     kind = op.signature.kind
     if kind in (Kind.HEAVY, Kind.LOOKUP) or (kind in (Kind.PASS, Kind.STORE) and not use.is_result):
         return False
@@ -137,7 +137,7 @@ class Choice:
         )
 
     def allowed(self, axis: int) -> np.ndarray:
-        """`[nodes, slots]`: what the axis can split, beside what the other axes do."""
+        """`[nodes, slots]`: whether the axis divides each slot, after the other axes have split it."""
         taken = self.with_axis(axis, 0).slots[:, :, None] == np.arange(self.space.slots)
         ways = np.where(taken, self.sizes[:, :, None], 1).prod(axis=0) * self.shape[axis]
         allowed = (self.space.slot_sizes % ways == 0) & (self.shape[axis] > 1)

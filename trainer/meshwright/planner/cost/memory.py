@@ -10,7 +10,7 @@ from meshwright.planner.graph.nodes import Graph, Kind
 
 
 class Lifetimes:
-    """Moments are the operations' numbers. A buffer is held from its start up to, and not at, its end.
+    """When each buffer is live. A moment is an operation's index, and a buffer lives in `[start, end)`.
 
     The buffers are the values, then each edge's copy, then each operation's scratch space.
     """
@@ -18,7 +18,7 @@ class Lifetimes:
     def __init__(self, space: Space, overwritten: Collection[int] = (), fuses_shared: bool = False) -> None:
         """`overwritten` has the values that go into the buffer of a donated input.
 
-        The GPU compiler `fuses_shared` elementwise values too, into one kernel with several results.
+        `fuses_shared` is for the GPU compiler, which also fuses elementwise values with several readers.
         """
         graph, self._space = space.graph, space
         self.is_fused, roots = _fusion(graph, fuses_shared)
@@ -85,13 +85,13 @@ class Lifetimes:
 class EarlyCast(NamedTuple):
     stack: int
     share: float
-    """Of the stack's bytes."""
+    """The size of the cast copy, as a share of the stack's."""
     start: int
     end: int
 
 
 def early_casts(graph: Graph) -> list[EarlyCast]:
-    """The TPU compiler narrows a stack of weights once, before the first loop that narrows its slices."""
+    """The TPU compiler casts a stack of weights down once, before the first loop that casts its slices."""
     readers, found = graph.readers(), dict[int, EarlyCast]()
     for op in graph.ops:
         if op.signature.kind is not Kind.PASS or op.serves is None:
@@ -105,7 +105,7 @@ def early_casts(graph: Graph) -> list[EarlyCast]:
 
 
 def stacked_carries(graph: Graph) -> list[int]:
-    """The stacks in which a `scan` keeps what each trip was handed by the one before."""
+    """The stacks in which a `scan` saves each iteration's carry."""
     stores = [op for op in graph.ops if op.signature.kind is Kind.STORE and op.serves is not None]
     carries = {graph.results_of(op)[0] for op in stores if op.name == "enter"}
     ends = ((graph.operands_of(op)[0], graph.results_of(op)[0]) for op in stores if op.name == "leave")

@@ -13,12 +13,12 @@ _FUSED_TRAFFIC = 0.02
 
 # A core's vector memory in MiB, as `jax.experimental.pallas.tpu.get_tpu_info` has it.
 _VECTOR_MEMORY = {"v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "tpu7x": 64}
-# The rest is the kernels' own.
+# The share of vector memory that loops may keep values in. Kernels use the rest.
 _FOR_LOOPS = 0.75
 
 
-class Traffic:
-    """The TPU compiler keeps a loop's carries and constants beside the cores, if together they fit there."""
+class MemoryTraffic:
+    """The TPU compiler keeps a loop's carries and constants in vector memory, if together they fit there."""
 
     def __init__(self, graph: Graph, is_fused: np.ndarray, chip: Chip, deferred: Collection[int]) -> None:
         self._bytes = np.array(_shares(graph, is_fused)) * [graph.values[x.value].bytes for x in graph.uses]
@@ -31,12 +31,12 @@ class Traffic:
                     self._least_ways[number] = totals[scope] / room
 
     def of_uses(self, ways: np.ndarray) -> np.ndarray:
-        """The bytes for one run of each use, from the number of parts that its array is in."""
+        """The bytes that one run of each use moves. `ways` has how many shards each use's array has."""
         return np.where(ways >= self._least_ways, self._kept_bytes, self._bytes) / ways
 
 
 def _kept_by_loops(graph: Graph, deferred: Collection[int]) -> tuple[dict[int, int], dict[int, int]]:
-    """From each value that lasts from trip to trip to its loop, and from each loop to their bytes."""
+    """Returns the loop that keeps each value between iterations, and the bytes that each loop keeps."""
     kept: dict[int, int] = {}
     totals: dict[int, int] = collections.defaultdict(int)
     for op in graph.ops:

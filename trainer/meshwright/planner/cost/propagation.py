@@ -9,18 +9,18 @@ from meshwright.planner.cost.layout_space import WHOLE, Choice, Space
 from meshwright.planner.graph.dimensions import Sets, dimension_classes
 from meshwright.planner.graph.kernels import GATHERED
 from meshwright.planner.graph.nodes import Graph, Kind
+from meshwright.spec.mesh_axes import BATCH_AXES, MODEL_AXES, axes_splitting
 
-DATA, FSDP, TENSOR, MICROBATCH = range(4)
-"""Microbatches split rows as a mesh axis does, but in time."""
+_MICROBATCH = "microbatch"
 
 Pins = Mapping[int, int]
 """From each parameter's value to the dimension that one mesh axis splits, or `WHOLE`."""
 
 
 def row_dimensions(graph: Graph, batch: Sequence[int]) -> list[int | None]:
-    """For each value, where its rows are. `batch` has the values whose first dimension is the rows.
+    """For each value, its row dimension. `batch` has the values whose first dimension is the rows.
 
-    Rows that are joined to others or cut from them, as two views of each image are, stay rows.
+    A row dimension stays one through concatenation and slicing, as when a loss joins two views of an image.
     """
     classes, sets = dimension_classes(graph), Sets()
     for op in graph.ops:
@@ -33,7 +33,7 @@ def row_dimensions(graph: Graph, batch: Sequence[int]) -> list[int | None]:
     return [next((i for i, x in enumerate(own) if sets.find(x) in rows), None) for own in classes]
 
 
-class Follower:
+class Propagation:
     """Spreads splits from operation to operation, as the compiler's own propagation does."""
 
     def __init__(self, space: Space, batch: Sequence[int]) -> None:
@@ -41,7 +41,7 @@ class Follower:
         graph, self._space = space.graph, space
         row_dimension = np.array([-9 if found is None else found for found in row_dimensions(graph, batch)])
         self.has_rows = row_dimension >= 0
-        """For each value."""
+        """For each value, whether it has a row dimension."""
         self._row_slots = np.zeros(space.nodes, np.int64)
         for nodes, dimensions, wanted in (
             (space.op_node[space.use_op], space.use_dimension, row_dimension[space.use_value]),
@@ -73,32 +73,35 @@ class Follower:
         ]
 
     def choice(
-        self, shape: tuple[int, int, int, int], pins: Mapping[int, Pins], by_fsdp: Mapping[int, int]
+        self, mesh: Mapping[str, int], microbatches: int, pins: Mapping[str, Pins], losses: Mapping[int, int]
     ) -> Choice:
-        """`pins` has an entry for each of `DATA`, `FSDP` and `TENSOR`.
+        """The layout on the mesh and one further, last axis: microbatches split rows too, but in time.
 
-        `by_fsdp` maps the operations in which `FSDP` does not split the rows to the label that it splits.
+        `pins` has an entry for each mesh axis. `losses` maps each operation that the FSDP axes split by
+        vocabulary, and not by rows, to the vocabulary's label.
         """
-        choice, with_rows = self._space.whole(shape), np.flatnonzero(self._row_slots).tolist()
-        for axis in (DATA, FSDP, MICROBATCH, TENSOR):
-            if shape[axis] == 1:
+        space, sizes = self._space, {**mesh, _MICROBATCH: microbatches}
+        choice = space.whole(tuple(sizes.values()))
+        closed_to_batch_axes = np.flatnonzero(self._row_slots).tolist() + self._gathered
+        for name in (*BATCH_AXES, _MICROBATCH, *MODEL_AXES):
+            if sizes[name] == 1:
                 continue
+            axis = list(sizes).index(name)
             allowed = choice.allowed(axis)
-            slots = np.zeros_like(self._row_slots) if axis == TENSOR else self._row_slots.copy()
-            if axis != MICROBATCH:
-                spread = self._spread(
-                    pins[axis], allowed, [] if axis == TENSOR else with_rows + self._gathered
-                )
-                # A table is never gathered: each device looks up its own part for all rows.
+            slots = np.zeros_like(self._row_slots) if name in MODEL_AXES else self._row_slots.copy()
+            if name in mesh:
+                spread = self._spread(pins[name], allowed, [] if name in MODEL_AXES else closed_to_batch_axes)
+                # An embedding table is never gathered: each device looks up its own part for all rows.
                 spread |= {op: slot for (table, its), (op, slot) in self._lookups if spread.get(table) == its}
                 slots[list(spread)] = list(spread.values())
-            if axis == FSDP:
-                for op, label in by_fsdp.items():
-                    slots[self._space.op_node[op]] = self._space.op_label[op].tolist().index(label)
+            if name in axes_splitting("embed"):
+                for op, label in losses.items():
+                    slots[space.op_node[op]] = space.op_label[op].tolist().index(label)
             choice = choice.with_axis(axis, slots * allowed[np.arange(len(slots)), slots])
         return choice
 
     def _spread(self, pins: Pins, allowed: np.ndarray, closed: list[int]) -> dict[int, int]:
+        """The slot of each node that the pinned splits reach. They do not enter the `closed` nodes."""
         space, is_closed = self._space, set(closed)
         found = {
             int(space.value_node[value]): 0
