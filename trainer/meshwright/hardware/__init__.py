@@ -2,19 +2,12 @@
 
 from meshwright.hardware.chips import CHIPS, Chip, Platform, chip_of_device_kind
 from meshwright.hardware.custom import find_chip
-from meshwright.hardware.local import (
-    cpu_has_bf16,
-    local_chips,
-    local_platform,
-    unknown_accelerator,
-    visible_gpus,
-)
-from meshwright.hardware.machine import Link, Machine, Precision
+from meshwright.hardware.local import cpu_has_bf16, local_chips, local_platform, unknown_accelerator
+from meshwright.hardware.machine import Machine, Precision
 
 __all__ = [
     "CHIPS",
     "Chip",
-    "Link",
     "Machine",
     "Platform",
     "Precision",
@@ -24,5 +17,4 @@ __all__ = [
     "local_chips",
     "local_platform",
     "unknown_accelerator",
-    "visible_gpus",
 ]

@@ -8,7 +8,7 @@ Platform = Literal["cpu", "gpu", "tpu"]
 
 GIB = 2**30
 OTHER_TPU = "tpu"
-"""What a cluster offers to a chips file's TPU of a kind that the table lacks."""
+"""The name under which a cluster offers a user-defined TPU whose kind the table lacks."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Chip:
     tpu_kinds: tuple[str, ...] = ()
     """Each `Device.device_kind` that JAX has for this TPU."""
     compute_capability: float = 0.0
-    """Of a GPU, or 0 if it is not known. On a real one, the step goes by what the GPU says."""
+    """A GPU's CUDA compute capability, or 0 if unknown. On a real GPU, the step asks the device instead."""
     variant_of: str | None = None
     """The name under which a cluster offers this chip, where that is not its own."""
     like: str | None = None

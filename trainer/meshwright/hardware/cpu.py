@@ -19,7 +19,7 @@ _COPIED_BYTES = 32 * 2**20
 
 @functools.cache
 def cpu_flops() -> float:
-    """The f32 matrix products of one core, times the cores."""
+    """One core's FLOP/s in f32 matrix products, times the number of cores."""
     import numpy as np
 
     left, right, out = np.ones((3, *_MATRICES), np.float32)

@@ -1,4 +1,4 @@
-"""Chips that users define, each as the figures in which it differs from one in the table."""
+"""Chips that users define, each by how it differs from a chip in the table."""
 
 import dataclasses
 import difflib
@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from meshwright.hardware.chips import CHIPS, OTHER_TPU, RESERVED_NAMES, Chip
+from meshwright.schema.errors import one_of
 
 Definition = dict[str, Any]
 """A chip's `name`, `like` and figures, as JSON types."""
@@ -23,7 +24,7 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,39}")
 _FLOPS = (1e6, 1e21, "FLOP/s, such as 989e12")
 _BANDWIDTH = (1e6, 1e18, "bytes a second, such as 450e9")
 _LATENCY = (0, 0.5, "seconds, such as 1e-6")
-# The least and the most catch a figure that is in TFLOP/s, GB or microseconds.
+# The bounds catch a figure that is in TFLOP/s, GB or microseconds.
 _RANGES = {
     "peak_flops": _FLOPS,
     "f32_flops": _FLOPS,
@@ -66,10 +67,8 @@ def is_built_in(name: str) -> bool:
 def find_definition(name: str) -> Definition:
     definitions = users_definitions()
     if name.lower() not in definitions:
-        *others, last = CHIPS | definitions
-        raise ValueError(
-            f"{name[:80]!r} is not known. Use {', '.join(others)} or {last}, or add it to {users_file()}."
-        )
+        known = one_of(CHIPS | definitions)
+        raise ValueError(f"{name[:80]!r} is not known. Use {known}, or add it to {users_file()}.")
     return definitions[name.lower()]
 
 
@@ -102,7 +101,7 @@ def read_definitions(path: Path) -> dict[str, Definition]:
 
 
 def check_definition(entry: Mapping[str, Any]) -> Definition:
-    """A tidy copy. An error's message starts with the key that is wrong."""
+    """Returns a normalized copy of a chip's entry. An error's message starts with the key that is wrong."""
     given = {str(key): value for key, value in entry.items() if value is not None}
     name, like = given.pop("name", None), given.pop("like", "gpu")
     if not isinstance(name, str) or not _NAME.fullmatch(name := name.lower()):
@@ -113,8 +112,8 @@ def check_definition(entry: Mapping[str, Any]) -> Definition:
     if not isinstance(like, str) or like.lower() not in bases:
         raise ValueError(f"like: expected one of {', '.join(bases)}, got {_shown(like)}.")
     figures = {key: _checked(key, value) for key, value in given.items()}
-    for key in ("peak_flops", "memory_bytes", "memory_bandwidth") if like.lower() == "gpu" else ():
-        if key not in figures:
+    for key in ("peak_flops", "memory_bytes", "memory_bandwidth"):
+        if like.lower() == "gpu" and key not in figures:
             raise ValueError(f"{key}: this key is required, unless like names a chip to take it from.")
     return {"name": name, "like": like.lower(), **figures}
 

@@ -1,4 +1,4 @@
-"""A GPU as XLA's compiler wants it described, where there is none to ask.
+"""Describes a GPU to XLA's compiler, for compiling on a machine that has none.
 
 The figures are those of the chips' files in XLA's `xla/backends/gpu/target_config/specs`. It has none
 for the L4 and the L40S, whose sources are in docs/hardware.md.
@@ -67,7 +67,7 @@ def target_config(chip: Chip) -> str | None:
 
 
 def topology_of(chip: Chip, hosts: int | None, devices_per_host: int | None) -> str:
-    """Of resolved resources: NVLink domains, hosts in each, and GPUs in each host."""
+    """XLA's topology for resolved resources: NVLink domains x hosts in each x GPUs in each host."""
     assert hosts is not None
     assert devices_per_host is not None
     if hosts * devices_per_host <= chip.link_domain:

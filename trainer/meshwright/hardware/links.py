@@ -44,7 +44,7 @@ def links_for(
     devices_per_host: int,
     variables: Mapping[str, str],
 ) -> dict[Scope, MeasuredLink]:
-    """Those that hold for a job with this chip, number of devices, size of host and `environment.variables`.
+    """The measured links that apply to a job with this chip, size, host size and `environment.variables`.
 
     A check with variables holds only for jobs that set the same ones, and for those it comes first. Next come
     the nodes nearest in size. If the job could still get several kinds of chip, the slowest counts.

@@ -29,7 +29,7 @@ _OLDER_INSTINCTS = ("0x66a1", "0x738c", "0x7408", "0x740c", "0x740f")
 
 
 def local_platform() -> Platform:
-    """What JAX can run on in this process. `unknown_accelerator` tells of what that leaves out."""
+    """The platform that JAX can run on here. `unknown_accelerator` names any chip that it cannot use."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return "cpu"
     return "tpu" if _tpus() else "gpu" if visible_gpus() else "cpu"
@@ -84,7 +84,7 @@ def read_system_file(path: Path) -> str:
 
 
 def _pci_devices() -> Iterator[tuple[str, str, str]]:
-    """The vendor, device and base class of each. A TPU7x chip has two functions, and counts once."""
+    """Each PCI device's vendor, id and base class. A TPU7x chip has two functions, and counts once."""
     for path in sorted(_PCI.glob("*.0")):
         vendor, device, kind = (read_system_file(path / name) for name in ("vendor", "device", "class"))
         yield vendor, device, kind[:4]
@@ -101,7 +101,7 @@ def _tpus() -> list[str]:
 
 
 def gpu_name() -> str:
-    """Of the first visible GPU. Empty if the driver does not say."""
+    """The name of the first visible GPU. Empty if the driver does not say."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
     return _gpu_names(f"--id={first}")
 

@@ -44,10 +44,10 @@ class Machine:
 
     chip: Chip
     devices: int
-    """Over all hosts and slices."""
+    """The total over all hosts and slices."""
     devices_per_host: int
     topology: tuple[int, ...]
-    """Of one TPU slice, with a further side for a chip's devices if it has several. Empty for other chips."""
+    """One TPU slice's sides, and one more for a chip's devices if it has several. Empty for other chips."""
     slices: int
     pool_fraction: float = DEFAULT_POOL_FRACTION
     """The share of a GPU's memory that workers give to JAX."""
@@ -117,7 +117,7 @@ class Machine:
         return self._figure(f"{scope}_bandwidth")
 
     def link(self, shape: Sequence[int], axes: Sequence[int]) -> Link:
-        """For a collective over the mesh axes at the indices `axes`, in a mesh of `shape`.
+        """The link for a collective over the mesh axes at the indices `axes`, in a mesh of `shape`.
 
         The last axis has the fastest links, and only the first crosses slices. A group of one device has
         infinite bandwidth and no latency.

@@ -1,4 +1,4 @@
-"""This host's memory, as far as the process's cgroups let it have that."""
+"""This host's memory, within the limits of the process's cgroups."""
 
 import os
 from collections.abc import Iterator

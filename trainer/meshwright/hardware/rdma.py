@@ -8,7 +8,7 @@ from meshwright.hardware.local import read_system_file
 
 
 def tcp_notice(hosts: int, gpus: int, variables: Mapping[str, str], root: Path = Path("/")) -> str | None:
-    """`gpus` is over all hosts. None wherever there is doubt, since only a check reads NCCL's log."""
+    """A warning if NCCL is certain to use TCP, and otherwise None. `gpus` is the total over all hosts."""
     fits_this_machine = hosts == 1 or gpus <= len(list(root.glob("dev/nvidia[0-9]*")))
     has_nvlink_between_hosts = any(root.glob("dev/nvidia-caps-imex-channels/*"))
     if fits_this_machine or has_nvlink_between_hosts or not (cause := _cause(variables, root)):

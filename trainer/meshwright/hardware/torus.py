@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from meshwright.schema.divisors import divisors
+
 Sides = tuple[int, ...]
 
 
@@ -58,12 +60,7 @@ def _merit(sides: Sides, left: Sides, span: Sides) -> tuple[int, int, int, Sides
 
 def _factorings(number: int, within: Sides) -> Iterator[Sides]:
     """Each way to write `number` as a product of one divisor of each of `within`."""
-    for first in itertools.product(*(_divisors(math.gcd(number, side)) for side in within[:-1])):
+    for first in itertools.product(*(divisors(math.gcd(number, side)) for side in within[:-1])):
         last, remainder = divmod(number, math.prod(first))
         if not remainder and within[-1] % last == 0:
             yield (*first, last)
-
-
-def _divisors(number: int) -> set[int]:
-    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
-    return {*small, *(number // size for size in small)}

@@ -1,6 +1,6 @@
-"""Keeps XLA from the forms of four operations in which it gives wrong numbers, with no error.
+"""Rewrites four operations that XLA can compile to wrong numbers, with no error.
 
-`parallelize` knows every layout and so avoids those forms itself. This is for what the compiler lays out.
+`parallelize` knows every layout and so avoids those cases itself. This is for what the compiler lays out.
 """
 
 import functools
@@ -18,12 +18,12 @@ GROUP_COUNTS = ("feature_group_count", "batch_group_count")
 
 
 def guarded(function: Callable[..., Any], layout: Layout, platform: str) -> Callable[..., Any]:
-    """`function`, of pytrees of arrays, safe in any layout. A derivative must be taken inside it."""
+    """Makes a function of pytrees of arrays safe in any layout. Take any derivative inside `function`."""
     return rewritten(function, functools.partial(_guard, layout, platform))
 
 
 def with_local_sums(function: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
-    """`function`, with every product's summed dimensions whole where XLA might misplace its rows.
+    """Gathers each product's contracted dimensions, on a mesh where XLA might misplace its rows.
 
     That costs gathers, so it suits init and the optimizer. A loss gathers only its weights.
     """
@@ -54,7 +54,7 @@ def may_misplace_rows(mesh: Any) -> bool:
 def product_of_gathered(
     eqn: JaxprEqn, dimensions: Sequence[Collection[int]], mesh: Any
 ) -> Replacement | None:
-    """`dimensions` has those to make whole in the left operand, and those in the right."""
+    """Gathers some dimensions before a product. `dimensions` has the left operand's, then the right's."""
     if not (any(dimensions) and mesh.are_all_axes_auto):
         return None
 

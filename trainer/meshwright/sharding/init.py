@@ -20,7 +20,7 @@ Specs = list[PartitionSpec]
 _CPU_OPTIONS: dict[str, Any] = {
     # This runs once, and LLVM's full effort on random number generators takes longer than a step's.
     "xla_backend_optimization_level": 1,
-    # Random numbers need scratch space on CPU. In this order, it lies where the moments go afterwards.
+    # Random numbers need scratch space on CPU. This scheduler puts it where the moments go afterwards.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 
@@ -45,7 +45,7 @@ class ShardedInit:
         self._init_fn, self._mesh, self._inputs = init_fn, mesh, Skeleton(args)
         self.layout = chooser.layout
         self.compiled_by: Callable[[Callable[[], jax.stages.Compiled]], jax.stages.Compiled] = operator.call
-        """Is given `compile`, and may have its result already."""
+        """Is called with `compile`. A cache can replace it, to return a stored program instead."""
         # An init function is written for one device, so whatever the mesh's mode, the compiler lays it out.
         self._auto = as_auto(mesh)
         self._input_shapes = [
@@ -66,7 +66,7 @@ class ShardedInit:
         self._input_specs, self.specs = self._choose(chooser, [outputs.get(id(x)) for x in arguments])
 
     def trace(self) -> jax.stages.Traced:
-        """From the list of the arguments' arrays to that of the result's."""
+        """Traces the function as one from a list of the arguments' arrays to a list of the result's."""
         inputs, outputs = ([NamedSharding(self._auto, s) for s in x] for x in (self._input_specs, self.specs))
         layout = dataclasses.replace(self.layout, mesh=self._auto)
         function = with_local_sums(lambda x: self._call(x).arrays, self._auto)

@@ -29,7 +29,7 @@ class Parameters:
         shape = state.value.shape
 
         def distance(pair: tuple[Leaf, PartitionSpec]) -> tuple[int, int]:
-            """A state goes with the model beside it, and that of `w` does not go with `decoder/w`."""
+            """Prefers a parameter in the state's subtree, then the shortest path: `w`, not `decoder/w`."""
             shared = itertools.takewhile(bool, map(operator.eq, pair[0].path, state.path))
             return -sum(shared), len(pair[0].path)
 

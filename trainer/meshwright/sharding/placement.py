@@ -9,11 +9,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.sharding.choice import Chooser, Rules
 from meshwright.sharding.layout import Layout
-from meshwright.sharding.trees import Leaf, Skeleton, is_key, is_tracing, map_leaves
+from meshwright.sharding.trees import Leaf, Skeleton, is_key, is_tracing
 
 
 def shard_batch(tree: Any, mesh: Mesh, per_host: bool = False) -> Any:
-    """Splits every array along axis 0, over `data` and `fsdp`, or else `batch`, or else the first axis.
+    """Splits every array along axis 0, over the mesh axes that split the batch, or else the first.
 
     Scalars are replicated. Each host gives the whole batch, or with `per_host` only its own part.
 
@@ -36,7 +36,8 @@ def shard_batch(tree: Any, mesh: Mesh, per_host: bool = False) -> Any:
             )
         return place(leaf, rows, is_local_part=per_host and not rows.is_fully_addressable)
 
-    return map_leaves(split, tree)
+    skeleton = Skeleton(tree)
+    return skeleton.fill([split(leaf) for leaf in skeleton.leaves])
 
 
 def reshard(tree: Any, mesh: Mesh, rules: Rules = None) -> Any:
@@ -78,7 +79,7 @@ def _place(leaf: Leaf, sharding: NamedSharding, is_local_part: bool) -> jax.Arra
 
 
 def on_host(leaf: Leaf) -> np.ndarray:
-    """As NumPy, in the type that JAX would give it."""
+    """The leaf as a NumPy array, with the dtype that JAX would give it."""
     value = np.asarray(leaf.value)
     narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
     if value.dtype.kind in "iu" and narrowed is not value and (narrowed != value).any():

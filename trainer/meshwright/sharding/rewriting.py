@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.sharding import AbstractMesh
 
 Replacement = Callable[..., Any]
-"""From an equation's operands to its one result, which must keep its type."""
+"""Computes an equation's one result from its operands. The result must keep its type."""
 
 Rule = Callable[[JaxprEqn, AbstractMesh], Replacement | None]
 """It is given each equation and the context mesh there. None leaves the equation as it is."""
@@ -21,7 +21,7 @@ NO_MESH = AbstractMesh((), ())
 
 
 def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
-    """`function`, of pytrees of arrays, with the replacements that `rule` gives. Call it under `jit`."""
+    """Applies `rule` to a function of pytrees of arrays. Call the result under `jit`."""
     return rewritten_by(function, lambda _: rule)
 
 
@@ -39,7 +39,7 @@ def rewritten_by(function: Callable[..., Any], rule_for: Callable[[ClosedJaxpr],
 
 
 def all_equations(value: Any) -> Iterator[JaxprEqn]:
-    """Those of a jaxpr or a tuple of jaxprs, and of every jaxpr inside."""
+    """The equations of a jaxpr or a tuple of jaxprs, and of every jaxpr inside."""
     if isinstance(value, tuple):
         for part in value:
             yield from all_equations(part)
@@ -50,7 +50,7 @@ def all_equations(value: Any) -> Iterator[JaxprEqn]:
 
 
 class _Rewriter:
-    """What needs no change is returned as it came, so that JAX's caches still know it."""
+    """Returns a jaxpr that needs no change as the same object, so that JAX's caches still know it."""
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule

@@ -1,6 +1,6 @@
 """Pytrees as users have them: NNX, Linen and Equinox models, with arrays among other things."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ def is_tracing() -> bool:
 
 
 class Skeleton:
-    """A tree taken apart into `leaves`, its arrays, and all else, which `fill` puts back around new ones.
+    """A tree taken apart into `leaves`, its arrays, and the rest. `fill` rebuilds it with new arrays.
 
     An NNX variable that stands in two places is one leaf, so tied weights stay tied.
     """
@@ -65,7 +65,7 @@ class Skeleton:
         return [leaf.value for leaf in self.leaves]
 
     def fill(self, arrays: Sequence[Any], *, only: bool = False) -> Any:
-        """With `only`, all that is no array becomes None, which leaves a tree that `jit` and Optax take."""
+        """With `only`, every non-array leaf becomes None, which leaves a tree that `jit` and Optax take."""
         assert len(arrays) == len(self.leaves)
         remaining, variables = iter(arrays), {}
 
@@ -82,11 +82,6 @@ class Skeleton:
             return variables[id(node)]
 
         return jax.tree.map(visit, self._tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
-
-
-def map_leaves(function: Callable[[Leaf], Any], tree: Any) -> Any:
-    skeleton = Skeleton(tree)
-    return skeleton.fill([function(leaf) for leaf in skeleton.leaves])
 
 
 def _is_optax_state(node: Any) -> bool:

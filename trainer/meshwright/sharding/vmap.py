@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def sharded_vmap(
 ) -> Callable[..., Any]:
     """`jax.vmap(fn, in_axes, out_axes)`, with the batch shared out over a mesh, or over all devices.
 
-    The batch may have any size, and it compiles as `jit` does, with all that is no array as static.
+    The batch may have any size, and it compiles as `jit` does, with every non-array argument static.
     Across hosts, each gives the whole batch and gets the whole result.
     With `axis_name`, or keys of another kind than JAX's default, the items depend on each other.
     The compiler then splits one `vmap` of the whole batch, so the devices' loops run in step.
@@ -72,13 +72,7 @@ class _Static:
     """Lets any value be part of a `jit` key. One that cannot be hashed counts by its identity."""
 
     key: Any
-    value: Any = None
-
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, _Static) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
+    value: Any = field(compare=False)
 
     @classmethod
     def of(cls, value: Any) -> "_Static":
@@ -91,7 +85,7 @@ class _Static:
 
 @dataclass(frozen=True)
 class _Structure:
-    """All of a tree but its arrays, and the axis that each of those is mapped along."""
+    """A tree without its arrays, and the axis that each array is mapped along."""
 
     treedef: Any
     others: tuple[_Static | None, ...]
@@ -157,7 +151,7 @@ def _run(
     layout = Layout.of(mesh).with_axes(batch=tuple(mesh.axis_names))
     platform = platform_of(mesh)
     if is_coupled:
-        # What the items share is whole on each device, so the batch's is the only split that XLA meets.
+        # Unmapped inputs are replicated, so that the batch is the only split that XLA meets.
         arrays = [layout.pin(x, _spec(mesh, axis)) for x, axis in zip(arrays, inputs.axes, strict=True)]
         program = ClosedJaxpr(program.jaxpr, [layout.pin(x, PartitionSpec()) for x in program.consts])
         results = call_meshless(program, arrays, functools.partial(guarded, layout=layout, platform=platform))
@@ -183,7 +177,7 @@ def _by_shares(
 ) -> list[jax.Array]:
     """Each device runs `program` on its share. The results have rows of padding after the first `size`."""
     if padding := -size % mesh.size:
-        # Padding repeats the last input, on which `fn` is known to end.
+        # Padding repeats the last input, because `fn` might never terminate on a made-up one.
         filled = np.minimum(np.arange(size + padding), size - 1)
         arrays = [x if axis is None else x[filled] for x, axis in zip(arrays, inputs.axes, strict=True)]
     wrap = functools.partial(guarded, layout=Layout.of(NO_MESH), platform=platform)
