@@ -1,4 +1,4 @@
-"""The way in."""
+"""`Client`, which submits, plans and lists jobs."""
 
 import math
 import os
@@ -120,7 +120,7 @@ class Client:
         return Cluster(tuple(nodes), cluster.can_grow, tuple(links))
 
     def keep_links(self, check: str) -> KeptLinks:
-        """Has later jobs planned with the links that the job `check` measured."""
+        """Makes the service plan later jobs with the links that the job `check` measured."""
         request = pb.KeepLinksRequest(check=check)
         kept = self._connection.call(lambda stub: stub.KeepLinks, request, patience=math.inf)
         return KeptLinks(tuple(map(messages.link_of, kept.links)), tuple(kept.notes))

@@ -77,7 +77,7 @@ class Connection:
     def stream(
         self, method: "_Streaming[Any]", request: pb.WatchJobRequest | pb.StreamLogsRequest
     ) -> Iterator[Any]:
-        """Opens it again after the last message's cursor whenever it breaks."""
+        """Yields a stream's messages. If the stream breaks, it is reopened at the last message's cursor."""
         outage = _Outage()
         while True:
             responses = method(self._stub)(request, metadata=self._metadata())

@@ -1,4 +1,4 @@
-"""Finding a service, its token and whom to trust, without the job's schema, which quick commands lack."""
+"""Finds a service, its token and its certificates. It avoids the job's schema, which is slow to import."""
 
 import ipaddress
 import json
@@ -57,7 +57,7 @@ def find_endpoint(address: str | None, token: str | None, ca: str | os.PathLike[
 
 
 def knows_a_service() -> bool:
-    """Whether the environment or the home folder points to one."""
+    """Whether the environment or the home folder points to a service."""
     return any(
         (os.environ.get("MESHWRIGHT_ADDRESS"), os.environ.get("MESHWRIGHT_TOKEN"), _read(ADDRESS_FILE))
     )

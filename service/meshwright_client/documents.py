@@ -38,7 +38,7 @@ def job_document(
 
 
 def with_chip(document: Document, spec: JobSpec) -> Document:
-    """With the figures of a chip from a chips file, which the next reader may not have."""
+    """Adds the figures of a user-defined chip to the job, since the service may not have the chips file."""
     if spec.resources.custom_chip is None or not isinstance(document.get("resources"), dict):
         return document
     return apply_overrides(document, {"resources.custom_chip": spec.resources.custom_chip})

@@ -92,7 +92,7 @@ def plan_of(plan: pb.Plan) -> Plan:
 
 
 def _fields(message: Any) -> dict[str, Any]:
-    """Without the optional ones that are not set."""
+    """A message's fields, without the optional ones that are not set."""
     names = (f.name for f in message.DESCRIPTOR.fields if not f.has_presence or message.HasField(f.name))
     return {name: getattr(message, name) for name in names}
 

@@ -70,7 +70,7 @@ def choose_files(spec: JobSpec) -> list[str]:
 
 
 def _walk(folder: Path, ignores: _Ignores, shunned: set[str]) -> Iterator[Path]:
-    """Follows links, but never into a `shunned` folder, which those above this one are."""
+    """Follows links, but never into a `shunned` folder. Each parent is shunned, so that cycles end."""
     if (rules := folder / ".gitignore").is_file():
         ignores = ((folder, _read_rules(rules)), *ignores)
     shunned = shunned | {os.path.realpath(folder)}
@@ -120,7 +120,7 @@ def _check(folder: Path, sizes: dict[str, int]) -> None:
 
 
 def _largest(amounts: dict[str, int]) -> list[tuple[str, int]]:
-    """Of the folder's own files and folders."""
+    """The three top-level files or folders with the largest totals."""
     totals = collections.Counter[str]()
     for name, amount in amounts.items():
         totals["".join(name.partition("/")[:2])] += amount

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from meshwright_client.plans import Plan, PlannedLink, Setup
 
 _SIZES = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-# Each unit starts at the second number of seconds.
+# Each unit's name, the seconds from which it is used, and its length in seconds.
 _TIMES = (("days", 172_800, 86_400), ("h", 7_200, 3_600), ("min", 120, 60), ("s", 1, 1), ("ms", 1e-3, 1e-3))
 
 
 def plan_summary(plan: Plan) -> str:
-    """One line."""
+    """The plan in one line."""
     verdict = "" if plan.fits else ", which does not fit"
     links = "; ".join(f"{link.where} {_link(link)}" for link in plan.links)
     return (

@@ -39,7 +39,7 @@ class JobStatus:
     """One of "model", "task" and "script"."""
     mode: str
     traceback: str | None
-    """Of the error in your code that failed the job."""
+    """The traceback of the error in your code that failed the job."""
     result: Any
     """What a script that succeeded returned. `Client.jobs` leaves it out."""
     plan: Plan | None
@@ -47,7 +47,7 @@ class JobStatus:
     force: bool
     priority: int
     hosts: int
-    """Of the present or last attempt. An elastic job may have fewer than `requested_hosts`."""
+    """The hosts of the present or last attempt. An elastic job may have fewer than `requested_hosts`."""
     requested_hosts: int
     retries: int
     """How many of `max_retries` it has used since it last made progress."""

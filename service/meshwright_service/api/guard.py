@@ -1,4 +1,4 @@
-"""Around every call: the token, unless it is a health check; its share of the load; a status for an error."""
+"""Wraps every call: checks the token (except for health checks), limits load, and maps errors to statuses."""
 
 import hmac
 import logging
@@ -77,7 +77,7 @@ def _with_status(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitab
 
 
 def _fail(context: Any, error: Exception) -> None:
-    """Not `context.abort`, whose exception keeps a refused request in memory until a full collection."""
+    """Sets the call's status. `context.abort` would keep the request in memory until a full collection."""
     code, details = _status(error)
     short = details.encode(errors="backslashreplace")[:_LONGEST_DETAILS_BYTES]
     context.set_code(code)

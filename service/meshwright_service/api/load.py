@@ -1,4 +1,4 @@
-"""Bounds on what callers can make the service hold at once, and turns for those that stream."""
+"""Limits the memory that callers can make the service hold, and shares the event loop among streams."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ class TooManyStreams(Exception):
 
 
 class Load:
-    """Wraps handlers. Any request may be as large as a job's code, and is read only in its turn."""
+    """Wraps handlers. Any request may be as large as a job's code, so only a few are read at a time."""
 
     def __init__(self) -> None:
         self._streams = _Count(MOST_STREAMS)
@@ -54,13 +54,13 @@ class Load:
         return _reading_late(call, handler)
 
     def health(self, handler: Any) -> Any:
-        """These callers have shown no token, so they share nothing with those that have."""
+        """Health checks need no token, so they have limits of their own and cannot crowd out other calls."""
 
         async def call(requests: Any, context: Any) -> Any:
             try:
                 with contextlib.nullcontext() if handler.unary_unary else self._health_streams.one():
                     async with self._health_requests, asyncio.timeout(_HEALTH_REQUEST_SECONDS):
-                        # What is cut off cannot be a service's name, and a stream would keep all of it.
+                        # No service has a longer name, and a stream would keep the whole request.
                         request = (await _request(context))[:_LONGEST_HEALTH_REQUEST]
                     method = handler.unary_unary or handler.unary_stream
                     return await method(handler.request_deserializer(request), context)

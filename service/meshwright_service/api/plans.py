@@ -17,7 +17,7 @@ def plan_message(plan: JobPlan) -> pb.Plan:
 
 
 def _saturated(value: Any) -> Any:
-    """A job with a few digits too many still gets its answer."""
+    """Caps integers at int64's maximum, so that an absurdly large job still gets a plan."""
     if isinstance(value, dict):
         return {key: _saturated(item) for key, item in value.items()}
     if isinstance(value, tuple):

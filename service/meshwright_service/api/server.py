@@ -24,7 +24,7 @@ _OPTIONS = [
 
 
 async def make_server(jobs: Jobs, token: str) -> grpc.aio.Server:
-    """It has no port yet, and is not started."""
+    """Returns a server that has no port yet, and is not started."""
     server = grpc.aio.server(interceptors=[Guard(token)], options=_OPTIONS)
     name = jobs_pb2.DESCRIPTOR.services_by_name["Jobs"].full_name
     jobs_pb2_grpc.add_JobsServicer_to_server(JobsServicer(jobs), server)

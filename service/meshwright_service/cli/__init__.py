@@ -22,7 +22,7 @@ def main() -> None:
 
 
 def _exit_status(error: Exception) -> int | None:
-    """None for a bug, which deserves its traceback."""
+    """The exit status for an expected error. None for a bug, whose traceback should be shown."""
     from meshwright.launch.installation import BrokenInstallation
     from meshwright.spec import InputError
     from meshwright.storage import CheckpointError, StorageError

@@ -98,7 +98,7 @@ def _visit(name: str, path: Location, clear: bool, force: bool) -> _Report:
 
 
 def _entries(files: Sequence[CachedFile]) -> list[CachedFile]:
-    """Files of one label and use as one, the most recently used first."""
+    """Merges the files that share a label and a use. The most recently used come first."""
     groups = collections.defaultdict(list)
     for file in files:
         groups[file.label or "(source not recorded)", file.use].append(file)
@@ -132,8 +132,9 @@ def _as_json(report: _Report, was_cleared: bool) -> dict[str, Any]:
 
 
 def _say(reports: Sequence[_Report], was_cleared: bool) -> None:
-    for report in reports if was_cleared else ():
-        say(f"Removed {_size(total_bytes(report.removed))} from {report.path}.")
+    if was_cleared:
+        for report in reports:
+            say(f"Removed {_size(total_bytes(report.removed))} from {report.path}.")
     say_table(
         ["CACHE", "SIZE", "LIMIT", "IN USE", "RESERVED", "LAST USED", "PATH"],
         (

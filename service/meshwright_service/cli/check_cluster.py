@@ -67,7 +67,7 @@ def _check_one_kind(name: str, groups: Sequence[NodeGroup]) -> None:
 
 
 def _finish(job: Job) -> tuple[JobStatus, str | None]:
-    """Its last status, and why it waited if it was given up in the queue. Ctrl-C stops the job too."""
+    """The job's last status, and why it waited if it never left the queue. Ctrl-C stops the job too."""
     deadline = time.monotonic() + QUEUE_SECONDS
     try:
         while not (status := job.status(reconnect=True)).ended:
@@ -109,7 +109,7 @@ def _with_addresses(figures: Figures, nodes: Sequence[Node]) -> Figures:
 
 
 def _coverage(nodes: Sequence[Node], checked: set[str], left_out: dict[str, str]) -> Check:
-    """Busy nodes are normal, so it fails only if no node was checked."""
+    """Busy nodes are normal, so this check fails only if no node was checked."""
     missed = [node for node in nodes if node.id not in checked]
     detail = f"Checked {len(nodes) - len(missed)} of {len(nodes)} nodes."
     for why in dict.fromkeys(left_out[node.id] for node in missed):

@@ -10,14 +10,14 @@ _NEWEST = 100
 
 
 def job_ids(incomplete: str) -> list[tuple[str, str]]:
-    """Each with its state. A service that is away or slow gives none, and leaves the prompt as it was."""
+    """The matching ids, each with its job's state. Empty, with no error, if the service is away or slow."""
     from meshwright_client import Client
 
     found: list[tuple[str, str]] = []
 
     def ask() -> None:
         with contextlib.suppress(Exception), Client() as client:
-            # Not the name, which is a user's text and would pass through the shell.
+            # The job's name is left out, because it is a user's text and would pass through the shell.
             found.extend((job.id, job.state) for job in itertools.islice(client.jobs(), _NEWEST))
 
     thread = threading.Thread(target=ask, daemon=True)

@@ -66,8 +66,9 @@ def _say_figures(described: Described, batch_size: int, is_mixture: bool) -> Non
         ]
         say_table(first, rest)
     one_pass = "The sources' rows together make" if is_mixture else "An epoch is"
+    steps = "step" if described.steps_per_epoch == 1 else "steps"
     say(
-        f"{one_pass} {described.steps_per_epoch:,} step{'s' * (described.steps_per_epoch != 1)} of "
+        f"{one_pass} {described.steps_per_epoch:,} {steps} of "
         f"{batch_size:,} rows, each of {described.sequence_length:,} tokens."
     )
     for notice in described.notices:

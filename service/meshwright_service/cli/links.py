@@ -9,7 +9,7 @@ from meshwright_service.cli.terminal import say_json, say_table, tell
 
 
 def links(forget: str | None, json_output: bool) -> None:
-    """Shows those that are left."""
+    """Forgets the links that `forget` names, if any, and shows the rest."""
     with Client() as client:
         if forget is not None:
             tell(f"Rates forgotten: {client.forget_links(forget)}.")

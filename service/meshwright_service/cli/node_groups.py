@@ -19,7 +19,7 @@ class NodeGroup:
 
 
 def group_nodes(nodes: Sequence[Node], only: Chip | None) -> tuple[list[NodeGroup], dict[str, str]]:
-    """The groups, and by its id why each other node is left out. `only` keeps the nodes of that chip."""
+    """Returns the groups, and why each other node is left out, by id. `only` keeps the nodes of that chip."""
     left_out = {node.id: why for node in nodes if (why := _obstacle(node, only))}
     kinds = collections.defaultdict(list)
     for node in nodes:

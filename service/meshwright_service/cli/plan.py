@@ -45,7 +45,7 @@ def plan(job: Path, overrides: dict[str, Any], compile: bool, json_output: bool)
 
 
 def _measured_links(spec: JobSpec) -> list[MeasuredLink]:
-    """The service's, if there is one. A plan needs no service, so one that is away is no error."""
+    """The links that the service has measured. A plan needs no service, so one that is away is no error."""
     if platform_here(spec.resources) == "cpu" or not knows_a_service():
         return []
     try:

@@ -65,7 +65,7 @@ def run(path: Path, overrides: dict[str, Any], force: bool, json_output: bool) -
 
 
 def _cpu_hosts(spec: JobSpec) -> int:
-    """How many the job needs: none if it runs on this machine's chips. Refuses what it can without Ray."""
+    """How many CPU hosts the job needs: 0 if it runs on chips. Raises the errors that need no Ray to find."""
     resources, here = spec.resources, local_platform()
     wanted = platform_here(resources)
     if wanted not in ("cpu", here):

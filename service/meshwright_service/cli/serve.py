@@ -83,9 +83,9 @@ def serve(
             deadline.cancel()
         stack.enter_context(on_interrupt(interrupted))
         service = stack.enter_context(Service(folder.store, cluster, root, ports, token, view_token))
-        # What is loaded by now stays, and walking it in each full collection would hold up every call.
+        # The objects loaded so far live for ever. Scanning them in each full collection would delay calls.
         gc.freeze()
-        # The event loop lets go of the interpreter at each query, and waits this long for a busy thread.
+        # The event loop releases the GIL at each query, and waits this long for a busy thread.
         sys.setswitchinterval(_SWITCH_SECONDS)
         root.remember()
         folder.publish(ports.api_url, tls)

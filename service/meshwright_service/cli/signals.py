@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def on_interrupt(handler: Callable[[int], None]) -> Iterator[None]:
-    """Calls `handler` with how many there have been, in a thread, since a signal can come inside any lock."""
+    """Calls `handler` with the count of signals so far. It runs in a thread, as any lock may be held."""
     count = 0
 
     def receive(number: int, frame: object) -> None:

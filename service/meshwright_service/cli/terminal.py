@@ -19,22 +19,22 @@ def plain(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """A line of the command's result."""
+    """Prints a line of the command's result, on standard output."""
     print(plain(text), flush=True)
 
 
 def tell(text: str) -> None:
-    """A line that is not part of the result."""
+    """Prints a line that is not part of the result, on standard error."""
     print(plain(text), file=sys.stderr, flush=True)
 
 
 def say_json(values: Mapping[str, Any]) -> None:
-    # The real one, since `run` sends whatever else is printed to standard error.
+    # The original standard output, since `run` sends whatever else is printed to standard error.
     print(json.dumps(_finite(values)), file=sys.__stdout__, flush=True)
 
 
 def say_result(value: Any, json_output: bool) -> None:
-    """What a script returned."""
+    """Prints what a script returned."""
     if json_output:
         say_json({"result": value})
     else:

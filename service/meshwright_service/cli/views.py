@@ -1,4 +1,4 @@
-"""The commands that look."""
+"""The commands that show jobs and the cluster, and change nothing."""
 
 import csv
 import dataclasses
@@ -156,7 +156,7 @@ def cluster(json_output: bool) -> None:
                 f"{node.free_chips}/{node.chips}" if node.chips else "-",
                 f"{node.free_cpu_hosts}/{node.cpu_hosts}",
                 f"{node.slice} ({node.topology})" if node.slice else "-",
-                ",".join(["draining"] * node.draining + ["avoided"] * node.avoided) or "ready",
+                ",".join(state for state in ("draining", "avoided") if getattr(node, state)) or "ready",
                 ",".join(node.job_ids) or "-",
             ]
             for node in nodes

@@ -44,10 +44,10 @@ def report_end(status: JobStatus, json_output: bool) -> int:
         return 2 if status.reason_code == FailureCode.BAD_INPUT else 1
     note = tell if json_output else say
     if status.kind == "script":
-        advice = " A script saves nothing, so it would run again from the start." * (
-            status.state == "stopped"
-        )
-        note(f"Job {status.id} {status.state}.{advice}")
+        summary = f"Job {status.id} {status.state}."
+        if status.state == "stopped":
+            summary += " A script saves nothing, so it would run again from the start."
+        note(summary)
         return 0
     summary = f"Job {status.id} {status.state} at step {status.step}"
     summary += f" of {status.total_steps}" if status.total_steps else ""

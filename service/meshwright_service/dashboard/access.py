@@ -33,7 +33,7 @@ class Keys:
 
 
 def viewing_key(token: str) -> str:
-    """The view token of a service that was given none. The token cannot be had from it."""
+    """The view token of a service that was given none. The full token cannot be derived from it."""
     return _derived(token, "dashboard")
 
 
@@ -99,7 +99,7 @@ class Access:
 
 
 async def read_body(request: Request, most_bytes: int) -> bytes | None:
-    """None for one that is longer."""
+    """The request's body, or None if it is longer than `most_bytes`."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk

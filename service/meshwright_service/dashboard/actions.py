@@ -58,7 +58,7 @@ def _show(job: Job, notes: list[str] | None = None) -> Response:
 
 
 async def _fields(request: Request) -> dict[str, str]:
-    """Only those that are filled in."""
+    """The form's fields that are filled in."""
     if (body := await read_body(request, 2 * MOST_BYTES)) is None:
         raise InputError(TOO_LARGE)
     return await in_rendering_thread(_parse_fields, body)
@@ -72,7 +72,7 @@ def _parse_fields(body: bytes) -> dict[str, str]:
 
 
 async def _unless_abandoned(request: Request, work: Any) -> Any:
-    """A plan that nobody waits for would keep its worker, and its turn."""
+    """Cancels `work` if the browser leaves. Otherwise the plan would hold a worker and delay other plans."""
     task, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)

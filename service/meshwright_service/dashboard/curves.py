@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 2_000
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/jobs/{job_id}/curves")
     async def curves(job_id: str, first: Position = 0, last: Position = NO_END, seen: int = -1) -> Response:
-        """Nothing, if the job's `version` is still the one `seen`."""
+        """Sends no curves if the job's `version` is still `seen`."""
 
         def read(snapshot: Snapshot) -> bytes:
             if snapshot.missing([job_id]):
@@ -66,7 +66,7 @@ def _curves(snapshot: Snapshot, job_id: str, first: int, last: int) -> dict[str,
 
 
 def _columns(blocks: Sequence[Block]) -> Sequence[Block]:
-    """About one for every two pixels."""
+    """Merges blocks of steps until there is about one for every two pixels."""
     if len(blocks) <= 2 * _COLUMNS:
         return blocks
     width = (blocks[-1].last_step - blocks[0].first_step) // _COLUMNS + 1
@@ -74,7 +74,7 @@ def _columns(blocks: Sequence[Block]) -> Sequence[Block]:
 
 
 def _series(name: str, blocks: Sequence[Block]) -> dict[str, Any]:
-    """`points` are steps as they were logged. Where some are left out, `means` stand for all."""
+    """`points` are steps as they were logged. Where some are left out, `means` has the averages of all."""
     points: list[tuple[int, float | None]] = []
     means, is_reduced = [], False
     for block in (block for block in blocks if name in block.series):

@@ -11,7 +11,7 @@ _LONGEST_KEY = 200
 
 
 def differences(specs: Sequence[Document]) -> dict[str, list[str | None]]:
-    """Each spec's value for each such key, or None where it has none."""
+    """For each key in which the specs differ, each spec's value, or None where it has none."""
     flat = [dict(flattened(spec)) for spec in specs]
     rows = {key: [each.get(key) for each in flat] for values in flat for key in values}
     return {key: row for key, row in rows.items() if len(set(row)) > 1 and key != "name"}

@@ -33,7 +33,7 @@ class Split:
     bytes: int
     axes: list[list[str]]
     parts: list[int]
-    """How many each dimension is cut into."""
+    """The number of shards along each dimension."""
 
     @property
     def shards(self) -> int:
@@ -41,7 +41,7 @@ class Split:
 
     @property
     def columns(self) -> int:
-        """Of a drawing in which the last cut dimension runs across, or else the last dimension."""
+        """The columns of the array's drawing. With several split dimensions, the last runs across."""
         cut = [parts for parts in self.parts if parts > 1]
         return cut[-1] if len(cut) > 1 else math.prod(self.parts[-1:])
 
@@ -93,8 +93,10 @@ def _place(index: int, mesh: dict[str, int]) -> dict[str, int]:
 
 
 def _device(place: dict[str, int], mesh: dict[str, int], split: Split | None) -> Device:
+    if split is None:
+        return Device(place, 0, "[]")
     shard, ranges = 0, []
-    for size, axes, parts in zip(split.shape, split.axes, split.parts, strict=True) if split else ():
+    for size, axes, parts in zip(split.shape, split.axes, split.parts, strict=True):
         index = 0
         for axis in axes:
             index = index * mesh[axis] + place[axis]

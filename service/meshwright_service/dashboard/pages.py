@@ -64,7 +64,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/deleted")
     async def deleted(job: Ids = None) -> Response:
-        """Which of these jobs are gone. The list asks, since it cannot untick a job that it does not show."""
+        """Which of these jobs are deleted. The list page asks, to untick jobs that it no longer shows."""
         return JSONResponse(await jobs.reports.read(lambda snapshot: snapshot.missing(job or ())))
 
     @app.get("/queue")
@@ -117,7 +117,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/banner")
     async def banner(request: Request) -> Response:
-        """What a page asks for if nothing else on it changes."""
+        """The banner alone, which a page polls if it has no other live part."""
         return await page(request, "base.html")
 
     @app.get("/sign-in")
@@ -127,6 +127,6 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
 def _queue(live: list[Job], most: int) -> dict:
     waiting = [job for job in live if job.state in _WAITING]
-    # A resume waits for the hosts that it asks for, and with its priority, though its spec does not show yet.
+    # A resumed job is listed with its new hosts and priority, although its shown spec is still the old one.
     line = [(job.shown, Demand.of(job.full_spec), job.priority) for job in waiting[:most]]
     return {"line": line, "waiting": len(waiting)}

@@ -53,7 +53,7 @@ GAUGES: dict[str, tuple[tuple[str, ...], str]] = {
         "The share of a step for which a straggler is busy on its host.",
     ),
 }
-"""By name, after `meshwright_`: the labels and the meaning."""
+"""Each metric's labels and help text, by its name without `meshwright_`."""
 
 _Sample = tuple[str, tuple[object, ...], float | None]
 

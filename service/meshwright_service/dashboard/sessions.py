@@ -1,4 +1,4 @@
-"""The browsers that are signed in. Memory has the truth, and a file carries it over a restart."""
+"""The browsers that are signed in. They are kept in memory, and in a file to survive a restart."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from meshwright.storage.files import write_whole
 
 SESSION_SECONDS = 30 * 86_400
 MOST_SESSIONS = 500
-"""Of each kind, so that viewers cannot push out those who may act."""
+"""The limit applies to viewers and to full users separately, so that viewers cannot evict the others."""
 
 _LOG = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Session(NamedTuple):
 
 
 class Sessions:
-    """A session is known by a digest of its cookie. `secret` keys the digests, so another one ends all."""
+    """A session is known by a digest of its cookie. `secret` keys the digests, so changing it ends all."""
 
     def __init__(self, path: Path, secret: str) -> None:
         self._path, self._secret = path, secret.encode()

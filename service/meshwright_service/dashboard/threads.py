@@ -1,7 +1,7 @@
 """Where the dashboard does work whose cost a user controls, so that the event loop stays free.
 
-Each kind has one thread. More would only take the interpreter's lock from the loop more often, and with
-these a slow job file holds up neither the pages nor the service's own use of the default threads.
+Each kind of work has one thread, because more would only take the GIL from the loop more often.
+The threads are separate, so a slow job file delays neither the pages nor the service's default executor.
 """
 
 import asyncio
