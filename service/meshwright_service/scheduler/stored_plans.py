@@ -1,6 +1,7 @@
 """Whether the plan that is stored with a job still describes it."""
 
 from meshwright.spec import JobPlan, JobSpec
+from meshwright.spec.mesh_axes import MeshSpec
 
 
 def same_work(before: JobSpec, after: JobSpec) -> bool:
@@ -26,7 +27,7 @@ def carried_over(plan: JobPlan | None, spec: JobSpec) -> JobPlan | None:
     if any(size not in (-1, plan.mesh.get(axis, 1)) for axis, size in given.items()):
         return None
     if spec.training.microbatch_size is not None:
-        rows = spec.training.batch_size // (plan.mesh.get("data", 1) * plan.mesh.get("fsdp", 1))
+        rows = spec.training.batch_size // MeshSpec(**plan.mesh).batch_shards
         planned = spec.replace("training", microbatch_size=plan.microbatch_size)
         if spec.microbatches_for(rows) != planned.microbatches_for(rows):
             return None

@@ -13,7 +13,7 @@ from meshwright.checkpoint.names import array_name, array_path
 from meshwright.checkpoint.restoring import restore_arrays
 from meshwright.sharding import Rules
 from meshwright.sharding.choice import Chooser
-from meshwright.sharding.mesh import as_auto
+from meshwright.sharding.mesh import as_auto, make_mesh
 from meshwright.sharding.placement import retype
 from meshwright.sharding.trees import Skeleton, is_key
 from meshwright.spec.urls import check_location
@@ -50,7 +50,7 @@ def _restore(checkpoint: Checkpoint, mesh: Mesh | None, like: Any, rules: Rules)
         _nest({n: conversion.abstract(r) for n, r in records.items()}) if like is None else like
     )
     is_local = mesh is None
-    mesh = mesh or Mesh(np.array(jax.local_devices()[:1]), ("fsdp",))
+    mesh = mesh or make_mesh(devices=jax.local_devices()[:1])
     specs, auto = Chooser(mesh, rules).choose(skeleton.leaves), as_auto(mesh)
     wanted = {
         array_name("parameters", *leaf.path): jax.ShapeDtypeStruct(

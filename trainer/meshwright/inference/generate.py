@@ -23,6 +23,8 @@ from meshwright.layers.decoder import States
 from meshwright.ops import Target
 from meshwright.sharding import Layout, make_mesh
 from meshwright.spec import InputError
+from meshwright.spec.mesh_axes import MeshSpec, axes_splitting
+from meshwright.spec.meshes import sizes_to_divide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +59,9 @@ def prompt_tokens(saved: SavedModel, prompt: str, system: str | None, raw: bool)
 def sampling_mesh(spec: Family) -> Mesh:
     """This host's accelerators. `tensor` comes first, since it moves no weights for each token."""
     devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
-    tensor = math.gcd(len(devices), *spec.sizes_of(("heads", "mlp")).values())
-    return make_mesh(fsdp=len(devices) // tensor, tensor=tensor, devices=devices)
+    by_heads, by_width = axes_splitting("heads")[0], axes_splitting("embed")[0]
+    ways = math.gcd(len(devices), *sizes_to_divide(spec, by_heads).values())
+    return make_mesh(**MeshSpec(**{by_heads: ways, by_width: -1}).sizes, devices=devices)
 
 
 def generate(model: Decoder, mesh: Mesh, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:

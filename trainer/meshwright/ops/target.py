@@ -94,7 +94,7 @@ def active_target() -> Target:
     if (target := _active.get()) is not None:
         return target
     context = jax.sharding.get_abstract_mesh()
-    layout = Layout.of(AbstractMesh((1,), ("fsdp",)) if context.empty else context)
+    layout = Layout.of(AbstractMesh((1,), ("device",)) if context.empty else context)
     planning = active_planning()
     platform = planning.platform if planning else typing.cast(Platform, jax.default_backend())
     capability = compute_capability_of(jax.local_devices()[0]) if platform == "gpu" else 0.0

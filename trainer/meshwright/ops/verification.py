@@ -98,7 +98,7 @@ def _trials(sizes: AttentionSizes, longest: int) -> Iterator[AttentionSizes]:
 
 
 def _one_device() -> Layout:
-    return Layout.of(AbstractMesh((1,), ("fsdp",)))
+    return Layout.of(AbstractMesh((1,), ("device",)))
 
 
 def _verify_attention(kernel: AttentionKernel, sizes: AttentionSizes, target: Target) -> Verdict:

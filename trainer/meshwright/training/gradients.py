@@ -18,6 +18,7 @@ from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
+from meshwright.spec.mesh_axes import MODEL_AXES, axes_splitting
 from meshwright.task.definition import as_loss
 from meshwright.training.manual_checks import agreed, check_row_counts, check_trace, layout_for_whole_batch
 from meshwright.training.precision import with_bf16_products
@@ -111,7 +112,8 @@ class Objective:
             return sums.total * share, (sums, changed)
 
         function: Callable[[State, Any], tuple[jax.Array, Result]] = run
-        if self.holds_rows and self.mode == "auto" and "fsdp" in self.layout.mesh_axes("batch"):
+        has_fsdp = any(axis in self.layout.mesh_axes("batch") for axis in axes_splitting("embed"))
+        if self.holds_rows and self.mode == "auto" and has_fsdp:
             function = functools.partial(split_by_rows, self.layout, function)
         if not self.is_training:
             return function({}, inputs)[1][0], {}
@@ -152,7 +154,8 @@ class Objective:
             return sums, changed if self.is_training else {}
 
         sees_shares = any(
-            "tensor" in sum(self._split(name), ()) and (self.own_collectives or isinstance(leaf.box, Weight))
+            any(axis in MODEL_AXES for axis in sum(self._split(name), ()))
+            and (self.own_collectives or isinstance(leaf.box, Weight))
             for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True)
         )
         check_trace(forward, model, inputs, self.layout.mesh_axes("batch"), sees_shares)
@@ -160,7 +163,7 @@ class Objective:
     def _as_given(self, model: State) -> State:
         """Outside auto mode, the all-gathers for each array that no operation of ours will gather."""
         over = self.layout.mesh.axis_names
-        over = tuple(name for name in over if name != "tensor" or not self.own_collectives)
+        over = tuple(name for name in over if name not in MODEL_AXES or not self.own_collectives)
         given = {}
         for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
             array = model[name]
@@ -184,7 +187,8 @@ class Objective:
                     "heads"
                 ):
                     raise InputError(
-                        f"parallelism.mesh.tensor: in manual mode it must divide the heads of {leaf.label}."
+                        f"parallelism.mesh.{axes_splitting('heads')[0]}: in manual mode it must divide the "
+                        f"heads of {leaf.label}."
                     )
                 weight.set_metadata(split=split)
         if self.mode == "manual" and any(_is_partitioned(leaf.box) for leaf in self.states.model.leaves):

@@ -21,6 +21,7 @@ from meshwright.sharding import Layout
 from meshwright.sharding.guards import guarded
 from meshwright.sharding.mesh import as_auto
 from meshwright.spec import InputError, JobSpec
+from meshwright.spec.mesh_axes import axes_splitting
 from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocabulary_shards
 from meshwright.task.definition import Task
 from meshwright.training.compiler import compile_for
@@ -173,8 +174,8 @@ class Program:
             training.remat,
             rounds_operands=self._rounds_operands,
             exact=training.precision == "f32",
-            sequence_axes=("tensor",) if sequence_shards(spec, spec.mesh) > 1 else (),
-            vocabulary_axes=("fsdp",) if splits_vocabulary else (),
+            sequence_axes=axes_splitting("heads") if sequence_shards(spec, spec.mesh) > 1 else (),
+            vocabulary_axes=axes_splitting("embed") if splits_vocabulary else (),
             sums_in_f32=sums_in_f32,
             stacks_in_bf16=is_bf16_gpu and not sums_in_f32 and not (spec.model and spec.model.lora),
             compute_capability=self.compute_capability or _HOPPER,

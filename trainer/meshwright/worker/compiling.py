@@ -107,7 +107,7 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 
 def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) -> JobPlan:
     spec, plan = decision.spec, decision.plan
-    mesh = make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor, devices=devices)
+    mesh = make_mesh(**spec.mesh.sizes, devices=devices)
     try:
         compiled = compile_step(Program(spec, mesh, task))
     except jax.errors.JaxRuntimeError as error:

@@ -6,7 +6,8 @@ import time
 
 import jax
 
-from meshwright.hardware import Platform, visible_gpus
+from meshwright.hardware import Platform
+from meshwright.hardware.local import visible_gpus
 from meshwright.launch import Group
 from meshwright.launch.ambient import ambient_group
 from meshwright.worker.compile_cache import cache_on_every_rank

@@ -26,7 +26,7 @@ def rehearse(spec: JobSpec, task: Task | None) -> None:
         find_entry("script", spec.script)
         return
     spec = spec.replace("resources", accelerator="cpu").replace("parallelism", mesh=mesh)
-    program = Program(spec, make_mesh(mesh.data, mesh.fsdp, mesh.tensor), task)
+    program = Program(spec, make_mesh(**mesh.sizes), task)
     program.trace_step()
     if program.task.eval_batch:
         program.trace_evaluation(spec.training.batch_size)

@@ -28,11 +28,11 @@ _TOO_LARGE = (
 def run_script(spec: JobSpec, report: Report) -> Finished:
     spec = resolve(spec)
     assert spec.script is not None
-    function, sizes = find_entry("script", spec.script), spec.mesh
+    function, mesh = find_entry("script", spec.script), spec.mesh
     report(Prepared(spec.document()))
     report(Started(0))
     mark(Stage.SCRIPT)
-    with jax.set_mesh(make_mesh(sizes.data, sizes.fsdp, sizes.tensor, mode=spec.parallelism.mode)):
+    with jax.set_mesh(make_mesh(**mesh.sizes, mode=spec.parallelism.mode)):
         try:
             value = function(**spec.script.args)
         except SystemExit as leaving:

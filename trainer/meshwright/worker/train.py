@@ -108,7 +108,7 @@ def _train(
         spec = settle(preparation, task, assignment.force, report, assignment.links)
     spec, claim, start = agree_on_start(spec, splits, assignment, last_claim, channel.held, report)
     report(Prepared(spec.document()))
-    program = Program(spec, make_mesh(spec.mesh.data, spec.mesh.fsdp, spec.mesh.tensor), task)
+    program = Program(spec, make_mesh(**spec.mesh.sizes), task)
     _prove_kernels(program, report)
     check_room(program, claim.directory, start, assignment.force, report)
     report(placement(program))

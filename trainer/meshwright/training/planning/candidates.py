@@ -8,7 +8,7 @@ from meshwright.planner.steps import StepEstimate
 from meshwright.schema.divisors import divisors
 from meshwright.sharding.layout import names_in
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.mesh_axes import MeshSpec
+from meshwright.spec.mesh_axes import MODEL_AXES, MeshSpec
 from meshwright.spec.meshes import possible_meshes
 from meshwright.training.planning.tracing import TracedJob, limit_of
 
@@ -98,4 +98,5 @@ def _suits(traced: TracedJob, spec: JobSpec, mesh: MeshSpec) -> bool:
         if is_given:
             raise InputError(f"parallelism.mesh: {error}") from None
         return False
-    return is_given or mesh.tensor == 1 or any("tensor" in names_in(x) for s in specs.values() for x in s)
+    used = {axis for layout in specs.values() for part in layout for axis in names_in(part)}
+    return is_given or all(mesh.sizes[axis] == 1 or axis in used for axis in MODEL_AXES)

@@ -8,8 +8,8 @@ from meshwright.hardware.links import MeasuredLink
 from meshwright.planner.report import size_text
 from meshwright.planner.steps import StepEstimate
 from meshwright.spec import InputError, JobPlan, JobSpec
-from meshwright.spec.mesh_axes import MeshSpec
-from meshwright.spec.meshes import check_mesh
+from meshwright.spec.mesh_axes import MODEL_AXES
+from meshwright.spec.meshes import check_batch
 from meshwright.spec.plan import Alternative
 from meshwright.task.definition import Task
 from meshwright.training.planning.advice import smallest_request
@@ -39,7 +39,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     """`spec` has its resources and its precision resolved. Of `links`, those that hold for it are used."""
     traced, limit = TracedJob(spec, task, links), limit_of(machine_of(spec))
     if not (ranked := candidates(traced, spec)):
-        check_mesh(spec, MeshSpec(data=spec.resources.devices))
+        check_batch(spec, spec.resources.devices)
         raise InputError(
             "Task.rules: they divide the arrays on no mesh of this hardware. Give parallelism.mesh."
         )
@@ -164,4 +164,4 @@ def _why(spec: JobSpec, way: Candidate, best: Candidate, limit: int | None) -> s
 def _seconds_over(estimate: StepEstimate, axis: str) -> float:
     """Collectives over `tensor` hide behind nothing, so they weigh more."""
     seconds = sum(traffic.seconds for traffic in estimate.traffic if axis in traffic.axes)
-    return seconds * (10 if axis == "tensor" else 1)
+    return seconds * (10 if axis in MODEL_AXES else 1)

@@ -110,7 +110,7 @@ class TracedJob:
             sums_in_f32=sums_gradients_in_f32(self._spec, mesh),
         )
         costs = self._costs("full" if is_offloaded else remat)
-        estimate = costs.estimate(machine, tuple(mesh.sizes.values()), self.specs(mesh), variant)
+        estimate = costs.estimate(machine, mesh.sizes, self.specs(mesh), variant)
         copying = is_offloaded * 2 * microbatches * estimate.carried_bytes / _HOST_BANDWIDTH
         return dataclasses.replace(estimate, waiting_seconds=estimate.waiting_seconds + copying)
 
