@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import jax
@@ -5,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from meshwright import ops
+from meshwright import ops, parallelize
 from meshwright.sharding import Layout, Weight, make_mesh
 from tests.trainer.training.hlo import shapes
 
@@ -31,3 +32,46 @@ def test_chunks_give_the_plain_loss_and_gradients_without_all_the_logits(sizes):
     for actual, wanted in zip(jax.tree.leaves(compiled(x, table)), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
     assert max(map(math.prod, shapes(compiled.as_text()))) < 0.6 * targets.size * VOCAB / math.prod(sizes)
+
+
+def assert_has_z_loss(transform, context):
+    random = np.random.default_rng(0)
+    x, table = random.normal(size=(4, 3, 8)).astype("f4"), random.normal(size=(202, 8)).astype("f4")
+    targets, weights = random.integers(202, size=(4, 3)), random.random((4, 3)).astype("f4")
+
+    def ours(x, table):
+        with context():
+            return ops.cross_entropy(x, Weight(table, axes=("vocab", "embed")), targets, weights, z_loss=0.1)
+
+    def plain(x, table):
+        losses = optax.softmax_cross_entropy_with_integer_labels(x @ table.T, targets)
+        return (weights * (losses + 0.1 * jax.nn.logsumexp(x @ table.T, axis=2) ** 2)).sum()
+
+    transformed = transform(jax.value_and_grad(ours, (0, 1)))
+    actual, expected = transformed(x, table), jax.jit(jax.value_and_grad(plain, (0, 1)))(x, table)
+    for found, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+    return transformed, x, table
+
+
+@pytest.mark.parametrize(
+    ("platform", "sizes", "vocabulary_axes"),
+    [
+        ("cpu", (1, 1, 1), ()),
+        ("tpu", (2, 2, 2), ()),
+        ("gpu", (1, 4, 1), ("fsdp",)),
+        ("gpu", (2, 2, 2), ("fsdp",)),
+    ],
+)
+def test_z_loss_follows_its_formula_however_the_vocabulary_is_split(platform, sizes, vocabulary_axes):
+    layout = Layout.of(make_mesh(*sizes, devices=jax.devices()[: math.prod(sizes)]))
+    assert_has_z_loss(jax.jit, ops.Target(layout, platform, vocabulary_axes=vocabulary_axes).active)
+
+
+def test_z_loss_follows_its_formula_where_the_planner_splits_the_vocabulary():
+    def planned(function):
+        mesh = make_mesh(data=4, tensor=2)
+        return parallelize(function, mesh=mesh, hardware="benchmarks/random_programs/slow_chip.yaml")
+
+    fast, x, table = assert_has_z_loss(planned, contextlib.nullcontext)
+    assert fast.plan(x, table).layouts["argument 1"][0]

@@ -22,12 +22,14 @@ def padded(table: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(table, ((0, -len(table) % multiple), (0, 0)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def chunked_loss(vocab: tuple[str, ...], platform: Platform, *arrays: Any) -> jax.Array:
-    return walk(False, vocab, platform, *arrays)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def chunked_loss(vocab: tuple[str, ...], platform: Platform, z_loss: float, *arrays: Any) -> jax.Array:
+    return walk(False, vocab, platform, z_loss, *arrays)[0]
 
 
-def _backward(vocab: tuple[str, ...], _: Platform, gradients: Any, scale: jax.Array) -> tuple[Any, ...]:
+def _backward(
+    vocab: tuple[str, ...], _: Platform, __: float, gradients: Any, scale: jax.Array
+) -> tuple[Any, ...]:
     # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
     scale = jax.lax.psum(scale, vocab)
     return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None, None
@@ -37,6 +39,7 @@ def walk(
     with_gradients: bool,
     vocab: tuple[str, ...],
     platform: Platform,
+    z_loss: float,
     x: jax.Array,
     given: jax.Array,
     targets: jax.Array,
@@ -60,7 +63,7 @@ def walk(
 
     def visit(table_gradient: Any, chunk: tuple[jax.Array, ...]) -> tuple[Any, Any]:
         x, targets, weights = chunk
-        loss, slope = _chunk_loss(vocab, x, table, targets, weights, is_entry)
+        loss, slope = _chunk_loss(vocab, z_loss, x, table, targets, weights, is_entry)
         if not with_gradients:
             return None, (loss, None)
         left, right = (
@@ -94,6 +97,7 @@ chunked_loss.defvjp(functools.partial(walk, True), _backward)
 
 def _chunk_loss(
     vocab: tuple[str, ...],
+    z_loss: float,
     x: jax.Array,
     table: jax.Array,
     targets: jax.Array,
@@ -109,7 +113,11 @@ def _chunk_loss(
     peak = jax.lax.pmax(logits.max(axis=1), vocab)
     odds = jnp.exp(logits - peak[:, None])
     total, picked = jax.lax.psum(jnp.stack([odds.sum(axis=1), jnp.where(is_here, picked, 0)]), vocab)
-    loss = jnp.sum(weights * (jnp.log(total) + peak - picked))
+    log_sum = jnp.log(total) + peak
+    losses, scale = log_sum - picked, weights
+    if z_loss:
+        losses, scale = losses + z_loss * log_sum**2, weights * (1 + 2 * z_loss * log_sum)
+    loss = jnp.sum(weights * losses)
     is_target = jnp.where(is_here, targets, -1)[:, None] == jnp.arange(len(table))[None, :]
-    slope = odds * (weights / total)[:, None] - jnp.where(is_target, weights[:, None], 0)
+    slope = odds * (scale / total)[:, None] - jnp.where(is_target, weights[:, None], 0)
     return loss, slope.astype(x.dtype)

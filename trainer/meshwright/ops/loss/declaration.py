@@ -14,19 +14,19 @@ from meshwright.planner.graph.kernels import LOSS, Kernel, Split
 _GPU_SOFTMAX_WIDTH = 700
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def declared(platform: Platform, *arrays: jax.Array) -> jax.Array:
-    return _as_kernel(0, platform, *arrays)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def declared(platform: Platform, z_loss: float, *arrays: jax.Array) -> jax.Array:
+    return _as_kernel(0, platform, z_loss, *arrays)[0]
 
 
-def _as_kernel(gradients: int, platform: Platform, *arrays: jax.Array) -> list[jax.Array]:
+def _as_kernel(gradients: int, platform: Platform, z_loss: float, *arrays: jax.Array) -> list[jax.Array]:
     """The loss, and so many gradients: none, that of `x`, or the table's too."""
 
     def on_device(split: Split, x: jax.Array, table: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         vocab, (targets, weights) = split.get("v", ()), rest
         if vocab:
             targets = targets - jax.lax.axis_index(vocab) * len(table)
-        loss, both = walk(gradients > 0, vocab, platform, x, table, targets, weights, len(table))
+        loss, both = walk(gradients > 0, vocab, platform, z_loss, x, table, targets, weights, len(table))
         return [loss / jax.lax.psum(1, vocab), *(both or ())[:gradients]]
 
     (entries, width), tokens, itemsize = arrays[1].shape, arrays[2].size, arrays[1].dtype.itemsize
@@ -45,12 +45,16 @@ def _as_kernel(gradients: int, platform: Platform, *arrays: jax.Array) -> list[j
     return Kernel(LOSS, on_device, operands, ["", *operands[:gradients]], flops, efficiency, scratch)(*arrays)
 
 
-def _declared_forward(platform: Platform, *arrays: Any) -> tuple[jax.Array, list[jax.Array]]:
-    loss, *gradients = _as_kernel(1 + arrays[1].perturbed, platform, *(array.value for array in arrays))
+def _declared_forward(platform: Platform, z_loss: float, *arrays: Any) -> tuple[jax.Array, list[jax.Array]]:
+    loss, *gradients = _as_kernel(
+        1 + arrays[1].perturbed, platform, z_loss, *(array.value for array in arrays)
+    )
     return loss, gradients
 
 
-def _declared_backward(_: Platform, gradients: list[jax.Array], scale: jax.Array) -> tuple[Any, ...]:
+def _declared_backward(
+    _: Platform, __: float, gradients: list[jax.Array], scale: jax.Array
+) -> tuple[Any, ...]:
     return *((scale * each).astype(each.dtype) for each in gradients), *[None] * (4 - len(gradients))
 
 

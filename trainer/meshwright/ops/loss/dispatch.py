@@ -22,17 +22,20 @@ class LossSizes:
     dtype: str
 
 
-def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.Array) -> jax.Array:
+def cross_entropy(
+    x: jax.Array, table: Weight, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
+) -> jax.Array:
     """The weighted sum of each token's loss, where the logits are `x @ table.T`.
 
     `x` is `[batch, sequence, embed]`, `table` is `[vocab, embed]`, and the others are `[batch, sequence]`.
+    Each token's loss gains `z_loss * logsumexp(logits)**2`. `z_loss` is a Python number, and is not traced.
     """
     target = active_target()
     if target.rounds_operands and x.dtype == jnp.float32:  # The table then travels in bf16 too.
         x = x.astype(jnp.bfloat16)
     note_use(LossSizes(x.shape[-1], x.dtype.name))
     if active_planning():
-        return declared(target.platform, x, table[...].astype(x.dtype), targets, weights)
+        return declared(target.platform, z_loss, x, table[...].astype(x.dtype), targets, weights)
     vocab, columns = target.split_of(table)
     batch = target.layout.mesh_axes("batch")
     # In manual mode a loss is that of the device's own rows, and the step sums them.
@@ -45,7 +48,7 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
             if target.platform == "gpu" and columns:
                 x, table = _with_gradients_together(x, table)
             table = _whole(table, columns, x.dtype, target.sums_in_f32)
-            loss = chunked_loss(vocab, target.platform, x, table, targets, weights, len(table))
+            loss = chunked_loss(vocab, target.platform, z_loss, x, table, targets, weights, len(table))
             return jax.lax.psum(loss, summed)
         # Each device trades its columns of the table for a share of its rows, and scores all the tokens.
         assert columns == target.vocabulary_axes
@@ -55,7 +58,7 @@ def cross_entropy(x: jax.Array, table: Weight, targets: jax.Array, weights: jax.
         x, targets, weights = jax.lax.all_gather((x, targets, weights), columns, tiled=True)
         first = jax.lax.axis_index(columns) * len(table)
         loss = chunked_loss(
-            vocab + columns, target.platform, x, table, targets - first, weights, entries - first
+            vocab + columns, target.platform, z_loss, x, table, targets - first, weights, entries - first
         )
         return jax.lax.psum(loss / shards, summed)
 
