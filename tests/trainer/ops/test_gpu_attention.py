@@ -1,5 +1,6 @@
 """The GPU kernels on a CPU, with a plain implementation in place of cuDNN's two calls."""
 
+import dataclasses
 import functools
 import math
 
@@ -13,10 +14,10 @@ from jax.sharding import AbstractMesh
 
 import meshwright as mw
 from meshwright.ops import Target
-from meshwright.ops.attention import cudnn, kernels, packed, tiled, xla
-from meshwright.ops.attention.kernels import AttentionSizes, choose
-from meshwright.ops.loss import LossSizes, chunks
-from meshwright.ops.verification import verify
+from meshwright.ops.attention import AttentionKernel, cudnn, declaration, packed, tiled, xla
+from meshwright.ops.kernel import choose
+from meshwright.ops.loss import LossKernel, chunks
+from meshwright.ops.verification import KernelRefusedError, verify
 from meshwright.sharding import Layout, make_mesh
 from tests.trainer.ops.attention_by_hand import assert_attends, by_hand, row_of
 from tests.trainer.ops.plain_cudnn import FAULTS, needs_packed_offsets, plain_cudnn
@@ -81,6 +82,9 @@ def test_an_id_that_comes_back_starts_a_new_document_on_every_chip(kernel):
     [
         (9.0, 256, "bfloat16", "cudnn-packed", None),
         (10.0, 128, "bfloat16", "cudnn-packed", None),
+        (10.0, 256, "bfloat16", "cudnn-packed", None),
+        (9.0, 96, "bfloat16", "cudnn-packed", None),
+        (8.0, 96, "bfloat16", "cudnn-tiled", "needs Hopper"),
         (10.0, 192, "bfloat16", "xla-tiled", "at most 128 wide"),
         (9.0, 60, "bfloat16", "xla-tiled", "a multiple of 8"),
         (9.0, 64, "float32", "xla-tiled", "training.precision: bf16"),
@@ -93,7 +97,7 @@ def test_each_gpu_gets_a_kernel_that_it_can_run_and_the_reason(
     monkeypatch, capability, width, dtype, name, why
 ):
     monkeypatch.setattr(jax, "__version_info__", cudnn.OLDEST_JAX)
-    kernel, reason = choose(gpu(capability), AttentionSizes(1024, 8, 2, width, dtype, None))
+    kernel, reason = choose(gpu(capability), AttentionKernel(1024, 8, 2, width, dtype, None))
 
     assert kernel.name == name
     assert why in reason if why else reason is None
@@ -101,8 +105,8 @@ def test_each_gpu_gets_a_kernel_that_it_can_run_and_the_reason(
 
 def test_a_jax_with_the_faults_gets_no_cudnn(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    kernel, reason = choose(gpu(9.0), AttentionSizes(1024, 8, 2, 64, "bfloat16", None))
-    assert (kernel, reason) == (kernels.XLA_TILED, "cuDNN needs JAX 0.11.2 or newer")
+    kernel, reason = choose(gpu(9.0), AttentionKernel(1024, 8, 2, 64, "bfloat16", None))
+    assert (kernel, reason) == (declaration.XLA_TILED, "cuDNN needs JAX 0.11.2 or newer")
 
 
 @needs_packed_offsets
@@ -153,12 +157,43 @@ def test_parallelize_splits_the_packed_kernel_and_its_gradient():
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_the_check_passes_a_right_kernel_and_no_wrong_one(fault):
     with plain_cudnn(fault=fault):
-        verdict = verify(AttentionSizes(128, 2, 1, 16, "bfloat16", 70), gpu(9.0), jax.devices()[0])
+        verdict = verify(AttentionKernel(128, 2, 1, 16, "bfloat16", 70), gpu(9.0), jax.devices()[0])
     assert verdict.ok == (fault is None), verdict
 
 
+@needs_packed_offsets
+@pytest.mark.parametrize(
+    ("capability", "width", "name"),
+    [
+        pytest.param(9.0, 256, "cudnn-packed", marks=pytest.mark.slow),
+        (8.0, 96, "cudnn-tiled"),
+        (8.0, 256, "xla-tiled"),
+    ],
+)
+def test_the_check_passes_wide_and_odd_heads(capability, width, name):
+    with plain_cudnn(capability):
+        verdict = verify(AttentionKernel(64, 2, 1, width, "bfloat16", 20), gpu(capability), jax.devices()[0])
+    assert verdict.ok, verdict
+    assert verdict.name == f"attention {name}, 2/1 heads of {width}, bfloat16, with a window"
+
+
+@needs_packed_offsets
+def test_the_check_runs_the_jobs_implementation_though_its_shorter_rows_would_get_another(monkeypatch):
+    def forward(*_):
+        raise NotImplementedError
+
+    tiles = functools.partial(tiled.attend, tiled.BY_CUDNN._replace(forward=forward))
+    monkeypatch.setattr(
+        declaration, "CUDNN_TILED", dataclasses.replace(declaration.CUDNN_TILED, function=tiles)
+    )
+    too_long_to_pack = AttentionKernel(2**27, 2, 1, 8, "bfloat16", None)
+    with plain_cudnn(), pytest.raises(KernelRefusedError) as refusal:
+        verify(too_long_to_pack, gpu(9.0), jax.devices()[0])
+    assert refusal.value.key == ("cudnn-tiled", 8)
+
+
 def test_the_check_fails_a_loss_that_is_one_percent_off(monkeypatch):
-    right, sizes = chunks._chunk_loss, LossSizes(16, "bfloat16")
+    right, sizes = chunks._chunk_loss, LossKernel(16, "bfloat16", z_loss=0.1)
     assert verify(sizes, gpu(9.0), jax.devices()[0]).ok
     monkeypatch.setattr(chunks, "_chunk_loss", lambda *given: (1.01 * right(*given)[0], right(*given)[1]))
     assert "in the result" in (verdict := verify(sizes, gpu(9.0), jax.devices()[0])).detail

@@ -75,3 +75,17 @@ def test_z_loss_follows_its_formula_where_the_planner_splits_the_vocabulary():
 
     fast, x, table = assert_has_z_loss(planned, contextlib.nullcontext)
     assert fast.plan(x, table).layouts["argument 1"][0]
+
+
+@pytest.mark.parametrize("tokens", [(6,), (2, 3, 2)])
+def test_tokens_may_have_any_number_of_dimensions(tokens):
+    random = np.random.default_rng(0)
+    x, table = random.normal(size=(*tokens, 8)).astype("f4"), random.normal(size=(11, 8)).astype("f4")
+    targets = random.integers(11, size=tokens)
+
+    @parallelize
+    def loss(x, table):
+        return ops.cross_entropy(x, Weight(table, axes=("vocab", "embed")), targets, np.ones(tokens, "f4"))
+
+    expected = optax.softmax_cross_entropy_with_integer_labels(x @ table.T, targets).sum()
+    np.testing.assert_allclose(loss(x, table), expected, rtol=1e-5)

@@ -10,10 +10,10 @@ import pytest
 from jax.sharding import AbstractMesh
 
 from meshwright.hardware import CHIPS
-from meshwright.ops import Target
-from meshwright.ops.attention import splash
-from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops import Target, attend
+from meshwright.ops.attention import AttentionKernel, splash
 from meshwright.ops.attention.splash import Blocks, choose_blocks
+from meshwright.ops.kernel import choose, noting_uses
 from meshwright.ops.tpu import Tuning, tuning_of
 from meshwright.sharding import Layout
 from tests.trainer.ops.test_attention import assert_attends_within_documents
@@ -25,9 +25,12 @@ def blocks_on(name, length, window=None, width=128, itemsize=2):
     return choose_blocks(tuning_of(CHIPS[name]), length, window, width, itemsize)
 
 
+def target_on(name):
+    return Target(Layout.of(AbstractMesh((1,), ("fsdp",))), "tpu", tuning=tuning_of(CHIPS[name]))
+
+
 def kernel_on(name, sizes):
-    target = Target(Layout.of(AbstractMesh((1,), ("fsdp",))), "tpu", tuning=tuning_of(CHIPS[name]))
-    return choose(target, sizes)[0]
+    return choose(target_on(name), sizes)[0]
 
 
 def test_it_attends_within_documents_at_a_length_that_needs_padding():
@@ -112,10 +115,10 @@ def test_the_declared_flops_are_those_of_the_blocks_that_the_mask_touches(window
     ("name", "passes", "products"), [("v5p", {"dq", "dkv"}, 7), ("v6e", {"dkv"}, 5), ("tpu7x", {"dkv"}, 5)]
 )
 def test_the_lowered_backward_pass_is_the_one_that_is_declared(name, passes, products):
-    sizes = AttentionSizes(10_000, 2, 1, 128, "bfloat16", None)
+    sizes = AttentionKernel(10_000, 2, 1, 128, "bfloat16", None)
     kernel = kernel_on(name, sizes)
     arrays = [jax.ShapeDtypeStruct((3, 10_000, heads, 128), jnp.bfloat16) for heads in (2, 1, 1)]
-    gradients = jax.jit(jax.grad(lambda *x: kernel.attend(*x).sum(), argnums=(0, 1, 2)))
+    gradients = jax.jit(jax.grad(lambda *x: kernel.function(*x).sum(), argnums=(0, 1, 2)))
     traced = gradients.trace(*arrays, jax.ShapeDtypeStruct((3, 10_000), jnp.int32))
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
 
@@ -124,3 +127,21 @@ def test_the_lowered_backward_pass_is_the_one_that_is_declared(name, passes, pro
     if passes == {"dkv"}:
         assert "3x5x2x10240x128xbf16" in text
         assert kernel.backward_scratch(sizes, 3, 2) == 3 * 5 * 2 * 10240 * 128 * 2
+
+
+@pytest.mark.parametrize("width", [96, 256])
+def test_each_window_in_one_step_gets_its_own_blocks_and_is_noted_once(width):
+    def total(x, ids):
+        for window in (1024, 1024, None):
+            x = attend(x, x, x, ids, window)
+        return x.sum()
+
+    arrays = (
+        jax.ShapeDtypeStruct((1, 8192, 1, width), jnp.bfloat16),
+        jax.ShapeDtypeStruct((1, 8192), jnp.int32),
+    )
+    with target_on("v6e").active(), noting_uses() as uses:
+        jax.eval_shape(jax.grad(total), *arrays)
+
+    assert uses == [AttentionKernel(8192, 1, 1, width, "bfloat16", window) for window in (1024, None)]
+    assert [kernel_on("v6e", each).function.args[0].side for each in uses] == [512, 2048]

@@ -49,6 +49,7 @@ def test_embedding_attention_and_the_loss_are_split_and_give_the_plain_gradients
     assert_close(fast(*arguments), jax.jit(with_gradients(plain))(*arguments))
     plan = fast.plan(*arguments)
     assert plan.replicated == ()
+    assert not any(each.source.startswith("kernel.py") for each in plan.collectives)
     assert plan.seconds < plan.unsplit_seconds / 2
     assert plan.layouts["argument 3" if rows > 1 else "argument 0"][0]
 

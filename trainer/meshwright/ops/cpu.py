@@ -45,12 +45,12 @@ def _forward(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, tuple[jax.Arra
     return matmul(x, weight), (x, weight)
 
 
-def _backward(saved: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
-    (x, weight), slope = saved, optimization_barrier(slope)
-    by_x = _einsum("to,io->ti", slope, weight)
-    if x.shape[1] <= slope.shape[1]:
-        return by_x, matmul(optimization_barrier(transposed(x)), slope)
-    return by_x, matmul(optimization_barrier(transposed(slope)), x).T
+def _backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, weight), cotangent = saved, optimization_barrier(cotangent)
+    x_gradient = _einsum("to,io->ti", cotangent, weight)
+    if x.shape[1] <= cotangent.shape[1]:
+        return x_gradient, matmul(optimization_barrier(transposed(x)), cotangent)
+    return x_gradient, matmul(optimization_barrier(transposed(cotangent)), x).T
 
 
 _product.defvjp(_forward, _backward)

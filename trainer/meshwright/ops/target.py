@@ -12,10 +12,13 @@ from jax.typing import DTypeLike
 
 from meshwright.hardware import Platform
 from meshwright.ops.tpu import Tuning
-from meshwright.planner.graph.kernels import active_planning
 from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 
+ONE_DEVICE = Layout.of(AbstractMesh((1,), ("device",)))
+
+# JAX's caches know this context, so a jitted helper that was traced for a plan is traced again for a run.
+_planning = jax.make_user_context()
 _active: ContextVar["Target | None"] = ContextVar("target", default=None)
 
 
@@ -29,13 +32,13 @@ class Target:
     """What to compute in. None is each weight's own type."""
     remat: str = "none"
     rounds_operands: bool = False
-    """Whether products take their operands in bf16, while every result stays in `dtype`. It is for tasks."""
+    """Whether products round their operands to bf16, while results stay in `dtype`. Tasks use it."""
     exact: bool = False
-    """Left alone, TPUs multiply f32 as bf16, and GPUs as TF32."""
+    """Whether f32 products are exact. By default, TPUs multiply f32 as bf16, and GPUs as TF32."""
     sequence_axes: tuple[str, ...] = ()
     """The mesh axes that split a built-in model's residual stream along the sequence."""
     vocabulary_axes: tuple[str, ...] = ()
-    """The mesh axes that split the batch, and in a built-in model's loss the vocabulary in its place."""
+    """Mesh axes that split the batch elsewhere, but split the vocabulary in a built-in model's loss."""
     sums_in_f32: bool = False
     """Whether the devices add up their weights' gradients in f32, and not in `dtype`."""
     stacks_in_bf16: bool = False
@@ -45,7 +48,7 @@ class Target:
     tuning: Tuning = field(default_factory=Tuning)
     """Of a TPU. Whoever sets it must compile with its options."""
     refused: frozenset[tuple[str, int]] = frozenset()
-    """The attention kernels that failed to compile on the chip, each with its heads' width."""
+    """The name of each implementation that failed to compile on the chip, and the width at which it did."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -84,17 +87,33 @@ class Target:
         return mapped(*(layout.pin(array, spec) for (array, _), spec in zip(inputs, specs, strict=True)))
 
 
+@dataclass(frozen=True)
+class Planning:
+    platform: Platform
+    will_run: bool
+    """False if the trace is only costed. A kernel may then be any function with the right shapes."""
+
+
+def planning(platform: Platform, will_run: bool) -> contextlib.AbstractContextManager[None]:
+    """Kernels that are traced inside appear as `Pass`es, for the planner to split."""
+    return _planning(Planning(platform, will_run))
+
+
+def active_planning() -> Planning | None:
+    return _planning.value
+
+
 def is_manual() -> bool:
     """Whether what is being traced sees one device's share of each array."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def active_target() -> Target:
-    """Outside a job, as in a notebook, it is the weights' type on the devices that are there."""
+    """Outside a job, as in a notebook, it describes the local devices and computes in each weight's type."""
     if (target := _active.get()) is not None:
         return target
     context = jax.sharding.get_abstract_mesh()
-    layout = Layout.of(AbstractMesh((1,), ("device",)) if context.empty else context)
+    layout = ONE_DEVICE if context.empty else Layout.of(context)
     planning = active_planning()
     platform = planning.platform if planning else typing.cast(Platform, jax.default_backend())
     capability = compute_capability_of(jax.local_devices()[0]) if platform == "gpu" else 0.0

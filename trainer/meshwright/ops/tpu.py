@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from meshwright.hardware import Chip
 
+FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 VMEM_OPTION = "xla_tpu_scoped_vmem_limit_kib"
 _DEFAULT_VMEM_KIB = 16 * 1024
 
@@ -41,7 +42,7 @@ _TUNINGS = {
 def tuning_of(chip: Chip) -> Tuning:
     """The user's own limit on vector memory wins, and Splash's blocks then shrink to fit it."""
     tuning = _TUNINGS.get(chip.offered_as, Tuning())
-    flags = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
+    flags = " ".join(os.environ.get(name, "") for name in FLAG_VARIABLES)
     if chip.platform == "tpu" and (limits := re.findall(rf"--{VMEM_OPTION}[= ](-?\d+)", flags)):
         limit = int(limits[-1])  # -1 asks for the compiler's default.
         return dataclasses.replace(tuning, vmem_kib=limit if limit > 0 else _DEFAULT_VMEM_KIB)

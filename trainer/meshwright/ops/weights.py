@@ -2,13 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.layout import Layout as MemoryLayout
 from jax.experimental.layout import with_layout_constraint
 from jax.typing import DTypeLike
 
-from meshwright.ops.target import active_target, is_manual
-from meshwright.planner.graph.kernels import as_gathered
+from meshwright.ops.target import active_planning, active_target, is_manual
 from meshwright.sharding import Weight
+
+GATHERED = "meshwright_gathered"
 
 
 def gather(weight: Weight, dtype: DTypeLike) -> jax.Array:
@@ -34,6 +36,12 @@ def gather(weight: Weight, dtype: DTypeLike) -> jax.Array:
     return whole(value)
 
 
+def as_gathered(weight: jax.Array) -> jax.Array:
+    """Tells a job's plan that from here on, FSDP no longer splits the weight."""
+    planning = active_planning()
+    return checkpoint_name(weight, GATHERED) if planning and not planning.will_run else weight
+
+
 def gather_share(share: jax.Array, split: list[tuple[str, ...]], over: tuple[str, ...]) -> jax.Array:
     """All-gathers one device's share along the mesh axes in `over`. Its gradient is a reduce-scatter."""
     for dimension, names in enumerate(split):
@@ -46,7 +54,7 @@ def gather_share(share: jax.Array, split: list[tuple[str, ...]], over: tuple[str
 def with_gradient_of(source: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, whose gradient goes to `source`. The two are one array, held or moved in different types.
 
-    Nothing reads `source`, so the compiler drops what makes it, and keeps the way back for the gradient.
+    Nothing reads `source`, so the compiler drops what makes it, and keeps only its backward pass.
     """
     return value
 

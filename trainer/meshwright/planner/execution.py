@@ -1,4 +1,4 @@
-"""Runs a jaxpr with each value held to its planned layout. The compiler writes the collectives."""
+"""Runs a jaxpr with each value constrained to its planned layout. The compiler writes the collectives."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from meshwright.ops.kernel import Pass, fused
 from meshwright.planner.cost.layout_space import PARTIAL, WHOLE, Choice
 from meshwright.planner.graph.accumulators import Accumulator
 from meshwright.planner.graph.conversion import PLACEMENTS
@@ -24,7 +25,6 @@ from meshwright.planner.graph.jaxprs import (
     inner_parameters,
     sums_in_parts,
 )
-from meshwright.planner.graph.kernels import Kernel, fused
 from meshwright.planner.graph.nodes import Frame, Visit
 from meshwright.planner.graph.primitives import GROUP_LABEL, shapes_of
 from meshwright.sharding.guards import GROUP_COUNTS, may_read_own_writes
@@ -32,13 +32,16 @@ from meshwright.sharding.layout import names_in
 from meshwright.sharding.mesh import platform_of
 
 Parts = tuple[int, ...]
-"""The leading dimensions of a sum that is not yet added up: for each mesh axis, its size or 1."""
+"""The extra leading dimensions of an array that holds each device's partial sum. There is one for each mesh
+axis: its size, or 1 if the sum is complete along it."""
+_Hoisted = dict[int, Any] | None
+"""The closed-over constants that are passed in as arguments, by their values in the graph."""
 
 
 class Executor:
-    """Loops, branches and custom derivatives stay what they are, with only their insides traced again.
+    """Runs a plan. The result can be differentiated or mapped just as the planned function can.
 
-    So the result can be differentiated or mapped just as the function can.
+    That is because loops, branches and custom derivatives are kept, and only their bodies are traced again.
     """
 
     def __init__(
@@ -62,23 +65,17 @@ class Executor:
 
     def __call__(self, constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         graph = self._graph
-        arguments = [self._hold(array, value) for array, value in zip(arguments, graph.inputs, strict=True)]
+        arguments = [self._pin(array, value) for array, value in zip(arguments, graph.inputs, strict=True)]
         return self._run(
             self._jaxpr, graph.frame, arguments, dict(zip(graph.constants, constants, strict=True))
         )
 
-    def _run(
-        self,
-        jaxpr: ClosedJaxpr,
-        frame: Frame,
-        arguments: Sequence[Any],
-        hoisted: dict[int, Any] | None = None,
-    ) -> list[Any]:
+    def _run(self, jaxpr: ClosedJaxpr, frame: Frame, arguments: Any, hoisted: _Hoisted = None) -> list[Any]:
         inner = jaxpr.jaxpr
         arrays = dict(zip(inner.invars, arguments, strict=True))
         for variable, array in zip(inner.constvars, jaxpr.consts, strict=True):
             value = frame.values[variable]
-            arrays[variable] = self._hold((hoisted or {}).get(value, array), value)
+            arrays[variable] = self._pin((hoisted or {}).get(value, array), value)
 
         def read(atom: Any, use: int | None) -> Any:
             return atom.val if isinstance(atom, Literal) else self._move(arrays[atom], use)
@@ -89,18 +86,16 @@ class Executor:
                 operands = list(map(read, eqn.invars, visit.uses))
                 results = self._apply(eqn, visit, operands, hoisted)
                 for variable, array in zip(eqn.outvars, results, strict=True):
-                    arrays[variable] = self._hold(array, frame.values[variable])
+                    arrays[variable] = self._pin(array, frame.values[variable])
         return list(map(read, inner.outvars, frame.ends))
 
-    def _apply(
-        self, eqn: JaxprEqn, visit: Visit, operands: list[Any], hoisted: dict[int, Any] | None
-    ) -> list[Any]:
+    def _apply(self, eqn: JaxprEqn, visit: Visit, operands: list[Any], hoisted: _Hoisted) -> list[Any]:
         name, params = eqn.primitive.name, eqn.params
         if name in PLACEMENTS:
             return operands
         if eqn.primitive is fused:
             assert visit.op is not None
-            return self._kernel(params["kernel"], visit.op, operands)
+            return self._pass(params["declared"], visit.op, operands)
         if name == "jit" and hoisted is not None:
             return self._run(params["jaxpr"], visit.frames[0], operands, hoisted)
         if name == "jit":
@@ -130,13 +125,13 @@ class Executor:
             operands[1] = jax.lax.optimization_barrier(operands[1])
         # XLA's partitioner gets some layouts of a grouped convolution wrong, with no error.
         groups = {key: eqn.params[key] for key in GROUP_COUNTS if eqn.params.get(key, 1) > 1}
-        if self.mesh.size > 1 and sums_in_parts(eqn) and (groups or self._needs_own_ending(number)):
+        if self.mesh.size > 1 and sums_in_parts(eqn) and (groups or self._needs_explicit_sum(number)):
             ways = math.prod(self.mesh.shape[axis] for axis in self._axes(self._ops[:, number], GROUP_LABEL))
             params = eqn.params | {key: count // ways for key, count in groups.items()}
             return self._on_devices(lambda *arrays: bind(eqn, arrays, params), number, operands)
-        return list(map(self._as_made, bind(eqn, operands), self._graph.ops[number].results))
+        return list(map(self._pin_as_computed, bind(eqn, operands), self._graph.ops[number].results))
 
-    def _as_made(self, array: Any, use: int) -> Any:
+    def _pin_as_computed(self, array: Any, use: int) -> Any:
         """Without this, the compiler would run the operation in the layout that its result moves to."""
         value, labels = self._graph.uses[use].value, self._graph.uses[use].labels
         stored = self._values[:, value]
@@ -144,7 +139,7 @@ class Executor:
         made = np.where(self._uses[:, use] == PARTIAL, summed, self._uses[:, use])
         return array if (made == stored).all() else self._constrain(array, made, value)
 
-    def _needs_own_ending(self, number: int) -> bool:
+    def _needs_explicit_sum(self, number: int) -> bool:
         """Left to itself, the compiler makes a reduce-scatter an all-reduce or a ring, and both send more."""
         (use,) = self._graph.ops[number].results
         stored = self._values[:, self._graph.uses[use].value]
@@ -153,12 +148,12 @@ class Executor:
     def _trace(self, jaxpr: ClosedJaxpr, frame: Frame, types: Sequence[Any]) -> ClosedJaxpr:
         def run(*arrays: Any) -> list[Any]:
             values = (frame.values[variable] for variable in jaxpr.jaxpr.invars)
-            return self._run(jaxpr, frame, list(map(self._hold, arrays, values)))
+            return self._run(jaxpr, frame, list(map(self._pin, arrays, values)))
 
         return jax.make_jaxpr(run)(*types)
 
     def _loop(self, eqn: JaxprEqn, visit: Visit, operands: list[Any]) -> list[Any]:
-        """An accumulator goes in as one part for each device, and its parts are added up at the end."""
+        """An accumulator is carried as one partial sum for each device. Those are added up after the loop."""
         params, bodies = dict(eqn.params), inner_jaxprs(eqn)
         values = [visit.frames[-1].values[variable] for variable in bodies[-1].jaxpr.invars]
         carried = {}
@@ -166,7 +161,7 @@ class Executor:
             if value in self._carries:
                 rank = len(self._graph.values[value].shape)
                 parts = _spread(operands[index], self._carries[value], rank)
-                operands[index] = carried[value] = self._hold(parts, value)
+                operands[index] = carried[value] = self._pin(parts, value)
         for key, body, frame in zip(inner_parameters(eqn), bodies, visit.frames, strict=True):
             types = [
                 _with_parts(x.aval, carried[frame.values[x]]) if frame.values[x] in carried else x.aval
@@ -179,7 +174,7 @@ class Executor:
         ]
 
     def _on_parts(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        """For a linear operation on the way from a term to its accumulator."""
+        """Maps a linear operation over the partial sums that are on their way to an accumulator."""
         parts = np.broadcast_shapes(*map(_parts, (x.aval for x in eqn.invars), operands))
         function: Callable[..., Any] = functools.partial(bind, eqn)
         for _ in parts:
@@ -192,27 +187,27 @@ class Executor:
             ]
         return function([_spread(array, parts, len(shape)) for array in operands])
 
-    def _kernel(self, kernel: Kernel, number: int, operands: list[Any]) -> list[Any]:
-        axes = (self._axes(self._ops[:, number], label) for label in range(len(kernel.letters)))
-        split = {letter: names for letter, names in zip(kernel.letters, axes, strict=True) if names}
-        return self._on_devices(functools.partial(kernel.function, split), number, operands)
+    def _pass(self, declared: Pass, number: int, operands: list[Any]) -> list[Any]:
+        letters = enumerate(declared.kernel.splits)
+        split = {letter: self._axes(self._ops[:, number], label) for label, letter in letters}
+        return self._on_devices(functools.partial(declared.function, split), number, operands)
 
     def _on_devices(self, function: Callable[..., Any], number: int, operands: list[Any]) -> list[Any]:
         """Runs an operation on each device's share, and then adds up its partial sums."""
         op, uses = self._graph.ops[number], self._graph.uses
         in_specs = tuple(self._spec(self._uses[:, use], uses[use].value) for use in op.operands)
-        endings, out_specs = zip(*map(self._ending, op.results), strict=True)
+        reductions, out_specs = zip(*map(self._reduction, op.results), strict=True)
 
         def on_device(*arrays: Any) -> tuple[Any, ...]:
-            return tuple(end(result) for end, result in zip(endings, function(*arrays), strict=True))
+            return tuple(reduce(x) for reduce, x in zip(reductions, function(*arrays), strict=True))
 
         mapped = jax.shard_map(
             on_device, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
         return list(jax.jit(mapped)(*operands))
 
-    def _ending(self, use: int) -> tuple[Callable[[Any], Any], PartitionSpec]:
-        """What a device does with its share of a result, and how the result then lies."""
+    def _reduction(self, use: int) -> tuple[Callable[[Any], Any], PartitionSpec]:
+        """The function that adds up the devices' partial sums of a result, and the spec of what it gives."""
         value, deferred = self._graph.uses[use].value, self._deferred.get(self._graph.uses[use].op, ())
         spec, partial = list(self._spec(self._uses[:, use], value)), self._axes(self._uses[:, use], PARTIAL)
         scatters = {}
@@ -222,22 +217,22 @@ class Executor:
         leading = self._leading(deferred)
         summed = tuple(axis for axis in partial if axis not in sum(scatters.values(), tuple(leading)))
 
-        def end(array: Any) -> Any:
+        def reduce(array: Any) -> Any:
             for dimension, axes in scatters.items():
                 array = jax.lax.psum_scatter(array, axes, scatter_dimension=dimension, tiled=True)
             array = jax.lax.psum(array, summed) if summed else array
             return jax.lax.expand_dims(array, range(len(leading)))
 
-        return end, PartitionSpec(*leading, *spec)
+        return reduce, PartitionSpec(*leading, *spec)
 
-    def _hold(self, array: Any, value: int) -> Any:
+    def _pin(self, array: Any, value: int) -> Any:
         return self._constrain(array, self._values[:, value], value)
 
     def _move(self, array: Any, use: int | None) -> Any:
-        if (
-            use is None
-            or (self._uses[:, use] == self._values[:, (value := self._graph.uses[use].value)]).all()
-        ):
+        if use is None:
+            return array
+        value = self._graph.uses[use].value
+        if (self._uses[:, use] == self._values[:, value]).all():
             return array
         return self._constrain(array, self._uses[:, use], value)
 
@@ -256,27 +251,24 @@ class Executor:
         return PartitionSpec(*(self._axes(dimensions, index) or None for index in range(rank)))
 
     def _axes(self, chosen: np.ndarray, wanted: int) -> tuple[str, ...]:
-        return tuple(
-            name for name, index in zip(self.mesh.axis_names, chosen, strict=False) if index == wanted
-        )
+        pairs = zip(self.mesh.axis_names, chosen, strict=False)
+        return tuple(name for name, index in pairs if index == wanted)
 
 
 def _parts(whole: Any, array: Any) -> Parts:
-    """`whole` has the shape that the array has in the function."""
+    """The leading dimensions that `array` has beyond `whole`, its shape in the planned function."""
     shape = getattr(array, "shape", ())
     return shape[: len(shape) - len(getattr(whole, "shape", shape))]
 
 
 def _with_parts(aval: Any, array: Any) -> Any:
-    return (
-        jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=aval.weak_type)
-        if _parts(aval, array)
-        else aval
-    )
+    if not _parts(aval, array):
+        return aval
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=aval.weak_type)
 
 
 def _spread(array: Any, parts: Parts, rank: int) -> Any:
-    """The same sum in more parts, of which the new ones are zero."""
+    """Gives an array the leading dimensions `parts`. New partial sums are zero, so the total stays."""
     array = jax.lax.broadcast_to_rank(array, len(parts) + rank)
     shape, zero = parts + array.shape[len(parts) :], jnp.zeros((), array.dtype)
     for axis, (old, new) in enumerate(zip(array.shape, parts, strict=False)):

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from meshwright.ops.target import active_planning, planning
 from meshwright.planner.cost.estimate import Costs
 from meshwright.planner.cost.layout_space import Space
 from meshwright.planner.execution import Executor
@@ -18,8 +19,7 @@ from meshwright.planner.graph.accumulators import find_accumulators
 from meshwright.planner.graph.conversion import DEFAULT_TRIPS, read
 from meshwright.planner.graph.dimensions import successors
 from meshwright.planner.graph.jaxprs import keeps_order, mapped_meshes, pruned
-from meshwright.planner.graph.kernels import active_planning, planning
-from meshwright.planner.graph.nodes import Kind
+from meshwright.planner.graph.nodes import Graph, Kind
 from meshwright.planner.report import Plan, collectives_of, loops_of, size_text, unknown_primitives
 from meshwright.planner.search.devices import Devices, callers_mesh
 from meshwright.planner.search.layouts import search
@@ -68,7 +68,7 @@ class Parallelized:
         self._programs: dict[Any, _Program] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # An outer plan takes this function in, and under `shard_map` it has one device only.
+        # Inside another plan, this function is planned with it. Under `shard_map` there is only one device.
         if active_planning() or jax.sharding.get_abstract_mesh().manual_axes:
             return self._fn(*args, **kwargs)
         program, arrays = self._program(args, kwargs)
@@ -125,7 +125,7 @@ class Parallelized:
                 *(x for x in kinds if not isinstance(x, _Static))
             )
         jaxpr = pruned(jaxpr)
-        # JAX takes one mesh for a whole program, so a `shard_map` inside settles which.
+        # JAX takes one mesh for a whole program, so a `shard_map` inside decides the mesh.
         devices = devices.within(next((x for x in mapped_meshes(jaxpr) if isinstance(x, Mesh)), None))
         given_mesh = devices.mesh
         devices = devices.only_one() if keeps_order(jaxpr) else devices
@@ -134,11 +134,11 @@ class Parallelized:
             path for path, x in _argument_paths(*structure.unflatten(kinds)) if not isinstance(x, _Static)
         ]
         outputs = [path for path, _ in _paths({"result": results})]
-        # A step is called again with what it returned, so what is like an argument must lie as it does.
-        homes = list(graph.outputs)
+        # A step is called again with its results, so a result that replaces an argument gets its layout.
+        placed_as = list(graph.outputs)
         for output, source in successors(graph, inputs, outputs).items():
-            homes[output] = graph.inputs[source]
-            op = graph.add_copy("return", Kind.STORE, 0, graph.outputs[output], homes[output])
+            placed_as[output] = graph.inputs[source]
+            op = graph.add_copy("return", Kind.STORE, 0, graph.outputs[output], placed_as[output])
             graph.frame.ends[output] = op.operands[0]
 
         accumulators = find_accumulators(jaxpr, graph)
@@ -148,7 +148,9 @@ class Parallelized:
         is_split = bool(best.choice.slots.any())
         executor = Executor(jaxpr, best.choice, devices.make_mesh(best.choice.shape, is_split), accumulators)
         constants = [(f"constant {index}",) for index in range(len(graph.constants))]
-        named = zip([*inputs, *constants, *outputs], [*graph.inputs, *graph.constants, *homes], strict=True)
+        named = zip(
+            [*inputs, *constants, *outputs], [*graph.inputs, *graph.constants, *placed_as], strict=True
+        )
         plan = Plan(
             mesh=dict(executor.mesh.shape),
             hardware=devices.machine.chip.name,
@@ -163,16 +165,7 @@ class Parallelized:
             replicated=unknown_primitives(graph),
             keeps_order=keeps_order(jaxpr),
         )
-        return _Program(
-            plan,
-            executor,
-            mesh=given_mesh,
-            given_constants=list(graph.constants.values()),
-            constant_shardings=list(map(executor.sharding, graph.constants)),
-            shardings=list(map(executor.sharding, graph.inputs)),
-            result_shardings=list(map(executor.sharding, homes)),
-            results=jax.tree.structure(results),
-        )
+        return _Program(plan, executor, graph, placed_as, given_mesh, jax.tree.structure(results))
 
 
 @dataclass(frozen=True)
@@ -180,17 +173,17 @@ class _Static:
     value: Any
 
 
-@dataclass
 class _Program:
-    plan: Plan
-    executor: Executor
-    mesh: Any
-    """The caller's, with its own axis types, if there is one."""
-    given_constants: list[Any]
-    constant_shardings: list[Any]
-    shardings: list[Any]
-    result_shardings: list[Any]
-    results: Any
+    def __init__(
+        self, plan: Plan, executor: Executor, graph: Graph, outputs: list[int], mesh: Any, results: Any
+    ) -> None:
+        self.plan, self.executor, self.results = plan, executor, results
+        self.mesh = mesh
+        """The caller's mesh, with its own axis types, if there is one."""
+        self.given_constants = list(graph.constants.values())
+        self.constant_shardings = list(map(executor.sharding, graph.constants))
+        self.shardings = list(map(executor.sharding, graph.inputs))
+        self.result_shardings = list(map(executor.sharding, outputs))
 
     @functools.cached_property
     def constants(self) -> list[Any]:
@@ -203,7 +196,7 @@ class _Program:
 
     @functools.cached_property
     def inner(self) -> Any:
-        """Under an Explicit mesh, the compiler is put in charge for the length of the call."""
+        """Under an Explicit mesh, the call runs with Auto axes, so that the compiler lays it out."""
         function, explicit = jax.jit(self.executor.__call__), getattr(self.mesh, "explicit_axes", ())
         if not explicit:
             return function
@@ -249,9 +242,11 @@ def _place(array: Any, sharding: Any) -> Any:
 
 
 def _bring(array: Any, sharding: Any) -> Any:
-    """Under `grad` alone, an array is real, and may be committed to other devices."""
-    real = array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array
-    return jax.device_put(array, sharding) if isinstance(real, jax.Array) and real.committed else array
+    """Under `grad` alone, an array is concrete, and may be committed to other devices."""
+    concrete = array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array
+    return (
+        jax.device_put(array, sharding) if isinstance(concrete, jax.Array) and concrete.committed else array
+    )
 
 
 def _refuse_unhashable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -23,9 +24,13 @@ STAND_IN = "stand_in_for"
 STAND_IN_OPTIONS = {"xla_gpu_mock_custom_calls": True}
 """With these, XLA compiles a call that nothing implements."""
 
+_REFUSAL = re.compile(
+    r"graph_\.(validate|build_|check_support)|create_execution_plans|cuDNN frontend error \("
+)
+
 
 class Visible(NamedTuple):
-    """Which keys each query sees: either packed documents or a mask, and in both cases maybe causal."""
+    """Which keys each query sees, as packed documents or as a mask. Either may also be causal."""
 
     is_causal: bool = True
     window: int | None = None
@@ -62,7 +67,7 @@ def _with_vmap_as_rows(call: Callable[..., Any]) -> Callable[..., Any]:
 
 @_with_vmap_as_rows
 def forward(arrays: Sequence[jax.Array], visible: Visible) -> tuple[jax.Array, jax.Array]:
-    """From the query, key and value to their mix, and the log of each softmax's sum.
+    """Takes the query, key and value. Returns attention's result, and the log of each softmax's sum.
 
     The sums are `[batch * slots, heads, sequence]`. Nothing is written for a token that is in no document.
     """
@@ -109,6 +114,11 @@ def workspace_bytes(tokens: float, heads: float, width: int, is_grouped: bool) -
     values' gradients for every query head.
     """
     return tokens * heads * (4 * width + 4 + (4 * width if is_grouped else 0))
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether JAX or cuDNN's front end turned the graph down, before anything ran."""
+    return isinstance(error, NotImplementedError) or bool(_REFUSAL.search(str(error)))
 
 
 def version() -> int:

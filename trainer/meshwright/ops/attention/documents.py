@@ -10,5 +10,5 @@ def document_starts(segment_ids: jax.Array) -> jax.Array:
 
 
 def document_numbers(segment_ids: jax.Array) -> jax.Array:
-    """From 1 in each row, so that no two documents share a number."""
+    """Numbers each row's documents from 1, so that an id that comes back starts a new document."""
     return document_starts(segment_ids).cumsum(axis=1, dtype=jnp.int32)

@@ -18,8 +18,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.ops.attention import cudnn
 from meshwright.ops.attention.documents import document_numbers, document_starts
+from meshwright.ops.kernel import SHARED_WORK
 from meshwright.ops.names import ATTENDED
-from meshwright.planner.compiled.work import SHARED_WORK
 
 MOST_SLOTS = 8
 MOST_ELEMENTS = 2**31
@@ -31,8 +31,8 @@ _SHORTEST_BLOCK = 16
 
 _Arrays = Sequence[jax.Array]
 _Numbers = tuple[jax.Array, jax.Array]
-"""For each token, the number of its document among those of the first call, and among those of its block
-that are left. Each is -1 where the other is not. The second is `[batch * blocks, sequence / blocks]`."""
+"""Each token's document number: in the first call, and among its block's documents for the further calls.
+A token has one of the two, and the other is -1. The second array is `[batch * blocks, sequence / blocks]`."""
 
 
 def attend(
@@ -56,7 +56,7 @@ def attend(
 
 
 def slots_for(tokens: float, heads: float, width: int, is_grouped: bool) -> int:
-    """For one device's tokens and heads."""
+    """As many slots as the workspace has room for, with one device's tokens and heads."""
     affordable = _MOST_WORKSPACE_BYTES // cudnn.workspace_bytes(tokens, heads, width, is_grouped)
     return int(min(max(affordable, _FEWEST_SLOTS), MOST_SLOTS))
 
@@ -78,7 +78,7 @@ def _number_documents(segment_ids: jax.Array, slots: int) -> _Numbers:
 
 
 def _visible(numbers: jax.Array, slots: int, window: int | None) -> cudnn.Visible:
-    """The documents whose number is that of a slot."""
+    """Puts document number `n` in slot `n`. Documents whose number is no slot's are left out."""
     length = numbers.shape[1]
     is_inside = numbers[:, None, :] == jnp.arange(slots)[:, None]
     lengths = is_inside.sum(axis=2, dtype=jnp.int32)
@@ -133,7 +133,7 @@ def _forward(slots: int, window: int | None, arrays: _Arrays, numbers: _Numbers)
 def _backward(slots: int, window: int | None, saved: tuple, cotangent: jax.Array) -> tuple:
     arrays, numbers, mixed, log_sums = saved
 
-    # The number of further calls is not known, so their sums cannot be kept. Their documents are short.
+    # The number of further calls is not known, so their softmax sums are recomputed. That costs little.
     def call(blocks: _Arrays, visible: cudnn.Visible) -> _Arrays:
         *arrays, mixed, cotangent = blocks
         return cudnn.backward(arrays, visible, mixed, cudnn.forward(arrays, visible)[1], cotangent)

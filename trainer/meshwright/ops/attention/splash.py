@@ -20,7 +20,7 @@ _MOST_FUSED_BLOCKS = 8
 @dataclass(frozen=True)
 class Blocks:
     side: int
-    """Of a square of scores. Rows are padded to a multiple of it."""
+    """The side of a square block of scores. Rows are padded to a multiple of it."""
     part: int
     """How many of a block's keys have their scores computed at a time."""
     is_fused: bool = False
@@ -55,7 +55,7 @@ def whole_lanes(size: int) -> int:
 
 
 def choose_blocks(tuning: Tuning, length: int, window: int | None, width: int, itemsize: int) -> Blocks:
-    """The largest that fit in vector memory, and that waste little on padding and masked scores."""
+    """The largest blocks that fit in vector memory, and that waste little on padding and masked scores."""
     most_share = _MOST_WASTE * _even_blocks(length, _PLAIN_BLOCK).visited_share(length, window)
     largest = tuning.block
     while largest > _LANES:
@@ -72,7 +72,7 @@ def choose_blocks(tuning: Tuning, length: int, window: int | None, width: int, i
 
 
 def _even_blocks(length: int, largest: int) -> Blocks:
-    """As few as cover the row, and no larger than it takes. Large ones fill the newer TPUs' 256-wide MXU."""
+    """The fewest equal blocks that cover the row. Large ones are multiples of the newer MXUs' 256 lanes."""
     unit = _LANES if min(length, largest) <= _PLAIN_BLOCK else 2 * _LANES
     side = math.ceil(length / math.ceil(length / largest) / unit) * unit
     return Blocks(side, side)

@@ -24,7 +24,7 @@ _ALIGNMENT = 64
 
 
 class Tiles(NamedTuple):
-    """How one tile is computed. The two functions are as those of `cudnn`."""
+    """How one tile is computed. The functions have the signatures of `cudnn.forward` and `backward`."""
 
     longest_side: int
     forward: Callable[[_Arrays, Visible], tuple[jax.Array, jax.Array]]
@@ -66,7 +66,7 @@ def attend(
 class _Walk(NamedTuple):
     side: int
     earliest: jax.Array
-    """For each token, the first that it sees."""
+    """For each token, the position of the first token that it sees."""
 
     def tile(self, array: jax.Array, index: Any) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(array, index * self.side, self.side, axis=1)
@@ -134,13 +134,13 @@ def _backward(tiles: Tiles, side: int, saved: tuple, cotangent: jax.Array) -> tu
         # With the whole softmax's sum and result, a tile's gradients are its exact share.
         def add(seen: Any, sums: tuple[Any, ...], is_diagonal: bool = False) -> tuple[jax.Array, ...]:
             operands = walk.operands(arrays, own, seen, is_diagonal)
-            by_query, *shares = tiles.backward(*operands, mixed, log_sums.swapaxes(1, 2), own_cotangent)
+            d_query, *shares = tiles.backward(*operands, mixed, log_sums.swapaxes(1, 2), own_cotangent)
             pairs = zip(sums[1:], shares, strict=True)
             others = (walk.put(total, seen, walk.tile(total, seen) + share) for total, share in pairs)
-            return sums[0] + by_query.astype(jnp.float32), *others
+            return sums[0] + d_query.astype(jnp.float32), *others
 
-        by_query, *others = walk.over_earlier_keys(own, add, add(own, (0, *gradients[1:]), True))
-        return walk.put(gradients[0], own, by_query), *others
+        d_query, *others = walk.over_earlier_keys(own, add, add(own, (0, *gradients[1:]), True))
+        return walk.put(gradients[0], own, d_query), *others
 
     query, key, value = arrays
     zeros = jnp.zeros_like(query), jnp.zeros_like(key, jnp.float32), jnp.zeros_like(value, jnp.float32)
@@ -181,11 +181,11 @@ def _xla_backward(
     scores, cotangent = _scores(query, key, visible), _grouped(cotangent, key)
     probabilities = jnp.exp(scores - log_sums.reshape(*scores.shape[:-1], 1))
     mean = _product("bqhgw,bqhgw->bhgq", cotangent, _grouped(mixed, key))[..., None]
-    by_scores = probabilities * (_product("bqhgw,bkhw->bhgqk", cotangent, value) - mean)
-    by_scores = (by_scores * query.shape[3] ** -0.5).astype(query.dtype)
+    d_scores = probabilities * (_product("bqhgw,bkhw->bhgqk", cotangent, value) - mean)
+    d_scores = (d_scores * query.shape[3] ** -0.5).astype(query.dtype)
     return (
-        _product("bhgqk,bkhw->bqhgw", by_scores, key).reshape(query.shape),
-        _product("bhgqk,bqhgw->bkhw", by_scores, _grouped(query, key)),
+        _product("bhgqk,bkhw->bqhgw", d_scores, key).reshape(query.shape),
+        _product("bhgqk,bqhgw->bkhw", d_scores, _grouped(query, key)),
         _product("bhgqk,bqhgw->bkhw", probabilities.astype(value.dtype), cotangent),
     )
 

@@ -59,22 +59,22 @@ def _forward(
     query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array
 ) -> tuple[jax.Array, _Saved]:
     scores = jnp.where(visible, jnp.matmul(query, key.mT, preferred_element_type=jnp.float32), -1e30)
-    odds = optimization_barrier(jnp.exp(scores - scores.max(axis=-1, keepdims=True)).astype(value.dtype))
-    scale = 1 / odds.sum(axis=-1, keepdims=True, dtype=jnp.float32)
-    mixed = jnp.matmul(odds, value, preferred_element_type=jnp.float32) * scale
-    return mixed.astype(value.dtype), (query, key, value, odds, scale, mixed)
+    shifted = scores - scores.max(axis=-1, keepdims=True)
+    exponentials = optimization_barrier(jnp.exp(shifted).astype(value.dtype))
+    scale = 1 / exponentials.sum(axis=-1, keepdims=True, dtype=jnp.float32)
+    mixed = jnp.matmul(exponentials, value, preferred_element_type=jnp.float32) * scale
+    return mixed.astype(value.dtype), (query, key, value, exponentials, scale, mixed)
 
 
-def _backward(saved: _Saved, slope: jax.Array) -> tuple[jax.Array | None, ...]:
-    query, key, value, odds, scale, mixed = saved
-    slope = (slope * scale).astype(value.dtype)
-    by_odds = jnp.matmul(slope, value.mT, preferred_element_type=jnp.float32)
-    by_scores = optimization_barrier(
-        (odds * (by_odds - (slope * mixed).sum(-1, keepdims=True))).astype(key.dtype)
-    )
-    by_key = optimization_barrier(query.mT) @ by_scores
-    by_value = optimization_barrier(slope.mT) @ odds
-    return by_scores @ key, by_key.mT, by_value.mT, None
+def _backward(saved: _Saved, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    query, key, value, exponentials, scale, mixed = saved
+    cotangent = (cotangent * scale).astype(value.dtype)
+    d_exponentials = jnp.matmul(cotangent, value.mT, preferred_element_type=jnp.float32)
+    mean = (cotangent * mixed).sum(-1, keepdims=True)
+    d_scores = optimization_barrier((exponentials * (d_exponentials - mean)).astype(key.dtype))
+    d_key = optimization_barrier(query.mT) @ d_scores
+    d_value = optimization_barrier(cotangent.mT) @ exponentials
+    return d_scores @ key, d_key.mT, d_value.mT, None
 
 
 _attend.defvjp(_forward, _backward)

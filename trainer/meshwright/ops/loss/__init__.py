@@ -1,5 +1,5 @@
 """Cross-entropy over the output table."""
 
-from meshwright.ops.loss.dispatch import LossSizes, cross_entropy
+from meshwright.ops.loss.declaration import LOSS, LossKernel, cross_entropy
 
-__all__ = ["LossSizes", "cross_entropy"]
+__all__ = ["LOSS", "LossKernel", "cross_entropy"]

@@ -4,7 +4,6 @@ Each device walks over its tokens in chunks. The loss is the end of the forward 
 are made right away, while its logits are at hand, and nothing is computed twice.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -22,32 +21,22 @@ def padded(table: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(table, ((0, -len(table) % multiple), (0, 0)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def chunked_loss(vocab: tuple[str, ...], platform: Platform, z_loss: float, *arrays: Any) -> jax.Array:
-    return walk(False, vocab, platform, z_loss, *arrays)[0]
-
-
-def _backward(
-    vocab: tuple[str, ...], _: Platform, __: float, gradients: Any, scale: jax.Array
-) -> tuple[Any, ...]:
-    # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
-    scale = jax.lax.psum(scale, vocab)
-    return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None, None
-
-
-def walk(
-    with_gradients: bool,
-    vocab: tuple[str, ...],
+def chunked_loss(
     platform: Platform,
     z_loss: float,
+    vocab: tuple[str, ...],
+    with_gradients: bool,
     x: jax.Array,
-    given: jax.Array,
+    table: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
     entries: jax.Array | int,
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
-    """`given` is the table. Its rows from `entries` on are padding."""
-    table = padded(given.astype(x.dtype), ALIGNMENT if platform == "gpu" else 1)
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """The loss, and if they are wanted, the gradients of `x` and `table`.
+
+    The mesh axes in `vocab` split the table's rows. This device's rows from `entries` on are padding.
+    """
+    given, table = table, padded(table.astype(x.dtype), ALIGNMENT if platform == "gpu" else 1)
     tokens = targets.size
     chunks = min(-(-tokens * len(table) // chunk_logits(platform, table.size)), tokens)
     size = -(-tokens // chunks)
@@ -63,36 +52,34 @@ def walk(
 
     def visit(table_gradient: Any, chunk: tuple[jax.Array, ...]) -> tuple[Any, Any]:
         x, targets, weights = chunk
-        loss, slope = _chunk_loss(vocab, z_loss, x, table, targets, weights, is_entry)
+        loss, cotangent = _chunk_loss(vocab, z_loss, x, table, targets, weights, is_entry)
         if not with_gradients:
             return None, (loss, None)
-        left, right = (
-            (x.T, slope) if is_transposed else (cpu.transposed(slope) if platform == "cpu" else slope.T, x)
-        )
+        if is_transposed:
+            left, right = x.T, cotangent
+        else:
+            left, right = cpu.transposed(cotangent) if platform == "cpu" else cotangent.T, x
         table_gradient += jnp.matmul(left, right, preferred_element_type=jnp.float32)
-        return table_gradient, (loss, cpu.matmul(slope, table) if platform == "cpu" else slope @ table)
+        return table_gradient, (
+            loss,
+            cpu.matmul(cotangent, table) if platform == "cpu" else cotangent @ table,
+        )
 
-    start = (
-        jnp.zeros(table.shape[::-1] if is_transposed else table.shape, jnp.float32)
-        if with_gradients
-        else None
-    )
+    shape = table.shape[::-1] if is_transposed else table.shape
+    start = jnp.zeros(shape, jnp.float32) if with_gradients else None
     table_gradient, (losses, x_gradient) = jax.lax.scan(
         visit, start, (in_chunks(x), in_chunks(targets), in_chunks(weights))
     )
     if table_gradient is None:
-        return losses.sum(), None
+        return losses.sum(), ()
     x_gradient = x_gradient.reshape(chunks * size, -1)[:tokens].reshape(x.shape)
     loss, table_gradient = losses.sum(), table_gradient.astype(given.dtype)
     return loss, (x_gradient, (table_gradient.T if is_transposed else table_gradient)[: len(given)])
 
 
 def chunk_logits(platform: Platform, table_size: float) -> int:
-    """Each chunk reads the table and its gradient again, which takes long beside few logits."""
+    """The most logits in a chunk. Each rereads the table and its gradient, so small chunks are slow."""
     return max(_CHUNK_LOGITS[platform], int(table_size) if platform == "cpu" else 0)
-
-
-chunked_loss.defvjp(functools.partial(walk, True), _backward)
 
 
 def _chunk_loss(
@@ -104,20 +91,20 @@ def _chunk_loss(
     weights: jax.Array,
     is_entry: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The chunk's loss, and its derivative by this device's share of the logits."""
+    """The chunk's loss, and the cotangent of this device's share of the logits."""
     logits = jnp.einsum("te,ve->tv", x, table, preferred_element_type=jnp.float32)
     is_here = (targets >= 0) & (targets < (len(table) if is_entry is None else is_entry.sum()))
     picked = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")[:, 0]
     if is_entry is not None:
         logits = jnp.where(is_entry, logits, -jnp.inf)
     peak = jax.lax.pmax(logits.max(axis=1), vocab)
-    odds = jnp.exp(logits - peak[:, None])
-    total, picked = jax.lax.psum(jnp.stack([odds.sum(axis=1), jnp.where(is_here, picked, 0)]), vocab)
+    exponentials = jnp.exp(logits - peak[:, None])
+    total, picked = jax.lax.psum(jnp.stack([exponentials.sum(axis=1), jnp.where(is_here, picked, 0)]), vocab)
     log_sum = jnp.log(total) + peak
     losses, scale = log_sum - picked, weights
     if z_loss:
         losses, scale = losses + z_loss * log_sum**2, weights * (1 + 2 * z_loss * log_sum)
     loss = jnp.sum(weights * losses)
     is_target = jnp.where(is_here, targets, -1)[:, None] == jnp.arange(len(table))[None, :]
-    slope = odds * (scale / total)[:, None] - jnp.where(is_target, weights[:, None], 0)
-    return loss, slope.astype(x.dtype)
+    cotangent = exponentials * (scale / total)[:, None] - jnp.where(is_target, weights[:, None], 0)
+    return loss, cotangent.astype(x.dtype)

@@ -1,61 +1,172 @@
-"""The loss as the planner sees it: one kernel, which splits by tokens and by vocabulary."""
+"""The loss's declaration: it splits by tokens and by vocabulary."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from meshwright.hardware import Platform
-from meshwright.ops.loss.chunks import chunk_logits, walk
-from meshwright.planner.graph.kernels import LOSS, Kernel, Split
+from meshwright.ops.kernel import Implementation, Kernel, Pass, Split, Trial
+from meshwright.ops.loss.chunks import ALIGNMENT, chunk_logits, chunked_loss, padded
+from meshwright.ops.target import Target, active_target, is_manual
+from meshwright.ops.weights import gather_share, with_gradient_of
+from meshwright.sharding import Weight
+
+LOSS = "cross-entropy"
+"""The name of its pass in the planner's graph. The second operand is the output table."""
 
 # On a GPU, reading and writing the logits takes as long as their products would at this width.
 _GPU_SOFTMAX_WIDTH = 700
+_TRIAL_TOKENS, _TRIAL_VOCABULARY = 1100, 4099
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def declared(platform: Platform, z_loss: float, *arrays: jax.Array) -> jax.Array:
-    return _as_kernel(0, platform, z_loss, *arrays)[0]
+def cross_entropy(
+    x: jax.Array, table: Weight, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
+) -> jax.Array:
+    """The weighted sum of each token's loss, where the logits are `x @ table.T`.
+
+    `x` is `[batch, sequence, embed]`, `table` is `[vocab, embed]`, and the others are `[batch, sequence]`.
+    Each token's loss gains `z_loss * logsumexp(logits)**2`. `z_loss` is a Python number, and is not traced.
+    """
+    target = active_target()
+    if target.rounds_operands and x.dtype == jnp.float32:  # The table then travels in bf16 too.
+        x = x.astype(jnp.bfloat16)
+    # With more or fewer dimensions of tokens, all but the first become the sequence.
+    x, targets, weights = (a.reshape(len(a), -1, *a.shape[targets.ndim :]) for a in (x, targets, weights))
+    vocab, columns = target.split_of(table)
+    # In manual mode a loss is that of the device's own rows, and the step sums them.
+    split = {"b": () if is_manual() else target.layout.mesh_axes("batch"), "v": vocab, "e": columns}
+    return LossKernel(x.shape[-1], x.dtype.name, z_loss)(split, x, table[...], targets, weights)
 
 
-def _as_kernel(gradients: int, platform: Platform, z_loss: float, *arrays: jax.Array) -> list[jax.Array]:
-    """The loss, and so many gradients: none, that of `x`, or the table's too."""
+@dataclass(frozen=True)
+class LossKernel(Kernel):
+    width: int
+    dtype: str
+    z_loss: float = 0.0
 
-    def on_device(split: Split, x: jax.Array, table: jax.Array, *rest: jax.Array) -> list[jax.Array]:
-        vocab, (targets, weights) = split.get("v", ()), rest
-        if vocab:
-            targets = targets - jax.lax.axis_index(vocab) * len(table)
-        loss, both = walk(gradients > 0, vocab, platform, z_loss, x, table, targets, weights, len(table))
-        return [loss / jax.lax.psum(1, vocab), *(both or ())[:gradients]]
+    # FSDP splits the table's width, `e`, and not that of `x`, `w`.
+    operands, result, splits = ("bsw", "ve", "bs", "bs"), "", "bsv"
+    tolerance = 0.002
 
-    (entries, width), tokens, itemsize = arrays[1].shape, arrays[2].size, arrays[1].dtype.itemsize
-    rows = "bs"[: arrays[2].ndim].ljust(arrays[2].ndim, ".")
-
-    def scratch(ways: Mapping[str, int]) -> float:
-        own = entries / ways["v"]
-        logits = min(own * tokens / ways["b"] / ways.get("s", 1), chunk_logits(platform, own * width))
+    def implementations(self, target: Target) -> list[Implementation]:
+        is_gpu, width, itemsize = target.platform == "gpu", self.width, jnp.dtype(self.dtype).itemsize
         # The table's gradient is summed in f32. On a GPU, the result takes that sum's place, and the logits'
         # gradient is written out. Other compilers keep the table in two orders.
-        for_logit, for_table = (4 + itemsize, 4 - itemsize) if platform == "gpu" else (4, 4 + itemsize)
-        return for_logit * logits + for_table * own * width * (gradients == 2)
+        for_logit, for_table = (4 + itemsize, 4 - itemsize) if is_gpu else (4, 4 + itemsize)
 
-    operands, flops = [rows + ".", "v.", rows, rows], 2.0 * (1 + gradients) * tokens * entries * width
-    efficiency = width / (width + _GPU_SOFTMAX_WIDTH) if platform == "gpu" else 1
-    return Kernel(LOSS, on_device, operands, ["", *operands[:gradients]], flops, efficiency, scratch)(*arrays)
+        def scratch(_: Kernel, rows: float, length: float, entries: float, for_table: int = 0) -> float:
+            logits = min(rows * length * entries, chunk_logits(target.platform, entries * width))
+            return for_logit * logits + for_table * entries * width
+
+        chunked = Implementation(
+            "chunked",
+            functools.partial(chunked_loss, target.platform, self.z_loss),
+            flops=lambda _, rows, length, entries: 2.0 * rows * length * entries * width,
+            backward=2,
+            efficiency=width / (width + _GPU_SOFTMAX_WIDTH) if is_gpu else 1,
+            forward_scratch=scratch,
+            backward_scratch=functools.partial(scratch, for_table=for_table),
+        )
+        return [chunked]
+
+    def on_device(self, chosen: Implementation, split: Split, *arrays: jax.Array) -> jax.Array:
+        vocab, operands = _split_vocabulary(split, *arrays)
+        run = jax.custom_vjp(lambda *operands: chosen.function(vocab, False, *operands)[0])
+        # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
+        run.defvjp(
+            functools.partial(chosen.function, vocab, True),
+            lambda gradients, cotangent: _backward(len(operands), gradients, jax.lax.psum(cotangent, vocab)),
+        )
+        # Devices that traded the table's columns have scored the same tokens, which must count once.
+        loss, traded = run(*operands), vocab[len(split.get("v", ())) :]
+        return jax.lax.psum(loss / jax.lax.axis_size(traded) if traded else loss, split.get("b", ()))
+
+    def in_passes(self, chosen: Implementation, will_run: bool, *arrays: jax.Array) -> jax.Array:
+        def one_pass(gradients: int, *arrays: jax.Array) -> list[jax.Array]:
+            """The loss, and so many gradients: none, that of `x`, or the table's too."""
+
+            def function(split: Split, *arrays: jax.Array) -> list[jax.Array]:
+                vocab, operands = _split_vocabulary(split, *arrays)
+                loss, both = chosen.function(vocab, gradients > 0, *operands)
+                return [loss / jax.lax.psum(1, vocab), *both[:gradients]]
+
+            scratch = chosen.backward_scratch if gradients == 2 else chosen.forward_scratch
+            results, work = [self.result, *self.operands[:gradients]], 1 + chosen.backward * gradients / 2
+            return Pass(self, chosen, LOSS, scratch, self.operands, results, function, work)(*arrays)
+
+        def forward(*arrays: Any) -> tuple[jax.Array, list[jax.Array]]:
+            loss, *gradients = one_pass(2 if arrays[1].perturbed else 1, *(array.value for array in arrays))
+            return loss, gradients
+
+        run = jax.custom_vjp(lambda *arrays: one_pass(0, *arrays)[0])
+        run.defvjp(forward, functools.partial(_backward, len(arrays)), symbolic_zeros=True)
+        return run(arrays[0], arrays[1].astype(self.dtype), *arrays[2:])
+
+    def reference(self, *arrays: jax.Array) -> jax.Array:
+        x, table, targets, weights = arrays
+        logits = x @ table.T
+        log_sums = jax.nn.logsumexp(logits, axis=2)
+        picked = jnp.take_along_axis(logits, targets[..., None], axis=2)[..., 0]
+        return jnp.sum(weights * (log_sums - picked + self.z_loss * log_sums**2))
+
+    def trials(self, chosen: Implementation, platform: Platform) -> Iterator[Trial]:
+        random, dtype = np.random.default_rng(0), jnp.dtype(self.dtype)
+        x = random.standard_normal((1, _TRIAL_TOKENS, self.width), np.float32)
+        table = random.standard_normal((_TRIAL_VOCABULARY, self.width), np.float32) * 3 / self.width**0.5
+        targets = random.integers(_TRIAL_VOCABULARY, size=x.shape[:2], dtype=np.int32)
+        inputs = {"inputs": x.astype(dtype), "table": table.astype(dtype)}
+        others = [targets, random.random(x.shape[:2], np.float32)]
+        yield Trial(f"{LOSS}, {self.width} wide, {dtype}", self, inputs, others, np.ones((), np.float32))
 
 
-def _declared_forward(platform: Platform, z_loss: float, *arrays: Any) -> tuple[jax.Array, list[jax.Array]]:
-    loss, *gradients = _as_kernel(
-        1 + arrays[1].perturbed, platform, z_loss, *(array.value for array in arrays)
-    )
-    return loss, gradients
+def _split_vocabulary(split: Split, *arrays: jax.Array) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """Gives a device whole rows of the table, and counts the targets from the first of those rows.
+
+    It returns the mesh axes that now split the vocabulary, and the operands of `chunked_loss`.
+    """
+    target, (x, table, targets, weights) = active_target(), arrays
+    vocab, columns, entries = split.get("v", ()), split.get("e", ()), len(table)
+    if vocab:
+        targets = targets - jax.lax.axis_index(vocab) * entries
+    if not (columns and target.vocabulary_axes):
+        if target.platform == "gpu" and columns:
+            x, table = _with_gradients_together(x, table)
+        table = _gather_columns(table, columns, x.dtype, target.sums_in_f32)
+        return vocab, (x, table, targets, weights, entries)
+    # Each device trades its columns of the table for a share of its rows, and scores all the tokens.
+    assert columns == target.vocabulary_axes
+    table = padded(table.astype(x.dtype), target.layout.size(columns) * ALIGNMENT)
+    table = jax.lax.all_to_all(table, columns, 0, 1, tiled=True)
+    x, targets, weights = jax.lax.all_gather((x, targets, weights), columns, tiled=True)
+    first = jax.lax.axis_index(columns) * len(table)
+    return vocab + columns, (x, table, targets - first, weights, entries - first)
 
 
-def _declared_backward(
-    _: Platform, __: float, gradients: list[jax.Array], scale: jax.Array
-) -> tuple[Any, ...]:
-    return *((scale * each).astype(each.dtype) for each in gradients), *[None] * (4 - len(gradients))
+def _gather_columns(share: jax.Array, columns: tuple[str, ...], dtype: Any, sums_in_f32: bool) -> jax.Array:
+    """Gathers the table in `dtype`. It comes back in the type that its gradient is to be summed in."""
+    gather = functools.partial(gather_share, split=[(), columns], over=columns)
+    if not sums_in_f32:
+        return gather(share.astype(dtype))
+    return with_gradient_of(gather(share), gather(share.astype(dtype)).astype(share.dtype))
 
 
-declared.defvjp(_declared_forward, _declared_backward, symbolic_zeros=True)
+@jax.custom_vjp
+def _with_gradients_together(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """The GPU compiler would scatter the table's gradient last, and hold it whole through every layer."""
+    return arrays
+
+
+_with_gradients_together.defvjp(
+    lambda *arrays: (arrays, None), lambda _, gradients: jax.lax.optimization_barrier(gradients)
+)
+
+
+def _backward(operands: int, gradients: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    """The forward pass has made the gradients of the first operands. The other operands have none."""
+    scaled = [(cotangent * gradient).astype(gradient.dtype) for gradient in gradients]
+    return *scaled, *[None] * (operands - len(scaled))
