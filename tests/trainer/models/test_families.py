@@ -11,7 +11,7 @@ import meshwright as mw
 from meshwright.data import Batch, open_splits
 from meshwright.events import Step
 from meshwright.hub.tensors import tensors_of
-from meshwright.ops.attention import dispatch, kernels, splash, xla
+from meshwright.ops.attention import declaration, splash, xla
 from meshwright.training.loading import load_task
 from meshwright.training.planning.plan import plan_job
 from tests.trainer.hub.folders import SIZE, chats, write_lines, write_tokenizer
@@ -98,8 +98,8 @@ def test_lora_has_optimizer_state_for_its_targets_alone():
     ],
 )
 def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one(kernel, monkeypatch):
-    chosen = dataclasses.replace(kernels.XLA, attend=kernel)
-    assert_packing_changes_nothing(lambda: monkeypatch.setattr(dispatch, "choose", lambda *_: (chosen, None)))
+    chosen = dataclasses.replace(declaration.XLA, function=kernel)
+    assert_packing_changes_nothing(lambda: monkeypatch.setattr(declaration, "XLA", chosen))
 
 
 def loss_of(model, batch):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from jax.experimental import topologies
 
-from meshwright.ops.attention import cudnn
-from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.attention import AttentionKernel, cudnn
+from meshwright.ops.kernel import choose
 from meshwright.ops.target import Target
 from meshwright.ops.tpu import tuning_of
 from meshwright.sharding import Layout, make_mesh
@@ -97,11 +97,13 @@ def test_each_generations_splash_blocks_and_options_compile(name, width, dtype, 
     resources = resolve_resources(parse_job(job)).resources
     device = topologies.get_topology_desc(platform="tpu", topology_name=name).devices[0]
     layout, tuning = Layout.of(jax.sharding.AbstractMesh((1,), ("fsdp",))), tuning_of(resources.chip)
-    kernel, _ = choose(Target(layout, "tpu", tuning=tuning), AttentionSizes(10_000, 2, 2, width, dtype, None))
+    kernel, _ = choose(
+        Target(layout, "tpu", tuning=tuning), AttentionKernel(10_000, 2, 2, width, dtype, None)
+    )
     there = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("fsdp",)), jax.P())
     heads = jax.ShapeDtypeStruct((1, 10_000, 2, width), dtype, sharding=there)
     ids = jax.ShapeDtypeStruct((1, 10_000), "int32", sharding=there)
-    gradients = jax.jit(jax.grad(lambda *x: kernel.attend(*x).sum(), argnums=(0, 1, 2)))
+    gradients = jax.jit(jax.grad(lambda *x: kernel.function(*x).sum(), argnums=(0, 1, 2)))
 
     with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
         compiled = compile_for(resources, gradients.lower(heads, heads, heads, ids))

@@ -11,10 +11,10 @@ import pytest
 
 from meshwright.events import Exited, Failed, FailureCode, Finished, Notice, Saved, Step
 from meshwright.launch import Assignment, WorkerProcess
-from meshwright.ops.attention import cudnn
-from meshwright.ops.attention.kernels import AttentionSizes, choose
+from meshwright.ops.attention import AttentionKernel, cudnn
+from meshwright.ops.kernel import choose
 from meshwright.ops.verification import KernelRefusedError, Verdict
-from meshwright.spec import choices
+from meshwright.spec import meshes
 from meshwright.training import kernels
 from meshwright.training.kernels import describe_kernels, kernel_uses, prove_kernels
 from tests.trainer.jobs import (
@@ -88,7 +88,7 @@ def test_the_loss_split_by_vocabulary_follows_one_device(one_device, mode, mesh,
 @pytest.mark.slow
 def test_summing_gradients_in_f32_follows_the_cpu(monkeypatch, on_cpu, mode):
     """That they travel as f32 is read from a program that the GPU compiler made."""
-    monkeypatch.setattr(choices, "_MOST_BF16_TERMS", 2)
+    monkeypatch.setattr(meshes, "_MOST_BF16_TERMS", 2)
     program = program_for(tiny_job(BF16 | H100 | {"parallelism.mode": mode}, data=2, fsdp=2, tensor=2))
 
     assert program.target(program.layout).sums_in_f32
@@ -164,7 +164,7 @@ def test_after_a_refusal_every_use_is_proved_on_the_kernel_that_it_then_gets(mon
     monkeypatch.setenv("MESHWRIGHT_HOME", str(tmp_path))
     monkeypatch.setattr(kernels, "verify", verify)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
-    proved, uses = set(), [AttentionSizes(64, 4, 2, 8, "bfloat16", window) for window in (None, 9)]
+    proved, uses = set(), [AttentionKernel(64, 4, 2, 8, "bfloat16", window) for window in (None, 9)]
     prove_kernels(program_for(tiny_job(H100)), uses)
 
     assert {("cudnn-tiled", None), ("cudnn-tiled", 9)} <= proved

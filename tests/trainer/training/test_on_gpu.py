@@ -8,8 +8,7 @@ from jax.sharding import AbstractMesh
 
 from meshwright.hardware import local_platform
 from meshwright.ops import Target
-from meshwright.ops.attention import attend, cudnn
-from meshwright.ops.attention.kernels import AttentionSizes
+from meshwright.ops.attention import AttentionKernel, attend, cudnn
 from meshwright.ops.target import compute_capability_of
 from meshwright.ops.verification import verify
 from meshwright.sharding import Layout
@@ -51,7 +50,7 @@ def on_cpu_and_on_every_gpu(precision):
     ],
 )
 def test_each_kernel_matches_its_reference(at_most, heads, kv_heads, width, window):
-    sizes = AttentionSizes(4096, heads, kv_heads, width, "bfloat16", window)
+    sizes = AttentionKernel(4096, heads, kv_heads, width, "bfloat16", window)
     verdict = verify(sizes, this_gpu(at_most), jax.devices("gpu")[0])
     assert verdict.ok, verdict
 

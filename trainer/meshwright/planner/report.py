@@ -8,15 +8,15 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.sharding import PartitionSpec
 
+from meshwright.ops import kernel
 from meshwright.planner.cost.collectives import KINDS
 from meshwright.planner.cost.estimate import Estimate
-from meshwright.planner.graph import kernels
 from meshwright.planner.graph.nodes import Graph
 
 _MOST_ROWS = 40
 
 # A kernel is reported at the line that calls it.
-source_info_util.register_exclusion(kernels.__file__)
+source_info_util.register_exclusion(kernel.__file__)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from meshwright.hardware import Machine
+from meshwright.ops.loss import LOSS
 from meshwright.planner.cost.collectives import KINDS, Moves, Network
 from meshwright.planner.cost.estimate import EFFICIENCY, Costs
 from meshwright.planner.cost.layout_space import WHOLE, Choice, Space
 from meshwright.planner.cost.memory import early_casts, stacked_carries
 from meshwright.planner.cost.propagation import Propagation
-from meshwright.planner.graph.kernels import LOSS
 from meshwright.planner.graph.nodes import Graph
 from meshwright.sharding.layout import names_in
 from meshwright.spec.mesh_axes import MODEL_AXES

@@ -7,10 +7,8 @@ from typing import Any
 
 import jax
 
-from meshwright.ops.tpu import tuning_of
+from meshwright.ops.tpu import FLAG_VARIABLES, tuning_of
 from meshwright.spec.job import ResourcesSpec
-
-FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 _O1 = 19  # JAX 0.10 takes an effort level only as its number.
 _PARTS_OF_O1 = re.compile(

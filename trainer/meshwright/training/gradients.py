@@ -12,8 +12,7 @@ from flax import nnx
 from flax.core import meta
 from jax.sharding import PartitionSpec
 
-from meshwright.ops.weights import gather_share
-from meshwright.planner.graph.kernels import as_gathered
+from meshwright.ops.weights import as_gathered, gather_share
 from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton

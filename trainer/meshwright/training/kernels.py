@@ -12,13 +12,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from meshwright.hardware.local import read_system_file
-from meshwright.ops.attention import cudnn
-from meshwright.ops.attention.kernels import AttentionSizes, choose
-from meshwright.ops.loss import LossSizes
-from meshwright.ops.uses import noting_uses
-from meshwright.ops.verification import KernelRefusedError, Sizes, verify
+from meshwright.ops.attention import AttentionKernel, cudnn
+from meshwright.ops.kernel import Kernel, choose, noting_uses
+from meshwright.ops.loss import LossKernel
+from meshwright.ops.tpu import FLAG_VARIABLES
+from meshwright.ops.verification import KernelRefusedError, verify
 from meshwright.storage import home
-from meshwright.training.compiler import FLAG_VARIABLES
 from meshwright.training.precompiled import OWN_SOURCE
 from meshwright.training.program import Program
 
@@ -27,7 +26,7 @@ class WrongKernelError(Exception):
     pass
 
 
-def kernel_uses(program: Program) -> list[Sizes]:
+def kernel_uses(program: Program) -> list[Kernel]:
     """A task is traced to find them. A built-in model's follow from its spec, which spares a restart that."""
     model, data = program.spec.model, program.spec.data
     if not (model and data):
@@ -39,15 +38,15 @@ def kernel_uses(program: Program) -> list[Sizes]:
     dtype, length = np.dtype(program.target(program.layout).dtype).name, data.sequence_length
     window = model.sliding_window if model.sliding_window and model.sliding_window < length else None
     return [
-        AttentionSizes(length, model.heads, model.kv_heads, model.head_width, dtype, window),
-        LossSizes(model.width, dtype),
+        AttentionKernel(length, model.heads, model.kv_heads, model.head_width, dtype, window),
+        LossKernel(model.width, dtype),
     ]
 
 
-def attention_kernel(program: Program, uses: list[Sizes]) -> tuple[str | None, list[str]]:
+def attention_kernel(program: Program, uses: list[Kernel]) -> tuple[str | None, list[str]]:
     """Its name, and a sentence for each reason that the step is slower than the chip allows."""
     target, training = program.target(program.layout), program.spec.training
-    chosen = dict(choose(target, sizes) for sizes in uses if isinstance(sizes, AttentionSizes))
+    chosen = dict(choose(target, sizes) for sizes in uses if isinstance(sizes, AttentionKernel))
     notes = [
         f"Attention runs on {kernel.name}, which is slower, because {why}."
         for kernel, why in chosen.items()
@@ -62,13 +61,13 @@ def attention_kernel(program: Program, uses: list[Sizes]) -> tuple[str | None, l
     return ", ".join(dict.fromkeys(kernel.name for kernel in chosen)) or None, notes
 
 
-def describe_kernels(program: Program, uses: list[Sizes]) -> str | None:
+def describe_kernels(program: Program, uses: list[Kernel]) -> str | None:
     """A job's first line. None for a task that uses no attention of ours."""
     name, notes = attention_kernel(program, uses)
     return name and " ".join([f"Attention: {name}. Precision: {program.spec.training.precision}.", *notes])
 
 
-def prove_kernels(program: Program, uses: list[Sizes]) -> None:
+def prove_kernels(program: Program, uses: list[Kernel]) -> None:
     """Every host calls it. Where cuDNN refuses on any of them, all go on to the next kernel."""
     device = program.mesh.local_devices[0]
     pending = list(uses)
@@ -79,14 +78,13 @@ def prove_kernels(program: Program, uses: list[Sizes]) -> None:
         except KernelRefusedError:
             is_refused = True
         if multihost_utils.process_allgather(np.array(is_refused)).any():
-            assert isinstance(sizes, AttentionSizes)
             kernel, _ = choose(program.target(program.layout), sizes)
             program.refused_kernels |= {(kernel.name, sizes.width)}
             pending = list(uses)  # Other sizes with this width get the next kernel too.
             jax.clear_caches()  # A task's own jitted functions were traced with the refused one.
 
 
-def _prove(program: Program, sizes: Sizes, device: jax.Device) -> None:
+def _prove(program: Program, sizes: Kernel, device: jax.Device) -> None:
     target = program.target(program.layout)
     made_from = (
         sizes,

@@ -17,8 +17,8 @@ import jax
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 
+from meshwright.ops.tpu import FLAG_VARIABLES
 from meshwright.spec import JobSpec
-from meshwright.training.compiler import FLAG_VARIABLES
 
 _UNREAD = {"name", "priority", "checkpoint", "recovery"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")

@@ -1,5 +1,6 @@
 """Compiles a planned step for its target, to set the compiler's figures beside ours."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -12,6 +13,7 @@ from meshwright.hardware import CHIPS, local_chips
 from meshwright.hardware.gpu_targets import target_config, topology_of
 from meshwright.hardware.local import gpu_name
 from meshwright.ops.attention import cudnn
+from meshwright.ops.kernel import Kernel
 from meshwright.planner.compiled.work import count_work
 from meshwright.schema.errors import one_of
 from meshwright.sharding import make_mesh
@@ -94,7 +96,10 @@ def compile_step(program: Program) -> jax.stages.Compiled:
     resources = program.spec.resources
     if not is_described_gpu(program.mesh.devices.flat[0]):
         return compile_for(resources, program.trace_step().lower())
-    with cudnn.described_gpu(resources.chip.compute_capability), cudnn.stand_in():
+    with contextlib.ExitStack() as stack:
+        for kernel in Kernel.__subclasses__():
+            for stand_in in kernel.stand_ins(resources.chip.compute_capability):
+                stack.enter_context(stand_in)
         return compile_for(resources, program.trace_step().lower(), cudnn.STAND_IN_OPTIONS)
 
 

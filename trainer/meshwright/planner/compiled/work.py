@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import jax
 
+from meshwright.ops.kernel import SHARED_WORK
 from meshwright.planner.compiled.flops import flops_of
 from meshwright.planner.compiled.hlo import Computation, Instruction, Module, integers, parse
 from meshwright.planner.compiled.memory_traffic import moved_bytes
@@ -22,9 +23,6 @@ _SENT = {
     "all-to-all": lambda n: (n - 1) / n,
     "collective-permute": lambda n: 1,
 }
-SHARED_WORK = "shared_work"
-"""The name scope of a loop that only takes over work from a call before it, which is counted in full."""
-
 _CALLERS = {"fusion", "fusion-start", "call", "call-start", "async-start", "custom-call-start"}
 _BRANCHES = ("true_computation", "false_computation", "branch_computations")
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from meshwright.ops.weights import GATHERED
 from meshwright.planner.cost.layout_space import WHOLE, Choice, Space
 from meshwright.planner.graph.dimensions import Sets, dimension_classes
-from meshwright.planner.graph.kernels import GATHERED
 from meshwright.planner.graph.nodes import Graph, Kind
 from meshwright.spec.mesh_axes import BATCH_AXES, MODEL_AXES, axes_splitting
 

@@ -10,12 +10,11 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from meshwright.hardware import Machine
 from meshwright.hardware.links import MeasuredLink
-from meshwright.ops.uses import noting_uses
-from meshwright.ops.verification import Sizes
+from meshwright.ops.kernel import Kernel, noting_uses
+from meshwright.ops.target import planning
 from meshwright.planner.graph.accumulators import find_accumulators
 from meshwright.planner.graph.conversion import read
 from meshwright.planner.graph.jaxprs import pruned
-from meshwright.planner.graph.kernels import planning
 from meshwright.planner.steps import Roles, StepCosts, StepEstimate, Variant
 from meshwright.sharding import make_mesh
 from meshwright.sharding.choice import Chooser
@@ -37,7 +36,7 @@ class TracedJob:
     def __init__(self, spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> None:
         self._spec, self._task, self._links = spec, task, links
         self._rows = max(spec.training.batch_size, 2 if spec.model else 1)
-        self._uses: list[Sizes] = []
+        self._uses: list[Kernel] = []
         self._device = jax.local_devices(backend="cpu")[:1]
         self._programs = functools.cache(self._program)
         self._costs = functools.cache(self._trace)
