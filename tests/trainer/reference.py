@@ -20,7 +20,7 @@ def spans(segment_ids):
     return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
-def mean_loss(model, parameters, batch):
+def mean_loss(model, parameters, batch, z_loss=0.0):
     """Each document is moved to the start of a row of its own, so plain causal attention keeps them apart."""
     length = batch.tokens.shape[1]
     pieces = [(row, span) for row in range(len(batch.tokens)) for span in spans(batch.segment_ids[row])]
@@ -28,8 +28,9 @@ def mean_loss(model, parameters, batch):
         np.stack([np.pad(field[row, span], (0, length - (span.stop - span.start))) for row, span in pieces])
         for field in (batch.tokens, batch.targets, batch.weights)
     )
-    log_odds = jax.nn.log_softmax(jax.vmap(lambda row: _logits(model, parameters, row))(tokens))
-    return -jnp.sum(jnp.take_along_axis(log_odds, targets[..., None], -1)[..., 0] * weights) / weights.sum()
+    logits = jax.vmap(lambda row: _logits(model, parameters, row))(tokens)
+    losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1)[..., 0]
+    return jnp.sum((losses + z_loss * jax.nn.logsumexp(logits, -1) ** 2) * weights) / weights.sum()
 
 
 def _logits(model, parameters, tokens):

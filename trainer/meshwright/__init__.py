@@ -6,23 +6,6 @@ Names are loaded on first use, because the service and the client import the par
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from meshwright.checkpoint import restore
-    from meshwright.ops import attend, contract, cross_entropy, embed, rms_norm
-    from meshwright.planner import parallelize
-    from meshwright.sharding import (
-        Weight,
-        constrain,
-        describe,
-        init_sharded,
-        make_mesh,
-        reshard,
-        shard_batch,
-        sharded_vmap,
-        shardings_for,
-    )
-    from meshwright.task.definition import Loss, Task
-
 _PUBLIC = {
     "checkpoint": ("restore",),
     "ops": ("attend", "contract", "cross_entropy", "embed", "rms_norm"),
@@ -41,26 +24,32 @@ _PUBLIC = {
     "task.definition": ("Loss", "Task"),
 }
 
-__all__ = [
-    "Loss",
-    "Task",
-    "Weight",
-    "attend",
-    "constrain",
-    "contract",
-    "cross_entropy",
-    "describe",
-    "embed",
-    "init_sharded",
-    "make_mesh",
-    "parallelize",
-    "reshard",
-    "restore",
-    "rms_norm",
-    "shard_batch",
-    "sharded_vmap",
-    "shardings_for",
-]
+
+def __dir__() -> list[str]:
+    return sorted(name for names in _PUBLIC.values() for name in names)
+
+
+if TYPE_CHECKING:
+    from meshwright.checkpoint import restore as restore
+    from meshwright.ops import attend as attend
+    from meshwright.ops import contract as contract
+    from meshwright.ops import cross_entropy as cross_entropy
+    from meshwright.ops import embed as embed
+    from meshwright.ops import rms_norm as rms_norm
+    from meshwright.planner import parallelize as parallelize
+    from meshwright.sharding import Weight as Weight
+    from meshwright.sharding import constrain as constrain
+    from meshwright.sharding import describe as describe
+    from meshwright.sharding import init_sharded as init_sharded
+    from meshwright.sharding import make_mesh as make_mesh
+    from meshwright.sharding import reshard as reshard
+    from meshwright.sharding import shard_batch as shard_batch
+    from meshwright.sharding import sharded_vmap as sharded_vmap
+    from meshwright.sharding import shardings_for as shardings_for
+    from meshwright.task.definition import Loss as Loss
+    from meshwright.task.definition import Task as Task
+else:
+    __all__ = __dir__()
 
 
 def __getattr__(name: str) -> Any:
@@ -68,7 +57,3 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__

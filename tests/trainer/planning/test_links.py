@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from meshwright.hardware.links import MeasuredLink
+from meshwright.objectives import load_task
 from meshwright.spec import parse_job, resolve_resources
 from meshwright.spec.choices import carry_over
-from meshwright.training.loading import load_task
 from meshwright.training.planning.links import planned_links
 from meshwright.training.planning.plan import plan_job
 from meshwright.training.planning.tracing import machine_of

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from meshwright.objectives import load_task
 from meshwright.spec import InputError, parse_job, resolve_resources
-from meshwright.training.loading import load_task
 from meshwright.training.planning.plan import plan_job
 from tests.trainer.jobs import attempt
 from tests.trainer.planning import tasks

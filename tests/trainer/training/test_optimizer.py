@@ -5,7 +5,8 @@ import pytest
 
 from meshwright.sharding import Weight
 from meshwright.task.definition import Task
-from meshwright.training.schedule import learning_rate, make_optimizer
+from meshwright.training.optimizers import make_optimizer
+from meshwright.training.schedule import learning_rate
 from tests.trainer.jobs import tiny_job
 
 

@@ -10,6 +10,7 @@ from meshwright.checkpoint import restore_arrays
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data import open_splits
 from meshwright.events import Finished, Saved, Started, Step
+from meshwright.objectives import load_task
 from meshwright.spec import InputError
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.loop import FinishedStep
@@ -150,9 +151,11 @@ def test_other_text_or_another_model_is_refused_and_claims_nothing(tmp_path):
 
 def test_mfu_is_the_models_flops_over_the_chips_peak():
     overrides = {"model": {"preset": "llama3.1-8b"}, "data.sequence_length": 8192, "training.batch_size": 16}
-    meter = Meter(tiny_job({**overrides, "resources": {"accelerator": "v6e", "topology": "4x4"}}, fsdp=16))
+    spec = tiny_job({**overrides, "resources": {"accelerator": "v6e", "topology": "4x4"}}, fsdp=16)
+    meter = Meter(spec, task := load_task(spec))
+    outcome = Outcome(1.0, 1.0, 1.0, None, 0, {}, flops=16 * task.traits.row_flops(None))
     for seconds in (0.5, 1.5):
-        meter.count(step := FinishedStep(1, Outcome(1.0, 1.0, 1.0, None, 0, {}, attended=4096.5), seconds))
+        meter.count(step := FinishedStep(1, outcome, seconds))
 
     row = meter.row(step, {})
 

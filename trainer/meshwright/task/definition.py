@@ -1,4 +1,4 @@
-"""What the loop trains: a user's own model, or a built-in one in the same form."""
+"""What the loop trains: a model and its loss, from the user's code or from an objective."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ import numpy as np
 from meshwright.sharding import Rules
 from meshwright.spec import InputError
 from meshwright.task.near_misses import check_near_misses
+from meshwright.task.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Task:
     eval_batch: Callable[[np.ndarray], Any] | None = None
     eval_rows: int | None = None
     eval_loss: Callable[[Any, Any, jax.Array], Loss | tuple[Any, Any]] | None = None
-    """Stands in for `loss` in evaluation, as for dropout."""
+    """Replaces `loss` in evaluation, for example to turn dropout off."""
     weights: Callable[[], Any] | None = None
     """Gives starting values for some or all arrays, at the same paths as in the model."""
     trainable: Callable[[str], bool] | None = None
@@ -52,6 +53,8 @@ class Task:
     """As for `shardings_for`."""
     own_collectives: bool = False
     """In manual mode, leaves parameters split over `tensor`, for a loss that does its own `psum`."""
+
+    traits = Traits()  # Internal. It is not a field, so users cannot pass it and `as_task` never copies it.
 
 
 def as_task(value: Any) -> Task:

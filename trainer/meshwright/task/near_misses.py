@@ -41,16 +41,16 @@ _FITS: dict[str, Callable[[Any], bool]] = {
     "rules": lambda value: isinstance(value, Mapping | list | tuple) or callable(value),
     "own_collectives": lambda value: value is True,
 }
-"""Whether a value could serve as each attribute. One that could not, as in `weight = 0.5`, is the user's."""
+"""Whether a value could serve as each attribute. `weight = 0.5` could not be `weights`, so it is no typo."""
 
 
 def check_near_misses(task: Any, missing: Iterable[str]) -> None:
-    """`missing` has our attributes that the task lacks. Beside one that it has, a like name is its own."""
+    """Refuses an attribute that looks like a typo for one of the `missing` attributes of `Task`."""
     theirs = [name for name in dir(task) if not name.startswith("_")]
     for ours in missing:
-        slips, fits = _slips(_letters(ours)), _FITS.get(ours, callable)
+        typos, fits = _typos(_letters(ours)), _FITS.get(ours, callable)
         for name in theirs:
-            if name != ours and _letters(name) in slips and fits(getattr(task, name, None)):
+            if name != ours and _letters(name) in typos and fits(getattr(task, name, None)):
                 raise InputError(
                     f"Task.{name}: this attribute is not used. Did you mean {ours}? If it is your own, "
                     f"name it _{name}."
@@ -61,7 +61,7 @@ def _letters(name: str) -> str:
     return name.lower().removesuffix("_fn").replace("_", "").replace("evaluation", "eval")
 
 
-def _slips(name: str) -> set[str]:
+def _typos(name: str) -> set[str]:
     """The name, its plural, and what one wrong keystroke after its first letter makes of it."""
     found = {name, f"{name}s", f"{name}es"}
     for head, tail in ((name[:index], name[index:]) for index in range(1, len(name) + 1)):

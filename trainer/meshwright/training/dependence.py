@@ -20,9 +20,9 @@ class Draw:
     """One use of a random key."""
 
     sources: Sources
-    """The key's."""
+    """What the key depends on."""
     shape: tuple[int, ...]
-    """Of the random bits, after the lengths of the scans around them."""
+    """The lengths of the scans around the draw, then the shape of its random bits."""
 
 
 @dataclass
@@ -81,7 +81,7 @@ def _equation(eqn: JaxprEqn, operands: list[Sources]) -> Dependence:
 
 
 def _loop(body: ClosedJaxpr, operands: list[Sources], fixed: int, carried: int) -> Dependence:
-    """The first `fixed` operands are constants, and the next `carried` gain sources until they have all."""
+    """Iterates to a fixed point. The operands begin with `fixed` constants and `carried` carries."""
     while True:
         found, before = dependence(body, operands), operands[fixed : fixed + carried]
         after = [old | new for old, new in zip(before, found.outputs, strict=False)]

@@ -1,9 +1,7 @@
 """The mean loss over all held-out rows."""
 
-import collections
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +14,6 @@ from meshwright.training.loop import STEPS_IN_FLIGHT
 from meshwright.training.manual_checks import DISAGREEMENT
 from meshwright.training.program import Program
 from meshwright.training.state import State
-
-_LARGEST_EXPONENT = 700.0
 
 
 class Evaluator:
@@ -34,25 +30,21 @@ class Evaluator:
         ]
 
     def __call__(self, state: State) -> dict[str, float]:
-        """`eval_loss`, and `eval_NAME` for each of a task's metrics, or for a built-in model's two."""
-        in_flight: collections.deque[Any] = collections.deque()
+        """`eval_loss`, and `eval_NAME` for each of the task's metrics."""
         sums: list[Sums] = []
-        for result in self._results(state):
-            in_flight.append(result)
-            mark(Stage.EVALUATING, part=len(sums) + len(in_flight))
-            if len(in_flight) > STEPS_IN_FLIGHT:
-                sums.append(jax.device_get(in_flight.popleft()))
-        sums += jax.device_get(list(in_flight))
-        whole: Sums = jax.tree.map(lambda *parts: math.fsum(parts), *sums)
+        for number, result in enumerate(self._results(state)):
+            sums.append(result)
+            mark(Stage.EVALUATING, part=number + 1)
+            if (oldest := number - STEPS_IN_FLIGHT) >= 0:
+                sums[oldest] = jax.device_get(sums[oldest])
+        whole: Sums = jax.tree.map(lambda *parts: math.fsum(parts), *jax.device_get(sums))
         if whole.disagreements:
             raise InputError(DISAGREEMENT)
         totals = {"loss": whole.total, **whole.metrics}
-        means = {f"eval_{name}": total / (whole.tokens or 1) for name, total in totals.items()}
-        if self._program.spec.model:
-            means["eval_perplexity"] = math.exp(min(means["eval_loss"], _LARGEST_EXPONENT))
-            if self._bytes_per_token:
-                means["eval_bits_per_byte"] = means["eval_loss"] / math.log(2) / self._bytes_per_token
-        return means
+        means = {name: total / (whole.tokens or 1) for name, total in totals.items()}
+        if derive := self._program.task.traits.eval_metrics:
+            means |= derive(means["loss"], self._bytes_per_token)
+        return {f"eval_{name}": mean for name, mean in means.items()}
 
     def _results(self, state: State) -> Iterator[Sums]:
         for first, count, size, compiled in self._parts:

@@ -34,54 +34,59 @@ class Sums(NamedTuple):
     metrics: dict[str, Any]
     gradients: State
     disagreements: Any = 0.0
-    """In manual mode, how many values differ between devices that must have the same."""
+    """In manual mode, nonzero if devices that should compute the same values do not."""
 
 
 Result = tuple[Sums, State]
-"""With the arrays that the loss changed, which are not trained."""
+"""The sums, and the untrained arrays that the loss changed."""
 
 
 @dataclass(frozen=True)
-class Objective:
-    """Whatever the mode, it takes and returns whole arrays that the compiler lays out."""
+class LossAndGradients:
+    """In every mode, it takes and returns global arrays. Call it under an active `Target`."""
 
-    loss: Callable[..., Any]
     states: StateLayout
     layout: Layout
     mode: str
     is_training: bool
-    rounds_operands: bool = False
-    """Whether the loss's products, and their gradients', take their operands in bf16."""
-    own_collectives: bool = False
-    holds_rows: bool = False
-    """Like `remat` it is for tasks. A built-in model places and rematerializes its own blocks."""
-    remat: bool = False
-    is_task: bool = False
+    holds_rows: bool
+    """Whether to constrain the loss's activations to be split by rows, in auto mode."""
+    remat: bool
+    """Whether to rematerialize the loss in segments."""
+
+    @property
+    def _is_checked(self) -> bool:
+        return not self.states.task.traits.places_arrays
+
+    @property
+    def own_collectives(self) -> bool:
+        return self.states.task.own_collectives
 
     def __call__(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         """`inputs` are the batch and its keys."""
-        function = with_bf16_products(self._in_mode) if self.rounds_operands else self._in_mode
-        if self.is_task and self.mode == "auto":  # The other modes gather every weight themselves.
-            specs = {name: self.states.shardings[name].spec for name in model}
-            function = with_gathered_operands(function, self.layout, specs)
+        function = with_bf16_products(self._in_mode) if active_target().rounds_operands else self._in_mode
+        if self._is_checked and self.mode == "auto":  # The other modes gather every weight themselves.
+            function = with_gathered_operands(function, self.layout, self.states.specs)
         return function(model, inputs)
 
     def _in_mode(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
-        specs = {name: self.states.shardings[name].spec for name in model}
+        specs, mesh = self.states.specs, self.layout.mesh
         rows = PartitionSpec(self.layout.mesh_axes("batch") or None)
-        mesh = self.layout.mesh
         if self.mode == "manual":
             gradients = {name: specs[name] for name in self.states.trained if self.is_training}
             whole = PartitionSpec()
             results = (Sums(whole, whole, whole, gradients, whole), whole)  # type: ignore[arg-type]
-            layout = self._manual_layout(model, inputs, specs)
-            by_hand = dataclasses.replace(self, layout=layout)._by_hand
+            layout, trace = self.layout, functools.partial(self._trace_on_device, model, inputs)
+            if self._is_checked and not layout.splits_batch:
+                has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
+                layout = layout_for_whole_batch(trace, layout, len(model), has_weights)
+            on_device = dataclasses.replace(self, layout=layout)._on_device
             mapped = jax.shard_map(
-                by_hand, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
+                on_device, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
             )
             result = mapped(model, inputs)
-            if self.is_task and result[1] and layout.shards("batch") > 1:
-                check_row_counts(self._forward_on, model, inputs, layout, specs)
+            if self._is_checked and result[1] and layout.shards("batch") > 1:
+                check_row_counts(trace, layout)
             return result
         if self.mode == "explicit":
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -89,21 +94,25 @@ class Objective:
                 return jax.sharding.explicit_axes(self._differentiate, in_sharding=typed)(model, inputs)
         return self._differentiate(model, inputs)
 
-    def _manual_layout(self, model: State, inputs: Any, specs: dict[str, PartitionSpec]) -> Layout:
-        if self.layout.splits_batch or not self.is_task:
-            return self.layout
-        has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
-        return layout_for_whole_batch(self._forward_on, model, inputs, self.layout, specs, has_weights)
-
     def _forward(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
-        given = self._as_given(model)
+        given, task = self._gathered(model), self.states.task
         tree = self._tree(given)
-        loss = as_loss(self.loss(tree, *inputs))
+        function = task.loss if self.is_training else task.eval_loss or task.loss
+        loss = as_loss(function(tree, *inputs))
         sums = jax.tree.map(jnp.float32, Sums(loss.total, loss.count, dict(loss.metrics), {}))
         return sums, self._changed(given, tree if loss.model is None else loss.model)
 
-    def _forward_on(self, layout: Layout, model: State, inputs: tuple[Any, jax.Array]) -> Result:
-        return dataclasses.replace(self, layout=layout)._forward(model, inputs)
+    def _trace_on_device(self, model: State, inputs: Any, layout: Layout) -> tuple[Any, Result]:
+        """The jaxpr of one device's forward pass in manual mode, and the shapes of its results."""
+        forward, traces = dataclasses.replace(self, layout=layout)._forward, []
+
+        def on_device(model: State, inputs: Any) -> None:
+            traces.append(jax.make_jaxpr(forward, return_shape=True)(model, inputs))
+
+        given = (self.states.specs, PartitionSpec(layout.mesh_axes("batch") or None))
+        mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
+        jax.eval_shape(mapped, model, inputs)
+        return traces[0]
 
     def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
         def run(trained: State, inputs: Any) -> tuple[jax.Array, Result]:
@@ -122,22 +131,23 @@ class Objective:
         gradients, (sums, changed) = jax.grad(function, has_aux=True)(trained, inputs)
         return sums._replace(gradients=gradients), changed
 
-    def _by_hand(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
-        """On one device. The sum over all devices of `share` times their loss is the batch's loss."""
+    def _on_device(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
+        """One device's part of manual mode. Devices with the same rows each count `share` of their loss."""
         layout, psum = self.layout, jax.lax.psum
         everywhere = tuple(name for name, size in layout.mesh.shape.items() if size > 1)
         share = layout.shards("batch") / layout.mesh.size
-        if self.is_task and everywhere:
+        if self._is_checked and everywhere:
             self._check_trace(model, inputs)
         sums, changed = self._differentiate(model, inputs, share)
         # Along the axes that split a weight, the all-gather's transpose has made the sum already.
-        gradients = {
-            name: psum(gradient, tuple(axis for axis in everywhere if axis not in sum(self._split(name), ())))
-            for name, gradient in sums.gradients.items()
-        }
+        gradients = {}
+        for name, gradient in sums.gradients.items():
+            split = sum(self._split(name), ())
+            gradients[name] = psum(gradient, tuple(axis for axis in everywhere if axis not in split))
         totals = jax.tree.map(lambda x: psum(x * share, everywhere), sums._replace(gradients={}))
         same_rows = tuple(name for name in everywhere if name not in layout.mesh_axes("batch"))
-        disagreements = _spread(sums.total, same_rows) > 1e-3 * jnp.abs(sums.total)
+        spread = jax.lax.pmax(sums.total, same_rows) - jax.lax.pmin(sums.total, same_rows)
+        disagreements = spread > 1e-3 * jnp.abs(sums.total)
         for name, array in changed.items():
             if array.shape != self.states.abstract[name].shape:
                 raise InputError(f"Task.loss: in manual mode it cannot change {name}, which is split.")
@@ -159,12 +169,12 @@ class Objective:
         )
         check_trace(forward, model, inputs, self.layout.mesh_axes("batch"), sees_shares)
 
-    def _as_given(self, model: State) -> State:
-        """Outside auto mode, the all-gathers for each array that no operation of ours will gather."""
+    def _gathered(self, model: State) -> State:
+        """Outside auto mode, all-gathers each array that is not a `Weight`. Our operations gather those."""
         over = self.layout.mesh.axis_names
         over = tuple(name for name in over if name not in MODEL_AXES or not self.own_collectives)
         given = {}
-        for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
+        for name, leaf in self.states.leaves.items():
             array = model[name]
             if not isinstance(leaf.box, Weight):
                 array = array if self.mode == "auto" else as_gathered(array)
@@ -179,18 +189,19 @@ class Objective:
 
     def _tree(self, given: State) -> Any:
         tree = self.states.model.fill(list(given.values()))
-        for name, leaf in zip(given, Skeleton(tree).leaves, strict=True) if self.mode == "manual" else ():
+        if self.mode != "manual":
+            return tree
+        for name, leaf in zip(given, Skeleton(tree).leaves, strict=True):
             if isinstance(weight := leaf.box, Weight):
                 split = tuple(self._split(name)[-len(weight.axes) :])
-                if "heads" in weight.axes and split[weight.axes.index("heads")] != self.layout.mesh_axes(
-                    "heads"
-                ):
+                heads = self.layout.mesh_axes("heads")
+                if "heads" in weight.axes and split[weight.axes.index("heads")] != heads:
                     raise InputError(
                         f"parallelism.mesh.{axes_splitting('heads')[0]}: in manual mode it must divide the "
                         f"heads of {leaf.label}."
                     )
                 weight.set_metadata(split=split)
-        if self.mode == "manual" and any(_is_partitioned(leaf.box) for leaf in self.states.model.leaves):
+        if any(_is_partitioned(leaf.box) for leaf in self.states.model.leaves):
             # Linen's boxes would ask for a sharding, which `shard_map` refuses.
             return jax.tree.map(lambda x: x.value if _is_partitioned(x) else x, tree, is_leaf=_is_partitioned)
         return tree
@@ -198,7 +209,7 @@ class Objective:
     def _changed(self, given: State, tree: Any) -> State:
         leaves = {leaf.path: leaf.value for leaf in Skeleton(tree).leaves}
         changed, parameters = {}, set(self.states.trained)
-        for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True):
+        for name, leaf in self.states.leaves.items():
             if leaf.path not in leaves:
                 raise InputError(
                     f"Task.loss: the model that it returns lacks {leaf.label}. Return all of it."
@@ -207,7 +218,7 @@ class Objective:
                 continue
             if name not in parameters:
                 changed[name] = array if array.dtype == leaf.value.dtype else array.astype(leaf.value.dtype)
-            elif not isinstance(leaf.box, nnx.Variable):  # NNX's transforms renew what they do not change.
+            elif not isinstance(leaf.box, nnx.Variable):  # NNX's transforms also replace unchanged arrays.
                 raise InputError(
                     f"Task.loss: it changes {leaf.label}, which is trained. If that is state, leave it out "
                     "with Task.trainable."
@@ -215,13 +226,10 @@ class Objective:
         return changed
 
     def _split(self, name: str) -> list[tuple[str, ...]]:
-        spec, rank = self.states.shardings[name].spec, self.states.abstract[name].ndim
+        """The mesh axes that split each dimension of an array."""
+        spec, rank = self.states.specs[name], self.states.abstract[name].ndim
         return [names_in(part) for part in spec] + [()] * (rank - len(spec))
 
 
 def _is_partitioned(node: Any) -> bool:
     return isinstance(node, meta.Partitioned)
-
-
-def _spread(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
-    return jax.lax.pmax(x, mesh_axes) - jax.lax.pmin(x, mesh_axes)

@@ -1,7 +1,7 @@
 """The last logged steps, which travel with each checkpoint.
 
-A checkpoint can outlive the news of the steps that led to it, as when the lead's node dies while the service
-is away. The next attempt then tells them again.
+A checkpoint can be saved before the service has received the steps that led to it, as when the lead's node
+dies while the service is down. The next attempt then reports those steps again.
 """
 
 import collections

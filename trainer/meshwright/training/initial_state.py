@@ -12,7 +12,6 @@ from meshwright.checkpoint.replicas import checksums_and_strays
 from meshwright.checkpoint.restoring import restore_arrays
 from meshwright.events import Notice, Report
 from meshwright.events.progress import Stage, mark
-from meshwright.families.architecture import LORA
 from meshwright.spec import InputError
 from meshwright.storage import Claim, DamageError, Start, reaching
 from meshwright.training.program import Program
@@ -22,7 +21,7 @@ from meshwright.training.state import State
 def starting_state(
     program: Program, claim: Claim, start: Start | None, report: Report
 ) -> tuple[State, Start | None]:
-    """The state, and the checkpoint that it is from in the end. Only now are later ones set aside."""
+    """The state, and the checkpoint that was restored. Later checkpoints are set aside only after that."""
     mark(Stage.RESTORING)
     state, start = _restore(program, start, report) if start else (_init(program), None)
 
@@ -36,8 +35,8 @@ def starting_state(
 
 
 def unbounded_arrays(program: Program, state: State) -> list[str]:
-    """A task's untrained arrays that begin with an infinity, such as a mask or a best loss so far."""
-    if program.spec.task is None:
+    """The untrained arrays that start out with an infinite value, such as a mask or a best loss so far."""
+    if program.task.traits.has_plain_init:
         return []
     has_own_optimizer = program.task.optimizer is not None
     names = set(state if has_own_optimizer else program.states.names) - set(program.states.trained)
@@ -53,7 +52,7 @@ def _restore(program: Program, start: Start, report: Report) -> tuple[State, Sta
             report(Notice(warning))
         try:
             if start.weights_only:
-                arrays = restore_arrays(start.checkpoint, _without_new_lora(like, start), prefix)
+                arrays = restore_arrays(start.checkpoint, _without_new_adapters(program, like, start), prefix)
             else:
                 arrays = restore_arrays(start.checkpoint, like, sum_up=program.checksums)
             break
@@ -66,10 +65,10 @@ def _restore(program: Program, start: Start, report: Report) -> tuple[State, Sta
 
 
 @reaching("checkpoint")
-def _without_new_lora(like: State, start: Start) -> State:
+def _without_new_adapters(program: Program, like: State, start: Start) -> State:
     """A run with LoRA may begin from the weights of one without."""
-    saved = start.checkpoint.manifest().arrays
-    return {name: array for name, array in like.items() if name in saved or not name.endswith(LORA)}
+    saved, adapters = start.checkpoint.manifest().arrays, program.task.traits.adapters
+    return {name: array for name, array in like.items() if name in saved or not name.endswith(adapters)}
 
 
 @reaching("checkpoint.directory")
@@ -79,7 +78,7 @@ def _next_to_try(start: Start, damage: DamageError) -> object:
 
 def _init(program: Program) -> State:
     state = program.init()
-    if program.spec.task and jax.process_count() > 1:
+    if jax.process_count() > 1 and not program.task.traits.has_plain_init:
         for name in checksums_and_strays(to_stored(state))[1]:
             raise InputError(
                 f"Task.init: the hosts made different values for {name}. Draw them from the key."

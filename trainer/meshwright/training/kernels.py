@@ -1,4 +1,4 @@
-"""Which kernels a job's step uses, in words, and the proof that they are right on this chip."""
+"""Describes the kernels that a job's step uses, and checks them against their references on this chip."""
 
 import contextlib
 import hashlib
@@ -27,24 +27,19 @@ class WrongKernelError(Exception):
 
 
 def kernel_uses(program: Program) -> list[Kernel]:
-    """A task is traced to find them. A built-in model's follow from its spec, which spares a restart that."""
-    model, data = program.spec.model, program.spec.data
-    if not (model and data):
-        with noting_uses() as uses:
-            program.trace_step()
-            if program.task.eval_loss and (program.task.eval_batch or data):
-                program.trace_evaluation(program.spec.training.batch_size)
-        return uses
-    dtype, length = np.dtype(program.target(program.layout).dtype).name, data.sequence_length
-    window = model.sliding_window if model.sliding_window and model.sliding_window < length else None
-    return [
-        AttentionKernel(length, model.heads, model.kv_heads, model.head_width, dtype, window),
-        LossKernel(model.width, dtype),
-    ]
+    """The sizes of each kernel call. A task that declares them spares a restart the trace."""
+    task = program.task
+    if task.traits.kernel_sizes:
+        return task.traits.kernel_sizes(np.dtype(program.target(program.layout).dtype).name)
+    with noting_uses() as uses:
+        program.trace_step()
+        if task.eval_loss and (task.eval_batch or program.spec.data):
+            program.trace_evaluation(program.spec.training.batch_size)
+    return uses
 
 
 def attention_kernel(program: Program, uses: list[Kernel]) -> tuple[str | None, list[str]]:
-    """Its name, and a sentence for each reason that the step is slower than the chip allows."""
+    """The kernel's name, and a sentence for each reason that the step is slower than the chip allows."""
     target, training = program.target(program.layout), program.spec.training
     chosen = dict(choose(target, sizes) for sizes in uses if isinstance(sizes, AttentionKernel))
     notes = [
@@ -62,13 +57,13 @@ def attention_kernel(program: Program, uses: list[Kernel]) -> tuple[str | None, 
 
 
 def describe_kernels(program: Program, uses: list[Kernel]) -> str | None:
-    """A job's first line. None for a task that uses no attention of ours."""
+    """The first line that a job logs, or None if its task does not call `mw.attend`."""
     name, notes = attention_kernel(program, uses)
     return name and " ".join([f"Attention: {name}. Precision: {program.spec.training.precision}.", *notes])
 
 
 def prove_kernels(program: Program, uses: list[Kernel]) -> None:
-    """Every host calls it. Where cuDNN refuses on any of them, all go on to the next kernel."""
+    """Every host must call this. If cuDNN refuses the sizes on any host, all hosts use the next kernel."""
     device = program.mesh.local_devices[0]
     pending = list(uses)
     while pending:

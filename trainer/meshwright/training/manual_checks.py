@@ -1,7 +1,6 @@
-"""The checks that keep a task in manual mode from training on other numbers than one device would."""
+"""In manual mode, refuses a task whose results on a mesh would differ from those on one device."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh
 
 from meshwright.planner.graph.jaxprs import pruned
 from meshwright.sharding import Layout
@@ -24,8 +23,8 @@ DISAGREEMENT = (
     "mw.contract or a psum, and state with a psum over data and fsdp. Or use auto mode."
 )
 
-Forward = Callable[[Layout, State, Any], tuple[Any, State]]
-"""From a layout, and one device's model and inputs there, to its sums and changed state."""
+Trace = Callable[[Layout], tuple[ClosedJaxpr, Any]]
+"""Traces one device's forward pass in a layout. Gives the jaxpr, and the shapes of the sums and new state."""
 
 _MODEL, _BATCH = "the model", "the batch"
 # Devices that repeat the same work may add in another order, as a GPU's scatters do.
@@ -39,7 +38,7 @@ def check_trace(
     batch_axes: tuple[str, ...],
     sees_shares: bool,
 ) -> None:
-    """Refuses state and random draws that are wrong even where every device has the same numbers.
+    """Refuses state and random draws that are wrong in ways that comparing devices at run time can miss.
 
     `forward` gives one device's sums and changed state. `sees_shares` says that the loss is given arrays
     that are split over `tensor`.
@@ -77,17 +76,11 @@ def check_trace(
         )
 
 
-def check_row_counts(
-    forward: Forward,
-    model: State,
-    inputs: Any,
-    layout: Layout,
-    specs: dict[str, PartitionSpec],
-) -> None:
+def check_row_counts(trace: Trace, layout: Layout) -> None:
     """Refuses state such as `seen + len(x)`. All devices agree on it, and each has counted only its rows."""
 
     def updates(layout: Layout) -> dict[str, list[Any]]:
-        jaxpr, (sums, changed) = _trace_on_device(forward, model, inputs, layout, specs)
+        jaxpr, (sums, changed) = trace(layout)
         outputs, found = [None] * len(jax.tree.leaves(sums)) + sorted(changed), {}
         for name in changed:
             part = pruned(jaxpr, [output == name for output in outputs])
@@ -114,29 +107,21 @@ def _sizes_and_numbers(jaxpr: ClosedJaxpr) -> list[Any]:
     return [str(x.val) if isinstance(x, Literal) else getattr(x.aval, "shape", None) for x in _atoms(jaxpr)]
 
 
-def layout_for_whole_batch(
-    forward: Forward,
-    model: State,
-    inputs: Any,
-    layout: Layout,
-    specs: dict[str, PartitionSpec],
-    has_weights: bool,
-) -> Layout:
-    """Each device has all rows of a batch that the mesh does not divide. A `psum` must add each once."""
-    copies, (jaxpr, _) = with_copies(layout), _trace_on_device(forward, model, inputs, layout, specs)
-    # JAX cannot lower these in a program that has two meshes.
+def layout_for_whole_batch(trace: Trace, layout: Layout, model_arrays: int, has_weights: bool) -> Layout:
+    """For a batch that each device holds whole: a layout in which a `psum` over rows counts each row once."""
+    copies, (jaxpr, _) = with_copies(layout), trace(layout)
+    # JAX cannot lower a callback in a program that has two meshes.
     calls_back = any(
         x.primitive.name in ("pure_callback", "io_callback") for x in all_equations(pruned(jaxpr))
     )
     # Our operations gather one weight at a time. `with_copies` gathers all, so it is used only if needed.
     if not (has_weights or calls_back):
         return copies
-    of_rows = [frozenset(layout.table["batch"])] * len(jax.tree.leaves(inputs))
-    # A `psum` of a number, such as `len(x)`, leaves no collective in the trace, but another literal.
-    if not dependence(jaxpr, [frozenset[str]()] * len(model) + of_rows).crossed:
-        on_copies, _ = _trace_on_device(forward, model, inputs, copies, specs)
-        if _literals(jaxpr) == _literals(on_copies):
-            return layout
+    of_rows = [frozenset(layout.table["batch"])] * (len(jaxpr.in_avals) - model_arrays)
+    # A `psum` of a number, such as `len(x)`, shows in the trace as a changed literal, not a collective.
+    sums_rows = dependence(jaxpr, [frozenset[str]()] * model_arrays + of_rows).crossed
+    if not sums_rows and _literals(jaxpr) == _literals(trace(copies)[0]):
+        return layout
     if calls_back:
         shards = copies.mesh.shape["copies"]
         raise InputError(
@@ -152,21 +137,6 @@ def _literals(jaxpr: ClosedJaxpr) -> list[str]:
 
 def _atoms(jaxpr: ClosedJaxpr) -> list[Any]:
     return [*(atom for eqn in all_equations(jaxpr) for atom in eqn.invars), *jaxpr.jaxpr.outvars]
-
-
-def _trace_on_device(
-    forward: Forward, model: State, inputs: Any, layout: Layout, specs: dict[str, PartitionSpec]
-) -> tuple[ClosedJaxpr, Any]:
-    """One device's part of `forward`, and the shapes of its results."""
-    traces = []
-
-    def on_device(model: State, inputs: Any) -> None:
-        traces.append(jax.make_jaxpr(functools.partial(forward, layout), return_shape=True)(model, inputs))
-
-    given = (specs, PartitionSpec(layout.mesh_axes("batch") or None))
-    mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
-    jax.eval_shape(mapped, model, inputs)
-    return traces[0]
 
 
 def with_copies(layout: Layout) -> Layout:

@@ -1,35 +1,36 @@
 """Turns finished steps into the rows that users see."""
 
+import contextlib
+
 import jax
 import psutil
 
 from meshwright.events import Step
 from meshwright.spec import JobSpec
+from meshwright.task.definition import Task
 from meshwright.training.loop import FinishedStep
+from meshwright.training.planning.tracing import TracedJob
 
 
 class Meter:
     """Speed is averaged over the steps since the last row. Pauses to evaluate or save do not count."""
 
-    def __init__(self, spec: JobSpec) -> None:
-        self._spec = spec
-        self._tokens = 0.0
-        self._seconds = 0.0
-        self._steps = 0
-        self._flops = 0.0
-        self._process = psutil.Process()
+    def __init__(self, spec: JobSpec, task: Task) -> None:
+        self._spec, self._process = spec, psutil.Process()
+        self._tokens, self._seconds, self._steps, self._flops = 0.0, 0.0, 0, 0.0
+        self._planned_flops = 0.0
+        if spec.resources.chip.peak_flops and not task.traits.row_flops:
+            # The planner traces on one device. A task for one mesh only may raise anything, and has no MFU.
+            with contextlib.suppress(Exception):
+                self._planned_flops = TracedJob(spec, task).useful_flops
 
     def count(self, finished: FinishedStep) -> None:
-        """Text counts padding too, since that is computed. A task's own batches count as its loss does."""
+        """The job's data counts padding as tokens too. A task's own batches count as its `Loss.count`."""
         data, rows = self._spec.data, self._spec.training.batch_size
         self._tokens += rows * data.sequence_length if data else float(finished.outcome.tokens)
         self._seconds += finished.seconds
         self._steps += 1
-        if (model := self._spec.model) and data and (attended := finished.outcome.attended) is not None:
-            length = data.sequence_length
-            self._flops += (
-                rows * length * model.architecture().flops_per_token(length, lambda _: float(attended))
-            )
+        self._flops += float(finished.outcome.flops or self._planned_flops)
 
     def row(self, finished: FinishedStep, evaluation: dict[str, float]) -> Step:
         outcome, speed = finished.outcome, self._tokens / self._seconds

@@ -10,7 +10,7 @@ MOST_ARRAYS = 500
 
 
 def placement(program: Program) -> Placed:
-    """Of a model with very many arrays, the largest."""
+    """It lists only the `MOST_ARRAYS` largest arrays."""
     abstract = program.states.abstract
     names = sorted(program.states.names, key=lambda name: -math.prod(abstract[name].shape))
     arrays = []

@@ -15,7 +15,7 @@ _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 
 
 def with_bf16_products(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` takes its own gradient, so that the products of custom derivatives are found too."""
+    """`function` must include the backward pass, so that custom derivatives' products are found too."""
     return rewritten(function, _rule)
 
 

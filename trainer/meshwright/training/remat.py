@@ -13,7 +13,7 @@ from meshwright.planner.graph.jaxprs import bind
 
 
 class _Step(NamedTuple):
-    """An equation, with numbers for its variables that are unique across the calls that are written out."""
+    """An equation, with numbers for its variables that are unique across all inlined calls."""
 
     eqn: JaxprEqn
     operands: list[int]
@@ -21,12 +21,12 @@ class _Step(NamedTuple):
 
 
 def in_segments(function: Callable[[Any, Any], Any], weights: Any, batch: Any) -> Any:
-    """`function(weights, batch)`, cut where the fewest activations are live. Gradients keep only the cuts."""
+    """Calls `function` in `jax.checkpoint` segments, which end where the fewest activations are live."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(weights, batch)
     arrays = dict(enumerate(jax.tree.leaves((weights, batch))))
     of_batch = set(range(len(jax.tree.leaves(weights)), len(arrays)))
     steps: list[_Step] = []
-    outputs = _write_out(jaxpr, list(arrays), arrays, steps, itertools.count(len(arrays)))
+    outputs = _inline(jaxpr, list(arrays), arrays, steps, itertools.count(len(arrays)))
     last_use = {number: index for index, step in enumerate(steps) for number in step.operands}
     last_use |= dict.fromkeys(outputs, len(steps))
 
@@ -38,7 +38,7 @@ def in_segments(function: Callable[[Any, Any], Any], weights: Any, batch: Any) -
     return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[number] for number in outputs])
 
 
-def _write_out(
+def _inline(
     jaxpr: ClosedJaxpr, arguments: list[int], arrays: dict[int, Any], steps: list[_Step], new: Iterator[int]
 ) -> list[int]:
     def constant(array: Any) -> int:
@@ -55,7 +55,7 @@ def _write_out(
 
     for eqn in inner.eqns:
         if eqn.primitive.name == "jit" and _is_plain_call(eqn):
-            results = _write_out(eqn.params["jaxpr"], look_up(eqn.invars), arrays, steps, new)
+            results = _inline(eqn.params["jaxpr"], look_up(eqn.invars), arrays, steps, new)
         else:
             results = [next(new) for _ in eqn.outvars]
             steps.append(_Step(eqn, look_up(eqn.invars), results))
@@ -69,7 +69,7 @@ def _is_plain_call(eqn: JaxprEqn) -> bool:
 
 
 def _cuts(steps: list[_Step], of_batch: set[int], last_use: dict[int, int]) -> list[int]:
-    """Segments are about as large as all the cuts together, which makes the sum of the two smallest."""
+    """Where segments end. Memory is least when one segment is as large as all the saved activations."""
     made, change = np.zeros(len(steps) + 1), np.zeros(len(steps) + 2)
     for index, step in enumerate(steps):
         if of_batch.isdisjoint(step.operands):
@@ -91,22 +91,20 @@ def _cuts(steps: list[_Step], of_batch: set[int], last_use: dict[int, int]) -> l
 
 
 def _run_segment(steps: list[_Step], given: dict[int, Any], kept: list[int]) -> list[Any]:
-    eqn = steps[0].eqn
-    if _has_effects(eqn):  # A callback must not run twice.
-        results = bind(eqn, [given[number] for number in steps[0].operands])
-        return [results[steps[0].results.index(number)] for number in kept]
-    if eqn.primitive.name == "scan":  # Each trip is a segment.
-        body = eqn.params["jaxpr"]
-        body = jax.make_jaxpr(jax.checkpoint(jaxpr_as_fun(body), prevent_cse=False))(*body.in_avals)
-        results = bind(eqn, [given[number] for number in steps[0].operands], eqn.params | {"jaxpr": body})
-        return [results[steps[0].results.index(number)] for number in kept]
-
-    def run() -> list[Any]:
+    def run(params: dict[str, Any] | None = None) -> list[Any]:
         arrays = dict(given)
         for step in steps:
-            arrays.update(zip(step.results, bind(step.eqn, [arrays[x] for x in step.operands]), strict=True))
+            results = bind(step.eqn, [arrays[number] for number in step.operands], params)
+            arrays.update(zip(step.results, results, strict=True))
         return [arrays[number] for number in kept]
 
+    eqn = steps[0].eqn  # A callback or a scan is always a segment by itself.
+    if _has_effects(eqn):  # A callback must not run twice.
+        return run()
+    if eqn.primitive.name == "scan":  # Each iteration is rematerialized on its own.
+        body = eqn.params["jaxpr"]
+        body = jax.make_jaxpr(jax.checkpoint(jaxpr_as_fun(body), prevent_cse=False))(*body.in_avals)
+        return run(eqn.params | {"jaxpr": body})
     return jax.checkpoint(run)()
 
 

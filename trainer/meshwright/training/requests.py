@@ -1,4 +1,4 @@
-"""How hosts agree to save or stop with no barrier: their wishes ride through the step."""
+"""How hosts agree to save or stop with no barrier: the step combines the requests of all hosts."""
 
 from typing import NamedTuple
 

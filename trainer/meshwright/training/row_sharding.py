@@ -23,9 +23,9 @@ _ENTERED = ("jit", "remat2", "scan", "while")
 
 
 def split_by_rows(layout: Layout, function: Callable[[Any, Any], Any], weights: Any, batch: Any) -> Any:
-    """`function(weights, batch)`. One that places any array itself is left as it is."""
+    """Calls `function` with each product's result split by rows, unless it shards any array itself."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(weights, batch)
-    graph, is_placed = read(jaxpr), _places_arrays(jaxpr)
+    graph, is_placed = read(jaxpr), any(_contains(eqn, PLACEMENTS - {"device_put"}) for eqn in jaxpr.eqns)
     rows = row_dimensions(graph, graph.inputs[len(jax.tree.leaves(weights)) :])
 
     def hold(array: jax.Array, value: int) -> jax.Array:
@@ -44,7 +44,7 @@ def split_by_rows(layout: Layout, function: Callable[[Any, Any], Any], weights: 
 
         for eqn, visit in zip(inner.eqns, frame.visits, strict=True):
             name, params = eqn.primitive.name, dict(eqn.params)
-            if name in _ENTERED and _holds(eqn, PRODUCTS):
+            if name in _ENTERED and _contains(eqn, PRODUCTS):
                 for key, body, its in zip(
                     inner_parameters(eqn), inner_jaxprs(eqn), visit.frames, strict=True
                 ):
@@ -60,10 +60,6 @@ def split_by_rows(layout: Layout, function: Callable[[Any, Any], Any], weights: 
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _places_arrays(jaxpr: ClosedJaxpr) -> bool:
-    return any(_holds(eqn, PLACEMENTS - {"device_put"}) for eqn in jaxpr.eqns)
-
-
-def _holds(eqn: JaxprEqn, names: Collection[str]) -> bool:
+def _contains(eqn: JaxprEqn, names: Collection[str]) -> bool:
     inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns)
-    return eqn.primitive.name in names or any(_holds(inner, names) for inner in inside)
+    return eqn.primitive.name in names or any(_contains(inner, names) for inner in inside)

@@ -1,4 +1,4 @@
-"""The train state. It is the flat map that a checkpoint holds, whose names owe nothing to Flax or Optax."""
+"""The train state: the flat map that a checkpoint holds. Its names do not depend on Flax or Optax."""
 
 import functools
 import itertools
@@ -30,18 +30,17 @@ class StateLayout:
     """Which arrays a task's state has, where each lies, and how they map to its model and optimizer."""
 
     def __init__(self, task: Task, optimizer: optax.GradientTransformation, mesh: Mesh, seed: int) -> None:
-        self._task, self._mesh, self._optimizer = task, mesh, optimizer
-        # This is `jax.random.key(seed)`, which would be one more program for a restart to load.
+        self.task, self._mesh, self._optimizer = task, mesh, optimizer
+        # The same as `jax.random.key(seed)`, but calling that would give a restart one more program to load.
         words: Any = np.array([0, seed], np.uint32)
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         self.model_init = ShardedInit(task.init, (key,), mesh, task.rules)
         self.layout, self.model = self.model_init.layout, self.model_init.result
         self.names = [array_name("parameters", *leaf.path) for leaf in self.model.leaves]
-        leaves = dict(zip(self.names, self.model.leaves, strict=True))
+        self.leaves = dict(zip(self.names, self.model.leaves, strict=True))
         parameters = itertools.compress(self.names, _parameter_flags(self.model))
-        self.trained = [
-            name for name in parameters if not task.trainable or task.trainable(leaves[name].name)
-        ]
+        is_trained = task.trainable or (lambda path: True)
+        self.trained = [name for name in parameters if is_trained(self.leaves[name].name)]
         if not self.trained:
             some = ", ".join(leaf.label for leaf in self.model.leaves[:4]) or "none"
             raise InputError(
@@ -54,17 +53,16 @@ class StateLayout:
         self._optimizer_names = [self._optimizer_name(leaf) for leaf in self.optimizer_init.result.leaves]
         self.abstract |= self._named_optimizer(self._shapes(self.optimizer_init))
         self.shardings = {name: array.sharding for name, array in self.abstract.items()}
+        self.specs = {name: self.shardings[name].spec for name in self.names}
 
     def init(self, given: Mapping[str, Callable[[], jax.Array]] | None = None) -> State:
-        """The `given` arrays are made in their places, one at a time, and the others by the task."""
+        """`given` has a loader for some arrays, which run one at a time. The task's init makes the rest."""
         if given is None:
             weights = self._starting_weights().items()
             given = {name: functools.partial(place, leaf, self.shardings[name]) for name, leaf in weights}
-        state = (
-            {}
-            if len(given) == len(self.names)
-            else dict(zip(self.names, Skeleton(self.model_init.run()).arrays, strict=True))
-        )
+        state: State = {}
+        if len(given) != len(self.names):
+            state = dict(zip(self.names, Skeleton(self.model_init.run()).arrays, strict=True))
         for name, make in given.items():
             state.pop(name, None)
             state[name] = make()
@@ -82,12 +80,8 @@ class StateLayout:
         parameters = self.trained_tree(state)
         updates, after = self._optimizer.update(self.trained_tree(gradients), before, parameters)
         trained = zip(self.trained, jax.tree.leaves(optax.apply_updates(parameters, updates)), strict=True)
-        return (
-            state
-            | dict(trained)
-            | self._named_optimizer(Skeleton(after).arrays)
-            | {"step": state["step"] + 1}
-        )
+        optimizer = self._named_optimizer(Skeleton(after).arrays)
+        return state | dict(trained) | optimizer | {"step": state["step"] + 1}
 
     def _optimizer_init(self, state: State) -> ShardedInit:
         return ShardedInit(self._optimizer.init, (self.trained_tree(state),), self._mesh, None)
@@ -99,7 +93,7 @@ class StateLayout:
         ]
 
     def _optimizer_name(self, leaf: Leaf) -> str:
-        if self._task.optimizer is not None:
+        if self.task.optimizer is not None:
             return array_name("optimizer", *leaf.path)
         field, *path = leaf.path[leaf.optax_depth - 1 :]
         # Each counter in our own optimizers equals the step.
@@ -115,9 +109,9 @@ class StateLayout:
         def loosely(leaf: Leaf) -> tuple[str, ...]:
             return tuple(re.split("[./]", leaf.name))
 
-        by_path = {loosely(leaf): name for name, leaf in zip(self.names, self.model.leaves, strict=True)}
+        by_path = {loosely(leaf): name for name, leaf in self.leaves.items()}
         given = {}
-        for leaf in Skeleton(self._task.weights() if self._task.weights else None).leaves:
+        for leaf in Skeleton(self.task.weights() if self.task.weights else None).leaves:
             if (name := by_path.get(loosely(leaf))) is None:
                 some = ", ".join(leaf.label for leaf in self.model.leaves[:4])
                 raise InputError(
@@ -136,7 +130,7 @@ class StateLayout:
 
 
 def _parameter_flags(model: Skeleton) -> list[bool]:
-    """Every floating-point array, but for what NNX, Linen and Equinox each mark as state."""
+    """Which arrays are parameters: floating-point ones that NNX, Linen or Equinox do not mark as state."""
 
     def is_equinox_state(node: Any) -> bool:
         return type(node).__name__ == "State" and type(node).__module__.startswith("equinox")

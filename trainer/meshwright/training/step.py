@@ -1,4 +1,4 @@
-"""What one step computes. Nothing here depends on the mesh but where values lie."""
+"""What one step computes. The mesh decides only how the values are sharded."""
 
 from typing import Any, NamedTuple
 
@@ -8,12 +8,12 @@ import optax
 
 from meshwright.ops.target import active_target
 from meshwright.sharding.guards import with_local_sums
-from meshwright.training.gradients import Objective, Result, Sums
+from meshwright.training.gradients import LossAndGradients, Result, Sums
 from meshwright.training.state import State
 
 
 class Outcome(NamedTuple):
-    """The same on every host."""
+    """What a step reports. It is the same on every host."""
 
     loss: Any
     gradient_norm: Any
@@ -24,24 +24,24 @@ class Outcome(NamedTuple):
     tokens: Any
     metrics: dict[str, Any]
     disagreements: Any = 0
-    attended: Any = None
-    """For a built-in model on accelerators, the mean number of keys that a token sees."""
+    flops: Any = None
+    """The batch's FLOPs, if the task declares them and the chip has a known peak."""
 
 
 def train_step(
-    objective: Objective, microbatches: int, state: State, inputs: Any, rate: jax.Array, requests: jax.Array
+    loss: LossAndGradients, microbatches: int, state: State, inputs: Any, rate: jax.Array, requests: jax.Array
 ) -> tuple[State, Outcome]:
     """`requests` is `[devices, kinds]` of bool."""
-    sums, changed = sum_over_microbatches(objective, microbatches, state, inputs)
+    sums, changed = sum_over_microbatches(loss, microbatches, state, inputs)
     per_token = 1 / jnp.where(sums.tokens > 0, sums.tokens, 1)
     means: Sums = jax.tree.map(lambda total: (total * per_token).astype(total.dtype), sums)
     norm = optax.tree.norm(means.gradients)
     outcome = Outcome(
         means.total, norm, rate, requests.any(axis=0), sums.tokens, means.metrics, sums.disagreements
     )
-    update = objective.states.update
-    if objective.is_task:  # A built-in model's layouts are safe, and the gathers would add to Muon's traffic.
-        update = with_local_sums(update, objective.layout.mesh)
+    update = loss.states.update
+    if not loss.states.task.traits.places_arrays:  # Needless gathers would add to Muon's traffic.
+        update = with_local_sums(update, loss.layout.mesh)
     return update(state, means.gradients) | changed, outcome
 
 
@@ -52,13 +52,13 @@ def row_keys(seed: int, step: jax.Array | int, rows: jax.Array) -> jax.Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, step), rows)
 
 
-def sum_over_microbatches(objective: Objective, count: int, state: State, inputs: Any) -> Result:
-    layout, states = objective.layout, objective.states
+def sum_over_microbatches(loss: LossAndGradients, count: int, state: State, inputs: Any) -> Result:
+    layout, states = loss.layout, loss.states
 
     def run(model: State, inputs: Any) -> Result:
         inputs = jax.tree.map(lambda x: layout.constrain(x, ("batch",) + (None,) * (x.ndim - 1)), inputs)
-        sums, changed = objective(model, inputs)
-        gradients = {name: layout.pin(x, states.shardings[name].spec) for name, x in sums.gradients.items()}
+        sums, changed = loss(model, inputs)
+        gradients = {name: layout.pin(x, states.specs[name]) for name, x in sums.gradients.items()}
         return sums._replace(gradients=gradients), changed
 
     model = {name: state[name] for name in states.names}

@@ -26,7 +26,7 @@ from meshwright.training.row_sharding import PRODUCTS
 def with_gathered_operands(
     function: Callable[[Any, Any], Any], layout: Layout, specs: Mapping[str, PartitionSpec]
 ) -> Callable[[Any, Any], Any]:
-    """`function` takes a model that lies as `specs` say, and a batch. It takes its own gradient."""
+    """`function` takes a model that is sharded by `specs`, and a batch. It must include the backward pass."""
     if not may_misplace_rows(layout.mesh):
         return function
     return rewritten_by(function, functools.partial(_rule_for, layout, specs))

@@ -18,9 +18,9 @@ _MOST_HOSTS = 256
 
 
 def smallest_request(traced: TracedJob, spec: JobSpec) -> str:
-    """A sentence. Sizes go up in powers of two, and the batch grows only if no size fits without that."""
+    """One sentence of advice. The hardware doubles until the job fits, and the batch grows only if needed."""
     training = spec.training
-    leanest = "offload" if spec.model and spec.resources.chip.platform != "cpu" else "full"
+    leanest = "offload" if traced.can_offload else "full"
     given = {
         "parallelism.mesh": spec.parallelism.mesh is not None,
         "training.remat": training.remat not in ("auto", leanest),

@@ -16,7 +16,7 @@ HEADROOM = 0.95
 """A way that needs more than this share of the limit is chosen only if all do, since estimates err."""
 
 ASSUMED_BYTES = 14 * 2**30
-"""For choosing, on a GPU whose memory is not known."""
+"""The memory that the choices assume for a GPU whose memory is not known."""
 
 _MESHES_TO_REFINE = 2
 
@@ -27,11 +27,14 @@ class Candidate:
     remat: str
     microbatch_size: int
     estimate: StepEstimate
+    changes_loss: bool
+    """Microbatches that a task did not ask for may change what it computes, so they are ranked last."""
 
 
 def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
-    """At most one for each mesh and remat policy that the job leaves possible."""
+    """Best first, with at most one candidate for each mesh and remat policy that the job leaves possible."""
     machine, training = traced.machine(spec), spec.training
+    may_split = traced.traits.has_independent_rows or training.microbatch_size
     room = HEADROOM * (limit_of(machine) or ASSUMED_BYTES)
 
     def largest_microbatch(mesh: MeshSpec, remat: str) -> Candidate:
@@ -39,7 +42,8 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
 
         @functools.cache
         def at(size: int) -> Candidate:
-            return Candidate(mesh, remat, size, traced.estimate(machine, mesh, remat, rows // size))
+            estimate = traced.estimate(machine, mesh, remat, rows // size)
+            return Candidate(mesh, remat, size, estimate, changes_loss=size < rows and not may_split)
 
         def is_over(size: int) -> bool:
             return at(size).estimate.peak_bytes > room
@@ -56,37 +60,29 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
         return is_whole and way.estimate.peak_bytes <= room
 
     def rank(way: Candidate) -> tuple[float, bool, float]:
-        return max(way.estimate.peak_bytes, room), changes_the_loss(spec, way), way.estimate.seconds
+        return max(way.estimate.peak_bytes, room), way.changes_loss, way.estimate.seconds
 
     found = []
+    first_policies = ("none", "full") if training.remat == "auto" else (training.remat,)
     meshes = [mesh for mesh in possible_meshes(spec) if _suits(traced, spec, mesh)]
     for mesh in meshes:
-        for remat in filter(
-            traced.allows, ("none", "full") if training.remat == "auto" else (training.remat,)
-        ):
+        for remat in filter(traced.allows, first_policies):
             found.append(largest_microbatch(mesh, remat))
             if is_roomy(found[-1]):
                 break
     found.sort(key=rank)
-    if not (found and spec.model and training.remat == "auto") or (
-        found[0].remat == "none" and is_roomy(found[0])
-    ):
+    if not found or training.remat != "auto" or (found[0].remat == "none" and is_roomy(found[0])):
         return found
     # Each policy takes a trace, so the finer ones are tried only where they can help.
+    finer = [remat for remat in traced.traits.remat_policies if remat not in ("full", "offload")]
     fitting = [way.mesh for way in found if way.remat == "full" and way.estimate.peak_bytes <= room]
     for mesh in fitting[:_MESHES_TO_REFINE]:
-        found += [largest_microbatch(mesh, remat) for remat in ("projections", "attention")]
-    if found[0].estimate.peak_bytes > room and machine.chip.platform != "cpu" and limit_of(machine):
+        found += [largest_microbatch(mesh, remat) for remat in finer]
+    if found[0].estimate.peak_bytes > room and traced.can_offload and limit_of(machine):
         # A host's memory is not known. It is taken to have as much for each chip as the chip has.
         ways = (largest_microbatch(mesh, "offload") for mesh in meshes)
         found += [way for way in ways if way.estimate.carried_bytes <= room]
     return sorted(found, key=rank)
-
-
-def changes_the_loss(spec: JobSpec, way: Candidate) -> bool:
-    """Microbatches that a task did not ask for may change what it computes, so they come last."""
-    is_whole = way.microbatch_size * way.mesh.batch_shards == spec.training.batch_size
-    return bool(spec.task and not is_whole and not spec.training.microbatch_size)
 
 
 def _suits(traced: TracedJob, spec: JobSpec, mesh: MeshSpec) -> bool:

@@ -12,7 +12,7 @@ from meshwright.spec.plan import PlannedLink
 
 
 def with_measured_links(machine: Machine, spec: JobSpec, measured: Sequence[MeasuredLink]) -> Machine:
-    # A chip holds peaks, of which the planner counts on a share. That share must be the measured rate.
+    # The planner multiplies a chip's peak by EFFICIENCY, and the product must be the measured rate.
     peaks: dict[str, Any] = {
         f"{scope}_bandwidth": link.bytes_per_second / EFFICIENCY
         for scope, link in _applied(machine, spec, measured).items()
@@ -21,7 +21,7 @@ def with_measured_links(machine: Machine, spec: JobSpec, measured: Sequence[Meas
 
 
 def planned_links(machine: Machine, spec: JobSpec, measured: Sequence[MeasuredLink]) -> list[PlannedLink]:
-    """For each kind of link that the job's devices span."""
+    """The rate and its source, for each kind of link that the job's devices span."""
     applied, found = _applied(machine, spec, measured), []
     for scope in machine.scopes:
         where = scope_name(machine.chip.platform, scope)

@@ -13,7 +13,7 @@ from meshwright.spec.meshes import check_batch
 from meshwright.spec.plan import Alternative
 from meshwright.task.definition import Task
 from meshwright.training.planning.advice import smallest_request
-from meshwright.training.planning.candidates import ASSUMED_BYTES, Candidate, candidates, changes_the_loss
+from meshwright.training.planning.candidates import ASSUMED_BYTES, Candidate, candidates
 from meshwright.training.planning.links import planned_links
 from meshwright.training.planning.tracing import TracedJob, limit_of, machine_of
 
@@ -29,7 +29,7 @@ _MOST_ALTERNATIVES = 4
 @dataclass(frozen=True)
 class Decision:
     spec: JobSpec
-    """Resolved."""
+    """The job with the plan's choices filled in."""
     plan: JobPlan
     refusal: str | None
     """Why the job should not run, if it is beyond doubt that it cannot fit."""
@@ -47,7 +47,9 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     estimate, resources, notes, refusal = best.estimate, spec.resources, [], None
     needs = f"needs about {size_text(estimate.peak_bytes)} a device, and each {resources.accelerator} has"
     state = estimate.memory["parameters"] + estimate.memory["optimizer"]
-    at_least = state if traced.unknown else estimate.peak_bytes - estimate.unsplit_bytes * bool(spec.task)
+    # The compiler may split what the planner counts as whole, so only the rest can justify a refusal.
+    unsplit = 0 if task.traits.places_arrays else estimate.unsplit_bytes
+    at_least = state if traced.unknown else estimate.peak_bytes - unsplit
     if limit is None:
         notes.append(
             f"This GPU's memory is not known, so the choices assume {size_text(ASSUMED_BYTES)}. Name the "
@@ -74,7 +76,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     if traced.unknown:
         notes.append(f"These operations are counted as whole on every device: {', '.join(traced.unknown)}.")
     rows = spec.training.batch_size // best.mesh.batch_shards
-    if changes_the_loss(spec, best):
+    if best.changes_loss:
         notes.append(
             f"To fit, the loss sees {best.microbatch_size} of a device's {rows} rows at a time. That changes "
             "what depends on the whole batch, such as batch norm or a contrastive loss."
@@ -88,10 +90,10 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
 
     shown = others[:_MOST_ALTERNATIVES]
     fastest = min(ranked, key=lambda way: way.estimate.seconds)
-    shown += [fastest] * (fastest is not best and fastest not in shown)
-    length = spec.data.sequence_length if spec.data else 0
-    tokens = spec.training.batch_size * length
-    useful = tokens * spec.model.architecture().flops_per_token(length) if spec.model else traced.useful_flops
+    if fastest is not best and fastest not in shown:
+        shown.append(fastest)
+    tokens = spec.training.batch_size * spec.data.sequence_length if spec.data else 0
+    useful = traced.useful_flops
     peak, is_gpu = resources.chip.peak_flops, resources.chip.platform == "gpu"
     plan = JobPlan(
         **_setup(best, limit),
@@ -106,9 +108,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
         tokens_per_second=tokens / estimate.seconds or None,
         total_seconds=estimate.seconds * spec.steps,
         collectives=estimate.traffic,
-        alternatives=tuple(
-            Alternative(**_setup(way, limit), why=_why(spec, way, best, limit)) for way in shown
-        ),
+        alternatives=tuple(Alternative(**_setup(way, limit), why=_why(way, best, limit)) for way in shown),
         notes=tuple(notes),
         attention_kernel=kernel,
         precision=spec.training.precision,
@@ -116,10 +116,10 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
         slowest_step_seconds=estimate.seconds * GPU_RANGE[1] if is_gpu else None,
         links=tuple(counted_on),
     )
-    # A size would also cut a task's last evaluation batch, which may be on every device whole.
-    size = spec.training.microbatch_size or (
-        None if spec.task and best.microbatch_size == rows else best.microbatch_size
-    )
+    size = spec.training.microbatch_size
+    # A microbatch size would also cut the last evaluation batch, which each device may hold whole.
+    if not size and (best.microbatch_size < rows or task.traits.has_independent_rows):
+        size = best.microbatch_size
     spec = spec.replace("parallelism", mesh=best.mesh).replace(
         "training", remat=best.remat, microbatch_size=size
     )
@@ -139,12 +139,12 @@ def _setup(way: Candidate, limit: int | None) -> dict[str, Any]:
     }
 
 
-def _why(spec: JobSpec, way: Candidate, best: Candidate, limit: int | None) -> str:
+def _why(way: Candidate, best: Candidate, limit: int | None) -> str:
     its, ours = way.estimate, best.estimate
     if limit is not None and its.peak_bytes > limit:
         return f"it needs {size_text(its.peak_bytes - limit)} more than a device has"
     if its.seconds < ours.seconds:
-        is_partial = changes_the_loss(spec, way) and not changes_the_loss(spec, best)
+        is_partial = way.changes_loss and not best.changes_loss
         flaw = "the loss would see only part of the batch" if is_partial else "too near the limit"
         return f"{1 - its.seconds / ours.seconds:.1%} quicker, but {flaw}"
     if way.remat == "offload" and best.remat != "offload":
@@ -162,6 +162,6 @@ def _why(spec: JobSpec, way: Candidate, best: Candidate, limit: int | None) -> s
 
 
 def _seconds_over(estimate: StepEstimate, axis: str) -> float:
-    """Collectives over `tensor` hide behind nothing, so they weigh more."""
+    """Collectives over `tensor` cannot overlap with compute, so they weigh more."""
     seconds = sum(traffic.seconds for traffic in estimate.traffic if axis in traffic.axes)
     return seconds * (10 if axis in MODEL_AXES else 1)

@@ -31,11 +31,14 @@ _HOST_BANDWIDTH = 16e9
 
 
 class TracedJob:
-    """It allocates nothing, and needs only one CPU device."""
+    """The step as a graph for each remat policy. It allocates nothing, and needs only one CPU device."""
 
     def __init__(self, spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> None:
-        self._spec, self._task, self._links = spec, task, links
-        self._rows = max(spec.training.batch_size, 2 if spec.model else 1)
+        self._spec, self._task, self._links, self.traits = spec, task, links, task.traits
+        self.can_offload = "offload" in task.traits.remat_policies and spec.resources.chip.platform != "cpu"
+        # The planner needs two rows to tell which dimension is the batch.
+        self._rows = max(spec.training.batch_size, 2 if task.traits.has_independent_rows else 1)
+        self._first_remat = {"auto": "none", "offload": "full"}.get(spec.training.remat, spec.training.remat)
         self._uses: list[Kernel] = []
         self._device = jax.local_devices(backend="cpu")[:1]
         self._programs = functools.cache(self._program)
@@ -43,12 +46,9 @@ class TracedJob:
         self.specs, self.allows = functools.cache(self._specs), functools.cache(self._allows)
 
     def of(self, spec: JobSpec) -> "TracedJob":
-        """For the same job on other hardware. Only another batch takes another trace."""
-        return (
-            self
-            if spec.training.batch_size == self._spec.training.batch_size
-            else TracedJob(spec, self._task, self._links)
-        )
+        """The same job on other hardware. It is traced again only if its batch size differs."""
+        is_same = spec.training.batch_size == self._spec.training.batch_size
+        return self if is_same else TracedJob(spec, self._task, self._links)
 
     def machine(self, spec: JobSpec) -> Machine:
         """The hardware of `spec`, with its links as they were measured."""
@@ -58,14 +58,11 @@ class TracedJob:
     def unknown(self) -> list[str]:
         """The primitives that the planner has no rule for, unless they touch only single numbers."""
         graph = self._costs(self._first_remat).graph
-        ops = (graph.ops[number] for number in graph.unknown)
-        return sorted(
-            {
-                op.name
-                for op in ops
-                if any(graph.values[graph.uses[x].value].shape for x in op.operands + op.results)
-            }
-        )
+        names = set()
+        for op in (graph.ops[number] for number in graph.unknown):
+            if any(graph.values[graph.uses[use].value].shape for use in op.operands + op.results):
+                names.add(op.name)
+        return sorted(names)
 
     @property
     def attention(self) -> tuple[str | None, list[str]]:
@@ -75,7 +72,9 @@ class TracedJob:
 
     @property
     def useful_flops(self) -> float:
-        """Of the whole step, with nothing that remat repeats."""
+        """A step's FLOPs without remat: as the task declares them, or else as the planner counts them."""
+        if self.traits.row_flops:
+            return self._spec.training.batch_size * self.traits.row_flops(None)
         return self._costs("none").total_flops
 
     @property
@@ -84,7 +83,7 @@ class TracedJob:
         return self._costs(self._first_remat).changes_state
 
     def _allows(self, remat: str) -> bool:
-        """Not every task can be rematerialized."""
+        """Whether the task can be traced with this remat policy."""
         try:
             self._costs("full" if remat == "offload" else remat)
         except InputError:
@@ -110,12 +109,8 @@ class TracedJob:
         )
         costs = self._costs("full" if is_offloaded else remat)
         estimate = costs.estimate(machine, mesh.sizes, self.specs(mesh), variant)
-        copying = is_offloaded * 2 * microbatches * estimate.carried_bytes / _HOST_BANDWIDTH
+        copying = 2 * microbatches * estimate.carried_bytes / _HOST_BANDWIDTH if is_offloaded else 0
         return dataclasses.replace(estimate, waiting_seconds=estimate.waiting_seconds + copying)
-
-    @property
-    def _first_remat(self) -> str:
-        return {"auto": "none", "offload": "full"}.get(self._spec.training.remat, self._spec.training.remat)
 
     def _specs(self, mesh: MeshSpec) -> dict[str, PartitionSpec]:
         """Raises `ValueError` if the task's rules cannot split its arrays on this mesh."""
@@ -137,17 +132,13 @@ class TracedJob:
         # The state is a dict, which JAX flattens in the order of its keys. The requests come last.
         states, count = program.states, len(program.states.abstract)
         state = dict(zip(sorted(states.abstract), graph.inputs, strict=False))
-        rows = (self._rows,)
-        keys = [i for i, x in enumerate(graph.values) if x.shape == rows and str(x.dtype).startswith("key<")][
-            :1
-        ]
+        trained = [value for name, value in state.items() if name in states.trained]
+        keys = [i for i, x in enumerate(graph.values) if x.shape == (self._rows,) and "key<" in str(x.dtype)]
         roles = Roles(
             parameters={name: state.pop(name) for name in states.names},
-            trained=[
-                graph.inputs[i] for i, name in enumerate(sorted(states.abstract)) if name in states.trained
-            ],
+            trained=trained,
             optimizer=list(state.values()),
-            batch=[*graph.inputs[count:-1], *keys],
+            batch=[*graph.inputs[count:-1], *keys[:1]],
             new_state=graph.outputs[:count],
             batches=self._rows // self._spec.training.batch_size,
         )
@@ -169,6 +160,6 @@ def machine_of(spec: JobSpec) -> Machine:
 
 
 def limit_of(machine: Machine) -> int | None:
-    """Each CPU host is taken to have as much memory as this one."""
+    """A device's memory in bytes, if known. Each CPU host is assumed to have as much as this one."""
     limit, is_cpu = machine.memory_limit, machine.chip.platform == "cpu"
     return limit and limit * (machine.devices // machine.devices_per_host if is_cpu else 1)

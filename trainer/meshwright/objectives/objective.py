@@ -1,0 +1,80 @@
+"""What an objective is, and how it makes a task of a job's model."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.hub.weights import PretrainedWeights
+from meshwright.inference.pretrained import pretrained_arrays
+from meshwright.models import FAMILIES, Initializer
+from meshwright.models.projections import LORA
+from meshwright.ops.attention.kernels import AttentionSizes
+from meshwright.ops.loss import LossSizes
+from meshwright.spec import JobSpec
+from meshwright.spec.objective import ObjectiveSpec
+from meshwright.task.definition import Loss, Task
+from meshwright.task.traits import Traits
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TaskWithTraits(Task):
+    traits: Traits
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a batch holds, and the loss on it. `Traits` describes the first and last fields."""
+
+    padding_row: Callable[[int], Any]
+    loss: Callable[[ObjectiveSpec, Any, Any, jax.Array | None], Loss]
+    """Takes the job's settings, the model, a batch and a key for each row. Evaluation passes no keys."""
+    eval_metrics: Callable[[float, float | None], dict[str, float]]
+
+    def task(self, spec: JobSpec) -> Task:
+        assert spec.model is not None
+        assert spec.data is not None
+        config, length = spec.model, spec.data.sequence_length
+
+        def row_flops(batch: Any) -> Any:
+            seen = None if batch is None else _mean_keys_seen(batch, config.sliding_window)
+            return length * config.flops_per_token(length, seen)
+
+        def kernel_sizes(dtype: str) -> list[Any]:
+            window = config.sliding_window if (config.sliding_window or length) < length else None
+            heads = (config.heads, config.kv_heads, config.head_width)
+            return [AttentionSizes(length, *heads, dtype, window), LossSizes(config.width, dtype)]
+
+        return _TaskWithTraits(
+            init=lambda key: FAMILIES[config.family](config, Initializer(jax.random.key_data(key)[-1])),
+            loss=functools.partial(self.loss, spec.objective),
+            eval_loss=lambda model, batch, _: self.loss(spec.objective, model, batch, None),
+            trainable=(lambda path: path.endswith(LORA)) if config.lora else None,
+            traits=Traits(
+                has_plain_init=True,
+                places_arrays=True,
+                has_independent_rows=True,
+                casts_activations=True,
+                remat_policies=("projections", "attention", "full", "offload"),
+                adapters=LORA if config.lora else (),
+                padding_row=self.padding_row,
+                row_flops=row_flops,
+                kernel_sizes=kernel_sizes,
+                pretrained=_pretrained if config.pretrained else None,
+                eval_metrics=self.eval_metrics,
+            ),
+        )
+
+
+def _pretrained(spec: JobSpec, state: Any) -> dict[str, Callable[[], Any]]:
+    assert spec.model is not None
+    return pretrained_arrays(PretrainedWeights(spec.model), state)
+
+
+def _mean_keys_seen(batch: Any, window: int | None) -> Any:
+    """A token attends within its document and the window. Padding attends to nothing."""
+    seen = jnp.minimum(batch.positions + 1, window or batch.positions.shape[1])
+    return jnp.where(batch.segment_ids > 0, seen, 0).mean(dtype=jnp.float32)

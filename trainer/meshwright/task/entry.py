@@ -1,0 +1,46 @@
+"""Imports the function that a job's `task` or `script` names."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from meshwright.spec import InputError, JobSpec
+from meshwright.spec.code import EntrySpec
+from meshwright.task.definition import Task, as_task
+
+
+def users_task(spec: JobSpec, entry: EntrySpec) -> Task:
+    task = as_task(find_entry("task", entry)(**entry.args))
+    if task.batch and spec.data:
+        raise InputError("data: the task has its own batches, so leave this out.")
+    if not task.batch and not spec.data:
+        raise InputError("data: give data.train, or give the task a batch function.")
+    if task.batch and spec.training.eval_every_steps and not task.eval_batch:
+        raise InputError("training.eval_every_steps: the task has no eval_batch to evaluate on.")
+    if task.own_collectives and spec.parallelism.mode != "manual":
+        raise InputError("parallelism.mode: the task has its own collectives. Use manual.")
+    return task
+
+
+def find_entry(section: str, entry: EntrySpec) -> Callable[..., Any]:
+    """Imports the function, and checks that it takes the arguments."""
+    module, _, path = entry.entry.partition(":")
+    try:
+        found: Any = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # The module is there, and one that it imports is not.
+        raise InputError(
+            f"{section}.entry: there is no module {module}. Set code to the folder that holds it, or name "
+            "its package in environment.pip."
+        ) from None
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    if not callable(found):
+        raise InputError(f"{section}.entry: the module {module} has no function {path}.")
+    try:
+        inspect.signature(found).bind(**entry.args)
+    except TypeError as error:
+        raise InputError(f"{section}.args: {entry.entry}: {error}.") from None
+    return found

@@ -1,0 +1,36 @@
+"""What a task declares about itself, so that training can skip a precaution or a trace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.data import Batch
+from meshwright.spec import JobSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """The defaults assume nothing, and every user's task has them. An objective's task declares more."""
+
+    has_plain_init: bool = False
+    """Init makes the same finite weights on every host, and nothing else, such as a random key or a mask."""
+    places_arrays: bool = False
+    """The loss shards its own arrays in every mode, so it needs no guards and no manual-mode checks."""
+    has_independent_rows: bool = False
+    """No row's loss depends on another row, so microbatches do not change the result."""
+    casts_activations: bool = False
+    """The loss computes in `Target.dtype`. Otherwise, `precision: bf16` rounds only products' operands."""
+    remat_policies: tuple[str, ...] = ()
+    """The policies that the loss applies to its own blocks. With none, the step applies `full` for it."""
+    adapters: tuple[str, ...] = ()
+    """The suffixes of LoRA's arrays, which the weights of `checkpoint.start_from` may lack."""
+    padding_row: Callable[[int], Any] = Batch.padding
+    """From a sequence length to an empty row of the job's `data`. It gives a batch's shapes and types."""
+    row_flops: Callable[[Any], Any] | None = None
+    """From a batch, or None for one document a row, to a row's mean FLOPs. Default: the planner's count."""
+    kernel_sizes: Callable[[str], list[Any]] | None = None
+    """From the compute type's name to the sizes of each kernel call. Default: found by tracing."""
+    pretrained: Callable[[JobSpec, Any], dict[str, Callable[[], Any]]] | None = None
+    """From the job that all hosts agreed on and the abstract state to a loader for each pretrained array."""
+    eval_metrics: Callable[[float, float | None], dict[str, float]] | None = None
+    """From the evaluation loss and the data's bytes per token to further metrics."""
