@@ -22,9 +22,10 @@ from meshwright.data import Batch, open_splits
 from meshwright.data.skip_steps import Positions
 from meshwright.hub.pretrained import settle_model
 from meshwright.hub.tokenizer import byte_tokenizer_files
+from meshwright.objectives import load_task
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec, parse_job, resolve, resolve_resources
-from meshwright.training.loading import load_feeds, load_task
+from meshwright.training.loading import load_feeds
 
 DEVICES, ROWS_PER_DEVICE = 8, 8
 _END, _FIRST_ID, _IDS = 256, 257, 50_000

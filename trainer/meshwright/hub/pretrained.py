@@ -1,5 +1,6 @@
 """What a job takes from Hugging Face, but for the weights' values."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from meshwright.spec.documents import is_template
 from meshwright.spec.model import load_family
 from meshwright.spec.unused_keys import check_model_effects
 from meshwright.spec.validation import check_job
+from meshwright.storage import Start, reaching
+from meshwright.storage.checkpoint import BASE, MODEL_FILES
 
 _KEY = "model.pretrained"
 _SETTINGS = (CONFIG, GENERATION)
@@ -131,6 +134,17 @@ def model_files(spec: JobSpec) -> dict[str, bytes]:
     elif spec.model and spec.model.pretrained == spec.tokenizer:
         settings = open_pretrained(spec.model).files
     return tokenizer_files(open_tokenizer(spec)) | settings
+
+
+def lora_base(spec: JobSpec, start: Start | None) -> dict[str, bytes]:
+    """Names the model that LoRA's frozen weights came from. A resumed job may name another one."""
+    if not (spec.model and spec.model.lora and (start or spec.model.pretrained)):
+        return {}
+    if start is None:
+        return {BASE: json.dumps([spec.model.pretrained, spec.model.revision]).encode()}
+    with reaching("checkpoint"):
+        earlier = start.checkpoint.attachment(f"{MODEL_FILES}/{BASE}")
+    return {BASE: earlier} if earlier else {}
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:

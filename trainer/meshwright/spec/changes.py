@@ -117,6 +117,7 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
     """Leaves out the hardware, the layout, and how often the job logs and saves."""
     settings: dict[str, Any] = {
         "model": spec.model and {"dropout": spec.model.dropout},
+        "objective": spec.objective.model_dump(),
         "task": spec.task and spec.task.model_dump(),
         "training": spec.training.model_dump(include={"batch_size", "precision"}),
         "optimizer": spec.optimizer.model_dump(exclude_none=True),

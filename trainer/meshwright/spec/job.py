@@ -23,6 +23,7 @@ from meshwright.spec.code import EntrySpec, EnvironmentSpec
 from meshwright.spec.data import BYTES, DataSpec
 from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.spec.model import parse_model
+from meshwright.spec.objective import ObjectiveSpec
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
 
@@ -162,6 +163,7 @@ class JobSpec(Section):
     priority: Annotated[Integer, Field(ge=-1000, le=1000)] = 0
     """A higher priority goes first, and may displace a lower one, which saves and waits."""
     model: Annotated[SerializeAsAny[ModelSpec | None], BeforeValidator(parse_model)] = None
+    objective: ObjectiveSpec = ObjectiveSpec()
     task: EntrySpec | None = None
     """A function that returns your own model as a `meshwright.Task`."""
     script: EntrySpec | None = None
@@ -195,6 +197,8 @@ class JobSpec(Section):
     def document(self) -> dict[str, Any]:
         """Every key with its value, defaults included, as JSON types. Those still open are left out."""
         unused: dict[str, Any] = dict.fromkeys(TRAINING_SECTIONS if self.script else (), True)
+        if "objective" not in self.model_fields_set:  # A task has none, and a stored job stays as it was.
+            unused["objective"] = True
         if self.data and not self.data.has_length:
             unused["data"] = {"sequence_length"}
         if self.task:  # The task may have an optimizer of its own, beside which only the given keys matter.

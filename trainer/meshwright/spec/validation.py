@@ -82,6 +82,8 @@ def _check_sections(spec: JobSpec) -> None:
         raise InputError("model: the job needs one of model, task and script. Give model: {family: llama}.")
     if len(kinds) > 1:
         raise InputError(f"{kinds[1]}: the job has a {kinds[0]} too. Keep one of the two.")
+    if not spec.model and "objective" in spec.model_fields_set:
+        raise InputError(f"objective: a {spec.kind} has its own loss. Leave it out, or use model.")
     if spec.script:
         for section in (name for name in TRAINING_SECTIONS if name in spec.model_fields_set):
             raise InputError(

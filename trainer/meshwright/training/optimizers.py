@@ -1,4 +1,4 @@
-"""Each optimizer's direction. Clipping, weight decay and the rate are the same for all."""
+"""A job's optimizer: clipping, one of the update rules, weight decay and the learning rate."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from meshwright.sharding import Weight
-from meshwright.spec.optimizer import OptimizerSpec
+from meshwright.spec import InputError, JobSpec
+from meshwright.spec.optimizer import RULE_KEYS, SCHEDULE_KEYS, OptimizerSpec
+from meshwright.spec.unused_keys import refuse_written, unused_by_optimizer, unused_in
+from meshwright.task.definition import Task
+from meshwright.training.schedule import learning_rate
 
 _MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -112,3 +116,53 @@ STATE_NAMES = {
     "trace": "momentum",
 }
 """In checkpoints, for the fields of Optax's states."""
+
+
+def logged_rate(spec: JobSpec, task: Task, step: jax.Array) -> jax.Array:
+    """NaN if the task brings a ready-made optimizer, since its rate cannot be read."""
+    is_ready_made = _is_optimizer(task.optimizer)
+    return jnp.float32(jnp.nan) if is_ready_made else learning_rate(spec, step)
+
+
+def settle_optimizer(spec: JobSpec, task: Task, previous: JobSpec | None = None) -> JobSpec:
+    """Refuses the keys that a task's own optimizer ignores, and fills in those that have an effect.
+
+    `previous` is the job of the checkpoint that this one goes on from, whose values it may keep.
+    """
+    settings, unused = spec.optimizer, dict[str, str]()
+    if task.optimizer is not None:
+        unused = dict.fromkeys(RULE_KEYS, "the task has its own optimizer, which is where to set it")
+    elif previous and previous.optimizer.name != settings.name:
+        name = previous.optimizer.name
+        raise InputError(f"optimizer.name: the job was trained with {name}, not {settings.name}. Use {name}.")
+    if _is_optimizer(task.optimizer):
+        reason = "Task.optimizer is ready-made, and only a function such as optax.adam gets the job's rate"
+        unused |= dict.fromkeys(SCHEDULE_KEYS, reason)
+    accepted = unused_in("optimizer", previous.optimizer, unused) if previous else ()
+    refuse_written(unused_in("optimizer", settings, unused), accepted)
+    unused |= unused_by_optimizer(settings)
+    return spec.replace("optimizer", **{key: value for key, value in settings if key not in unused})
+
+
+def make_optimizer(spec: JobSpec, task: Task) -> optax.GradientTransformation:
+    settings, own = spec.optimizer, task.optimizer
+
+    def schedule(done: jax.Array) -> jax.Array:
+        return learning_rate(spec, done + 1)
+
+    if own is None:
+        rule = optax.chain(
+            RULES[settings.name](settings),
+            optax.add_decayed_weights(settings.weight_decay, lambda tree: each_weight(is_matrix, tree)),
+            optax.scale_by_learning_rate(schedule),
+        )
+    elif not _is_optimizer(rule := own(schedule) if callable(own) else own):
+        raise InputError(f"Task.optimizer: expected an Optax optimizer, got a {type(rule).__name__}.")
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), rule
+    )
+
+
+def _is_optimizer(value: Any) -> bool:
+    """`optax.MultiSteps` has the two methods, and is no `GradientTransformation`."""
+    return hasattr(value, "init") and hasattr(value, "update") and not isinstance(value, type)

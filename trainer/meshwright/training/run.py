@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 import time
 from collections.abc import Callable
@@ -13,10 +12,10 @@ from meshwright.data import Splits, fingerprint_of
 from meshwright.data.stages import stage_after
 from meshwright.events import Finished, Report, Started
 from meshwright.events.progress import Stage, mark
-from meshwright.hub.pretrained import model_files
-from meshwright.spec import InputError, JobSpec
+from meshwright.hub.pretrained import lora_base, model_files
+from meshwright.spec import InputError
 from meshwright.storage import Claim, Start, reaching
-from meshwright.storage.checkpoint import BASE, MIXTURE, MODEL_FILES
+from meshwright.storage.checkpoint import MIXTURE, MODEL_FILES
 from meshwright.training.evaluation import Evaluator
 from meshwright.training.history import History
 from meshwright.training.initial_state import starting_state, unbounded_arrays
@@ -60,9 +59,9 @@ def run_attempt(
     feed, held_out = load_feeds(spec, program.task, splits)
     feed = dataclasses.replace(feed, mixture=stage.mixture)
     evaluate = Evaluator(program, held_out, splits.bytes_per_token if splits else None) if held_out else None
-    files = {f"{MODEL_FILES}/{name}": x for name, x in (model_files(spec) | _base(spec, start)).items()}
+    files = {f"{MODEL_FILES}/{name}": x for name, x in (model_files(spec) | lora_base(spec, start)).items()}
     files |= {MIXTURE: stage.mixture.encode()} if stage.mixture else {}
-    meter, saved_at = Meter(spec), time.monotonic()
+    meter, saved_at = Meter(spec, program.task), time.monotonic()
     saver = Saver(
         claim,
         spec,
@@ -117,14 +116,3 @@ def run_attempt(
         assert done.state is not None
         saver.finish(position_after(done.step), done.state)
     return Finished(done.step, stopped=done.step < last)
-
-
-def _base(spec: JobSpec, start: Start | None) -> dict[str, bytes]:
-    """The spec may come to name another model, while the frozen weights stay those of the checkpoint."""
-    if not (spec.model and spec.model.lora and (start or spec.model.pretrained)):
-        return {}
-    if start is None:
-        return {BASE: json.dumps([spec.model.pretrained, spec.model.revision]).encode()}
-    with reaching("checkpoint"):
-        earlier = start.checkpoint.attachment(f"{MODEL_FILES}/{BASE}")
-    return {BASE: earlier} if earlier else {}

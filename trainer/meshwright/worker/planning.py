@@ -6,12 +6,12 @@ from meshwright.data.splits import usual_length
 from meshwright.events import FailureCode, Notice, Planned, Report
 from meshwright.hardware.links import MeasuredLink
 from meshwright.hub.pretrained import settle_model
+from meshwright.objectives import load_task
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.choices import carry_over
 from meshwright.task.definition import Task
-from meshwright.training.loading import load_task
+from meshwright.training.optimizers import settle_optimizer
 from meshwright.training.planning.plan import plan_job
-from meshwright.training.schedule import settle_optimizer
 from meshwright.worker.compiling import open_compiler, with_compiled_figures
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.prepare import Preparation

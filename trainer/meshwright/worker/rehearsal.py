@@ -6,7 +6,7 @@ from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
 from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.task.definition import Task
-from meshwright.training.loading import find_entry
+from meshwright.task.entry import find_entry
 from meshwright.training.program import Program
 
 _MOST_DEVICES = 256

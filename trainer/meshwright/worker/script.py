@@ -17,7 +17,7 @@ from meshwright.events import Finished, Prepared, Report, Result, Started
 from meshwright.events.progress import Stage, mark
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, JobSpec, resolve
-from meshwright.training.loading import find_entry
+from meshwright.task.entry import find_entry
 
 MOST_RESULT_BYTES = 2**20
 _TOO_LARGE = (

@@ -14,12 +14,12 @@ from meshwright.events import Event, FailureCode, Finished, Notice, Prepared, Re
 from meshwright.events.progress import Stage, mark, note_process
 from meshwright.hardware.rdma import tcp_notice
 from meshwright.launch import Assignment
+from meshwright.objectives import load_task
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
 from meshwright.spec.accelerators import platform_here
 from meshwright.storage import reaching
 from meshwright.training.kernels import WrongKernelError, describe_kernels, kernel_uses, prove_kernels
-from meshwright.training.loading import load_task
 from meshwright.training.placement_event import placement
 from meshwright.training.program import Program
 from meshwright.training.run import run_attempt
@@ -119,7 +119,7 @@ def _train(
 
 def _prove_kernels(program: Program, report: Report) -> None:
     is_accelerator = program.spec.resources.chip.platform != "cpu"
-    uses = kernel_uses(program) if is_accelerator or program.spec.model else []
+    uses = kernel_uses(program) if is_accelerator or program.task.traits.kernel_sizes else []
     if is_accelerator:
         mark(Stage.LOADING, part=1)
         try:
