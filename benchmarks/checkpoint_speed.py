@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 
 from meshwright.checkpoint import Saver, restore_arrays
 from meshwright.sharding import make_mesh
-from meshwright.spec import JobSpec, parse_job, resolve, resolve_resources
+from meshwright.spec import ResolvedJob, parse_job, resolve, resolve_resources
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.program import Program
 from meshwright.training.state import State
@@ -93,13 +93,13 @@ def _time(steps: _Steps, state: State) -> tuple[float, float, float]:
     return taken
 
 
-def _ours(folder: Path, spec: JobSpec, state: State, like: State) -> _Steps:
+def _ours(folder: Path, spec: ResolvedJob, state: State, like: State) -> _Steps:
     claim = CheckpointDirectory(folder).claim()
     saver = Saver(claim, spec, "", lambda event: None)
     return lambda: saver.save(1, 0, state), saver.wait, lambda: restore_arrays(claim.checkpoint(1), like)
 
 
-def _orbax(folder: Path, spec: JobSpec, state: State, like: State) -> _Steps:
+def _orbax(folder: Path, spec: ResolvedJob, state: State, like: State) -> _Steps:
     plain, path = ocp.StandardCheckpointer(), folder / "step"
     return lambda: plain.save(path, state), plain.wait_until_finished, lambda: plain.restore(path, like)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from meshwright.hardware.gpu_targets import target_config, topology_of
 from meshwright.ops.attention import cudnn, packed
-from meshwright.spec import JobSpec
+from meshwright.spec import ResolvedJob
 
 # Those with which NVIDIA's JAX-Toolbox runs MaxText on H100s.
 _PUBLISHED_OPTIONS = {
@@ -23,7 +23,7 @@ _PUBLISHED_OPTIONS = {
 _TILES = "num_vocab_tiling=8"
 
 
-def ways_to_compile(spec: JobSpec) -> dict[str, list[str]]:
+def ways_to_compile(spec: ResolvedJob) -> dict[str, list[str]]:
     assert spec.model is not None
     assert spec.data is not None
     resources = spec.resources

@@ -11,7 +11,7 @@ from meshwright.checkpoint import Saver
 from meshwright.data import fingerprint_of, open_splits
 from meshwright.events import Event, Step
 from meshwright.sharding import make_mesh
-from meshwright.spec import JobSpec
+from meshwright.spec import JobSpec, resolve
 from meshwright.training.program import Program
 from meshwright.training.run import run_attempt
 from meshwright.worker.prepare import checkpoint_directory, prepare
@@ -31,7 +31,7 @@ def compare_resumes(spec: JobSpec, folder: Path) -> None:
 
 
 def _resume(spec: JobSpec, step: int) -> float:
-    spec = spec.replace("training", steps=step + 1)
+    spec = resolve(spec.replace("training", steps=step + 1))
     program, directory = Program(spec, make_mesh(devices=jax.devices()[:1])), checkpoint_directory(spec)
     state = program.init()
     saver = Saver(directory.claim(), spec, fingerprint_of(open_splits(spec)), lambda _: None)

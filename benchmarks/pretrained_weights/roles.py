@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from benchmarks.pretrained_weights.hub import NAME
 from meshwright.data.tokenizing import Share
-from meshwright.spec import JobSpec, parse_job, resolve_resources
+from meshwright.spec import ResolvedJob, parse_job, resolve, resolve_resources
 from meshwright.worker.prepare import open_inputs, prepare
 
 _COMPARED = {
@@ -32,7 +32,7 @@ def prepare_job(folder: Path) -> None:
         "checkpoint": {"directory": str(folder / "run")},
     }
     spec, splits = open_inputs(resolve_resources(parse_job(document)), Share())
-    (folder / "job.json").write_text(prepare(spec, splits, None).spec.model_dump_json())
+    (folder / "job.json").write_text(resolve(prepare(spec, splits, None).spec).model_dump_json())
 
 
 def host(folder: Path, rank: int, coordinator: str) -> None:
@@ -46,7 +46,7 @@ def host(folder: Path, rank: int, coordinator: str) -> None:
 
     jax.config.update("jax_num_cpu_devices", 1)
     join(Group(rank, 2, coordinator), "cpu", 1)
-    spec = JobSpec.model_validate_json((folder / "job.json").read_text())
+    spec = ResolvedJob.model_validate_json((folder / "job.json").read_text())
     state = Program(spec, make_mesh(fsdp=2)).init()
     files = json.loads((folder / "model" / "model.safetensors.index.json").read_text())["weight_map"]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.recovery_speed.timing import SETTLE_SECONDS, Timing, wait_for
-from meshwright.spec import JobSpec
+from meshwright.spec import JobSpec, resolve
 
 
 def measure(spec: JobSpec, folder: Path, compile_cache: Path) -> Timing:
@@ -68,7 +68,7 @@ def train(config: dict[str, Any]) -> None:
     from meshwright.worker.allocator import keep_freed_memory
     from meshwright.worker.group import join
 
-    spec, folder = JobSpec.model_validate(config["spec"]), Path(config["folder"])
+    spec, folder = resolve(JobSpec.model_validate(config["spec"])), Path(config["folder"])
     training, rank = spec.training, ray.train.get_context().get_world_rank()
     (folder / f"pid-{rank}").write_text(str(os.getpid()))
     keep_freed_memory()

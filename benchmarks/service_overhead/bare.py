@@ -8,7 +8,7 @@ import jax
 from meshwright.data import open_splits
 from meshwright.data.skip_steps import Positions
 from meshwright.sharding import make_mesh
-from meshwright.spec import JobSpec
+from meshwright.spec import JobSpec, resolve
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import STEPS_IN_FLIGHT
 from meshwright.training.program import Program
@@ -18,7 +18,7 @@ from meshwright.worker.allocator import keep_freed_memory
 
 def main() -> None:
     keep_freed_memory()
-    spec = JobSpec.model_validate_json(sys.argv[1])
+    spec = resolve(JobSpec.model_validate_json(sys.argv[1]))
     program = Program(spec, make_mesh(devices=jax.devices()[:1]))
     feed, _ = load_feeds(spec, program.task, open_splits(spec))
     (batch,) = feed.for_training(0, Positions(0, 0, spec.training.batch_size), 1, program.batch_sharding)

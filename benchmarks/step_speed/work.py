@@ -10,14 +10,14 @@ import numpy as np
 from meshwright.data import open_splits
 from meshwright.data.batches import Feed
 from meshwright.hardware import local_chips
-from meshwright.spec import InputError, JobSpec, load_job, resolve, resolve_resources
+from meshwright.spec import InputError, ResolvedJob, load_job, resolve, resolve_resources
 
 _BATCHES = 16
 
 
 @dataclass(frozen=True)
 class Work:
-    spec: JobSpec
+    spec: ResolvedJob
     rows: Path
     is_packed: bool
     flops_per_token: float
@@ -65,7 +65,7 @@ def prepare(job: str, precision: str, processes: int, document_tokens: int | Non
     return Work(spec, folder / "rows.npz", bool(document_tokens), flops)
 
 
-def _write_documents(path: Path, spec: JobSpec, mean_tokens: int) -> None:
+def _write_documents(path: Path, spec: ResolvedJob, mean_tokens: int) -> None:
     """Of random tokens. Their lengths are log-normal, as those of web pages are."""
     assert spec.model is not None
     assert spec.data is not None

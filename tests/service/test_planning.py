@@ -190,7 +190,7 @@ def once_running(served, job):
 
 def test_a_resume_that_keeps_its_choices_keeps_its_plan_and_stays_forced(served):
     job = served.planned(plan(), force=True)
-    job.resume({"training.steps": 30, "optimizer.learning_rate": 1e-4})
+    job.resume({"training.steps": 30, "optimizer.learning_rate": 1e-4, "resources.min_hosts": 1})
     served.gang(job, "prepare").prepare()
     assert served.gang(job).assignment.force
     kept = once_running(served, job).plan

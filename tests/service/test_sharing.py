@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from meshwright.events import Exited, Failed, Prepared, Saved, Started
-from meshwright.spec import InputError, parse_job
+from meshwright.spec import InputError, parse_job, resolve
 from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest, StorageRoot
 from meshwright.worker.prepare import prepare
 from meshwright_service.jobs import Jobs
@@ -159,7 +159,7 @@ class History:
             fake.emit(Failed("bad_input", str(error)), Exited(2))
             return
         if fake.gang.action == "prepare":
-            fake.emit(Prepared(chosen.spec.document()), Exited(0))
+            fake.emit(Prepared(resolve(chosen.spec, chosen.previous).document()), Exited(0))
             return
         start = chosen.start
         own = start.checkpoint if start and not start.is_borrowed else None

@@ -136,11 +136,9 @@ def attempt(spec, stop_after=None, from_step=None, logged_step=None):
     def wants_to_stop():
         return stop_after is not None and stop_after in losses_of(events)
 
-    claim = checkpoint_directory(spec).claim()
+    program, claim = program_for(resolve(chosen.spec, chosen.previous)), checkpoint_directory(spec).claim()
     events.append(
-        run_attempt(
-            program_for(chosen.spec), splits, claim, chosen.start, events.append, wants_to_stop, logged_step
-        )
+        run_attempt(program, splits, claim, chosen.start, events.append, wants_to_stop, logged_step)
     )
     return events
 

@@ -7,7 +7,7 @@ from meshwright.data import open_splits
 from meshwright.data.skip_steps import Positions
 from meshwright.launch import Group
 from meshwright.sharding import make_mesh
-from meshwright.spec import parse_job
+from meshwright.spec import parse_job, resolve
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
@@ -20,7 +20,7 @@ def main(entry: Entry) -> None:
     group = Group(rank=entry.rank, size=entry.ranks, coordinator=f"127.0.0.1:{entry.port}")
     join(group, spec.resources.chip.platform, 1)
     mesh = make_mesh(fsdp=entry.ranks, devices=jax.devices()[: entry.ranks])
-    program, training = Program(spec, mesh), spec.training
+    program, training = Program(resolve(spec), mesh), spec.training
     feed, _ = load_feeds(spec, program.task, open_splits(spec))
     positions = Positions(0, 0, training.batch_size)
     batches = feed.for_training(training.seed, positions, spec.steps, program.batch_sharding)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from meshwright.compile_cache import folder as programs
 from meshwright.data import eviction
 from meshwright.data.cache_files import FORMAT
 from meshwright.spec import InputError
 from meshwright.spec.urls import check_location, is_url
-from meshwright.storage import BucketPath, Location, StorageRoot, home, locate, programs, reaching
+from meshwright.storage import BucketPath, Location, StorageRoot, home, locate, reaching
 from meshwright.storage.caches import CachedFile, Use, total_bytes
 from meshwright.storage.root import remembered_root
 from meshwright_client.discovery import is_loopback

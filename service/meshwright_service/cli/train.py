@@ -21,7 +21,7 @@ from meshwright.events import (
     Tokenizing,
 )
 from meshwright.launch.local import LocalRun
-from meshwright.spec import InputError, JobSpec, load_job
+from meshwright.spec import InputError, ResolvedJob, load_job
 from meshwright.storage import StorageRoot, check_sources, home
 from meshwright_client import Plan
 from meshwright_service.cli.display import JobDisplay
@@ -47,7 +47,7 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
                 case Planned(plan):
                     display.planned(Plan.of(plan))
                 case Prepared(document):
-                    resolved = JobSpec.model_validate(document)
+                    resolved = ResolvedJob.model_validate(document)
                     directory = resolved.checkpoint.directory
                     display.expect(resolved.steps)
                     display.note(_describe(resolved))
@@ -78,11 +78,11 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
     return 0
 
 
-def _describe(spec: JobSpec) -> str:
+def _describe(spec: ResolvedJob) -> str:
     resources = spec.resources
     mesh = ", ".join(f"{axis} {size}" for axis, size in spec.mesh.sizes.items())
     if spec.model:
-        lora = f"{spec.model.lora_count:,} LoRA parameters beside " * bool(spec.model.lora)
+        lora = f"{spec.model.lora_count:,} LoRA parameters beside " if spec.model.lora else ""
         work = f"Training {lora}{spec.model.parameter_count:,} parameters in {spec.training.precision}"
     elif spec.task:
         work = f"Training {spec.task.entry}"

@@ -6,12 +6,13 @@ import json
 from meshwright.events import Notice
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import Document, InputError, JobSpec, apply_overrides, check_change, parse_job
+from meshwright.spec.choices import same_work
 from meshwright.storage import StorageRoot
 from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Capacity
 from meshwright_service.jobs import admission
 from meshwright_service.jobs.links import notes_on_kept_layout
-from meshwright_service.scheduler import Reason, carried_over, nothing_to_train, same_work
+from meshwright_service.scheduler import Reason, carried_over, nothing_to_train
 from meshwright_service.store import Ended, Job, Recovery, Resume, State, Update
 
 

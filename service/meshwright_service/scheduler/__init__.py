@@ -11,7 +11,7 @@ from meshwright_service.scheduler.placement import Demand, free_nodes, shortage
 from meshwright_service.scheduler.planning import PlannerBusy, Planning, PlanTimeout
 from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.scheduler.reconciler import Scheduler
-from meshwright_service.scheduler.stored_plans import carried_over, same_work
+from meshwright_service.scheduler.stored_plans import carried_over
 
 __all__ = [
     "Demand",
@@ -26,6 +26,5 @@ __all__ = [
     "mark_avoided",
     "nothing_to_train",
     "request_stop",
-    "same_work",
     "shortage",
 ]

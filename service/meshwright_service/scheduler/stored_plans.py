@@ -4,21 +4,6 @@ from meshwright.spec import JobPlan, JobSpec
 from meshwright.spec.mesh_axes import MeshSpec
 
 
-def same_work(before: JobSpec, after: JobSpec) -> bool:
-    """Whether a resume asks for the step that ran `before`, on the same hardware. `after` is not prepared."""
-
-    def work(spec: JobSpec) -> tuple[object, ...]:
-        values = spec.model_dump(exclude={"model": after.open_model_keys})
-        return (
-            *(values[section] for section in ("model", "task", "resources")),
-            spec.data and after.data and after.data.has_length and spec.data.sequence_length,
-            spec.training.batch_size,
-            spec.parallelism.mode,
-        )
-
-    return work(before) == work(after) and after.training.precision in ("auto", before.training.precision)
-
-
 def carried_over(plan: JobPlan | None, spec: JobSpec) -> JobPlan | None:
     """The plan for the same work under `spec`, or None if that makes a choice differently."""
     if plan is None or spec.training.remat not in ("auto", plan.remat):

@@ -13,9 +13,9 @@ from meshwright.launch import Assignment, Group
 from meshwright.spec import InputError
 from meshwright.storage import StorageError
 from meshwright.training.run import run_attempt
-from meshwright.worker.claiming import agree_on_start
+from meshwright.worker.claiming import agree_on_job, claim_directory
 from meshwright.worker.group import join
-from meshwright.worker.prepare import checkpoint_directory
+from meshwright.worker.prepare import checkpoint_directory, newest_start
 from tests.trainer.jobs import program_for, tiny_job
 
 rank, coordinator, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
@@ -41,7 +41,8 @@ def attempt(directory, steps, full=range(0), retry_seconds=0.001):
 
     try:
         splits, last = open_splits(spec), checkpoint_directory(spec).highest()
-        spec, claim, start = agree_on_start(spec, splits, Assignment("train", {}), last, tuple, report)
+        spec, start = agree_on_job(spec, splits, newest_start(spec, None))
+        claim, start = claim_directory(spec, splits, start, Assignment("train", {}), last, tuple)
         report(run_attempt(program_for(spec), splits, claim, start, report, lambda: False))
     except (InputError, StorageError) as error:
         seen.append([type(error).__name__, str(error)])

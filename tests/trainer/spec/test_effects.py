@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import optax
 import pytest
 
-from meshwright.spec import InputError, apply_overrides, check_change, parse_job, resolve, resolve_resources
+from meshwright.spec import InputError, apply_overrides, check_change, parse_job, resolve_resources
 from meshwright.spec.changes import changed_settings
 from meshwright.task.definition import Task, as_task
 from meshwright.worker.planning import settle
@@ -85,7 +85,7 @@ def test_a_resume_keeps_a_key_with_no_effect_and_cannot_change_it():
 def prepared(settings, optimizer, previous=None):
     """As a worker gets the job from the service, and hands it back."""
     sent = resolve_resources(parse_job(TASK | {"optimizer": settings})).document()
-    preparation = Preparation(resolve(parse_job(sent, may_be_prepared=True)), None, None, [], previous)
+    preparation = Preparation(parse_job(sent, may_be_prepared=True), None, [], previous)
     return settle(preparation, Task(init=None, loss=None, optimizer=optimizer), False, print).document()
 
 

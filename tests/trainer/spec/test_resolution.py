@@ -4,7 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshwright.spec import InputError, Offer, check_change, parse_job, resolve, resolve_resources
+from meshwright.spec import (
+    InputError,
+    Offer,
+    ResolvedJob,
+    apply_overrides,
+    check_change,
+    parse_job,
+    resolve,
+    resolve_resources,
+)
+from meshwright.spec.choices import needs_plan, same_work
 from tests.trainer.jobs import tiny_document
 
 
@@ -87,6 +97,56 @@ def test_choices_are_kept_on_resume_and_the_mesh_is_chosen_again_on_other_hosts(
 
     assert (same.mesh.data, same.training.precision, same.training.remat) == (4, "f32", "full")
     assert (grown.mesh.fsdp, grown.training.precision, grown.training.remat) == (8, "f32", "none")
+
+
+@pytest.mark.parametrize(
+    ("change", "is_same"),
+    [
+        ({"resources.min_hosts": 1}, True),
+        ({"model.dropout": 0.1}, True),
+        ({"data.sequence_length": None}, True),
+        ({"training.steps": 99, "training.precision": None}, True),
+        ({"model.layers": 3}, False),
+        ({"model": {"pretrained": "other/model"}}, False),
+        ({"resources.hosts": 4}, False),
+        ({"data.sequence_length": 24}, False),
+        ({"training.precision": "bf16"}, False),
+        ({"parallelism.mode": "manual"}, False),
+    ],
+)
+def test_the_same_work_is_the_same_step_on_the_same_hardware(change, is_same):
+    before, after = (
+        resolve_resources(parse_job(tiny_document({"resources.hosts": 2} | each))) for each in ({}, change)
+    )
+
+    assert same_work(resolve(before), after) is is_same
+    assert needs_plan(after, resolve(before)) is not is_same
+
+
+def test_a_resolved_job_keeps_the_job_files_format():
+    document = resolved({"resources.hosts": 2}).document()
+    job = ResolvedJob.model_validate(document)
+
+    assert list(job.document().items()) == list(parse_job(document).document().items())
+    assert (job.mesh.fsdp, job.microbatches) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("resources.hosts", None),
+        ("parallelism.mesh", None),
+        ("parallelism.mesh", {"data": -1}),
+        ("training.precision", "auto"),
+        ("training.remat", "auto"),
+        ("training.steps", None),
+        ("data.sequence_length", None),
+        ("model", {"pretrained": "some/model"}),
+    ],
+)
+def test_a_document_with_an_open_key_is_no_resolved_job(key, value):
+    with pytest.raises(ValueError, match=rf"(?m)^{key}$|leaves open {key} "):
+        ResolvedJob.model_validate(apply_overrides(resolved({}).document(), {key: value}))
 
 
 def test_more_steps_reshape_the_schedule_unless_its_end_is_fixed():

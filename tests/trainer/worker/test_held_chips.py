@@ -63,7 +63,7 @@ def test_running_out_of_memory_is_retried_if_another_process_had_the_gpu(
 
     gpu(used)
     spec = tiny_job({"checkpoint.directory": str(tmp_path)}).replace("resources", accelerator="h100")
-    monkeypatch.setattr(training, "_in_group", exhausted)
+    monkeypatch.setattr(training, "open_devices", exhausted)
 
     with pytest.raises(WorkerFailure) as failure:
         training.train(spec, Assignment("train", {}), None)

@@ -20,7 +20,7 @@ from meshwright.checkpoint.finite import NotFiniteError, not_finite
 from meshwright.checkpoint.replicas import checksums_and_strays, first_copy
 from meshwright.events import Notice, Report, Saved
 from meshwright.events.progress import Stage, mark
-from meshwright.spec import JobSpec
+from meshwright.spec import ResolvedJob
 from meshwright.spec.credentials import without_credentials
 from meshwright.storage import ArrayRecord, Checkpoint, Claim, LocalPath, Manifest, StorageError
 from meshwright.storage.checkpoint import ARRAYS, CHUNK, Files
@@ -42,7 +42,7 @@ class Saver:
     def __init__(
         self,
         claim: Claim,
-        spec: JobSpec,
+        spec: ResolvedJob,
         data_fingerprint: str,
         report: Report,
         unbounded: Collection[str] = (),
@@ -58,7 +58,7 @@ class Saver:
         self._failure: _Failure | None = None
         self._failures, self._retry_at = 0, 0.0
         self._step, self._began = -1, 0.0
-        self._has_leftovers = True  # Of earlier attempts.
+        self._has_leftovers = True  # Earlier attempts may have left unfinished saves.
         self._kept: list[int] = []
 
     def save(self, step: int, data_position: int, arrays: dict[str, jax.Array]) -> None:
@@ -90,7 +90,7 @@ class Saver:
         self._pending = self._committer.submit(agree, "save", self._begin(checkpoint, stored), conclude)
 
     def wants_to_retry(self) -> bool:
-        """Whether the last save failed long enough ago. Hosts come to think so at different steps."""
+        """Whether the last save failed long enough ago. Hosts may find so at different steps."""
         return self._pending is None and self._failure is not None and time.monotonic() >= self._retry_at
 
     def check(self) -> None:
@@ -108,7 +108,7 @@ class Saver:
         self._retry_at = time.monotonic() + min(2 ** (min(self._failures, 16) - 1), longest)
 
     def finish(self, data_position: int, arrays: dict[str, jax.Array]) -> None:
-        """Sees the last save through, given its state again. Raises `StorageError` if it keeps failing."""
+        """Waits for the last save, and retries it with `arrays`. Raises `StorageError` if it gives up."""
         mark(Stage.SAVING, part=(part := 1))
         self.wait()
         while failure := self._failure:

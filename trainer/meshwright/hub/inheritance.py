@@ -16,9 +16,9 @@ from meshwright.storage.checkpoint import BASE, MODEL_FILES
 @dataclass(frozen=True)
 class Inheritance:
     spec: JobSpec
-    """Of the job that saved the checkpoint."""
+    """The job that saved the checkpoint."""
     files: dict[str, bytes]
-    """Its tokenizer's, and a pretrained model's settings."""
+    """The tokenizer's files, and a pretrained model's settings."""
 
 
 def borrowed_start(spec: JobSpec) -> Start | None:
@@ -36,7 +36,7 @@ def borrowed_start(spec: JobSpec) -> Start | None:
 
 
 def inheritance_of(spec: JobSpec) -> Inheritance:
-    """From the job's own checkpoint once it has one, so that the other run may then be deleted."""
+    """Reads the job's own checkpoint once it has one, so that the other run may then be deleted."""
     with reaching("checkpoint.directory"):
         own = start_in(CheckpointDirectory(spec.checkpoint.directory)) if spec.checkpoint.directory else None
     start = own or borrowed_start(spec)

@@ -1,4 +1,4 @@
-"""What a job takes from Hugging Face, but for the weights' values."""
+"""A job's model settings and tokenizer, from Hugging Face or from the checkpoint that it starts from."""
 
 import json
 import os
@@ -56,9 +56,9 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
     return Pretrained(model, files, notes)
 
 
-def open_tokenizer(spec: JobSpec) -> Tokenizer:
-    """With the job's own chat template, if it has one."""
-    inherited = _saved_tokenizer(inheritance_of(spec)) if spec.inherits_tokenizer else None
+def open_tokenizer(spec: JobSpec, source: Inheritance | None = None) -> Tokenizer:
+    """With the job's own chat template, if any. `source` is its `inheritance_of`, if the caller has that."""
+    inherited = _saved_tokenizer(source or inheritance_of(spec)) if spec.inherits_tokenizer else None
     return _with_template(spec, inherited or _named_tokenizer(spec))
 
 
@@ -118,7 +118,7 @@ def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
         spec = spec.model_copy(update={"model": load_family(spec.model)})
         if "vocab_size" in spec.open_model_keys and (spec.tokenizer != BYTES or spec.checkpoint.start_from):
             spec = spec.replace("model", vocab_size=open_tokenizer(spec).size)
-    if spec.model and not spec.known_model:  # A task's checkpoint has no model to give, so the defaults hold.
+    if spec.model and spec.checkpoint.start_from:  # A task's checkpoint gives no keys, so the defaults hold.
         spec = spec.replace("model", **{key: value for key, value in spec.model if value is not None})
     check_job(spec)
     return spec, notes
@@ -129,11 +129,12 @@ def model_files(spec: JobSpec) -> dict[str, bytes]:
     if spec.data is None:
         return {}
     settings: dict[str, bytes] = {}
-    if spec.inherits_tokenizer:
-        settings = {name: file for name, file in inheritance_of(spec).files.items() if name in _SETTINGS}
+    source = inheritance_of(spec) if spec.inherits_tokenizer else None
+    if source:
+        settings = {name: file for name, file in source.files.items() if name in _SETTINGS}
     elif spec.model and spec.model.pretrained == spec.tokenizer:
         settings = open_pretrained(spec.model).files
-    return tokenizer_files(open_tokenizer(spec)) | settings
+    return tokenizer_files(open_tokenizer(spec, source)) | settings
 
 
 def lora_base(spec: JobSpec, start: Start | None) -> dict[str, bytes]:
@@ -148,7 +149,7 @@ def lora_base(spec: JobSpec, start: Start | None) -> dict[str, bytes]:
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """What makes transformers tokenize as we do."""
+    """The files with which transformers tokenizes as we do."""
     files = {name: content for name, content in tokenizer.files.items() if name != CONFIG}
     if TOKENIZER in files:
         # A family's own class would put its rules in place of those in tokenizer.json.

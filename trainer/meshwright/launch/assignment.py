@@ -33,7 +33,7 @@ class Assignment:
     """`prepare` checks files and code, tokenizes and resolves, on no accelerator. `train` runs the job.
     `plan` only reports a plan, and reads neither data nor checkpoints."""
     spec: dict[str, Any]
-    """With the default paths filled in, and for `prepare` also with resolved resources."""
+    """The job, with the default paths filled in. For `prepare`, its resources are resolved too."""
     group: Group | None = None
     """None joins the group that Slurm, MPI or a TPU VM provides, if there is one. In `prepare` it has no
     coordinator, and the ranks after 0 only help to tokenize."""
@@ -45,7 +45,7 @@ class Assignment:
     code: str | None = None
     """Where the job's `code` folder is on this host. The spec has the path that it had for its author."""
     is_prepared: bool = True
-    """Whether a `prepare` action has already told the user where the job goes on from."""
+    """Whether `spec` is the resolved job from a `prepare` action. Otherwise `train` prepares it first."""
     force: bool = False
     """Go ahead with a job that the planner says cannot fit."""
     compile: bool = False
@@ -53,7 +53,7 @@ class Assignment:
     checks_data: bool = False
     """Have `plan` look for the data's files too."""
     job: str = ""
-    """The id that a service gave it."""
+    """The job's id, under a service."""
     attempt: int = 0
     logged_step: int | None = None
     """The last of the earlier attempts' steps that the service has heard of."""

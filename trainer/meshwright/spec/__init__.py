@@ -7,6 +7,7 @@ from meshwright.spec.documents import Document, anchor_paths, apply_overrides, p
 from meshwright.spec.job import JobSpec
 from meshwright.spec.loading import load_job, parse_job
 from meshwright.spec.plan import JobPlan
+from meshwright.spec.resolved import ResolvedJob
 from meshwright.spec.resources import Offer, resolve_resources
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "JobPlan",
     "JobSpec",
     "Offer",
+    "ResolvedJob",
     "anchor_paths",
     "apply_overrides",
     "check_change",

@@ -16,7 +16,7 @@ _FIXED_KEYS = (
     ("data", "eval_fraction"),
     ("training", "seed"),
 )
-_FREE_MODEL_KEYS = {*ORIGIN_KEYS, "dropout"}
+FREE_MODEL_KEYS = {*ORIGIN_KEYS, "dropout"}
 _MOST_DIFFERENCES = 20
 _LONGEST_VALUES = 400
 _LEFT_OUT = object()
@@ -39,7 +39,7 @@ def check_change(
         raise InputError(f"{after.kind}: the job was trained as a {before.kind}. {remedy}")
     old, new = without_credentials([before.model_dump(), after.model_dump()])
     unknown = _unknown_model_keys(before, after)
-    keys = [("model", key) for key in old["model"] or () if key not in unknown | _FREE_MODEL_KEYS]
+    keys = [("model", key) for key in old["model"] or () if key not in unknown | FREE_MODEL_KEYS]
     may_have_moved = all(
         spec.model and os.path.isabs(spec.model.pretrained or "") for spec in (before, after)
     )
@@ -85,7 +85,7 @@ def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
 
 
 def check_weights_fit(before: JobSpec, after: JobSpec) -> None:
-    """For built-in models. A task's arrays are compared as they are restored."""
+    """Compares the shapes of two models. A task's arrays are compared as they are restored."""
     if not (before.model and after.model):
         return
     keys = [("model", key) for key in before.model.shape_keys]

@@ -1,24 +1,26 @@
 """The choices that depend on a job's hardware, as far as they can be made without the planner."""
 
 from meshwright.hardware import cpu_has_bf16
+from meshwright.spec.changes import FREE_MODEL_KEYS
 from meshwright.spec.job import JobSpec
 from meshwright.spec.meshes import plain_mesh
+from meshwright.spec.resolved import ResolvedJob
 
 _SMALL_BYTES = 2**30
 
 
-def resolve(spec: JobSpec, previous: JobSpec | None = None) -> JobSpec:
-    """Makes each open choice in the plainest way, for a spec whose resources are resolved."""
+def resolve(spec: JobSpec, previous: JobSpec | None = None) -> ResolvedJob:
+    """Chooses the precision, mesh and remat policy without the planner. The resources must be resolved."""
     spec = carry_over(spec, previous)
-    spec = spec.replace("parallelism", mesh=plain_mesh(spec))
-    is_open = spec.training.remat == "auto" and not spec.script
-    return spec.replace("training", remat="none") if is_open else spec
+    if spec.training.remat == "auto" and not spec.script:
+        return ResolvedJob.candidate(spec, plain_mesh(spec), remat="none")
+    return ResolvedJob.candidate(spec, plain_mesh(spec))
 
 
 def carry_over(spec: JobSpec, previous: JobSpec | None = None) -> JobSpec:
-    """Settles the precision, and leaves the rest open unless `previous` did the same work.
+    """Chooses the precision. If `previous` did the same work, it also takes over that job's layout.
 
-    `previous` is the resolved spec of the checkpoint that the job goes on from.
+    `previous` is the job of the checkpoint that this one goes on from.
     """
     if spec.script:
         return spec
@@ -28,12 +30,12 @@ def carry_over(spec: JobSpec, previous: JobSpec | None = None) -> JobSpec:
     if precision == "auto" and spec.model:
         precision = "bf16" if spec.resources.chip.platform != "cpu" or cpu_has_bf16() else "f32"
     spec = spec.replace("training", precision=precision)
-    if previous is None or not _same_work(spec, previous):
+    if previous is None or not same_work(previous, spec):
         return spec
-    if spec.parallelism.mesh is not None and plain_mesh(spec) != previous.mesh:
+    if spec.parallelism.mesh is not None and plain_mesh(spec) != previous.parallelism.mesh:
         return spec
     before, training = previous.training, spec.training
-    return spec.replace("parallelism", mesh=previous.mesh).replace(
+    return spec.replace("parallelism", mesh=previous.parallelism.mesh).replace(
         "training",
         remat=before.remat if training.remat == "auto" else training.remat,
         microbatch_size=training.microbatch_size or before.microbatch_size,
@@ -43,32 +45,39 @@ def carry_over(spec: JobSpec, previous: JobSpec | None = None) -> JobSpec:
 def needs_plan(spec: JobSpec, previous: JobSpec | None = None) -> bool:
     """A plan takes seconds. A job goes without if it ran this way before, or is small and has its mesh."""
     spec = carry_over(spec, previous)
-    if spec.script or (previous and _same_work(spec, previous) and _choices(spec) == _choices(previous)):
+    if spec.script or (previous and same_work(previous, spec) and _choices(spec) == _choices(previous)):
         return False
     is_laid_out = spec.parallelism.mesh is not None or spec.resources.devices == 1
     return not (is_laid_out and _is_small(resolve(spec)))
 
 
-def _same_work(spec: JobSpec, previous: JobSpec) -> bool:
+def same_work(before: JobSpec, after: JobSpec) -> bool:
+    """Whether `after` runs the same step on the same hardware, so that the layout of `before` suits it.
+
+    A key that `after` leaves open counts as unchanged. So do the sizes that an elastic job may shrink to.
+    """
+    # Until a model's sizes are read, the place that they come from stands for them.
+    ignored = after.open_model_keys | (FREE_MODEL_KEYS if after.known_model else {"dropout"})
+
     def work(job: JobSpec) -> object:
         return (
             job.resources.model_dump(exclude={"min_hosts", "min_slices"}),
+            job.model and job.model.model_dump(mode="json", exclude=ignored),
             job.task,
-            job.data and job.data.sequence_length,
+            job.data and job.data.sequence_length if after.data and after.data.has_length else bool(job.data),
             job.parallelism.mode,
             job.training.batch_size,
-            job.training.precision,
         )
 
-    return work(spec) == work(previous)
+    return work(before) == work(after) and after.training.precision in ("auto", before.training.precision)
 
 
 def _choices(spec: JobSpec) -> object:
     return spec.parallelism.mesh, spec.training.remat, spec.training.microbatch_size
 
 
-def _is_small(spec: JobSpec) -> bool:
-    """By a count that errs high. Only the planner can tell a task's size."""
+def _is_small(spec: ResolvedJob) -> bool:
+    """Whether a generous estimate of its memory is small. Only the planner can tell a task's size."""
     if not (spec.model and spec.data):
         return False
     model, length = spec.model, spec.data.sequence_length

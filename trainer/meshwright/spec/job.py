@@ -120,7 +120,7 @@ class ResourcesSpec(Section):
 
     @property
     def devices(self) -> int:
-        """Of a resolved spec."""
+        """Once `resolve_resources` has set the hosts and their devices."""
         assert self.hosts is not None
         assert self.devices_per_host is not None
         return self.hosts * self.devices_per_host
@@ -222,6 +222,11 @@ class JobSpec(Section):
         return "script" if self.script else "task" if self.task else "model"
 
     @property
+    def runs_user_code(self) -> bool:
+        """Such a job is rehearsed while it is prepared, always traced, and blamed for its exceptions."""
+        return self.model is None
+
+    @property
     def inherits_tokenizer(self) -> bool:
         return bool(self.checkpoint.start_from and self.data and not self.data.tokenizer)
 
@@ -250,17 +255,6 @@ class JobSpec(Section):
     def steps(self) -> int:
         """It is 0 for a script, and for a run of `epochs` until its data is prepared."""
         return 0 if self.script else self.training.steps or 0
-
-    @property
-    def mesh(self) -> MeshSpec:
-        """Of a resolved spec."""
-        assert self.parallelism.mesh is not None
-        return self.parallelism.mesh
-
-    @property
-    def microbatches(self) -> int:
-        """Of a resolved spec."""
-        return self.microbatches_for(self.training.batch_size // self.mesh.batch_shards)
 
     def microbatches_for(self, rows: int) -> int:
         """The fewest equal parts of a device's rows that respect `microbatch_size`."""

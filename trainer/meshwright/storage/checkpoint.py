@@ -1,6 +1,7 @@
 """One checkpoint's files: putting them in place, checking them, and removing them."""
 
 import contextlib
+import functools
 import re
 import shutil
 import uuid
@@ -15,7 +16,7 @@ from meshwright.storage.manifest import MANIFEST, Manifest
 from meshwright.storage.threads import in_parallel
 
 Files = dict[str, tuple[int, int]]
-"""The size and CRC-32 of each."""
+"""The size and CRC-32 of each file, by its name."""
 
 ARRAYS = "arrays"
 CHUNK = re.compile(rf"{ARRAYS}/[^/]+/[0-9][0-9.]*")
@@ -27,7 +28,7 @@ MODEL_FILES = "model"
 BASE = "base.json"
 """In that folder, if LoRA's frozen weights are a pretrained model's: its name and revision."""
 
-# What a save writes, for where no manifest can say.
+# The files that a save writes. A checkpoint with no manifest is deleted by these names.
 _OURS = re.compile(
     rf"{CHUNK.pattern}|{ARRAYS}/([^/]+/\.zarray|_METADATA|_sharding|commit_success\.txt)"
     rf"|host-[0-9]+-[0-9a-f]+/.*|\.{MANIFEST}\.[0-9a-f]+|{STEPS}|{MIXTURE}|{MODEL_FILES}/\w+\.(json|jinja)"
@@ -47,6 +48,11 @@ class Checkpoint:
         return MANIFEST in self.path.names()
 
     def manifest(self) -> Manifest:
+        """It is read once, since it never changes after the commit."""
+        return self._manifest
+
+    @functools.cached_property
+    def _manifest(self) -> Manifest:
         return Manifest.read(self.path)
 
     def damage(self, how: str) -> DamageError:
@@ -90,7 +96,7 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Reads every file. Raises `DamageError` for the first that is not as it was written."""
-        manifest = self.manifest()
+        manifest = Manifest.read(self.path)
         self.check(manifest, manifest.files)
 
     def delete(self) -> None:

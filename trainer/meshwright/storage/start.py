@@ -17,14 +17,14 @@ class Start:
 
     checkpoint: Checkpoint
     directory: Location | None
-    """Where earlier ones are. None if the user asked for this one and no other."""
+    """The job's directory, which holds earlier checkpoints. None if the user asked for this very one."""
     warnings: tuple[str, ...] = ()
-    """A sentence for each that was passed over on the way here."""
+    """A sentence for each newer checkpoint that was passed over."""
     is_borrowed: bool = False
     """Whether it belongs to another run."""
     weights_only: bool = False
     fork_step: int | None = None
-    """Of one that was asked for by its step: the last step that it shares with the present run."""
+    """For a checkpoint that was asked for by its step: the last step that it shares with the present run."""
 
     @property
     def step(self) -> int:
@@ -32,7 +32,7 @@ class Start:
         return 0 if self.weights_only else self.checkpoint.step
 
     def before(self, damage: DamageError) -> "Start":
-        """The next to try. Raises `CheckpointError` if there is none."""
+        """The next older checkpoint to try. Raises `CheckpointError` if there is none."""
         if self.directory is None:
             raise CheckpointError(f"{damage} Use another checkpoint.")
         found = _newest_whole(CheckpointDirectory(self.directory), self.checkpoint, [str(damage)])

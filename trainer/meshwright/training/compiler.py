@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from meshwright.ops.tpu import FLAG_VARIABLES, tuning_of
+from meshwright.compile_cache.toolchain import FLAG_VARIABLES
+from meshwright.ops.tpu import tuning_of
 from meshwright.spec.job import ResourcesSpec
 
 _O1 = 19  # JAX 0.10 takes an effort level only as its number.
@@ -43,14 +44,15 @@ _SLICES = {
 
 
 def compiler_options(resources: ResourcesSpec) -> dict[str, Any]:
-    """An option would override a flag, so none is given for what the user's own flags speak of."""
+    """An option overrides a flag, so any option that the user's own flags set is left out."""
     chip, flags = resources.chip, " ".join(os.environ.get(name, "") for name in FLAG_VARIABLES)
     options: dict[str, Any] = {}
     if chip.platform == "gpu":
         options |= _GPU
     if chip.platform == "gpu" and resources.devices > 1:
         is_chosen = jax.config.values["jax_optimization_level"] != "UNKNOWN" or _PARTS_OF_O1.search(flags)
-        options |= {} if is_chosen else {"optimization_level": _O1}
+        if not is_chosen:
+            options["optimization_level"] = _O1
     if chip.platform == "tpu":
         options |= tuning_of(chip).compiler_options | _TPUS.get(chip.offered_as, {})
     if resources.slices > 1:

@@ -11,14 +11,14 @@ import jaxlib
 import numpy as np
 from jax.experimental import multihost_utils
 
+from meshwright.compile_cache.by_job import OWN_SOURCE
 from meshwright.hardware.local import read_system_file
 from meshwright.ops.attention import AttentionKernel, cudnn
 from meshwright.ops.kernel import Kernel, choose, noting_uses
 from meshwright.ops.loss import LossKernel
-from meshwright.ops.tpu import FLAG_VARIABLES
+from meshwright.compile_cache.toolchain import FLAG_VARIABLES
 from meshwright.ops.verification import KernelRefusedError, verify
 from meshwright.storage import home
-from meshwright.training.precompiled import OWN_SOURCE
 from meshwright.training.program import Program
 
 

@@ -6,7 +6,7 @@ import jax
 import psutil
 
 from meshwright.events import Step
-from meshwright.spec import JobSpec
+from meshwright.spec import ResolvedJob
 from meshwright.task.definition import Task
 from meshwright.training.loop import FinishedStep
 from meshwright.training.planning.tracing import TracedJob
@@ -15,7 +15,7 @@ from meshwright.training.planning.tracing import TracedJob
 class Meter:
     """Speed is averaged over the steps since the last row. Pauses to evaluate or save do not count."""
 
-    def __init__(self, spec: JobSpec, task: Task) -> None:
+    def __init__(self, spec: ResolvedJob, task: Task) -> None:
         self._spec, self._process = spec, psutil.Process()
         self._tokens, self._seconds, self._steps, self._flops = 0.0, 0.0, 0, 0.0
         self._planned_flops = 0.0

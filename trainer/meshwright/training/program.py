@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.checkpoint.checksum import checksums
+from meshwright.compile_cache.by_job import precompiled
 from meshwright.data.batches import Feed
 from meshwright.objectives import load_task
 from meshwright.ops.target import Target, compute_capability_of
@@ -18,14 +19,13 @@ from meshwright.ops.tpu import tuning_of
 from meshwright.sharding import Layout
 from meshwright.sharding.guards import guarded
 from meshwright.sharding.mesh import as_auto
-from meshwright.spec import InputError, JobSpec
+from meshwright.spec import InputError, ResolvedJob
 from meshwright.spec.mesh_axes import axes_splitting
 from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocabulary_shards
 from meshwright.task.definition import Task
 from meshwright.training.compiler import compile_for
 from meshwright.training.gradients import LossAndGradients, Sums
 from meshwright.training.optimizers import logged_rate, make_optimizer
-from meshwright.training.precompiled import precompiled
 from meshwright.training.requests import Requests
 from meshwright.training.state import State, StateLayout
 from meshwright.training.step import Outcome, row_keys, sum_over_microbatches, train_step
@@ -40,7 +40,7 @@ class Program:
     The mode decides only how the loss is traced. The optimizer, init and checkpoints are the same in all.
     """
 
-    def __init__(self, spec: JobSpec, mesh: Mesh, task: Task | None = None) -> None:
+    def __init__(self, spec: ResolvedJob, mesh: Mesh, task: Task | None = None) -> None:
         self.spec, self.task, self.mesh = spec, task or load_task(spec), as_auto(mesh)
         self.states = StateLayout(self.task, make_optimizer(spec, self.task), self.mesh, spec.training.seed)
         self.layout = self.states.layout

@@ -36,9 +36,9 @@ def run_attempt(
     wants_to_stop: Callable[[], bool],
     logged_step: int | None = None,
 ) -> Finished:
-    """Every host calls this with the same claim and start. `report` hears the same on each, but for saves.
+    """Every host calls this with the same claim and start, and reports the same events, except for saves.
 
-    It hears again of the steps between `logged_step` and the start.
+    The steps between `logged_step` and the start are reported again, from the checkpoint's history.
     """
     spec, training = program.spec, program.spec.training
     state, start = starting_state(program, claim, start, report)
@@ -83,7 +83,7 @@ def run_attempt(
         return is_due(step, spec.checkpoint.every_steps) or is_due(step, spec.checkpoint.keep_every_steps)
 
     def pauses_at(step: int) -> bool:
-        """The first step's result is not left to wait for later ones, since it says that the job runs."""
+        """The loop also waits for the first step, whose result shows that the job runs."""
         return step == first + 1 or is_due(step, training.eval_every_steps) or saves_at(step)
 
     def own_requests() -> Requests:

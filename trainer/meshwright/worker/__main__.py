@@ -24,7 +24,7 @@ def main() -> int:
         if (cache := assignment.compile_cache) and not os.path.isabs(cache):
             assignment = dataclasses.replace(assignment, compile_cache=str(home() / cache))
         spec = parse_job(assignment.spec, may_be_prepared=True)
-        runs_user_code, code = spec.model is None, assignment.code
+        runs_user_code, code = spec.runs_user_code, assignment.code
         if (spec.resources.accelerator or local_platform()) == "cpu":
             keep_freed_memory()
         channel.listen(min(spec.recovery.start_timeout_seconds, spec.recovery.step_timeout_seconds))

@@ -7,7 +7,8 @@ from meshwright.events import Notice, Prepared
 from meshwright.events.progress import Stage, mark
 from meshwright.launch import Assignment
 from meshwright.launch.installation import own_imports
-from meshwright.spec import JobSpec
+from meshwright.spec import JobSpec, resolve
+from meshwright.spec.choices import needs_plan
 from meshwright.storage import check_sources
 from meshwright.worker.channel import Channel
 from meshwright.worker.prepare import open_inputs, prepare
@@ -41,14 +42,14 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         return
     spec, splits = open_inputs(spec, Share(rank, hosts, report=channel.report), assignment.from_step)
     preparation = prepare(spec, splits, assignment.from_step)
-    spec = preparation.spec
+    job = resolve(preparation.spec, preparation.previous)
     if splits and splits.train_sources:
-        channel.report(describe(spec, splits, _EXAMPLES_ON_A_PAGE))
-    if spec.model is None or preparation.to_plan:
+        channel.report(describe(job, splits, _EXAMPLES_ON_A_PAGE))
+    if job.runs_user_code or needs_plan(preparation.spec, preparation.previous):
         with own_imports():
             from meshwright.worker.planning import try_out
 
-        spec = try_out(preparation, assignment.force, channel.report, assignment.links)
+        job = try_out(preparation, assignment.force, channel.report, assignment.links)
     for note in preparation.notes:
         channel.report(Notice(note))
-    channel.report(Prepared(spec.document()))
+    channel.report(Prepared(job.document()))

@@ -18,7 +18,7 @@ from meshwright.events import FailureCode, Notice, Report
 from meshwright.hardware.local import read_system_file
 from meshwright.hardware.memory import host_memory
 from meshwright.planner.report import size_text
-from meshwright.spec import JobSpec
+from meshwright.spec import ResolvedJob
 from meshwright.storage import CheckpointDirectory, LocalPath, Start, StorageError, reaching
 from meshwright.training.program import Program
 from meshwright.worker.failures import WorkerFailure
@@ -37,7 +37,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 class Host(NamedTuple):
     name: str
     needed: int
-    """By this process. A launcher may have put several on one machine."""
+    """The memory that this process needs. A launcher may have put several on one machine."""
     total: int
     free: int
     pinned: int | None
@@ -62,10 +62,10 @@ def check_room(
     state = sum(math.prod(x.shape) * x.dtype.itemsize for x in program.states.abstract.values())
     is_bucket, platform = not isinstance(directory.path, LocalPath), spec.resources.chip.platform
     share = math.ceil(state / jax.process_count())
-    needed = share + is_bucket * min(BUFFER_BYTES, 2 * share) + _offloaded_bytes(program)
+    needed = share + (min(BUFFER_BYTES, 2 * share) if is_bucket else 0) + _offloaded_bytes(program)
 
     @reaching("checkpoint.directory")
-    def look() -> Host:
+    def measure() -> Host:
         if is_bucket and not force:
             _check_scratch()
         pinned = os.environ.get(PINNED_LIMIT, "") if platform == "gpu" else ""
@@ -87,15 +87,15 @@ def check_room(
             notices += _disk_notices(spec, directory, size, resumed.step if resumed else 0, goes_ahead)
         return refusal, notices
 
-    refusal, notices = agree("main", look, decide)
+    refusal, notices = agree("main", measure, decide)
     if refusal:
         raise WorkerFailure(FailureCode.DOES_NOT_FIT, f"{refusal} --force goes ahead all the same.")
     for notice in notices:
         report(Notice(notice))
 
 
-def judge_memory(spec: JobSpec, hosts: list[Host]) -> tuple[str | None, list[str]]:
-    """A refusal, and notices. What is free now may change, as a killed worker ends, so it refuses nothing."""
+def judge_memory(spec: ResolvedJob, hosts: list[Host]) -> tuple[str | None, list[str]]:
+    """A refusal, and notices. Low free memory gets only a notice, since a killed worker may yet end."""
     is_offloaded = spec.training.remat == "offload"
     use = "for offloaded activations and its copy" if is_offloaded else "for its copy"
     remedy = "Give the hosts more memory, or use more of them" + (" or remat full." if is_offloaded else ".")
@@ -113,10 +113,11 @@ def judge_memory(spec: JobSpec, hosts: list[Host]) -> tuple[str | None, list[str
 
 
 def _disk_notices(
-    spec: JobSpec, directory: CheckpointDirectory, size: int, step: int, goes_ahead: bool
+    spec: ResolvedJob, directory: CheckpointDirectory, size: int, step: int, goes_ahead: bool
 ) -> Iterator[str]:
     """Raises `StorageError` if not even one checkpoint of `size` fits, unless the job `goes_ahead`."""
-    disk, options = shutil.disk_usage(str(directory.path)), spec.checkpoint
+    path = Path(str(directory.path))  # It does not exist until the first claim.
+    disk, options = shutil.disk_usage(next(filter(Path.exists, (path, *path.parents)))), spec.checkpoint
     if not disk.total:  # A file system that is a view of something else may give no figures.
         return
     free = disk.free + _unfinished_bytes(directory)
@@ -137,7 +138,7 @@ def _disk_notices(
 
 
 def _unfinished_bytes(directory: CheckpointDirectory) -> int:
-    """Of saves that were cut short. A save that fails removes them, so they never keep a job from saving."""
+    """The size of saves that were cut short. It counts as free, since a save that fails removes them."""
     size = 0
     for save in directory.every_save():
         for name in [] if save.is_committed() else save.path.files():

@@ -7,8 +7,10 @@ from meshwright.events import FailureCode, Notice, Planned, Report
 from meshwright.hardware.links import MeasuredLink
 from meshwright.hub.pretrained import settle_model
 from meshwright.objectives import load_task
-from meshwright.spec import InputError, JobSpec
-from meshwright.spec.choices import carry_over
+from meshwright.launch.planning import check_plannable
+from meshwright.spec import InputError, JobSpec, ResolvedJob, resolve
+from meshwright.spec.choices import carry_over, needs_plan
+from meshwright.task.entry import find_entry
 from meshwright.task.definition import Task
 from meshwright.training.optimizers import settle_optimizer
 from meshwright.training.planning.plan import plan_job
@@ -24,11 +26,8 @@ _OPEN_LENGTH = (
 
 
 def report_plan(spec: JobSpec, compile: bool, report: Report, links: Sequence[MeasuredLink] = ()) -> None:
-    """It reads no data, and of a checkpoint only what `start_from` takes from it."""
-    if spec.script:
-        raise InputError(
-            "script: a script lays out its own work, so it has no plan. Use mw.parallelize in it."
-        )
+    """It reads no data. From a checkpoint it reads only the keys that `start_from` inherits."""
+    check_plannable(spec)
     if spec.model:
         spec, _ = settle_model(spec)
     if spec.data and not spec.data.has_length:
@@ -46,39 +45,39 @@ def report_plan(spec: JobSpec, compile: bool, report: Report, links: Sequence[Me
 
 def try_out(
     preparation: Preparation, force: bool, report: Report, links: Sequence[MeasuredLink] = ()
-) -> JobSpec:
+) -> ResolvedJob:
     """Plans the job and rehearses the user's code, on no accelerator."""
-    spec, task = preparation.spec, None
+    spec = preparation.spec
     use_virtual_devices(spec)
-    if not spec.script:
-        spec = settle(preparation, task := load_task(spec), force, report, links)
-    if spec.model is None:
-        rehearse(spec, task)
-    return spec
+    if spec.script:
+        find_entry("script", spec.script)
+        return resolve(spec)
+    job = settle(preparation, task := load_task(spec), force, report, links)
+    if job.runs_user_code:
+        rehearse(job, task)
+    return job
 
 
 def settle(
     preparation: Preparation, task: Task, force: bool, report: Report, links: Sequence[MeasuredLink] = ()
-) -> JobSpec:
-    """The spec that the job runs with."""
-    spec = settle_optimizer(preparation.spec, task, preparation.previous)
-    if preparation.to_plan is None:
-        return spec
+) -> ResolvedJob:
+    """Makes the choices that need the task: the optimizer's keys, and the layout if it needs a plan."""
+    previous = preparation.previous
+    spec = settle_optimizer(preparation.spec, task, previous)
+    if not needs_plan(spec, previous):
+        return resolve(spec, previous)
     try:
-        decision = plan_job(preparation.to_plan.model_copy(update={"optimizer": spec.optimizer}), task, links)
+        decision = plan_job(carry_over(spec, previous), task, links)
     except InputError:
         raise
     except Exception as error:
         # A task may be written for one mesh only. If it has a mistake, tracing it there will show that.
         if spec.task is None:
             raise
-        # The text stays whole, since a secret in it is found only whole.
-        report(
-            Notice(
-                f"The task cannot be traced on one device, so it has no plan. {type(error).__name__}: {error}"
-            )
-        )
-        return spec
+        # The message is not cut, since only a whole secret is found and redacted.
+        reason = f"{type(error).__name__}: {error}"
+        report(Notice(f"The task cannot be traced on one device, so it has no plan. {reason}"))
+        return resolve(spec, previous)
     report(Planned(decision.plan.model_dump(mode="json")))
     if decision.refusal and not force:
         raise WorkerFailure(FailureCode.DOES_NOT_FIT, decision.refusal)

@@ -1,9 +1,8 @@
 """All that can be checked and decided with the cluster's files but no accelerator. It loads no JAX."""
 
 import contextlib
-import dataclasses
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshwright.data import Splits, open_splits
 from meshwright.data.sources import at_commits
@@ -14,28 +13,18 @@ from meshwright.events import Notice
 from meshwright.hub.inheritance import borrowed_start, inheritance_in
 from meshwright.hub.pretrained import check_tokenizer_fits, settle_model
 from meshwright.hub.weights import PretrainedWeights
-from meshwright.spec import InputError, JobSpec, check_change, resolve
+from meshwright.spec import InputError, JobSpec, check_change
 from meshwright.spec.changes import changed_settings, check_weights_fit, late_skips
-from meshwright.spec.choices import carry_over, needs_plan
 from meshwright.spec.credentials import without_credentials
 from meshwright.spec.data import HUB
 from meshwright.spec.validation import check_decay
-from meshwright.storage import (
-    CheckpointDirectory,
-    DamageError,
-    LocalPath,
-    Start,
-    reaching,
-    start_in,
-)
+from meshwright.storage import CheckpointDirectory, DamageError, LocalPath, Start, reaching, start_in
 
 
 @dataclass(frozen=True)
 class Preparation:
     spec: JobSpec
-    """With each open choice made in the plainest way."""
-    to_plan: JobSpec | None
-    """With the choices left open, if the job needs the planner."""
+    """The job, with its steps counted from `start`. Its precision and layout may still be open."""
     start: Start | None
     notes: list[str]
     previous: JobSpec | None = None
@@ -43,7 +32,7 @@ class Preparation:
 
 
 def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tuple[JobSpec, Splits | None]:
-    """The job with all that its files decide, but for the steps of its epochs, and its rows."""
+    """Decides the model's keys, the Hub's commits and the sequence length, and opens the data."""
     before, goes_on = _job_before(spec, from_step)
     if spec.model and not spec.model.revision and before and before.model:
         # A branch on the Hub may have moved since the job's checkpoints were made.
@@ -63,24 +52,31 @@ def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tu
 
 
 def prepare(spec: JobSpec, splits: Splits | None, from_step: int | None) -> Preparation:
-    """`spec` has its resources resolved, and its model settled."""
-    preparation = _prepare(spec, splits, from_step)
-    if preparation.start is None and spec.model and spec.model.pretrained:
-        PretrainedWeights(spec.model)
-    return dataclasses.replace(preparation, notes=[*(splits.notes if splits else ()), *preparation.notes])
-
-
-def _prepare(spec: JobSpec, splits: Splits | None, from_step: int | None) -> Preparation:
+    """`spec` has its resources resolved, and has been through `open_inputs`."""
     if spec.script:
-        return _preparation(spec, None, None, [])
-    with reaching("checkpoint.directory"):
-        start = start_in(checkpoint_directory(spec), from_step) or borrowed_start(spec)
-        while True:
-            try:
-                return _from(start, spec, splits)
-            except DamageError as damage:
-                assert start is not None
-                start = start.before(damage)
+        return Preparation(spec, None, [])
+    preparation = check_start(newest_start(spec, from_step), spec, splits)
+    check_decay(preparation.spec)
+    if preparation.start is None and spec.model and spec.model.pretrained:
+        PretrainedWeights(spec.model)  # It checks the files' headers.
+    return replace(preparation, notes=[*(splits.notes if splits else ()), *preparation.notes])
+
+
+@reaching("checkpoint.directory")
+def newest_start(spec: JobSpec, from_step: int | None) -> Start | None:
+    """The job's checkpoint at `from_step` or its newest, or else that of `checkpoint.start_from`."""
+    return start_in(checkpoint_directory(spec), from_step) or borrowed_start(spec)
+
+
+@reaching("checkpoint.directory")
+def check_start(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparation:
+    """Refuses a checkpoint that the job cannot go on from. A damaged one gives way to the one before it."""
+    while True:
+        try:
+            return _from(start, spec, splits)
+        except DamageError as damage:
+            assert start is not None
+            start = start.before(damage)
 
 
 def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparation:
@@ -93,17 +89,17 @@ def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparat
             )
         spec = spec.replace("training", steps=steps)
     if start is None:
-        return _preparation(spec, None, None, [])
+        return Preparation(spec, None, [])
     previous, path = JobSpec.model_validate(start.checkpoint.manifest().spec), start.checkpoint.path
     if start.is_borrowed and spec.data and spec.data.tokenizer:
         check_tokenizer_fits(inheritance_in(start), spec)
     if start.weights_only:
         check_weights_fit(previous, spec)
-        return _preparation(spec, None, start, [f"Starting from the weights in {path}."])
+        return Preparation(spec, start, [f"Starting from the weights in {path}."])
     remedy = (
         "set checkpoint.start_from.weights_only" if start.is_borrowed else "use another checkpoint.directory"
     )
-    check_change(previous, spec, remedy)  # Another model or seed is a better reason than its other tokens.
+    check_change(previous, spec, remedy)  # It goes first, since another model also has other tokens.
     stage = stage_after(start.checkpoint, spec, splits, remedy)
     spec = spec.replace("training", steps=stage.steps(spec))
     key = "training.epochs" if spec.training.epochs else "training.steps"
@@ -113,20 +109,19 @@ def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparat
             *late_skips(previous, spec, start.step),
         ]
         notes = [f"Going on from step {start.step}, in {path}.", *stage.notes, *changes]
-        return _preparation(spec, previous, start, notes)
+        return Preparation(spec, start, notes, previous)
     # Only the job that saved the checkpoint may end on it, as when it was killed after its last save.
     differences = [*changed_settings(previous, spec), *_other_run(previous, spec, start), *stage.notes]
     if differences or start.is_borrowed or start.step > spec.steps:
         problem = f"{key}: {path} is at step {start.step} already, so this job has nothing to train."
         advice = "Use more" if spec.training.epochs else f"Use {start.step + 1} or more"
         raise InputError(" ".join([problem, *differences, f"{advice}, or {remedy}."]))
-    return _preparation(
-        spec, previous, start, [f"{path} is at step {start.step} already. Raise {key} to go further."]
-    )
+    note = f"{path} is at step {start.step} already. Raise {key} to go further."
+    return Preparation(spec, start, [note], previous)
 
 
 def _other_run(previous: JobSpec, spec: JobSpec, start: Start) -> list[str]:
-    """Differences that a job which trains on needs no notice of: its length, and where it began."""
+    """How the two jobs differ in length and in `start_from`. That matters only if no step is left."""
     key = "epochs" if spec.training.epochs or previous.training.epochs else "steps"
     values = {f"training.{key}": [getattr(job.training, key) for job in (previous, spec)]}
     if spec.checkpoint.start_from and not start.is_borrowed:
@@ -161,11 +156,10 @@ def _job_before(spec: JobSpec, from_step: int | None) -> tuple[JobSpec | None, b
     follows_branch = (model and not model.revision and not os.path.isabs(model.pretrained or "/")) or any(
         source.path.startswith(HUB) and not source.revision for source in sources
     )
-    if not (follows_branch or (data and not data.has_length)):
+    has_open_keys = follows_branch or (data and not data.has_length)
+    if not has_open_keys or (start := newest_start(spec, from_step)) is None:
         return None, False
     with reaching("checkpoint.directory"):
-        if (start := start_in(checkpoint_directory(spec), from_step) or borrowed_start(spec)) is None:
-            return None, False
         return JobSpec.model_validate(start.checkpoint.manifest().spec), not start.weights_only
 
 
@@ -174,11 +168,3 @@ def _is_there(path: LocalPath) -> bool:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return bool(path.lstat())
     return False
-
-
-def _preparation(
-    spec: JobSpec, previous: JobSpec | None, start: Start | None, notes: list[str]
-) -> Preparation:
-    check_decay(spec)
-    to_plan = carry_over(spec, previous) if needs_plan(spec, previous) else None
-    return Preparation(resolve(spec, previous), to_plan, start, notes, previous)

@@ -3,10 +3,9 @@
 import jax
 
 from meshwright.sharding import make_mesh
-from meshwright.spec import JobSpec
+from meshwright.spec import JobSpec, ResolvedJob
 from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.task.definition import Task
-from meshwright.task.entry import find_entry
 from meshwright.training.program import Program
 
 _MOST_DEVICES = 256
@@ -19,14 +18,11 @@ def use_virtual_devices(spec: JobSpec) -> None:
     jax.config.update("jax_num_cpu_devices", devices if devices <= _MOST_DEVICES else 1)
 
 
-def rehearse(spec: JobSpec, task: Task | None) -> None:
-    """A script is imported. A task's step is traced, which allocates and compiles nothing."""
-    mesh = spec.mesh if spec.resources.devices <= _MOST_DEVICES else MeshSpec()
-    if spec.script:
-        find_entry("script", spec.script)
-        return
-    spec = spec.replace("resources", accelerator="cpu").replace("parallelism", mesh=mesh)
-    program = Program(spec, make_mesh(**mesh.sizes), task)
+def rehearse(job: ResolvedJob, task: Task) -> None:
+    """Traces the step and the evaluation, which allocates and compiles nothing."""
+    mesh = job.mesh if job.resources.devices <= _MOST_DEVICES else MeshSpec()
+    on_cpu = ResolvedJob.candidate(job.replace("resources", accelerator="cpu"), mesh)
+    program = Program(on_cpu, make_mesh(**mesh.sizes), task)
     program.trace_step()
     if program.task.eval_batch:
-        program.trace_evaluation(spec.training.batch_size)
+        program.trace_evaluation(job.training.batch_size)

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-import re
 import traceback
 
 import jax
 from jax.experimental import multihost_utils
 
 from meshwright.checkpoint.finite import NotFiniteError
+from meshwright.compile_cache.by_hlo import dropping_failed_programs, is_xla_error
+from meshwright.data import open_splits
 from meshwright.data.tokenizing import Share
 from meshwright.events import Event, FailureCode, Finished, Notice, Prepared, Report
 from meshwright.events.progress import Stage, mark, note_process
@@ -18,28 +19,26 @@ from meshwright.objectives import load_task
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec
 from meshwright.spec.accelerators import platform_here
+from meshwright.spec.resolved import open_keys
 from meshwright.storage import reaching
 from meshwright.training.kernels import WrongKernelError, describe_kernels, kernel_uses, prove_kernels
 from meshwright.training.placement_event import placement
 from meshwright.training.program import Program
 from meshwright.training.run import run_attempt
 from meshwright.worker.channel import Channel
-from meshwright.worker.claiming import agree_on_start
-from meshwright.worker.compile_cache import dropping_failed_programs
+from meshwright.worker.claiming import agree_on_job, claim_directory
 from meshwright.worker.data_lease import note_finished
 from meshwright.worker.devices import open_devices
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.held_chips import wait_for_chips
 from meshwright.worker.host_capacity import allow_pinned_memory, check_room
 from meshwright.worker.planning import settle
-from meshwright.worker.prepare import checkpoint_directory, open_inputs, prepare
+from meshwright.worker.prepare import check_start, checkpoint_directory, newest_start, open_inputs, prepare
 from meshwright.worker.script import run_script
 from meshwright.worker.tensorboard import also_to_tensorboard
 
-# A step that is dispatched by JAX's fast path raises XLA's errors as a plain ValueError.
-_XLA_STATUS = re.compile(
-    r"(UNKNOWN|INTERNAL|UNAVAILABLE|ABORTED|CANCELLED|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED): "
-)
+# A ValueError with another status, such as INVALID_ARGUMENT, may be the user's mistake.
+_RUNTIME_STATUSES = "UNKNOWN|INTERNAL|UNAVAILABLE|ABORTED|CANCELLED|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED"
 
 
 def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
@@ -51,9 +50,10 @@ def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
     mark(Stage.JOINING)
     held = wait_for_chips(platform)
     try:
-        _in_group(spec, assignment, last_claim, channel)
+        _use_compile_cache(assignment.compile_cache)
+        _in_group(open_devices(spec, assignment.group), assignment, last_claim, channel)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not (isinstance(error, jax.errors.JaxRuntimeError) or _XLA_STATUS.match(str(error))):
+        if not is_xla_error(error, _RUNTIME_STATUSES):
             raise
         if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             remat = "" if spec.training.remat in ("full", "offload") else ", set training.remat to full,"
@@ -69,8 +69,6 @@ def train(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
 
 @dropping_failed_programs()
 def _in_group(spec: JobSpec, assignment: Assignment, last_claim: int, channel: Channel) -> None:
-    _use_compile_cache(assignment.compile_cache)
-    spec = open_devices(spec, assignment.group)
     note_process(jax.process_index())
     mark(Stage.LOADING)
 
@@ -100,17 +98,25 @@ def _train(
     spec: JobSpec, assignment: Assignment, last_claim: int, channel: Channel, report: Report
 ) -> Finished:
     share = Share(jax.process_index(), jax.process_count(), report=report)
-    spec, splits = open_inputs(spec, share, assignment.from_step)
-    task = load_task(spec)
-    # A job with a mistake in it must fail here, before its claim shuts out an attempt that is running.
-    preparation = prepare(spec, splits, assignment.from_step)
-    if not assignment.is_prepared:  # Only the lead's plan counts, but a host that waited might time out.
+    # A job that an earlier release prepared may leave open the keys that were added since.
+    if assignment.is_prepared and not open_keys(spec):
+        splits, task = open_splits(spec, share), load_task(spec)
+        preparation = check_start(newest_start(spec, assignment.from_step), spec, splits)
+        spec = preparation.spec
+    else:
+        spec, splits = open_inputs(spec, share, assignment.from_step)
+        task, preparation = load_task(spec), prepare(spec, splits, assignment.from_step)
+        # Only the lead's plan counts, but a host that waited for it might time out.
         spec = settle(preparation, task, assignment.force, report, assignment.links)
-    spec, claim, start = agree_on_start(spec, splits, assignment, last_claim, channel.held, report)
-    report(Prepared(spec.document()))
-    program = Program(spec, make_mesh(**spec.mesh.sizes), task)
+        for note in preparation.notes:
+            report(Notice(note))
+    job, start = agree_on_job(spec, splits, preparation.start)
+    report(Prepared(job.document()))
+    program = Program(job, make_mesh(**job.mesh.sizes), task)
     _prove_kernels(program, report)
-    check_room(program, claim.directory, start, assignment.force, report)
+    check_room(program, checkpoint_directory(job), start, assignment.force, report)
+    # Every check comes first, since the claim shuts out an attempt that is still running.
+    claim, start = claim_directory(job, splits, start, assignment, last_claim, channel.held)
     report(placement(program))
     is_lead = jax.process_index() == 0
     with also_to_tensorboard(report, claim) if is_lead else contextlib.nullcontext(report) as tell:

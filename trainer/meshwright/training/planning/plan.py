@@ -7,7 +7,7 @@ from typing import Any
 from meshwright.hardware.links import MeasuredLink
 from meshwright.planner.report import size_text
 from meshwright.planner.steps import StepEstimate
-from meshwright.spec import InputError, JobPlan, JobSpec
+from meshwright.spec import InputError, JobPlan, JobSpec, ResolvedJob
 from meshwright.spec.mesh_axes import MODEL_AXES
 from meshwright.spec.meshes import check_batch
 from meshwright.spec.plan import Alternative
@@ -28,8 +28,7 @@ _MOST_ALTERNATIVES = 4
 
 @dataclass(frozen=True)
 class Decision:
-    spec: JobSpec
-    """The job with the plan's choices filled in."""
+    spec: ResolvedJob
     plan: JobPlan
     refusal: str | None
     """Why the job should not run, if it is beyond doubt that it cannot fit."""
@@ -120,10 +119,8 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     # A microbatch size would also cut the last evaluation batch, which each device may hold whole.
     if not size and (best.microbatch_size < rows or task.traits.has_independent_rows):
         size = best.microbatch_size
-    spec = spec.replace("parallelism", mesh=best.mesh).replace(
-        "training", remat=best.remat, microbatch_size=size
-    )
-    return Decision(spec, plan, refusal)
+    job = ResolvedJob.candidate(spec, best.mesh, remat=best.remat, microbatch_size=size)
+    return Decision(job, plan, refusal)
 
 
 def _setup(way: Candidate, limit: int | None) -> dict[str, Any]:

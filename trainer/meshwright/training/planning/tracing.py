@@ -18,7 +18,7 @@ from meshwright.planner.graph.jaxprs import pruned
 from meshwright.planner.steps import Roles, StepCosts, StepEstimate, Variant
 from meshwright.sharding import make_mesh
 from meshwright.sharding.choice import Chooser
-from meshwright.spec import InputError, JobSpec
+from meshwright.spec import InputError, JobSpec, ResolvedJob
 from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocabulary_shards
 from meshwright.task.definition import Task
@@ -119,8 +119,8 @@ class TracedJob:
         return dict(zip(states.names, chooser.choose(states.model.leaves), strict=True))
 
     def _program(self, remat: str) -> Program:
-        spec = self._spec.replace("parallelism", mesh=MeshSpec())
-        spec = spec.replace("training", remat=remat, microbatch_size=None, batch_size=self._rows)
+        training = {"remat": remat, "microbatch_size": None, "batch_size": self._rows}
+        spec = ResolvedJob.candidate(self._spec, MeshSpec(), **training)
         return Program(spec, make_mesh(devices=self._device), self._task)
 
     def _trace(self, remat: str) -> StepCosts:

@@ -14,19 +14,20 @@ import pytest
 from jax._src import compiler
 from jax.experimental import serialize_executable
 
+from meshwright.compile_cache import by_hlo, by_job
+from meshwright.compile_cache.by_hlo import cache_on_every_rank, dropping_failed_programs
+from meshwright.compile_cache.folder import CompileCache
 from meshwright.events import Exited, Failed, Step, progress
 from meshwright.launch import Assignment, Group, free_port
 from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
-from meshwright.training import precompiled
-from meshwright.worker import compile_cache
-from meshwright.worker.compile_cache import Entries, cache_on_every_rank, dropping_failed_programs
-from tests.trainer.jobs import tiny_document
+from meshwright.spec.code import EnvironmentSpec
+from tests.trainer.jobs import tiny_document, tiny_job
 from tests.trainer.workers import Worker, standbys_in
 
 
 def test_an_entry_that_is_cut_short_or_flipped_is_missing_until_it_is_written_again(tmp_path):
-    entries = Entries(tmp_path)
+    entries = CompileCache(tmp_path)
     entries.write("key", lambda: b"program")
     whole = (tmp_path / "key.program").read_bytes()
     for damaged in (b"", whole[:-1], whole[:-1] + bytes([whole[-1] ^ 1])):
@@ -40,12 +41,12 @@ def test_a_full_disk_costs_the_entry_and_leaves_no_file(tmp_path):
     def fill():
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    Entries(tmp_path).write("key", fill)
+    CompileCache(tmp_path).write("key", fill)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_write_under_way_is_left_alone_and_one_that_was_abandoned_is_done_again(tmp_path):
-    entries = Entries(tmp_path)
+    entries = CompileCache(tmp_path)
     (tmp_path / "key.partial").touch()
     entries.write("key", lambda: b"program")
     assert entries.read("key") is None
@@ -55,16 +56,31 @@ def test_a_write_under_way_is_left_alone_and_one_that_was_abandoned_is_done_agai
 
 
 def test_a_program_is_found_again_by_the_same_job_under_another_name_and_by_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(precompiled, "_shelf", Entries(tmp_path))
+    monkeypatch.setattr(CompileCache, "current", CompileCache(tmp_path))
     mesh = make_mesh(devices=jax.devices()[:1])
 
     def run(number, settings):
         build = jax.jit(lambda: number).lower().compile
-        return int(precompiled.precompiled("step", parse_job(tiny_document(settings)), mesh, build)())
+        return int(by_job.precompiled("step", tiny_job(settings), mesh, build)())
 
     assert [run(1, {}), run(2, {"name": "other"}), run(3, {"training.seed": 9})] == [1, 1, 3]
-    monkeypatch.setattr(precompiled, "OWN_SOURCE", "upgraded")
+    monkeypatch.setattr(by_job, "OWN_SOURCE", "upgraded")
     assert run(4, {}) == 4
+
+
+@pytest.mark.parametrize(
+    "update",
+    [{"code": "/mine"}, {"environment": EnvironmentSpec(pip=["einops"])}, {"model": None}],
+    ids=["code", "pip", "no built-in model"],
+)
+def test_a_job_that_may_run_the_users_code_is_traced_every_time(tmp_path, monkeypatch, update):
+    monkeypatch.setattr(CompileCache, "current", CompileCache(tmp_path))
+    job, mesh = tiny_job().model_copy(update=update), make_mesh(devices=jax.devices()[:1])
+
+    def run(number):
+        return int(by_job.precompiled("step", job, mesh, jax.jit(lambda: number).lower().compile)())
+
+    assert [run(1), run(2)] == [1, 2]
 
 
 @pytest.fixture
@@ -72,16 +88,16 @@ def as_worker(tmp_path, monkeypatch):
     """Has this process compile as a worker does, with `tmp_path` as its cache. Gives what it compiles."""
     monkeypatch.setattr(compiler, "compile_or_get_cached", compiler.compile_or_get_cached)
     monkeypatch.setattr(serialize_executable, "_JaxPjrtPickler", serialize_executable._JaxPjrtPickler)
-    monkeypatch.setattr(precompiled, "_shelf", None)
-    monkeypatch.setattr(compile_cache, "Path", lambda _: tmp_path)
+    monkeypatch.setattr(CompileCache, "current", None)
+    monkeypatch.setattr(by_hlo, "Path", lambda _: tmp_path)
     compiled, real = [], compiler.backend_compile_and_load
     monkeypatch.setattr(compiler, "backend_compile_and_load", lambda *x: compiled.append(x[1]) or real(*x))
 
     @contextlib.contextmanager
     def worker():
         compiled.clear()
+        cache_on_every_rank("cpu")
         with dropping_failed_programs():
-            cache_on_every_rank("cpu")
             yield compiled
 
     return worker
@@ -92,12 +108,12 @@ def get_step(name="step"):
         return 2 * x
 
     mesh, build = make_mesh(devices=jax.devices()[:1]), lambda: jax.jit(double).lower(1.0).compile()
-    return precompiled.precompiled(name, parse_job(tiny_document()), mesh, build)
+    return by_job.precompiled(name, tiny_job(), mesh, build)
 
 
 def replace_entry(path, change):
     """With a checksum that is right."""
-    entries, key = Entries(path.parent), path.name.removesuffix(".program")
+    entries, key = CompileCache(path.parent), path.name.removesuffix(".program")
     entries.write(key, lambda: change(entries.read(key)))
 
 
@@ -156,18 +172,18 @@ def test_a_failure_costs_only_the_programs_that_it_may_be_due_to(as_worker, tmp_
 
 
 def test_a_scripts_programs_pass_their_trial_with_time(as_worker, tmp_path, monkeypatch):
-    monkeypatch.setattr(compile_cache, "_SCRIPT_TRIAL_SECONDS", 0.01)
+    monkeypatch.setattr(by_hlo, "_SCRIPT_TRIAL_SECONDS", 0.01)
     with as_worker():
         assert jax.jit(lambda x: 5 * x)(1.0) == 5.0
-        assert precompiled._shelf.on_trial()
+        assert CompileCache.current.on_trial()
         monkeypatch.setattr(progress, "_position", (progress.Stage.SCRIPT, 0, 0))
-        while precompiled._shelf.on_trial():
+        while CompileCache.current.on_trial():
             time.sleep(0.01)
 
 
 def test_a_program_from_another_toolchain_is_not_found(as_worker, monkeypatch):
     for tag, count in (("-00000001", 1), ("-00000002", 1), ("-00000001", 0)):
-        monkeypatch.setattr(compile_cache, "toolchain_tag", lambda _, tag=tag: tag)
+        monkeypatch.setattr(by_hlo, "toolchain_tag", lambda _, tag=tag: tag)
         with as_worker() as compiled:
             get_step()
             assert len(compiled) == count
@@ -219,7 +235,7 @@ def test_a_step_that_fails_on_one_host_costs_one_attempt(tmp_path, fault):
         return [caches[1] / name for name in (path.name, *read_entry(path)[0])]
 
     def read_entry(path):
-        return pickle.loads(Entries(path.parent).read(path.name.removesuffix(".program")))
+        return pickle.loads(CompileCache(path.parent).read(path.name.removesuffix(".program")))
 
     with standbys_in(tmp_path) as (standbys, _):
         losses = attempt()

@@ -15,6 +15,8 @@ from meshwright.hardware import Platform
 from meshwright.hardware.local import read_system_file
 from meshwright.hardware.pool import POOL_VARIABLES
 
+FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
 _PROCESSOR = Path("/proc/cpuinfo")
 _DRIVER = Path("/proc/driver/nvidia/version")
 _PACKAGES = {"gpu": re.compile(r"jax.cuda|nvidia.", re.IGNORECASE), "tpu": re.compile(r"libtpu")}

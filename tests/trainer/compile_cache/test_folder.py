@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from meshwright.storage import locate, programs
+from meshwright.compile_cache import folder as programs
+from meshwright.compile_cache.folder import CompileCache
+from meshwright.storage import locate
 from meshwright.storage.caches import Use
-from meshwright.storage.programs import Journal
 
 
 def name_of(label):
@@ -27,13 +28,13 @@ def uses(folder):
 
 def test_the_oldest_that_no_worker_holds_go_until_the_rest_fit(tmp_path):
     store(tmp_path, "held", "old", "newer", "newest")
-    journal = Journal()
-    journal.open(tmp_path)
-    journal.passed([name_of("held")])
+    cache = CompileCache(tmp_path)
+    cache.open_journal()
+    cache.passed([name_of("held")])
 
     programs.trim(tmp_path, 300)
     assert uses(tmp_path) == {"held": Use.IN_USE, "newer": Use.UNUSED, "newest": Use.UNUSED}
-    journal.close()
+    cache.close_journal()
     programs.trim(tmp_path, 199)
     assert uses(tmp_path) == {"held": Use.UNUSED}
 
@@ -57,9 +58,9 @@ def test_clearing_spares_other_files_and_one_that_is_being_written(tmp_path):
 def test_what_a_worker_was_trying_is_dropped_only_once_it_has_died(tmp_path):
     store(tmp_path, "init", "step")
     program = (
-        "import pathlib, sys; from meshwright.storage.programs import Journal; journal = Journal(); "
-        "journal.open(pathlib.Path(sys.argv[1])); journal.trying(sys.argv[2:]); "
-        "journal.passed(sys.argv[2:3]); print(flush=True); input()"
+        "import pathlib, sys; from meshwright.compile_cache.folder import CompileCache; "
+        "cache = CompileCache(pathlib.Path(sys.argv[1])); cache.open_journal(); cache.trying(sys.argv[2:]); "
+        "cache.passed(sys.argv[2:3]); print(flush=True); input()"
     )
     command = [sys.executable, "-c", program, tmp_path, name_of("init"), name_of("step")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

@@ -1,8 +1,8 @@
-"""A cache of compiled programs that every rank reads and writes, in place of JAX's own.
+"""Looks up every program that JAX compiles by its HLO, in place of JAX's own persistent cache.
 
-JAX's is written by process 0 alone, never mends a torn entry, and cannot serve several CPU hosts: they
-deadlock in their first collective unless their programs are alike to the letter, and one that was loaded is
-not like one that was just compiled. So here a CPU host runs a loaded program even when it had to compile it.
+JAX's is written by process 0 alone, never repairs a torn entry, and cannot serve several CPU hosts. They
+deadlock in their first collective unless their programs are identical, and a loaded program differs from one
+that was just compiled. So here a CPU host runs a loaded program even when it had to compile it.
 
 JAX has no public hook, so this replaces the private function through which it compiles.
 """
@@ -10,10 +10,8 @@ JAX has no public hook, so this replaces the private function through which it c
 import collections
 import contextlib
 import functools
-import itertools
 import re
 import threading
-import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,53 +21,53 @@ import jax
 from jax._src import compiler, distributed
 from jax.experimental import serialize_executable
 
+from meshwright.compile_cache.folder import CompileCache
+from meshwright.compile_cache.toolchain import toolchain_tag
 from meshwright.events.progress import Stage, position
 from meshwright.hardware import Platform
-from meshwright.storage.programs import Journal
-from meshwright.training.precompiled import keep_programs_on
-from meshwright.worker.program_files import Entries
-from meshwright.worker.toolchain import toolchain_tag
 
 _SCRIPT_TRIAL_SECONDS = 60
 _VOTE_MILLISECONDS = 300_000
-_DAY_MILLISECONDS = 86_400_000
-_waits = itertools.count()
-_journal: Journal | None = None
 
 
 @contextlib.contextmanager
 def dropping_failed_programs() -> Iterator[None]:
-    """Around a worker's job. If XLA fails it, or the process dies, the programs on trial are dropped."""
-    global _journal
-    _journal, may_be_a_program = Journal(), False
-    threading.Thread(target=_pass_in_scripts, args=[_journal], daemon=True).start()
+    """Wraps a worker's job. If XLA fails it, or the process dies, the programs on trial are dropped."""
+    if (cache := CompileCache.current) is None:
+        yield
+        return
+    cache.open_journal()
+    ended, may_be_a_program = threading.Event(), False
+    threading.Thread(target=_pass_in_scripts, args=[cache, ended], daemon=True).start()
     try:
         yield
     except Exception as error:
-        may_be_a_program = _is_from_xla(error)
+        may_be_a_program = _began_in_xla(error)
         raise
     finally:
+        ended.set()
         if not may_be_a_program:
-            _journal.passed(_journal.on_trial())
-        _journal.close()
-        _journal = None
+            cache.passed(cache.on_trial())
+        cache.close_journal()
 
 
-def _is_from_xla(error: BaseException | None) -> bool:
+def is_xla_error(error: BaseException, statuses: str = "[A-Z_]+") -> bool:
     """JAX's fast path raises XLA's errors as a plain ValueError that begins with their status."""
-    if error is None:
-        return False
-    has_status = type(error) is ValueError and re.match(r"[A-Z_]+: ", str(error)) is not None
-    return isinstance(error, jax.errors.JaxRuntimeError) or has_status or _is_from_xla(error.__context__)
+    has_status = type(error) is ValueError and re.match(f"({statuses}): ", str(error)) is not None
+    return has_status or isinstance(error, jax.errors.JaxRuntimeError)
 
 
-def _pass_in_scripts(journal: Journal) -> None:
-    """A script has no step whose end shows that its programs ran, so they pass by its staying alive."""
-    while _journal is journal:
-        names = journal.on_trial()
-        time.sleep(_SCRIPT_TRIAL_SECONDS)
+def _began_in_xla(error: BaseException | None) -> bool:
+    return error is not None and (is_xla_error(error) or _began_in_xla(error.__context__))
+
+
+def _pass_in_scripts(cache: CompileCache, ended: threading.Event) -> None:
+    """A script has no step whose end shows that its programs ran, so they pass if it stays alive."""
+    names = cache.on_trial()
+    while not ended.wait(_SCRIPT_TRIAL_SECONDS):
         if position()[0] is Stage.SCRIPT:
-            journal.passed(names)
+            cache.passed(names)
+        names = cache.on_trial()
 
 
 def cache_on_every_rank(platform: Platform) -> None:
@@ -83,22 +81,12 @@ def cache_on_every_rank(platform: Platform) -> None:
         jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
     if folder and "://" not in folder and config["jax_enable_compilation_cache"]:
         if platform == "cpu" or not config["jax_enable_pgle"]:
-            path = Path(folder).absolute()
-            entries = Entries(path, functools.partial(toolchain_tag, platform), _journal)
-            if _journal:
-                _journal.open(path)
-            compiler.compile_or_get_cached = _Compiler(entries)  # type: ignore[assignment]
+            cache = CompileCache(Path(folder).absolute(), functools.partial(toolchain_tag, platform))
+            CompileCache.current = cache
+            compiler.compile_or_get_cached = _Compiler(cache)  # type: ignore[assignment]
             serialize_executable._JaxPjrtPickler = _Pickler  # type: ignore[misc]
-            must_vote = platform == "gpu" and jax.distributed.is_initialized()  # In `_Compiler`.
-            keep_programs_on(entries, _wait_for_others if is_cpu_group else None, always_trace=must_vote)
     elif is_cpu_group:
         jax.config.update("jax_enable_compilation_cache", False)
-
-
-def _wait_for_others() -> None:
-    """In a first collective, Gloo gives the other hosts 30 seconds to turn up. Compiling can take longer."""
-    assert distributed.global_state.client is not None
-    distributed.global_state.client.wait_at_barrier(f"meshwright/ready/{next(_waits)}", _DAY_MILLISECONDS)
 
 
 class _Pickler(serialize_executable._JaxPjrtPickler):
@@ -113,8 +101,8 @@ class _Pickler(serialize_executable._JaxPjrtPickler):
 
 
 class _Compiler:
-    def __init__(self, entries: Entries) -> None:
-        self._entries = entries
+    def __init__(self, cache: CompileCache) -> None:
+        self._cache = cache
         self._votes = collections.Counter[str]()
 
     def __call__(
@@ -138,12 +126,12 @@ class _Compiler:
             try:
                 executable = backend.deserialize_executable(program, placed_on, options)
             except Exception as error:  # Which kind depends on where XLA gives up.
-                self._entries.drop([self._entries.name_of(key)], error)
+                self._cache.drop([self._cache.name_of(key)], error)
                 return None
             _Pickler.latest.append((executable, program))
             return executable
 
-        loaded = load(self._entries.read(key))
+        loaded = load(self._cache.read(key))
         if backend.platform == "gpu" and len(processes) > 1 and not self._all_have(name, processes, loaded):
             loaded = None
         if loaded:
@@ -151,13 +139,13 @@ class _Compiler:
         built = build()
         serialized = functools.cache(built.serialize)
         try:
-            self._entries.write(key, serialized)
+            self._cache.write(key, serialized)
             return (is_cpu and len(processes) > 1 and load(serialized())) or built
         except jax.errors.JaxRuntimeError:  # Some programs cannot be serialized, on any host.
             return built
 
     def _all_have(self, name: str, processes: list[int], own: object) -> bool:
-        """GPU hosts share out the tuning of kernels, so one that compiles waits for all the others to."""
+        """GPU hosts share out the autotuning, so if one of them lacks the program, all must compile it."""
         client, topic = distributed.global_state.client, f"{name}/{zlib.crc32(str(processes).encode())}"
         assert client is not None
         self._votes[topic] += 1

@@ -1,74 +1,50 @@
-"""Finds a built-in model's programs by what they are made from, so that a restart need not even trace them.
+"""Looks up a built-in model's programs by the job that they come from, so that a restart traces nothing.
 
-A task is never treated so: its code may read anything while it is traced.
-Either way, a program's first run is its trial: if that fails, its entries in the cache are dropped.
+A job with the user's code or packages is always traced, since those may read anything while it is.
+In both cases a program's first run is its trial. If that fails, its entries in the cache are dropped.
 """
 
 import hashlib
+import itertools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import jax
+from jax._src import distributed
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 
-from meshwright.ops.tpu import FLAG_VARIABLES
-from meshwright.spec import JobSpec
+from meshwright.compile_cache.folder import CompileCache
+from meshwright.compile_cache.toolchain import FLAG_VARIABLES
+from meshwright.spec import ResolvedJob
 
 _UNREAD = {"name", "priority", "checkpoint", "recovery"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
-
-
-class ProgramCache(Protocol):
-    """An entry is on trial from when it is read or written. It is dropped if the worker dies meanwhile."""
-
-    def read(self, key: str) -> bytes | None: ...
-
-    def write(self, key: str, program: Callable[[], bytes]) -> None: ...
-
-    def drop(self, names: Collection[str], error: Exception) -> None: ...
-
-    def on_trial(self) -> set[str]: ...
-
-    def trying(self, names: Collection[str]) -> None: ...
-
-    def passed(self, names: Collection[str]) -> None: ...
-
-    def collecting(self) -> AbstractContextManager[list[str]]: ...
-
-
-_shelf: ProgramCache | None = None
-_wait_for_others: Callable[[], None] | None = None
-_always_trace = False
-
-
-def keep_programs_on(
-    cache: ProgramCache, wait_for_others: Callable[[], None] | None, always_trace: bool = False
-) -> None:
-    """Each host calls `wait_for_others` when it has a program, which one may load while another compiles."""
-    global _shelf, _wait_for_others, _always_trace
-    _shelf, _wait_for_others, _always_trace = cache, wait_for_others, always_trace
+_DAY_MILLISECONDS = 86_400_000
+_waits = itertools.count()
 
 
 def precompiled(
-    name: str, spec: JobSpec, mesh: Mesh, build: Callable[[], jax.stages.Compiled]
+    name: str, job: ResolvedJob, mesh: Mesh, build: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
-    """What `build()` gives. That must follow from `name`, the spec and the mesh alone."""
-    if (cache := _shelf) is None:
+    """What `build()` gives. That must follow from `name`, the job and the mesh alone."""
+    if (cache := CompileCache.current) is None:
         return build()
+    platform, client = mesh.devices.flat[0].platform, distributed.global_state.client
+    must_vote = platform == "gpu" and client  # GPU hosts agree in `by_hlo` on whether to compile.
     with cache.collecting() as names:
-        if _always_trace or spec.model is None or spec.code or spec.environment.pip:
+        if must_vote or job.runs_user_code or job.code or job.environment.pip:
             program = build()
         else:
-            program = _find(cache, f"{name}-{_digest(spec, mesh)}", names, mesh, build)
+            program = _find(cache, f"{name}-{_digest(job, mesh)}", names, mesh, build)
     cache.passed(names)  # They have loaded. An evaluation's first run may be hours away.
-    if _wait_for_others and mesh.is_multi_process:
-        _wait_for_others()
+    if platform == "cpu" and client and mesh.is_multi_process:
+        # In a first collective, Gloo gives the other hosts 30 seconds to turn up. Compiling can take longer.
+        client.wait_at_barrier(f"meshwright/ready/{next(_waits)}", _DAY_MILLISECONDS)
     return cast(jax.stages.Compiled, _Tried(program, cache, names))
 
 
@@ -78,7 +54,7 @@ class _Tried:
     Devices run programs in order, so that also passes the small ones that ran before, such as checksums.
     """
 
-    def __init__(self, program: jax.stages.Compiled, cache: ProgramCache, names: list[str]) -> None:
+    def __init__(self, program: jax.stages.Compiled, cache: CompileCache, names: list[str]) -> None:
         self._program, self._cache, self._untried = program, cache, names
 
     def __call__(self, *arguments: Any) -> Any:
@@ -101,7 +77,7 @@ class _Tried:
 
 
 def _find(
-    cache: ProgramCache, key: str, names: list[str], mesh: Mesh, build: Callable[[], jax.stages.Compiled]
+    cache: CompileCache, key: str, names: list[str], mesh: Mesh, build: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
     """`names` collects the entries that hold the program: this one, and those that `build` uses."""
     devices = list(mesh.devices.flat)
@@ -112,7 +88,7 @@ def _find(
 
     if stored := cache.read(key):
         try:
-            # Those hold the same code, so a build that found them would only load the failure again.
+            # The entries that it was built from hold the same code, so they go on trial with it.
             built_from, stored = pickle.loads(stored)
             names += built_from
             cache.trying(built_from)
@@ -124,7 +100,7 @@ def _find(
     built = build()
     try:
         made = pickle.dumps(serialize_executable.serialize(built))
-        # Hosts that found it and hosts that did not must run the same thing, to the letter.
+        # Hosts that found it and hosts that did not must run identical programs.
         loaded = load(made)
     except (ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
         return built
@@ -133,9 +109,9 @@ def _find(
     return loaded
 
 
-def _digest(spec: JobSpec, mesh: Mesh) -> str:
+def _digest(job: ResolvedJob, mesh: Mesh) -> str:
     made_from = (
-        spec.model_dump_json(exclude=_UNREAD),
+        job.model_dump_json(exclude=_UNREAD),
         dict(mesh.shape),
         [(device.id, device.process_index, device.device_kind) for device in mesh.devices.flat],
         jax.process_index(),

@@ -5,8 +5,8 @@ import types
 import pytest
 from jax._src import lib
 
-from meshwright.worker import toolchain
-from meshwright.worker.toolchain import describe_toolchain
+from meshwright.compile_cache import toolchain
+from meshwright.compile_cache.toolchain import describe_toolchain
 
 DRIVER = (
     "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {}  Release Build  ({})\nGCC version: 12.3.0 \n"
