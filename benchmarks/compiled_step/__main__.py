@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.compiled_step.maxtext_settings import ways_to_compile
+from benchmarks.compiled_step.memory_traffic import moved_bytes
 from meshwright.planner.compiled.work import count_text
 from meshwright.spec import load_job, resolve, resolve_resources
 
@@ -55,7 +56,7 @@ def _compile(python: str, module: str, *arguments: str) -> dict[str, Any]:
 def _report(runs: dict[str, list[dict[str, Any]]]) -> None:
     figures = {}
     for name, (first, *_) in runs.items():
-        work = count_text(first["text"])
+        work = count_text(first["text"], moved_bytes)
         if work.unknown_loops or work.unknown_kernels:
             sys.exit(f"{name}: the work of {[*work.unknown_loops, *work.unknown_kernels]} cannot be counted.")
         if "cudnn$fmha" in runs[_OURS][0]["text"] and "cudnn$fmha" not in first["text"]:

@@ -277,14 +277,17 @@ class GangLink:
             if not self._has_node(self.gang.ranks[rank].node)
         ]
         if self._may_have_workers:
-            for rank in () if self._news.gone else stranded:
-                self._news.lose(rank, "Its node has left the cluster.")
+            if not self._news.gone:
+                for rank in stranded:
+                    self._news.lose(rank, "Its node has left the cluster.")
         elif stranded or self._news.lost or self.gang.order is Order.KILL:
             self._news.end()
 
     def _pass_on_order(self) -> None:
+        if not self._may_have_workers:
+            return
         order, now = self.gang.order, time.monotonic()
-        for rank, agent in self._agents.items() if self._may_have_workers else ():
+        for rank, agent in self._agents.items():
             if order is not self._passed_on.get(rank, Order.RUN):
                 self._passed_on[rank] = order
                 if order is Order.KILL:

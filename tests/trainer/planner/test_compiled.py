@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.compiled_step.memory_traffic import moved_bytes
 from meshwright.planner.compiled.work import count_text, count_work
 from tests.trainer.planner.programs import abstract
 
@@ -73,10 +74,12 @@ def test_bytes_moved_count_the_parts_that_are_touched_outside_products():
     def update_a_row(stack, index):
         return lax.dynamic_update_index_in_dim(stack, jnp.sin(stack[index - 1]), index, 0)
 
-    assert work_of(lambda x: jnp.sin(x) + 1, SQUARE).moved_bytes == 2 * 1024
-    assert work_of(jnp.matmul, SQUARE, SQUARE).moved_bytes == 0
-    compiled = jax.jit(update_a_row, donate_argnums=0).lower(abstract(1000, 256), 3).compile()
-    assert 2 * 1024 <= count_work(compiled).moved_bytes < 5 * 1024
+    def moved(jitted, *arguments):
+        return count_text(jitted.lower(*arguments).compile().as_text(), moved_bytes).moved_bytes
+
+    assert moved(jax.jit(lambda x: jnp.sin(x) + 1), SQUARE) == 2 * 1024
+    assert moved(jax.jit(jnp.matmul), SQUARE, SQUARE) == 0
+    assert 2 * 1024 <= moved(jax.jit(update_a_row, donate_argnums=0), abstract(1000, 256), 3) < 5 * 1024
 
 
 @pytest.mark.parametrize(("order", "exposed"), [((0, 1, 2), 0), ((0, 2, 1), 1024), ((1, 0, 2), 1024)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh, NamedSharding
 
 from meshwright.checkpoint import conversion
@@ -77,13 +78,7 @@ def _uncommitted(array: jax.Array) -> jax.Array:
 
 def _nest(arrays: dict[str, Any]) -> Any:
     """Numbers become integer keys, so that `layers[0]` reads as it did in a list."""
-    root: dict[Any, Any] = {}
-    for name, array in arrays.items():
-        *parents, last = array_path(name)
-        node = root
-        for part in parents:
-            node = node.setdefault(part, {})
-        node[last] = array
+    root = unflatten_dict({tuple(array_path(name)): array for name, array in arrays.items()})
 
     def number(node: Any) -> Any:
         if not isinstance(node, dict):

@@ -37,9 +37,8 @@ def _differs(mesh: Mesh, sums: list[jax.Array]) -> jax.Array:
         return jax.lax.pmax(own, mesh.axis_names) != jax.lax.pmin(own, mesh.axis_names)
 
     whole = PartitionSpec()
-    return jax.shard_map(compare, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-        jnp.stack(sums)
-    )
+    differs = jax.shard_map(compare, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return differs(jnp.stack(sums))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -43,9 +43,7 @@ def restore_arrays(
     def compare() -> None:
         # This covers the whole way from the saving devices. Replicas are read apart, so each is checked.
         for name, checksum in sums.items():
-            if any(
-                int(shard.data) != manifest.arrays[name].checksum for shard in checksum.addressable_shards
-            ):
+            if {int(shard.data) for shard in checksum.addressable_shards} - {manifest.arrays[name].checksum}:
                 with reaching("checkpoint"):
                     checkpoint.check(manifest, unchecked)  # It names the file, if that is where the fault is.
                 raise checkpoint.damage(f"{name} does not match its checksum")

@@ -132,10 +132,10 @@ class Feed:
         }
 
         def place(path: Any, row: np.ndarray, *parts: np.ndarray) -> jax.Array:
-            for part in (part for part in parts if part.shape[1:] != row.shape):
+            if shapes := [part.shape[1:] for part in parts if part.shape[1:] != row.shape]:
                 raise InputError(
                     f"Task.batch: a row of {jax.tree_util.keystr(path, simple=True, separator='/')} is "
-                    f"{part.shape[1:]} here, and {row.shape} in row 0. Pad all rows to one shape."
+                    f"{shapes[0]} here, and {row.shape} in row 0. Pad all rows to one shape."
                 )
             on_devices = jax.device_put(list(parts), list(shares))
             return jax.make_array_from_single_device_arrays((size, *parts[0].shape[1:]), sharding, on_devices)

@@ -84,7 +84,9 @@ def writing(path: Location) -> Iterator[tuple[BinaryIO, dict[str, Any]]]:
 
 def sweep(folder: Location) -> None:
     """Removes the drafts of processes that were killed."""
-    for draft in folder.glob(".*") if isinstance(folder, LocalPath) else ():
+    if not isinstance(folder, LocalPath):
+        return
+    for draft in folder.glob(".*"):
         with contextlib.suppress(OSError):
             if DRAFT.fullmatch(draft.name) and time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                 draft.unlink()

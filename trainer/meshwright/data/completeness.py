@@ -56,11 +56,9 @@ class Completeness:
             if part == lost or not (may_be_cut or _is_shown(part, texts, turns)):
                 _refuse(part, messages[part.message])
         # Some data sets write the tools into the system message themselves.
-        needed = (
-            _names_of(tools)
-            if shows_tools
-            else [text for text in texts_in(tools) if " " in text] + _names_of(tools)
-        )
+        needed = _names_of(tools)
+        if not shows_tools:
+            needed += [text for text in texts_in(tools) if " " in text]
         if not all(any(_holds(turn.context, text) for turn in turns.values()) for text in needed):
             raise Lost(
                 "the chat template leaves out its tools. Set data.chat_template to one that shows them."
@@ -83,10 +81,8 @@ def _parts(messages: list[Message], turns: Mapping[int, Turn]) -> Iterator[tuple
             yield Part(index, key), [text]
         for number, function in enumerate(functions_of(message)):
             arguments = function.get("arguments")
-            yield (
-                Part(index, "call", number),
-                [function["name"], *texts_in(arguments), *_numbers_in(arguments, (int,))],
-            )
+            texts = [function["name"], *texts_in(arguments), *_numbers_in(arguments, (int,))]
+            yield Part(index, "call", number), texts
 
 
 def _with_labels(
@@ -111,10 +107,8 @@ def _with_labels(
         return None, True
     lost = next((part for part in parts if not _is_shown(part, [labels[part]], turns)), None)
     try:
-        ignores_tools = all(
-            turn.context == chat_format.render(labelled[:at], None, True)
-            for at, turn in turns.items()
-            if tools
+        ignores_tools = not tools or all(
+            turn.context == chat_format.render(labelled[:at], None, True) for at, turn in turns.items()
         )
     except ChatError:
         ignores_tools = False

@@ -24,7 +24,7 @@ from meshwright.storage.threads import in_parallel
 
 class PackedRows(StoredRows):
     def __init__(self, index: Entry, folder: Location, selection: Selection, label: str) -> None:
-        self._index, self._folder, self._selection = index, folder, selection
+        self._selection = selection
         self.name, self.label = index.path.name, label
         self.facts = facts = index.header
         listed = json.loads(index.path.read_range(facts["parts"], facts["bytes"] - facts["parts"]))
@@ -36,7 +36,7 @@ class PackedRows(StoredRows):
     def fingerprint(self) -> str:
         """Of the tokens. It does not depend on where the files are, or how they were saved or divided."""
         tokens, documents = self.facts["tokens"], self.facts["documents"]
-        size = f"{tokens:,} tokens in {documents:,} document{'s' * (documents != 1)}"
+        size = f"{tokens:,} tokens in {documents:,} {'document' if documents == 1 else 'documents'}"
         return f"{size} (hash {self.facts['fingerprint']})"
 
     @property

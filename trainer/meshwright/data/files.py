@@ -80,9 +80,9 @@ class DataFile:
 
     def read_range(self, start: int, size: int) -> bytes:
         size = max(min(size, self.size - start), 0)
-        return (
-            self.path.read_range(start, size) if self.content is None else self.content[start : start + size]
-        )
+        if self.content is not None:
+            return self.content[start : start + size]
+        return self.path.read_range(start, size)
 
     def open_raw(self, advance: Callable[[int], None] | None = None) -> io.RawIOBase:
         """`advance` hears of each number of bytes that is read."""

@@ -1,10 +1,10 @@
 """An index: the pieces of all rows, then where each row's begin, then the parts that they point into."""
 
-import collections
 import hashlib
 import json
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
@@ -20,14 +20,12 @@ from meshwright.storage import Location
 
 def write_index(path: Location, parts: Sequence[Entry], selection: Selection, tokenizer: Tokenizer) -> None:
     """It holds a chunk of documents at a time, and keeps the rest in temporary files."""
-    skipped, remarks, lengths = (
-        collections.Counter[str](),
-        collections.Counter[str](),
-        collections.Counter[int](),
-    )
-    for part in [] if selection.is_held_out and selection.tail else parts:  # The other side counts them.
-        skipped.update(part.header["skipped"])
-        remarks.update(part.header["remarks"])
+    skipped, remarks = Counter[str](), Counter[str]()
+    lengths = Counter[int]()
+    if not (selection.is_held_out and selection.tail):  # The training index of the same parts counts these.
+        for part in parts:
+            skipped.update(part.header["skipped"])
+            remarks.update(part.header["remarks"])
     fingerprint, has_ids = hashlib.sha256(), any(part.header["has_ids"] for part in parts)
     is_measured = selection.is_held_out and not (has_ids and tokenizer.is_bytes)
     byte_lengths = tokenizer.byte_lengths() if is_measured else None
@@ -75,7 +73,7 @@ def write_index(path: Location, parts: Sequence[Entry], selection: Selection, to
         file.write(json.dumps([(part.path.name, part.header["dtype"]) for part in parts]).encode())
 
 
-def _percentiles(counts: collections.Counter[int]) -> dict[str, int]:
+def _percentiles(counts: Counter[int]) -> dict[str, int]:
     if not counts:
         return {}
     values = sorted(counts)
@@ -100,7 +98,7 @@ def _packed(table: BinaryIO, selection: Selection) -> Iterator[Rows]:
     documents = np.memmap(table, PLACED, "r") if count else np.zeros(0, PLACED)
     for first in range(0, count, CHUNK):
         order = np.arange(first, min(first + CHUNK, count))
-        yield from packer.add(
-            np.asarray(documents[order if selection.is_held_out else permuted(order, count)])
-        )
+        if not selection.is_held_out:
+            order = permuted(order, count)
+        yield from packer.add(np.asarray(documents[order]))
     yield from packer.finish()

@@ -62,7 +62,7 @@ def _answer_by_answer(tokenizer: Tokenizer, transcript: Transcript) -> list[Ids]
     def tokens_of(start: int, end: int | None) -> np.ndarray:
         text = transcript.text[start:end]
         pieces = text.split(transcript.separator) if transcript.separator else [text]
-        return tokenizer.encode_pieces([""] * (start > 0) + pieces)
+        return tokenizer.encode_pieces(["", *pieces] if start > 0 else pieces)
 
     found: list[Ids] = []
     for start, end in transcript.answers:

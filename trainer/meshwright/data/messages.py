@@ -57,9 +57,8 @@ def forms_of(messages: list[Message], tools: Any) -> Iterator[tuple[list[Message
         (tools, wrapped), (first, messages), (False, True), blanks
     ):
         chat = [each | {"content": text_of(each)} if as_text and holds_data(each) else each for each in base]
-        if (
-            form := ([each if "content" in each else each | blank for each in chat], each_tools)
-        ) not in tried:
+        form = ([each if "content" in each else each | blank for each in chat], each_tools)
+        if form not in tried:
             tried.append(form)
             yield form
 
@@ -133,8 +132,9 @@ def _message(stored: dict[str, Any], number: int) -> Message:
 
 def _reasoning(message: Message, number: int) -> dict[str, str]:
     """Templates differ in the key that they read, so this fills those that are blank."""
-    for key in (key for key in REASONING if not isinstance(message.get(key, ""), str)):
-        raise Unfit(f"the {key} of message {number} is {kind_of(message[key])}. Use text.")
+    for key in REASONING:
+        if not isinstance(message.get(key, ""), str):
+            raise Unfit(f"the {key} of message {number} is {kind_of(message[key])}. Use text.")
     filled = {key: message[key] for key in REASONING if message.get(key, "").strip()}
     return {key: text for text in list(filled.values())[:1] for key in REASONING[:2] if key not in filled}
 

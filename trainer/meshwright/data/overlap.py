@@ -20,9 +20,10 @@ def count_overlap(train: list[PackedRows], tests: list[PackedRows], notes: Locat
         return int(note.read_bytes())
     held_out, counts = np.unique(np.concatenate([*_keys(tests)]), return_counts=True)
     is_repeated = np.zeros(len(held_out), bool)
-    for keys in _keys(train) if len(held_out) else ():
-        nearest = np.searchsorted(held_out, keys).clip(max=len(held_out) - 1)
-        is_repeated[nearest[held_out[nearest] == keys]] = True
+    if len(held_out):
+        for keys in _keys(train):
+            nearest = np.searchsorted(held_out, keys).clip(max=len(held_out) - 1)
+            is_repeated[nearest[held_out[nearest] == keys]] = True
     note.write_whole(str(count := int(counts[is_repeated].sum())))
     return count
 

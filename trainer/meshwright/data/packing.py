@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 
 PLACED = np.dtype([("part", "<i4"), ("first_answer", "<u4"), ("start", "<i8"), ("places", "<i8")])
 """A document, by where its tokens are."""
@@ -51,13 +52,11 @@ class Packer:
         for start in range(0, full, CHUNK * length):
             yield self._cut(texts, ends, start, min(start + CHUNK * length, full))
         pieces = self._cut(texts, ends, full, total)[0] if total > full else np.zeros(0, PIECE)
-        self._unfinished = np.zeros(len(pieces), PLACED)
-        for name in ("part", "start", "places"):
-            self._unfinished[name] = pieces[name]
+        self._unfinished = require_fields(pieces, PLACED)
 
     def finish(self) -> Iterator[Rows]:
         if len(self._unfinished):
-            yield _pieces(self._unfinished), np.array([len(self._unfinished)])
+            yield require_fields(self._unfinished, PIECE), np.array([len(self._unfinished)])
 
     def _cut(self, texts: np.ndarray, ends: np.ndarray, start: int, end: int) -> Rows:
         rows = np.append(np.arange(start, end, self._length), end)
@@ -66,7 +65,7 @@ class Packer:
         chosen = texts[index]
         chosen["start"] += edges[:-1] - (ends[index] - chosen["places"])
         chosen["places"] = np.diff(edges)
-        return _pieces(chosen), np.diff(np.searchsorted(edges, rows))
+        return require_fields(chosen, PIECE), np.diff(np.searchsorted(edges, rows))
 
     def _fitted(self, documents: np.ndarray) -> Rows:
         """Longest first, each into the row that it fills best."""
@@ -80,11 +79,4 @@ class Packer:
                 gap, row, count = self._length, count, count + 1
             rows.append(row)
             bisect.insort(gaps, (gap - places, row))
-        return _pieces(documents[np.argsort(rows, kind="stable")]), np.bincount(rows)
-
-
-def _pieces(documents: np.ndarray) -> np.ndarray:
-    pieces = np.zeros(len(documents), PIECE)
-    for name in ("part", "start", "places"):
-        pieces[name] = documents[name]
-    return pieces
+        return require_fields(documents[np.argsort(rows, kind="stable")], PIECE), np.bincount(rows)

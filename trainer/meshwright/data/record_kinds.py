@@ -71,7 +71,7 @@ def layout_of(names: Collection[str], reading: Reading) -> Layout:
         )
         found[main := next(fitting, "text")] = chosen
     kind = KINDS[main]
-    for name in (name for name in kind.needs if name not in found):
+    if name := next((name for name in kind.needs if name not in found), ""):
         column = asked.get(name) or name
         raise Unfit(f"it has no field {column!r}. Its fields are {listed(names)}. Set data.fields.{name}.")
     if found[main].lower() == "rejected":

@@ -42,7 +42,8 @@ class Examples:
                 if isinstance(record, dict):
                     if record.keys() != keys:
                         keys, column = record.keys(), self._only_text(tuple(record))
-                        seen.update(record if self._reading.fields else ())
+                        if self._reading.fields:
+                            seen.update(record)
                     if column and type(text := record[column]) is str and text and not text.isspace():
                         yield number, text if text.isascii() else _checked(text)
                     else:
@@ -150,12 +151,9 @@ class Examples:
         if not (output := text_from("output", record["output"])).strip():
             return Skipped.EMPTY
         pairs = [*history, ("\n\n".join(part for part in parts if part.strip()), output)]
-        roles = ("user", "assistant")
-        turns = [
-            {"role": role, "content": words}
-            for pair in pairs
-            for role, words in zip(roles, pair, strict=True)
-        ]
+        turns = []
+        for question, answer in pairs:
+            turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         return self._chat(record, [], messages_of("messages", turns))
 
     def _ids(self, record: Record) -> Example:
@@ -167,8 +165,8 @@ class Examples:
             return Skipped.EMPTY
         prompt = _system_before(record, (prompt or answered)[0]) + prompt
         own = from_json("chat_template_kwargs", record.get("chat_template_kwargs"), dict) or {}
-        for name in own.keys() & set(RENDERING_ARGUMENTS):
-            raise Unfit(f"its chat_template_kwargs has {name}. Leave that out.")
+        if reserved := own.keys() & set(RENDERING_ARGUMENTS):
+            raise Unfit(f"its chat_template_kwargs has {min(reserved)}. Leave that out.")
         tools = from_json("tools", record.get("tools"), list) or None
         found = self._chats.transcripts(prompt + answered, tools, self._reading.variables | own, len(prompt))
         for transcript in found:

@@ -43,9 +43,10 @@ def at_commits(spec: JobSpec, before: JobSpec | None) -> JobSpec:
     if (data := spec.data) is None:
         return spec
     commits = collections.defaultdict[tuple[str | None, ...], list[str | None]](list)
-    for key, sources in before.data.sources.items() if before and before.data else ():
-        for source in sources:
-            commits[key, source.path, source.subset, source.split].append(source.revision)
+    if before and before.data:
+        for key, sources in before.data.sources.items():
+            for source in sources:
+                commits[key, source.path, source.subset, source.split].append(source.revision)
 
     def settled(key: str, entry: str | SourceSpec) -> str | SourceSpec:
         source = SourceSpec(path=entry) if isinstance(entry, str) else entry

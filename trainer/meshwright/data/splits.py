@@ -1,7 +1,7 @@
 """A job's training rows and held-out rows."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshwright.data.cache_files import FORMAT
@@ -19,7 +19,7 @@ from meshwright.spec import InputError, JobSpec
 from meshwright.spec.data import RANDOM_DATA, SourceSpec
 from meshwright.spec.model import load_family
 from meshwright.storage import StorageError, locate
-from meshwright.storage.errors import unless_passing
+from meshwright.storage.errors import reading_input
 
 FINGERPRINT_SEPARATOR = ", and "
 
@@ -64,7 +64,7 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
     length, notes = data.sequence_length, list[str]()
 
     def rows_of(key: str, sources: Sequence[_Source], selection: Selection) -> list[PackedRows]:
-        with _reading(key):
+        with reading_input(key):
             found = [source.corpus.rows(selection, share) for source in sources]
         for rows in found:
             _check(spec, key, rows)
@@ -93,7 +93,7 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
     weights = [1 if source.weight is None else source.weight for source in sources["data.train"]]
     rows = StoredRows([each.source for each in train], length) if len(train) > 1 else train[0]
     mixture = Mixture.of([*map(len, train)], weights)
-    with _reading("data.cache"):
+    with reading_input("data.cache"):
         overlap = count_overlap(train, tests, locate(data.cache or "") / FORMAT / "overlaps")
     if overlap:
         notes.append(
@@ -108,10 +108,9 @@ def length_for(spec: JobSpec, share: Share) -> int:
     assert spec.data is not None
     longest = 0
     for key in spec.data.sources:
-        with _reading(key):
-            longest = max(
-                [longest, *(source.corpus.longest_answered(share) for source in _sources(spec, key))]
-            )
+        with reading_input(key):
+            for source in _sources(spec, key):
+                longest = max(longest, source.corpus.longest_answered(share))
     length = max(usual_length(spec), -(-(longest - 1) // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
     return min(length, spec.model.max_length or length) if spec.model and longest else length
 
@@ -127,7 +126,9 @@ def help_tokenize(spec: JobSpec, share: Share) -> None:
     """Whatever goes wrong here is left for the lead, which does the rest and meets the same files."""
     with contextlib.suppress(InputError, StorageError, OSError):
         spec, _ = settle_model(spec)
-        for key in spec.data.sources if spec.data else ():
+        if spec.data is None:
+            return
+        for key in spec.data.sources:
             for source in _sources(spec, key):
                 source.corpus.tokenize(share)
 
@@ -148,12 +149,10 @@ def _sources(spec: JobSpec, key: str) -> list[_Source]:
     tokenizer, cache = open_tokenizer(spec), locate(data.cache)
 
     def source_of(group: Sequence[SourceSpec]) -> _Source:
-        with _reading(key):
+        with reading_input(key):
             found = [files_of(key, entry, data) for entry in group]
-            label, files = (
-                ", ".join(entry.path for entry in group)[:300],
-                [x for each, _ in found for x in each],
-            )
+            label = ", ".join(entry.path for entry in group)[:300]
+            files = [file for of_entry, _ in found for file in of_entry]
             corpus = Corpus(key, label, files, tokenizer, _vocab_size(spec), cache)
         return _Source(corpus, group[0].weight, [note for _, notes in found for note in notes])
 
@@ -188,11 +187,3 @@ def _held_out(sources: list[PackedRows], weights: list[float | None]) -> tuple[R
     weighted = sum(scale * size for scale, size in zip(scales, sizes, strict=True))
     chained = StoredRows([rows.source for rows in sources], sources[0].length, scales)
     return chained, weighted / sum(counts) if all(sizes) else None
-
-
-@contextlib.contextmanager
-def _reading(key: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise unless_passing(key, error) from None

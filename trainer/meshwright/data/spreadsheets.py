@@ -54,7 +54,7 @@ def _rows(rows: Any, above: int, remarks: collections.Counter[str]) -> Iterator[
     number, delimiter = above + 1, rows.dialect.delimiter
     try:
         names = [name.strip() for name in next(rows, [])]
-        for name in (name for name in names if name and names.count(name) > 1):
+        if name := next((name for name in names if name and names.count(name) > 1), ""):
             raise BadRecord(number, f"two columns are called {name[:80]!r}. Rename one.")
         number = above + rows.line_num + 1
         for cells in rows:

@@ -67,10 +67,11 @@ def stage_after(
     was, now = before.data.sequence_length if before.data else 0, spec.data.sequence_length
     if was != now:
         notes.append(f"data.sequence_length was {was}, and is now {now}. Each source begins a new epoch.")
-    for index in (index for index, origin in enumerate(origins) if origin is None):
-        what = "has other tokens, and begins its first epoch" if is_changed else "joins the mixture"
-        label = splits.train_sources[index].label if splits.train_sources else splits.fingerprint
-        notes.append(f"data.train: {label} {what} after step {step}.")
+    for index, origin in enumerate(origins):
+        if origin is None:
+            what = "has other tokens, and begins its first epoch" if is_changed else "joins the mixture"
+            label = splits.train_sources[index].label if splits.train_sources else splits.fingerprint
+            notes.append(f"data.train: {label} {what} after step {step}.")
     if is_changed and None not in origins:
         notes.append(f"data.train: a source is taken out after step {step}.")
     if notes:

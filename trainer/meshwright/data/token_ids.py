@@ -24,7 +24,9 @@ def ids_of(lists: dict[str, Any]) -> Ids:
     if set(map(type, value)) != {int} or min(value) < 0 or max(value) >= 2**24:
         raise Unfit("one of its ids is no token id.")
     tokens, others = np.array(value), {}
-    for name in (name for name in ID_COMPANIONS if lists.get(name) is not None):
+    for name in ID_COMPANIONS:
+        if lists.get(name) is None:
+            continue
         if len(lists[name]) != len(value) or not set(map(type, lists[name])) <= {int, bool, float}:
             raise Unfit(f"{name} must have a number for each of input_ids.")
         others[name] = np.array(lists[name])
@@ -38,15 +40,14 @@ def ids_of(lists: dict[str, Any]) -> Ids:
 def read_npy(stream: io.BufferedReader, end_token: int | None) -> Blocks:
     """Each row of a matrix is a document. Only the header is parsed, so nothing is unpickled."""
     try:
-        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-        read = (
-            np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        )
-        shape, is_by_column, dtype = read(stream)
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, is_by_column, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, is_by_column, dtype = np.lib.format.read_array_header_2_0(stream)
     except ValueError as error:
         raise BadRecord(0, f"this is not a sound .npy file: {error}.") from None
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or (is_by_column and len(shape) == 2):
-        order = " in Fortran order" * is_by_column
+        order = " in Fortran order" if is_by_column else ""
         raise BadRecord(0, f"this holds {dtype}{list(shape)}{order}. Use a vector or rows of whole numbers.")
     count = 0
     for tokens, ends in _blocks(stream, dtype, end_token):

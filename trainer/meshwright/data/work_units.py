@@ -140,13 +140,11 @@ def _naming(key: str, file: DataFile, span: tuple[int, int] | None) -> Iterator[
     except BadRecord as error:
         number = error.number
         if span and span[0] and file.format == "json":
-            starts = range(0, span[0] - 1, UNIT_BYTES)
-            number += 1 + sum(
-                file.read_range(i, min(UNIT_BYTES, span[0] - 1 - i)).count(b"\n") for i in starts
-            )
-        place = (
-            f", {'row' if file.format in ('parquet', 'arrow') else 'line'} {number}" if error.number else ""
-        )
+            number += 1
+            for start in range(0, span[0] - 1, UNIT_BYTES):
+                number += file.read_range(start, min(UNIT_BYTES, span[0] - 1 - start)).count(b"\n")
+        noun = "row" if file.format in ("parquet", "arrow") else "line"
+        place = f", {noun} {number}" if error.number else ""
         raise InputError(f"{key}: {file.path}{place}: {error.problem}") from None
     except (*DAMAGE, OSError) as error:
         if getattr(error, "errno", None) is not None:

@@ -57,9 +57,8 @@ _increase = jax.jit(lambda x: x + 1, donate_argnums=0)
 @functools.cache
 def _random_matrix(size: int, dtype: type) -> np.ndarray:
     """A chip draws less power on zeros, and so would seem faster than it is in training."""
-    return (np.random.default_rng(0).standard_normal((size, size), np.float32) / math.sqrt(size)).astype(
-        dtype
-    )
+    normal = np.random.default_rng(0).standard_normal((size, size), np.float32)
+    return (normal / math.sqrt(size)).astype(dtype)
 
 
 def _typical(trial: Callable[[], float], is_cpu: bool) -> float:

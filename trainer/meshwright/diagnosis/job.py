@@ -53,10 +53,7 @@ def check_job(overrides: Mapping[str, Any]) -> Document:
     # NCCL's buffers for each pair of GPUs lie outside JAX's pool.
     pool = {POOL_VARIABLES[0]: "0.5"} if variables.keys().isdisjoint(POOL_VARIABLES) else {}
     environment["variables"] = pool | variables | log
-    job["script"] = {
-        "entry": MEASURING_ENTRY,
-        "args": {"nccl_log": log["NCCL_DEBUG_FILE"]},
-    }
+    job["script"] = {"entry": MEASURING_ENTRY, "args": {"nccl_log": log["NCCL_DEBUG_FILE"]}}
     return job
 
 

@@ -101,18 +101,13 @@ def _chips(figures: Figures, asked: Chip | None) -> Iterator[Check]:
 def _exchanges(figures: Figures, scope: Scope, name: str) -> Check:
     """Against peers only, since one pair need not fill a link."""
     transfers = figures.transfers_of("exchange", scope)
-    rates = [
-        _rate(figures, each, " to ".join(map(figures.chip_name, each.chips)), None) for each in transfers
-    ]
+    names = {each: " to ".join(map(figures.chip_name, each.chips)) for each in transfers}
+    rates = [_rate(figures, each, names[each], None) for each in transfers]
     check = _compare(name, rates, "GB/s", _least_share(figures, OF_PEER_LINKS))
-    bad = [each for each, rate in zip(transfers, rates, strict=True) if rate.name in check.suspects]
+    bad = [each for each in transfers if names[each] in check.suspects]
     if not (shared := _shared_ends(figures, transfers, bad)):
         return check
-    others = [
-        rate.name
-        for each, rate in zip(transfers, rates, strict=True)
-        if each in bad and shared.keys().isdisjoint(each.chips)
-    ]
+    others = [names[each] for each in bad if shared.keys().isdisjoint(each.chips)]
     culprits = tuple(dict.fromkeys(shared.values()))
     detail = f"Every link of {name_some(culprits)} is bad. {check.detail}"
     return Check(name, False, detail, (*culprits, *others), check.rates)

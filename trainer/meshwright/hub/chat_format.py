@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from meshwright.events.texts import map_texts
 from meshwright.hub.templates import TRAINING_DATE, ChatError, ChatTemplate, Message
 from meshwright.hub.tokenizer import Tokenizer, any_of
 
@@ -59,14 +60,7 @@ class ChatFormat:
             at = word.start() or 1 if (word := re.search(r"\w", match[0])) else 1
             return match[0][:at] + separator + match[0][at:]
 
-        def visit(item: Any) -> Any:
-            if isinstance(item, dict):
-                return {visit(key): visit(each) for key, each in item.items()}
-            if isinstance(item, list):
-                return list(map(visit, item))
-            return self._turn_tokens.sub(divide, item) if isinstance(item, str) else item
-
-        return visit(value), separator
+        return map_texts(lambda text: self._turn_tokens.sub(divide, text), value), separator
 
     def _ending(self) -> tuple[str, str]:
         chat = [_said("user", _QUESTION), _said("assistant", _ANSWER)]

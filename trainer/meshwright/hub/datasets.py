@@ -116,7 +116,9 @@ def _splits_in(listed: Any) -> dict[str, list[str]]:
     splits = collections.defaultdict[str, list[str]](list)
     if isinstance(listed, dict):
         listed = [{"split": split, "path": globs} for split, globs in listed.items()]
-    for entry in listed if isinstance(listed, list) else [listed] if listed else []:
+    elif not isinstance(listed, list):
+        listed = [listed] if listed else []
+    for entry in listed:
         split, globs = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else (None, entry)
         splits[str(split or "train")] += map(str, globs if isinstance(globs, list) else filter(None, [globs]))
     return splits
@@ -136,11 +138,8 @@ def _splits_by_name(folder: str, paths: list[str]) -> dict[str, list[str]]:
 def _subset(key: str, root: str, name: str | None, listing: Listing) -> dict[str, Any]:
     subsets = {str(subset.get("config_name")): subset for subset in listing.subsets}
     if not subsets:
-        subsets = {"default": {}} | {
-            path.partition("/")[0]: {"data_dir": path.partition("/")[0]}
-            for path in listing.files
-            if "/" in path
-        }
+        folders = (path.partition("/")[0] for path in listing.files if "/" in path)
+        subsets = {"default": {}} | {folder: {"data_dir": folder} for folder in folders}
     defaults = [each for each, subset in subsets.items() if subset.get("default") or each == "default"]
     name = name or next(iter(defaults or (subsets if len(subsets) == 1 else ())), None)
     if name not in subsets:

@@ -10,7 +10,7 @@ from typing import Any
 from meshwright.spec import InputError
 from meshwright.spec.data import HUB
 from meshwright.storage import StorageError
-from meshwright.storage.errors import unless_passing
+from meshwright.storage.errors import reading_input
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
@@ -76,11 +76,8 @@ def read_files(key: str, folder: Path, names: Sequence[str]) -> dict[str, bytes]
 
 
 def read_file(key: str, path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_FILE) + 1)
-    except OSError as error:
-        raise unless_passing(key, error) from None
+    with reading_input(key), path.open("rb") as file:
+        content = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_FILE) + 1)
     if len(content) > _LARGEST_FILE:
         raise InputError(f"{key}: {path} is over {_LARGEST_FILE // 2**20} MiB.")
     if content.startswith(b"version https://git-lfs"):

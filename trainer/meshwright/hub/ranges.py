@@ -14,7 +14,7 @@ from typing import Any
 from meshwright.hub.fetching import asking_hub
 from meshwright.spec import InputError
 from meshwright.storage import StorageError
-from meshwright.storage.errors import unless_passing
+from meshwright.storage.errors import reading_input
 
 _REQUESTS_AT_ONCE = threading.BoundedSemaphore(16)
 _PAUSES_SECONDS = (0, 0, 1, 8)
@@ -27,12 +27,9 @@ _ADDRESSES: contextvars.ContextVar[tuple[str, str]] = contextvars.ContextVar("ad
 class LocalFile:
     def __init__(self, key: str, path: Path) -> None:
         self.label = f"{key}: {path}"
-        try:
-            with path.open("rb") as file:
-                self.size = os.fstat(file.fileno()).st_size
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
-        except OSError as error:
-            raise unless_passing(key, error) from None
+        with reading_input(key), path.open("rb") as file:
+            self.size = os.fstat(file.fileno()).st_size
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
         self._content = memoryview(mapped)
 
     def read(self, start: int, size: int) -> memoryview:

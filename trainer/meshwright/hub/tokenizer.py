@@ -75,7 +75,8 @@ class Tokenizer:
     def templates(self) -> dict[str, str]:
         """By name. As in transformers, templates in files of their own hide those in the config."""
         names = {name: Path(name).stem for name in self.files if name.startswith(NAMED_TEMPLATES)}
-        names |= {TEMPLATE: "default"} if TEMPLATE in self.files else {}
+        if TEMPLATE in self.files:
+            names[TEMPLATE] = "default"
         if names:
             return {name: self.files[file].decode(errors="replace") for file, name in names.items()}
         found = fetching.parse(_KEY, self.files, TOKENIZER_CONFIG).get("chat_template") or {}
@@ -193,11 +194,7 @@ class Tokenizer:
         known = {token["id"] for token in description.get("added_tokens") or ()}
         listed = fetching.parse(_KEY, self.files, TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-        more = [
-            flags | token | {"id": int(number)}
-            for number, token in listed.items()
-            if int(number) not in known
-        ]
+        more = [flags | token | {"id": int(key)} for key, token in listed.items() if int(key) not in known]
         return description | {"added_tokens": [*(description.get("added_tokens") or ()), *more]}
 
     @functools.cached_property

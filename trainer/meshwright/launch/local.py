@@ -56,11 +56,8 @@ class LocalRun:
         workers: list[WorkerProcess] = []
         try:
             for rank, assignment in enumerate(self._assignments):
-                workers.append(
-                    WorkerProcess(
-                        assignment, functools.partial(self._receive, rank), self._environment, self._secrets
-                    )
-                )
+                report = functools.partial(self._receive, rank)
+                workers.append(WorkerProcess(assignment, report, self._environment, self._secrets))
             yield from self._follow(workers)
         finally:
             for worker in workers:

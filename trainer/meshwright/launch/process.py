@@ -138,7 +138,8 @@ def _open_pipes(
     """This process's ends of the pipes for orders, output and events, and then the worker's."""
     files, ends = [], []
     for mode in ("wb", "rb", "rb"):
-        own, other = os.pipe()[:: 1 if mode == "rb" else -1]
+        reader, writer = os.pipe()
+        own, other = (reader, writer) if mode == "rb" else (writer, reader)
         theirs.callback(os.close, other)
         files.append(ours.enter_context(os.fdopen(own, mode)))
         ends.append(other)

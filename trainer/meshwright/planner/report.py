@@ -1,6 +1,7 @@
 """A function's plan, for people to read."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -95,19 +96,13 @@ class Plan:
 def collectives_of(estimate: Estimate, axis_names: Sequence[str]) -> tuple[Collective, ...]:
     """Largest first. Those that differ only in their place in an unrolled loop are counted together."""
     space, moves = estimate.choice.space, estimate.moves
-    counts: dict[tuple[str, tuple[str, ...], str, int, str], int] = {}
+    counts = Counter[tuple[str, tuple[str, ...], str, int, str]]()
     for kind, edge in zip(*np.nonzero(moves.axes * (estimate.counts > 0)), strict=True):
         use = space.graph.uses[space.edges[edge]]
         value, source = space.graph.values[use.value], space.graph.ops[use.op].source
         axes = tuple(name for axis, name in enumerate(axis_names) if moves.axes[kind, edge] >> axis & 1)
-        key = (
-            KINDS[kind],
-            axes,
-            f"{value.dtype}{list(value.shape)}",
-            math.ceil(moves.bytes[kind, edge]),
-            _place(source),
-        )
-        counts[key] = counts.get(key, 0) + round(estimate.counts[kind, edge])
+        array, sent = f"{value.dtype}{list(value.shape)}", math.ceil(moves.bytes[kind, edge])
+        counts[KINDS[kind], axes, array, sent, _place(source)] += round(estimate.counts[kind, edge])
     found = (Collective(*key[:4], count, key[4]) for key, count in counts.items())
     return tuple(sorted(found, key=lambda collective: -collective.bytes * collective.count))
 
@@ -135,7 +130,8 @@ def _time(seconds: float) -> str:
 
 
 def _trips(loop: Loop) -> str:
-    return f"{loop.trips:,} trip{'s' * (loop.trips != 1)}{' (assumed)' * loop.is_guessed}"
+    text = "1 trip" if loop.trips == 1 else f"{loop.trips:,} trips"
+    return f"{text} (assumed)" if loop.is_guessed else text
 
 
 def _place(source: source_info_util.SourceInfo | None) -> str:
@@ -151,4 +147,6 @@ def _section(title: str, rows: Sequence[tuple[str, ...]]) -> list[str]:
     shown = rows[:_MOST_ROWS]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
-    return [f"{title}:", *lines, *[f"  and {len(rows) - len(shown)} more"] * (rows != shown)] if rows else []
+    if len(rows) > len(shown):
+        lines.append(f"  and {len(rows) - len(shown)} more")
+    return [f"{title}:", *lines] if rows else []

@@ -70,7 +70,7 @@ class EnvironmentSpec(Section):
     @field_validator("pip")
     @classmethod
     def _are_not_files(cls, requirements: tuple[str, ...]) -> tuple[str, ...]:
-        for name in (name for name in requirements if name.endswith(".txt")):
+        if name := next((name for name in requirements if name.endswith(".txt")), None):
             raise ValueError(f"{name} is a file of requirements. List the requirements themselves")
         return requirements
 
@@ -79,8 +79,8 @@ class EnvironmentSpec(Section):
     def _as_text(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        for name in (name for name, value in values.items() if isinstance(value, float)):
-            raise ValueError(f"put quotes around the value of {name[:80]}, or 1.10 would become 1.1")
+        if floats := [name for name, value in values.items() if isinstance(value, float)]:
+            raise ValueError(f"put quotes around the value of {floats[0][:80]}, or 1.10 would become 1.1")
         return {k: str(v).lower() if isinstance(v, bool) else v for k, v in values.items() if v is not None}
 
     @field_validator("variables", "secrets")
@@ -104,6 +104,6 @@ class EnvironmentSpec(Section):
 
     @model_validator(mode="after")
     def _secrets_have_no_value(self) -> "EnvironmentSpec":
-        for name in self.variables.keys() & set(self.secrets):
-            raise ValueError(f"{name} is a secret, so its value must not be in variables")
+        if both := self.variables.keys() & set(self.secrets):
+            raise ValueError(f"{min(both)} is a secret, so its value must not be in variables")
         return self

@@ -116,8 +116,8 @@ class DataSpec(Section):
     @field_validator("chat_template_kwargs")
     @classmethod
     def _are_not_ours(cls, values: dict[str, Any] | None) -> dict[str, Any] | None:
-        for name in set(values or ()) & set(RENDERING_ARGUMENTS):
-            raise ValueError(f"{name} comes from each record. Leave it out")
+        if reserved := set(values or ()) & set(RENDERING_ARGUMENTS):
+            raise ValueError(f"{min(reserved)} comes from each record. Leave it out")
         return values
 
     @field_validator("skip_steps", mode="before")

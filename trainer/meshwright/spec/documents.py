@@ -98,12 +98,8 @@ def _place(key: str) -> tuple[str, ...]:
 def _key_in(section: Document, place: tuple[str, ...]) -> str:
     """In `task.args.weights.0` the key is a number, as in a job file, unless the section has the text "0"."""
     key = place[-1]
-    if (
-        len(place) > 3
-        and place[:2] in ARGS
-        and key not in section
-        and re.fullmatch(r"0|-?[1-9][0-9]{0,99}", key)
-    ):
+    is_inside_argument = len(place) > 3 and place[:2] in ARGS
+    if is_inside_argument and key not in section and re.fullmatch(r"0|-?[1-9][0-9]{0,99}", key):
         return spelt(int(key)) or key
     return key
 
@@ -136,17 +132,15 @@ def anchor_paths(document: Document, base: Path) -> Document:
     for section, key in _NAME_OR_PATH_KEYS:
         if isinstance(document.get(section), dict) and _is_path(document[section].get(key), base):
             document[section][key] = anchor(document[section][key], False)
-    source = (
-        document["checkpoint"].get("start_from") if isinstance(document.get("checkpoint"), dict) else None
-    )
+    checkpoint = document.get("checkpoint")
+    source = checkpoint.get("start_from") if isinstance(checkpoint, dict) else None
     if isinstance(source, dict) and "path" in source:
         source["path"] = anchor(source["path"], False)
     if "code" in document:
         document["code"] = anchor(document["code"], False)
-    if isinstance(environment := document.get("environment"), dict) and "pip" in environment:
+    if isinstance(environment := document.get("environment"), dict) and environment.get("pip") is not None:
         pip = environment["pip"] if isinstance(environment["pip"], list | tuple) else [environment["pip"]]
-        if environment["pip"] is not None:
-            environment["pip"] = [anchor(item, False) if _is_wheel_path(item) else item for item in pip]
+        environment["pip"] = [anchor(item, False) if _is_wheel_path(item) else item for item in pip]
     return document
 
 

@@ -4,7 +4,7 @@ import contextlib
 import errno
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from meshwright.spec import InputError
@@ -46,10 +46,6 @@ class BucketPath:
     @property
     def name(self) -> str:
         return self.key.rpartition("/")[2]
-
-    @property
-    def suffix(self) -> str:
-        return PurePosixPath(self.key).suffix
 
     @property
     def parent(self) -> "BucketPath":

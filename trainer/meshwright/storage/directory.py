@@ -234,7 +234,9 @@ class Claim:
     def remove_unfinished(self) -> None:
         """Of this attempt and earlier ones. None of this attempt's hosts may be writing."""
         for number, attempt in self.directory.attempts():
-            for save in _saves(attempt, attempt.names()) if number <= self.number else ():
+            if number > self.number:
+                break
+            for save in _saves(attempt, attempt.names()):
                 if not save.is_committed():
                     self._check_is_highest()
                     save.delete()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from meshwright.spec import InputError
 
-_PASSING = {errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN}
+_TRANSIENT = {errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN}
 
 
 class CheckpointError(Exception):
@@ -30,9 +30,13 @@ def reaching(key: str) -> Iterator[None]:
         raise StorageError(_describe(key, error)) from error
 
 
-def unless_passing(key: str, error: OSError) -> InputError | StorageError:
-    """A path that the user gave is the user's mistake, unless its disk is full or does not answer."""
-    return (StorageError if error.errno in _PASSING else InputError)(_describe(key, error))
+@contextlib.contextmanager
+def reading_input(key: str) -> Iterator[None]:
+    """For a path that the user gave. An `OSError` is bad input, unless the disk is full or unreachable."""
+    try:
+        yield
+    except OSError as error:
+        raise (StorageError if error.errno in _TRANSIENT else InputError)(_describe(key, error)) from None
 
 
 def _describe(key: str, error: OSError) -> str:

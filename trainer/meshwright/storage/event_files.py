@@ -30,7 +30,7 @@ class EventFiles:
             path.write_bytes(self._written + new)
             self._written += new
             if len(self._written) >= _OBJECT_BYTES:
-                self._begin_another()
+                self._part, self._written = self._part + 1, b""
             return
         path.parent.mkdir(exist_ok=True)
         with path.open("ab", buffering=0) as file:
@@ -43,15 +43,10 @@ class EventFiles:
                 raise
         self._written = new
 
-    def _begin_another(self) -> None:
-        self._part, self._written = self._part + 1, b""
-
 
 def delete_event_files(directory: Location, attempt: int) -> None:
-    folder, name = (
-        directory / FOLDER,
-        re.compile(rf"events\.out\.tfevents\.{attempt:06d}\.[0-9]+\.meshwright"),
-    )
+    folder = directory / FOLDER
+    name = re.compile(rf"events\.out\.tfevents\.{attempt:06d}\.[0-9]+\.meshwright")
     if ours := list(filter(name.fullmatch, folder.names())):
         folder.remove(ours)
     if not folder.names():

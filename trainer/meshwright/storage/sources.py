@@ -13,7 +13,7 @@ from pathlib import Path
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.urls import is_url
 from meshwright.storage.buckets import BucketPath, StoredObject
-from meshwright.storage.errors import unless_passing
+from meshwright.storage.errors import reading_input
 from meshwright.storage.selection import select
 
 
@@ -22,7 +22,7 @@ def find_files(key: str, source: str, split: str | None = None) -> tuple[list[Pa
 
     `key` names the source in errors.
     """
-    try:
+    with reading_input(key):
         root, found = _local_files(source)
         if not found and not os.path.exists(source):
             problem = "does not exist" if glob.escape(source) == source else "matches no file"
@@ -34,8 +34,6 @@ def find_files(key: str, source: str, split: str | None = None) -> tuple[list[Pa
         files = _each_once(key, [root / name for name in names])
         if not any(file.stat().st_size for file in files):
             raise InputError(f"{key}: {source} is empty. Use a file with some text in it.")
-    except OSError as error:
-        raise unless_passing(key, error) from None
     return files, notes
 
 
@@ -65,9 +63,11 @@ def check_sources(spec: JobSpec) -> None:
 
 def local_sources(spec: JobSpec) -> list[tuple[str, str, str | None]]:
     """The arguments of `find_files`. Buckets and the Hub are left to the workers and their credentials."""
+    if spec.data is None:
+        return []
     return [
         (key, source.path, source.split)
-        for key, sources in (spec.data.sources.items() if spec.data else ())
+        for key, sources in spec.data.sources.items()
         for source in sources
         if not source.path.startswith("builtin:") and not is_url(source.path)
     ]
@@ -113,8 +113,9 @@ def _local_files(source: str) -> tuple[Path, list[Path]]:
     if deep:
         found = []
         for start in starts:
-            under = [str(file.relative_to(start)) for file in _walk([start], "/." in f"/{tail}")]
-            found += [start / name for name in matching(f"**/{tail}", under)] if start.is_dir() else []
+            if start.is_dir():
+                under = [str(file.relative_to(start)) for file in _walk([start], "/." in f"/{tail}")]
+                found += [start / name for name in matching(f"**/{tail}", under)]
     else:
         found = list(_walk(starts))
     # A folder with brackets in its name is escaped in a glob, and is still no part of a file's own path.

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -12,7 +12,6 @@ import jax
 from meshwright.ops.kernel import SHARED_WORK
 from meshwright.planner.compiled.flops import flops_of
 from meshwright.planner.compiled.hlo import Computation, Instruction, Module, integers, parse
-from meshwright.planner.compiled.memory_traffic import moved_bytes
 from meshwright.planner.compiled.trip_counts import Scalars, Value
 
 # What a device sends on a ring of `n`, for each byte of its operands.
@@ -31,10 +30,8 @@ _BRANCHES = ("true_computation", "false_computation", "branch_computations")
 class Work:
     flops: float = 0.0
     """Of dots, convolutions and attention kernels."""
-    collective_bytes: int = 0
-    """What a device sends, if each collective runs on a ring."""
     by_kind: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """`collective_bytes` by opcode, such as `all-gather`."""
+    """The bytes that a device sends by each opcode, such as `all-gather`, if collectives run on rings."""
     unknown_loops: tuple[str, ...] = ()
     """Loops that hold work and whose trip count could not be read. Each counts as one trip."""
     unknown_kernels: tuple[str, ...] = ()
@@ -42,9 +39,17 @@ class Work:
     may_send_more: bool = False
     """Whether any of `unknown_loops` holds a collective."""
     moved_bytes: float = 0.0
-    """What is read and written in a device's memory, outside the products and the collectives."""
+    """Memory traffic outside products and collectives. It is 0 unless `count_text` is given `traffic`."""
     exposed_bytes: int = 0
-    """Of `collective_bytes`, those with no product between their start and their end, in a GPU's schedule."""
+    """The part of `collective_bytes` that overlaps no product in a GPU's schedule."""
+
+    @property
+    def collective_bytes(self) -> int:
+        return sum(self.by_kind.values())
+
+
+BytesMoved = Callable[[Instruction, Computation, Module], float]
+"""Gives the bytes that one instruction reads and writes in a device's memory."""
 
 
 def count_work(compiled: jax.stages.Compiled) -> Work:
@@ -56,15 +61,15 @@ def count_work(compiled: jax.stages.Compiled) -> Work:
     return count_text(compiled.as_text() or "")
 
 
-def count_text(text: str) -> Work:
+def count_text(text: str, traffic: BytesMoved = lambda *_: 0) -> Work:
     """`count_work`, for a program that was kept as text."""
     module = parse(text)
-    return _Walk(module).computation(module.entry, [])
+    return _Walk(module, traffic).computation(module.entry, [])
 
 
 class _Walk:
-    def __init__(self, module: Module) -> None:
-        self._module, self._scalars = module, Scalars(module)
+    def __init__(self, module: Module, traffic: BytesMoved) -> None:
+        self._module, self._scalars, self._traffic = module, Scalars(module), traffic
 
     def computation(self, computation: Computation, arguments: list[Value]) -> Work:
         values = self._scalars.evaluate(computation, arguments)
@@ -89,17 +94,17 @@ class _Walk:
             return _dearest([self.computation(branch, [operand]) for branch, operand in branches])
         if instruction.opcode in _CALLERS:
             called = self._module.called(instruction, "calls", "to_apply", "called_computations")
-            work = _total(self.computation(computation, operands) for computation in called)
+            work = _total([self.computation(computation, operands) for computation in called])
             if instruction.opcode != "fusion":
                 return work
-            moved = 0 if work.flops else moved_bytes(instruction, within, self._module)
+            moved = 0 if work.flops else self._traffic(instruction, within, self._module)
             return dataclasses.replace(work, moved_bytes=moved)
         if instruction.opcode.removesuffix("-start") in _SENT:
             return self._collective(instruction, within)
         flops = flops_of(instruction, within.operand_shapes(instruction))
         if flops is None:
             return Work(unknown_kernels=(instruction.name,))
-        return Work(flops) if flops else Work(moved_bytes=moved_bytes(instruction, within, self._module))
+        return Work(flops) if flops else Work(moved_bytes=self._traffic(instruction, within, self._module))
 
     def _loop(self, loop: Instruction, start: Value) -> Work:
         if f"{SHARED_WORK}/while" in loop.attributes:
@@ -121,7 +126,7 @@ class _Walk:
             kind = "reduce-scatter"
         held = sum(shape.bytes for shape in within.operand_shapes(instruction))
         sent = round(held * _SENT[kind](_group_size(instruction) or self._module.devices))
-        return Work(0.0, sent, {kind: sent}, exposed_bytes=sent) if sent else Work()
+        return Work(by_kind={kind: sent}, exposed_bytes=sent) if sent else Work()
 
 
 def _is_continued(collective: Instruction, within: Computation) -> bool:
@@ -149,30 +154,23 @@ def _group_size(collective: Instruction) -> int | None:
     return None
 
 
-def _total(parts: Iterable[Work]) -> Work:
-    flops, moved, exposed = 0.0, 0.0, 0
-    may_send_more = False
-    loops: tuple[str, ...] = ()
-    kernels: tuple[str, ...] = ()
-    by_kind: Counter[str] = Counter()
-    for part in parts:
-        flops += part.flops
-        may_send_more |= part.may_send_more
-        moved += part.moved_bytes
-        exposed += part.exposed_bytes
-        by_kind.update(part.by_kind)
-        loops += part.unknown_loops
-        kernels += part.unknown_kernels
-    return Work(flops, by_kind.total(), dict(+by_kind), loops, kernels, may_send_more, moved, exposed)
+def _total(parts: Collection[Work]) -> Work:
+    return Work(
+        flops=sum((part.flops for part in parts), 0.0),
+        by_kind=dict(sum((Counter(part.by_kind) for part in parts if part.by_kind), Counter[str]())),
+        unknown_loops=tuple(name for part in parts for name in part.unknown_loops),
+        unknown_kernels=tuple(name for part in parts for name in part.unknown_kernels),
+        may_send_more=any(part.may_send_more for part in parts),
+        moved_bytes=sum(part.moved_bytes for part in parts),
+        exposed_bytes=sum(part.exposed_bytes for part in parts),
+    )
 
 
 def _times(work: Work, count: int) -> Work:
-    by_kind = {kind: sent * count for kind, sent in work.by_kind.items()}
     return dataclasses.replace(
         work,
         flops=work.flops * count,
-        collective_bytes=work.collective_bytes * count,
-        by_kind=by_kind,
+        by_kind={kind: sent * count for kind, sent in work.by_kind.items()},
         moved_bytes=work.moved_bytes * count,
         exposed_bytes=work.exposed_bytes * count,
     )
@@ -183,7 +181,6 @@ def _dearest(branches: list[Work]) -> Work:
     return dataclasses.replace(
         _total(branches),
         flops=max(branch.flops for branch in branches),
-        collective_bytes=busiest.collective_bytes,
         by_kind=busiest.by_kind,
         moved_bytes=max(branch.moved_bytes for branch in branches),
         exposed_bytes=busiest.exposed_bytes,

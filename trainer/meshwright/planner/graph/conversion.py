@@ -184,14 +184,8 @@ def _precision(eqn: JaxprEqn) -> Precision:
     types: list[Any] = [variable.aval for variable in eqn.invars]
     if eqn.primitive is fused:  # Its other operands, such as the tokens' weights, are in no product.
         types = types[:1]
-    if (
-        max(
-            aval.dtype.itemsize
-            for aval in types
-            if jnp.issubdtype(aval.dtype, jnp.inexact) or aval is types[0]
-        )
-        <= 2
-    ):
+    floats = [aval for aval in types if jnp.issubdtype(aval.dtype, jnp.inexact)]
+    if max(aval.dtype.itemsize for aval in (types[0], *floats)) <= 2:
         return "bf16"
     asked = eqn.params.get("precision") or jax.config.jax_default_matmul_precision
     return "exact" if "highest" in str(asked).lower() or "float32" in str(asked) else "f32"

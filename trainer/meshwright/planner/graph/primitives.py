@@ -126,16 +126,10 @@ def _stacking(operands: list[Shape], results: list[Shape], params: Any) -> Signa
     return Signature(before, after)
 
 
-def _reduce(operands: list[Shape], results: list[Shape], params: Any) -> Signature:
-    labels, axes = _all_but(len(operands[0])), params.get("axes", params.get("dimensions"))
-    kept = tuple(label for label in labels if label not in axes)
-    return Signature([labels if shape else () for shape in operands], [kept] * len(results), Kind.REDUCTION)
-
-
-def _reduce_whole(operands: list[Shape], results: list[Shape], params: Any) -> Signature:
-    """For a reduction that no collective computes."""
-    labels = _all_but(len(operands[0]), params.get("axes", params.get("dimensions")))
-    kept = tuple(label for label in labels if label is not None)
+def _reduce(operands: list[Shape], results: list[Shape], params: Any, splits: bool = True) -> Signature:
+    """`splits` is false for a reduction that no collective computes. Its reduced axes then stay whole."""
+    rank, axes = len(operands[0]), params.get("axes", params.get("dimensions"))
+    labels, kept = _all_but(rank, () if splits else axes), tuple(i for i in range(rank) if i not in axes)
     return Signature([labels if shape else () for shape in operands], [kept] * len(results), Kind.REDUCTION)
 
 
@@ -201,14 +195,8 @@ def _gather(operands: list[Shape], results: list[Shape], params: Any) -> Signatu
 def _scatter(operands: list[Shape], results: list[Shape], params: Any, adds: bool = False) -> Signature:
     numbers = params["dimension_numbers"]
     batching = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    parts = _indexing(
-        operands[0],
-        operands[1],
-        operands[2],
-        numbers.update_window_dims,
-        numbers.inserted_window_dims,
-        batching,
-    )
+    (table, indices, rows), window = operands[:3], numbers.update_window_dims
+    parts = _indexing(table, indices, rows, window, numbers.inserted_window_dims, batching)
     # Only sums can be made in parts, each from some of the rows.
     kept = [tuple(label if adds or label in parts[0] else None for label in part) for part in parts]
     return Signature(kept, kept[:1], Kind.LOOKUP)
@@ -248,7 +236,7 @@ _RULES: dict[str, Rule] = {
         ),
         ("select_and_scatter_add select_and_gather_add", _along(Kind.HEAVY, _windowed)),
         ("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or", _reduce),
-        ("reduce reduce_xor argmax argmin", _reduce_whole),
+        ("reduce reduce_xor argmax argmin", functools.partial(_reduce, splits=False)),
         ("dot_general", _dot),
         ("conv_general_dilated", _convolution),
         ("gather", _gather),

@@ -38,14 +38,12 @@ class Constants:
         return self._known[value]
 
     def give(self, value: int, array: Any) -> None:
-        if (
-            not isinstance(array, jax.core.Tracer)
-            and math.prod(getattr(array, "shape", ())) <= _MOST_ELEMENTS
-        ):
+        if not isinstance(array, jax.core.Tracer) and _is_small(array):
             self._known[value] = array
 
     def derive(self, eqn: JaxprEqn, operands: Sequence[int], results: Sequence[int]) -> None:
-        if not eqn.effects and all(map(self.__contains__, operands)) and all(map(_is_small, eqn.outvars)):
+        is_known = not eqn.effects and all(operand in self for operand in operands)
+        if is_known and all(_is_small(result.aval) for result in eqn.outvars):
             self._recipes.update(dict.fromkeys(results, (eqn, operands, results)))
 
     def copy(self, source: int, target: int) -> None:
@@ -104,5 +102,5 @@ def _without_effects(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns, effects=effects), jaxpr.consts)
 
 
-def _is_small(variable: Any) -> bool:
-    return math.prod(getattr(variable.aval, "shape", ())) <= _MOST_ELEMENTS
+def _is_small(array: Any) -> bool:
+    return math.prod(getattr(array, "shape", ())) <= _MOST_ELEMENTS

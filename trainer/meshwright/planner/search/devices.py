@@ -67,6 +67,10 @@ class Devices:
         return jax.devices() if self._given is None else list(self._given)
 
     @property
+    def _processes(self) -> int:
+        return len({device.process_index for device in self.all})
+
+    @property
     def platform(self) -> Platform:
         return cast(Platform, self.all[0].platform)
 
@@ -79,16 +83,12 @@ class Devices:
             )
         if chip.platform != self.platform:
             return Machine.of(chip, len(devices))
-        hosts, slices, topology = (
-            len({device.process_index for device in devices}),
-            count_slices(devices),
-            None,
-        )
+        slices, topology = count_slices(devices), None
         if chip.platform == "tpu":
             sides = [len({device.coords[side] for device in devices}) for side in range(chip.topology_rank)]
             is_whole = np.prod(sides) * chip.devices_per_chip * slices == len(devices)
             topology = "x".join(map(str, sides)) if is_whole else None
-        return Machine.of(chip, len(devices), len(devices) // hosts, topology, slices)
+        return Machine.of(chip, len(devices), len(devices) // self._processes, topology, slices)
 
     @functools.cached_property
     def limit(self) -> int | None:
@@ -115,7 +115,7 @@ class Devices:
         if self.mesh is not None:
             return as_auto(self.mesh)
         devices, slices = self.all, count_slices(self.all)
-        if not is_split and len({device.process_index for device in devices}) == 1:
+        if not is_split and self._processes == 1:
             return Mesh(np.array(devices[:1]), _AXIS_NAMES[:1])
         if slices == 1:
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
@@ -128,10 +128,7 @@ class Devices:
 
     def from_lead(self, choice: Choice) -> Choice:
         """CPUs are measured and free memory varies, so hosts may plan differently. The first one decides."""
-        if (
-            jax.process_count() == 1
-            or len({device.process_index for device in self.all}) < jax.process_count()
-        ):
+        if jax.process_count() == 1 or self._processes < jax.process_count():
             return choice
         rank = len(choice.shape) if self.mesh else len(_AXIS_NAMES)
         table = np.zeros((rank, 1 + choice.space.nodes), np.int32)

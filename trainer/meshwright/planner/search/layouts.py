@@ -25,16 +25,15 @@ def search(costs: Costs, shapes: Sequence[tuple[int, ...]], limit: int | None) -
     """One layout for each shape, best first. The one that splits nothing is among them too."""
     searcher = _Search(costs, limit or math.inf)
     whole = costs.estimate(costs.space.whole(shapes[0]))
-    found = (
-        [searcher.best(shape) for shape in shapes]
-        if math.prod(shapes[0]) > 1 and costs.space.slots > 1
-        else []
-    )
+    if math.prod(shapes[0]) <= 1 or costs.space.slots <= 1:
+        return [whole]
+    found = [searcher.best(shape) for shape in shapes]
 
     def rank(estimate: Estimate) -> tuple[float, float]:
-        excess, seconds = searcher.rank(estimate)
-        start = _START_SECONDS[costs.machine.chip.platform] * (estimate is not whole)
-        return excess, (seconds + start) / _MARGIN ** (len(estimate.choice.shape) + (estimate is not whole))
+        (excess, seconds), margins = searcher.rank(estimate), len(estimate.choice.shape)
+        if estimate is not whole:
+            seconds, margins = seconds + _START_SECONDS[costs.machine.chip.platform], margins + 1
+        return excess, seconds / _MARGIN**margins
 
     return sorted([whole, *(estimate for estimate in found if estimate.choice.slots.any())], key=rank)
 
