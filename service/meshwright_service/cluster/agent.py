@@ -54,7 +54,7 @@ class Agent:
     def coordinator(self) -> tuple[str, int]:
         """Where this host's worker will listen, if it is rank 0."""
         if not self._engaged.is_set() and self._sources and self._sources.have_changed():
-            os._exit(0)  # It has waited through an upgrade. The service starts another in its place.
+            os._exit(0)  # Its code was upgraded while it waited. The service starts another agent.
         self._engaged.set()
         host = ray.util.get_node_ip_address()
         with self._lock:
@@ -89,7 +89,7 @@ class Agent:
                 self._worker.hold(checkpoints)
 
     def profile(self, seconds: float) -> tuple[int, str]:
-        """The number under which `read_profile` has it, or else why there is none."""
+        """Takes a profile. Returns its number for `read_profile`, and an error message or an empty string."""
         return self._profiles.take(self._worker, seconds)
 
     def read_profile(self, number: int, offset: int) -> bytes | None:
@@ -138,7 +138,7 @@ class Agent:
 
     def _report(self, event: Event) -> None:
         if self._code and isinstance(event, Failed):
-            # The user knows their files by the paths that they have for them.
+            # Show the user's own paths, and not those of the unpacked copy.
             traceback = event.traceback.replace(self._code, self._authors_code)
             event = dataclasses.replace(event, traceback=traceback)
         if self._code and isinstance(event, Exited):

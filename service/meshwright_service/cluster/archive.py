@@ -54,7 +54,7 @@ def read_file(code: bytes, name: str) -> bytes:
 
 
 def _check_index(code: bytes) -> None:
-    """Bounds the index, which would take far more memory than it has bytes."""
+    """Limits the archive's index, which takes far more memory to parse than it has bytes."""
     if code.count(_ENTRY_SIGNATURE) > _MOST_SIGNATURES:
         raise InputError(_TOO_LARGE)
     with zipfile.ZipFile(io.BytesIO(code)) as archive:

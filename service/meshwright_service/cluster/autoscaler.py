@@ -16,20 +16,20 @@ _CALL_SECONDS = 10
 
 
 class Autoscaler:
-    """Only v2 answers. With v1, which meets as much of a request as it can, the first request stays."""
+    """Only autoscaler v2 answers. Version 1 meets as much of a request as it can, so the first one stays."""
 
     def __init__(self) -> None:
         self._search = DemandSearch()
         self._shown: tuple[Wish, ...] | None = None
         self._version_when_shown = 0
-        """Ray numbers each report of the cluster that it gives out. Later ones have the request."""
+        """The version of Ray's cluster state when the request was made. Later versions include it."""
 
     @property
     def refused(self) -> frozenset[str]:
         return self._search.refused
 
     def ask_for(self, needs: Sequence[Need]) -> None:
-        """Call it again and again: each answer may lead to another request."""
+        """Updates the request. Call it repeatedly, since each answer may lead to another request."""
         now = time.monotonic()
         if self._shown:
             answer = _status().autoscaling_state

@@ -17,10 +17,11 @@ def held_by_others(
     reserved: Mapping[str, Amounts],
     before: Amounts,
 ) -> dict[str, float]:
-    """`total` and `available` are one report of the node. `gang_of` names a group's gang, if it is ours.
+    """The resources of one node that other users of Ray hold.
 
-    `reserved` is what our gangs have lately asked of the node. Ray takes that a moment before it says
-    for whom, so as far as such a gang can explain a change, the count stays as it was `before`.
+    `total` and `available` come from one report. `gang_of` names a placement group's gang, if it is ours.
+    `reserved` is what our gangs have lately asked of the node. Ray counts that as used a moment before it
+    lists the group. So a change that such a gang could explain is ignored, and the count stays as `before`.
     """
     used = {kind: total.get(kind, 0) - available.get(kind, 0) for kind in COUNTED}
     listed = set()

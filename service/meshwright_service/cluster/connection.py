@@ -15,7 +15,7 @@ from meshwright_service.cluster.embedded import EmbeddedRay
 from meshwright_service.cluster.interface import Cluster, ClusterError
 
 MOST_CPU_HOSTS = 64
-"""Of an embedded Ray. Each is two processes on this machine, and one of them holds JAX."""
+"""The most CPU hosts of an embedded Ray. Each is two processes on this machine, one of them with JAX."""
 
 _CONNECT_SECONDS = 10
 
@@ -58,7 +58,7 @@ def connect(store_id: str, address: str | None, cpu_hosts: int, accelerators: bo
 
 
 def _leave_at_once() -> None:
-    """Python's own teardown crashes on a Ray that was not shut down."""
+    """Exits without Python's teardown, which crashes on a Ray that was not shut down."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -80,7 +80,7 @@ def _join(address: str | None, namespace: str) -> None:
 
 
 def _check_is_reachable(address: str) -> None:
-    """Ray itself tries for minutes."""
+    """Fails quickly for an unreachable head, which Ray itself would retry for minutes."""
     match = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", address)
     if match is None or int(match[2]) > 65535:
         raise InputError(f"--ray-address: expected auto, or the head's HOST:PORT, got {address!r}.")

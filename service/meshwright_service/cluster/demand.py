@@ -15,7 +15,7 @@ REFUSAL_SECONDS = 120.0
 """After this long a refused request is tried again, since the autoscaler's limits may have been raised."""
 
 Hosts = collections.Counter[tuple[str, str | None, int]]
-"""By accelerator, topology and devices."""
+"""A count of hosts for each `(accelerator, topology, devices per host)`."""
 
 
 class _Step(NamedTuple):
@@ -76,7 +76,7 @@ class DemandSearch:
 
 
 def _of_lacking_kinds(steps: Collection[_Step]) -> tuple[Wish, ...]:
-    """Hosts that jobs have are named only if another job lacks some of their kind.
+    """The hosts to request. Those that jobs already hold are included only if a job lacks that kind.
 
     The autoscaler keeps whichever nodes could hold the request, and may choose idle ones for running jobs.
     """

@@ -53,13 +53,13 @@ def main(folder: str, cpu_hosts: int, accelerators: bool) -> None:
 
 
 def _adopt_orphans() -> None:
-    """Standbys outlive the agents that start them, and would otherwise leave this family."""
+    """Becomes a subreaper, so that standbys stay descendants of this process after their agents end."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def _end_log_monitor() -> None:
-    """It polls Ray's log files with a twentieth of a core, for drivers that print them. Ours do not."""
+    """Kills Ray's log monitor. It uses a twentieth of a core to forward logs that our driver never prints."""
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
             if any(part.endswith("log_monitor.py") for part in child.cmdline()):
@@ -67,7 +67,7 @@ def _end_log_monitor() -> None:
 
 
 def _end_descendants() -> None:
-    """Freezes them first, so that none starts another, or leaves an orphan, while they are listed."""
+    """Kills all descendants. It suspends them first, so that none forks or leaves an orphan meanwhile."""
     frozen: set[psutil.Process] = set()
     while found := set(psutil.Process().children(recursive=True)) - frozen:
         for process in found:

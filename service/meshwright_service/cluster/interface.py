@@ -17,12 +17,12 @@ class ClusterError(Exception):
 
 @dataclass(frozen=True)
 class Node:
-    """The free counts leave out only what the cluster's other users hold, and nothing that our gangs do."""
+    """A node of the cluster. The free counts subtract what other users hold, but not what our gangs hold."""
 
     id: str
     host: str
     cpus: int
-    """Each is one host of a `cpu` job."""
+    """Each CPU counts as one host of a `cpu` job."""
     free_cpus: int
     accelerator: str = "cpu"
     """A name in the table of chips, or else the cluster's own, in lower case."""
@@ -52,7 +52,7 @@ class Wish:
     """Hosts that a job holds or waits for."""
 
     accelerator: str
-    """As nodes name it."""
+    """The name that `Node.accelerator` has for it."""
     hosts: int
     devices_per_host: int
     topology: str | None = None
@@ -76,11 +76,11 @@ class Need:
 
     job: str
     sizes: tuple[Wish, ...]
-    """Those that it can run at, smallest first, from the one that it has."""
+    """The sizes that the job can run at, smallest first, beginning with its present size."""
     held: int = 0
     """How many hosts it has."""
     nodes: frozenset[str] = frozenset()
-    """Those that it runs on, or that wait for its next attempt."""
+    """The nodes that the job runs on, or that wait for its next attempt."""
 
 
 @dataclass(frozen=True)
@@ -97,17 +97,17 @@ class Record:
 
 @dataclass(frozen=True)
 class Sighting:
-    """The news of a gang."""
+    """What the cluster has to report about a gang: its workers' events, their pids, and lost ranks."""
 
     records: tuple[Record, ...] = ()
-    """Each rank's are in order. They come again until the gang's cursors have passed them."""
+    """Each rank's records are in order. They are repeated until the gang's cursors have passed them."""
     pids: Mapping[int, int] = field(default_factory=dict)
     lost: Mapping[int, str] = field(default_factory=dict)
     """The ranks whose agents died, each with what is known of why."""
     gone: bool = False
     """The cluster has no such gang."""
     lag: float = 0.0
-    """How many seconds of the gang's life the service has yet to hear of, through its own delay."""
+    """How many seconds this report is behind the gang, because of the service's own delay."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Cluster(Protocol):
         """Ends every other gang of this service, and frees its hosts."""
 
     def ask_for(self, needs: Sequence[Need]) -> None:
-        """Keeps and brings nodes for these, the first ones first. Any node without a gang may then leave."""
+        """Keeps or requests nodes for `needs`, in order. Any node without a gang may then leave."""
 
     def profile(self, gang: Gang, rank: int, seconds: float) -> AsyncIterator[bytes]:
         """The pieces of a ZIP archive of one worker's profile. Raises ProfileError."""

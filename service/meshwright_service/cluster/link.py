@@ -80,7 +80,7 @@ class GangLink:
 
     @property
     def is_starting(self) -> bool:
-        """Whether it needs its hosts' processors to get going. One that takes long is not waited for."""
+        """Whether the gang is still starting, and so needs its hosts' CPUs. False after `_START_SECONDS`."""
         is_young = time.monotonic() - self._opened_at < _START_SECONDS
         return is_young and not (self._news.is_under_way or self._closed.is_set())
 
@@ -104,7 +104,7 @@ class GangLink:
         self._releases = release
         self._closed.set()
         self._wake()
-        if release and self._news.is_stuck:  # Its own thread may never come to that.
+        if release and self._news.is_stuck:  # The stuck thread may never release it.
             threading.Thread(target=reservation.release, args=[self._name], daemon=True).start()
 
     def _wake(self) -> None:
@@ -191,7 +191,7 @@ class GangLink:
                 self._reserve(index, None)
 
     def _reserve(self, rank: int, environment: dict[str, Any] | Failed | None) -> None:
-        """Once every rank has its environment."""
+        """Records a rank's `runtime_env`. Once all have one, it reserves the hosts and starts agents."""
         if isinstance(environment, Failed):
             self._news.fail(rank, environment)
             return
@@ -269,7 +269,7 @@ class GangLink:
             self._passed_on.pop(index, None)
 
     def _give_up_if_hopeless(self) -> None:
-        """Until there are workers, one rank's trouble is the end of all."""
+        """Ends the gang if a rank is lost before workers start. Later, it only reports stranded ranks."""
         # A group that is pinned to a node that has left would wait for ever.
         stranded = [
             rank
@@ -333,5 +333,5 @@ class GangLink:
         return Redactor.of_job(spec, environment, self._secrets).text(str(error))
 
     def _last_line(self, error: Exception) -> str:
-        """Ray's messages run to many lines of identifiers, with the cause in the last."""
+        """The last line of a Ray error, which has the cause. The lines before it are mostly identifiers."""
         return (self._redacted(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]

@@ -1,4 +1,4 @@
-"""What a gang's link has learned, kept until the scheduler has stored it, and how old that news is."""
+"""Buffers a gang's events from its `GangLink` until the scheduler has stored them, and tracks their lag."""
 
 import math
 import threading
@@ -14,17 +14,17 @@ from meshwright_service.store import Gang
 # A record costs the scheduler about as much as this many bytes of its text do.
 _RECORD_BYTES = 512
 _PASS_BYTES = 2**18
-"""What one pass of the scheduler takes from the gangs that have more, between them."""
+"""The bytes that one pass of the scheduler takes, shared among the gangs that have a backlog."""
 _LEAST_BYTES = 2**14
 _MOST_UNSTORED_BYTES = 2**21
 _DEAF_SECONDS = 1.0
-"""A link that has not come round in this long was held up."""
+"""If the link's loop has not run for this long, it was held up and cannot have heard from any agent."""
 STUCK_SECONDS = 60.0
-"""One that has not in this much of the scheduler's own time is in a call to Ray that may never return."""
+"""If the link's loop has not run for this long while the scheduler's has, it is stuck in a call to Ray."""
 
 
 class News:
-    """The link's thread writes it, and the scheduler's takes sightings."""
+    """The link's thread writes to this buffer, and the scheduler's thread reads it through `sighting`."""
 
     def __init__(
         self, gang: Gang, announce: Callable[[], None], clock: Callable[[], float] = time.monotonic
@@ -32,11 +32,11 @@ class News:
         self._announce, self._clock = announce, clock
         self._lock = threading.Lock()
         self._records: list[tuple[Record, int]] = []
-        """Each with its cost."""
+        """The records that are not stored yet, each with its cost in bytes."""
         self._unstored_bytes = 0
         self._pids: dict[int, int] = {}
         self._offsets = [math.inf for _ in gang.ranks]
-        """What turns a time of each agent's into one of this clock, by the record that came quickest."""
+        """The offset from each agent's clock to this one, estimated from the record that arrived quickest."""
         self._behind_seconds = [0.0 for _ in gang.ranks]
         """The age of the last record that each agent gave, if it has more."""
         self._listened_at = self._woke_at = self._seen_at = clock()
@@ -82,7 +82,7 @@ class News:
             return Sighting(tuple(records), dict(self._pids), dict(self.lost), self.gone, lag)
 
     def note_listening(self) -> None:
-        """The link calls this several times a second. Nothing can have been heard in a longer gap."""
+        """The link's loop calls this several times a second. A longer gap counts toward `deaf_seconds`."""
         with self._lock:
             now = self._clock()
             if (gap := now - self._listened_at) > _DEAF_SECONDS or self.is_full:
@@ -133,7 +133,7 @@ class News:
             self._announce()
 
     def fail(self, rank: int, failure: Failed) -> None:
-        """Reports for a rank that never had an agent, so that no other rank has a worker."""
+        """Reports a failure for a rank that never had an agent, and ends the gang, which has no workers."""
         number, now = self.fetched[rank], time.time()
         with self._lock:
             self._records.append((Record(rank, number, now, failure), 0))

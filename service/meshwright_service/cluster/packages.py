@@ -46,7 +46,7 @@ def runtime_env(document: dict[str, Any], code: bytes, gang_name: str) -> dict[s
 
 
 def install_failure(report: str) -> Failed:
-    """From Ray's report, which wraps pip's last lines in a traceback."""
+    """Extracts pip's error from Ray's report, which wraps pip's last lines in a traceback."""
     errors = re.findall(r"^\s*(?:ERROR|error): (?!Ignored )(.+)", report, re.MULTILINE)
     if "within the timeout" in report:
         errors = [f"it took over {_INSTALL_SECONDS // 60} minutes"]
@@ -59,7 +59,7 @@ def install_failure(report: str) -> Failed:
 
 
 def _stage(path: Path, name_in_code: str | None, code: bytes) -> str:
-    """Copies a wheel to a place that its content names, so that a rebuilt one gets a new environment."""
+    """Copies a wheel to a folder named by its hash, so that a rebuilt wheel gets a new environment."""
     content = path.read_bytes() if name_in_code is None else read_file(code, name_in_code)
     target = node_folder() / "wheels" / hashlib.sha256(content).hexdigest() / path.name
     target.parent.mkdir(parents=True, exist_ok=True)

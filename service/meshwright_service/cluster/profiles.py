@@ -1,4 +1,4 @@
-"""A profile's way from its agent to the service, a piece at a time, since they share no files."""
+"""Transfers a profile from its agent to the service in pieces, since they share no files."""
 
 import os
 import threading
@@ -39,7 +39,7 @@ class Profiles:
             self._busy.release()
 
     def read(self, number: int, offset: int) -> bytes | None:
-        """Empty at the end, and None for one that is no longer kept."""
+        """The next piece of a profile. It is empty at the end, and None if the profile is no longer kept."""
         if (file := self._kept.get(number)) is None:
             return None
         file.flush()

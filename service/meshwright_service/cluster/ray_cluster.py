@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator, Seque
 from meshwright_service.cluster import reservation
 from meshwright_service.cluster.autoscaler import Autoscaler
 from meshwright_service.cluster.embedded import EmbeddedRay
+from meshwright_service.cluster.head_monitor import HeadMonitor
 from meshwright_service.cluster.interface import Capacity, ClusterError, Need, Sighting, Work
 from meshwright_service.cluster.link import GangLink
-from meshwright_service.cluster.lookout import Lookout
 from meshwright_service.cluster.profiles import fetch_profile
 from meshwright_service.cluster.spares import Spares, nodes_to_keep
 from meshwright_service.cluster.survey import Survey
@@ -40,7 +40,7 @@ class RayCluster:
         self._capacity = self._measure()
         self._spares = Spares(self._prefix)
         self._tend_spares()
-        self._lookout = Lookout()
+        self._head_monitor = HeadMonitor()
         self._surveyor = threading.Thread(target=self._keep_surveying, name="survey", daemon=True)
         self._surveyor.start()
 
@@ -86,15 +86,15 @@ class RayCluster:
     def check(self) -> None:
         if self._head is not None:
             self._head.check()
-        elif self._lookout.loss:
-            raise ClusterError(self._lookout.loss)
+        elif self._head_monitor.loss:
+            raise ClusterError(self._head_monitor.loss)
 
     def close(self) -> bool:
         """Lets releases finish. Gangs that are still wanted go on, for the next service to adopt.
 
         Returns whether Ray still answers. If it does not, a call to it would hang.
         """
-        answers = self._lookout.close()
+        answers = self._head_monitor.close()
         self._closed.set()
         for link in self._links.values():
             link.close(release=False)
@@ -132,9 +132,9 @@ class RayCluster:
                 if self._needs is not None:
                     self._autoscaler.ask_for(self._needs)
             except Exception as error:
-                if not self._lookout.loss:
+                if not self._head_monitor.loss:
                     _LOG.warning("Ray did not say what it has: %s", error)
-        if self._lookout.loss:
+        if self._head_monitor.loss:
             return
         self._spares.close()
         self._autoscaler.close()
@@ -144,7 +144,7 @@ class RayCluster:
         return Capacity(nodes, can_grow=not self.embedded, refused=self._autoscaler.refused)
 
     def _tend_spares(self) -> None:
-        """Only on nodes that stay anyway, or that a job holds. Any other has nothing of ours, and may go."""
+        """Keeps spares only on permanent nodes and those that jobs hold, so that any other node can leave."""
         held, preparing, now = set(self._survey.permanent), set[str](), time.monotonic()
         for link in list(self._links.values()):
             held |= (nodes := {rank.node for rank in link.gang.ranks})

@@ -104,7 +104,7 @@ def release(name: str) -> None:
 
 
 def release_strays(prefix: str, wanted: Collection[str]) -> None:
-    """Frees what a service that died had stopped wanting, but not yet released."""
+    """Releases the gangs that an earlier service no longer wanted, but had not released when it died."""
     groups = [
         each["name"] for each in ray.util.placement_group_table().values() if each["state"] != "REMOVED"
     ]

@@ -1,4 +1,4 @@
-"""Between our nodes and ranks, and Ray's resources and labels."""
+"""Translates between our nodes and ranks, and Ray's resources and labels."""
 
 import re
 from collections.abc import Iterable, Mapping

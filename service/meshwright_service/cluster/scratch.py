@@ -9,7 +9,7 @@ from meshwright.launch.standby import Standbys
 
 
 def node_folder() -> Path:
-    """It is in Ray's folder for this node, and so goes when that does. Only a Ray worker can ask."""
+    """A folder inside Ray's session folder, which is removed with that. Only a Ray worker may call this."""
     context = ray.get_runtime_context()
     folder = Path(context.get_temp_dir(), context.get_session_name(), "meshwright")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -17,7 +17,7 @@ def node_folder() -> Path:
 
 
 def node_standbys() -> Standbys:
-    """They end with the node's raylet."""
+    """This node's standbys, which end with its raylet."""
     parents = psutil.Process().parents()
     raylet = next((parent for parent in parents if parent.name() == "raylet"), parents[0])
     return Standbys(node_folder(), raylet.pid)

@@ -45,7 +45,7 @@ class Spares:
         self._waiting: dict[str, list[_Waiting]] = collections.defaultdict(list)
 
     def take(self, node_id: str) -> Spare | None:
-        """It may still be starting, or have just died."""
+        """Takes one of the node's spares, if it has any. That may still be starting, or have just died."""
         with self._lock:
             return self._waiting[node_id].pop(0).spare if self._waiting.get(node_id) else None
 
@@ -56,7 +56,7 @@ class Spares:
 
         None is added on a node where a gang is `starting`, unless it has none and is `preparing` a job.
         """
-        # One prepares a job. On a node with chips, it is there to keep the standby too.
+        # One spare is for preparing jobs. On a node with chips, it also keeps the standby alive.
         wanted = {node.id: 1 + (0 if node.chips else min(node.cpus, _MOST_FOR_TRAINING)) for node in nodes}
         with self._lock:
             for node_id in self._waiting.keys() - wanted.keys():
@@ -73,7 +73,7 @@ class Spares:
                     _renew(each)
 
     def end_strays(self) -> None:
-        """An earlier service's, but for those that work for a gang."""
+        """Kills the spares of an earlier service, except those that work for a gang."""
         working = reservation.working_spares(self._prefix.removesuffix("spare-"))
         for name in ray.util.list_named_actors():
             if (
@@ -89,7 +89,7 @@ class Spares:
 
 
 def nodes_to_keep(nodes: Sequence[Node], held: Collection[str]) -> list[Node]:
-    """Those that are `held`, and the rest of their TPU slices, which are of no use with a host missing.
+    """The `held` nodes, and the rest of their TPU slices, which are of no use with a host missing.
 
     Ray ends a draining node as soon as it is idle, so that one gets no spare.
     """

@@ -16,14 +16,14 @@ Spooled = tuple[int, float, str, bool]
 
 
 class Spool:
-    """So that a worker cannot fill its host's memory, it keeps as much of the unread log as the store would,
-    and a heartbeat takes the place of an unread one just before it. No other event is ever lost."""
+    """A bounded buffer. It keeps only as much unread output as the store would, and a heartbeat replaces
+    an unread heartbeat just before it. So a worker cannot fill its host's memory. No other event is lost."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._count = 0
         self._given: collections.deque[Spooled] = collections.deque()
-        """Those that a reader has had. The others wait in two queues, so that old lines can go."""
+        """The events that were read. Unread ones wait in two queues, so that old output can be dropped."""
         self._events: collections.deque[Spooled] = collections.deque()
         self._lines: collections.deque[tuple[Spooled, int]] = collections.deque()
         self._line_bytes = self._dropped = 0
@@ -70,7 +70,7 @@ class Spool:
             self._last_dropped, self._dropped = self._take_line(), self._dropped + 1
 
     def _take(self) -> Spooled | None:
-        """The oldest that waits. One line stands for those that were dropped."""
+        """Takes the oldest unread event. Dropped lines of output are replaced by one line that says so."""
         line = self._last_dropped or (self._lines[0][0] if self._lines else None)
         if self._events and (line is None or self._events[0][0] < line[0]):
             return self._events.popleft()

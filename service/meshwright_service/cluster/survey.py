@@ -18,7 +18,7 @@ _CALL_SECONDS = 10
 
 
 def live_nodes() -> dict[str, GcsNodeInfo]:
-    """By id. `ray.nodes()` has no deadline, and aborts this process if it reaches a new head."""
+    """The live nodes by id. `ray.nodes()` has no deadline, and aborts this process if it meets a new head."""
     entries = internal_kv_get_gcs_client().get_all_node_info(_CALL_SECONDS, state_filter=GcsNodeInfo.ALIVE)
     return {node_id.hex(): entry for node_id, entry in entries.items()}
 
@@ -34,7 +34,7 @@ class Survey:
         self._gang_of = functools.lru_cache(4096)(self._look_up)
 
     def nodes(self, gangs: Iterable[Gang]) -> tuple[Node, ...]:
-        """`gangs` are those that hold hosts, or lately did. It is read after Ray has answered.
+        """The cluster's nodes. `gangs` hold hosts or lately did, and are iterated after Ray has answered.
 
         Permanent nodes come first, so that work for which any node will do keeps no other from leaving.
         """

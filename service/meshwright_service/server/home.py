@@ -27,7 +27,7 @@ class ServeError(Exception):
 
 class Home:
     def __init__(self, path: Path, lock: int | None = None) -> None:
-        """`lock` is that of the `Home` that this process had before it restarted."""
+        """`lock` is the open lock file that this process inherited from before it restarted, if any."""
         self.path = path
         try:
             path.mkdir(parents=True, exist_ok=True)

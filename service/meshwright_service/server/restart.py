@@ -18,14 +18,14 @@ _PROBE_SECONDS = 1
 
 @dataclass(frozen=True)
 class Restart:
-    """What one life of the service hands to the next."""
+    """The state that the service passes to itself across a restart."""
 
     port: int
     dashboard_port: int
     lock: int
     """The open file that locks the home, so that no other service takes it in between."""
     failures: int
-    """How many lives in a row were short."""
+    """How many runs of the service in a row ended soon after they began."""
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -34,7 +34,7 @@ class Restart:
         return cls(**json.loads(text)) if text else None
 
     def execute(self, environment: Mapping[str, str]) -> NoReturn:
-        """Cleans nothing up, since leaving a dead Ray may hang, and the store survives any sudden end."""
+        """Re-executes this process. Leaving a dead Ray may hang, and the store survives any sudden end."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError):
                 stream.flush()

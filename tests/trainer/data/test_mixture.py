@@ -6,7 +6,7 @@ import pytest
 
 from meshwright.data.batches import mixed
 from meshwright.data.mixture import Mixture
-from meshwright.data.stages import going_on
+from meshwright.data.stages import continued_mixture
 from meshwright.events import Step
 from tests.trainer.hub.folders import write_lines
 from tests.trainer.jobs import attempt, losses_of, tiny_job
@@ -26,7 +26,9 @@ def test_new_weights_repeat_no_row_and_pass_over_none():
     for weights, start, end in (([3, 1], 0, 21), ([6, 2], 21, 30), ([1, 3], 30, 70)):
         mixture = Mixture.of(sizes, weights)
         if earlier:
-            mixture = going_on(Mixture.decode(earlier.encode()), mixture, start, [0, 1], restart=False)
+            mixture = continued_mixture(
+                Mixture.decode(earlier.encode()), mixture, start, [0, 1], restart=False
+            )
         rows += map(mixed(earlier := mixture, seed=0), range(start, end))
 
     for source, count in ((0, 32), (1, 38)):

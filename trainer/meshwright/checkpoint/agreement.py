@@ -1,4 +1,4 @@
-"""How hosts reach one decision about files, even when some of them have failed.
+"""Lets all hosts reach one decision about checkpoint files, even when the work failed on some of them.
 
 It goes through the coordinator's key-value store, so it compiles nothing, works from a background
 thread while the devices train, and needs nothing of the disk or bucket that may be the trouble.
@@ -17,18 +17,18 @@ from meshwright.storage import CheckpointError, DamageError, StorageError
 
 _Result = TypeVar("_Result")
 
-# Where hosts fail differently the first of these wins, so that an outage is never taken for damage.
+# If hosts raise different errors, the earliest in this tuple wins, so an outage is never taken for damage.
 _SHARED_ERRORS = (InputError, StorageError, DamageError, CheckpointError)
-# A host that hangs is for the supervisor to find, and one that dies for JAX.
+# In effect no time-out: the supervisor detects a host that hangs, and JAX detects one that dies.
 _WAIT_MILLISECONDS = 24 * 3600 * 1000
 _rounds: collections.Counter[str] = collections.Counter()
 
 
 def agree(topic: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
-    """Each host does `work`, the lead decides on their results, and each gets the decision. Both are JSON.
+    """Runs `work` on each host and `decide` on the lead, over all results. Every host gets the decision.
 
-    If either raises one of the project's errors, every host raises it. Every host must make the same
-    calls for a `topic`, from one thread at a time.
+    Both must return JSON's types. If either raises one of `_SHARED_ERRORS`, every host raises it.
+    Every host must make the same calls for a `topic`, from one thread at a time.
     """
     if jax.process_count() == 1:
         return decide([work()])
@@ -55,12 +55,12 @@ def agree(topic: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any
 
 
 def from_lead(decide: Callable[[], Any]) -> Any:
-    """What `decide` gives or raises on the lead, on every host."""
+    """Runs `decide` on the lead. Every host gets its result, or raises its error."""
     return agree("main", lambda: None, lambda _: decide())
 
 
 def on_every_host(work: Callable[[], _Result]) -> _Result:
-    """This host's result, unless any host raised."""
+    """Runs `work` on every host and returns this host's result. If any host raises, all do."""
     results = []
     agree("main", lambda: results.append(work()), lambda _: None)
     return results[0]

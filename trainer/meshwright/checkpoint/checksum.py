@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 Checksums = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]
-"""`checksums`, or that compiled for some arrays."""
+"""The function `checksums`, or an executable compiled from it for particular arrays."""
 
 
 @jax.jit
@@ -18,7 +18,7 @@ def checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
     return {name: _checksum(array) for name, array in arrays.items()}
 
 
-@jax.jit  # Arrays of one shape are then traced once.
+@jax.jit  # With its own `jit`, it is traced once for all arrays of one shape.
 def _checksum(array: jax.Array) -> jax.Array:
     """The wrapping sum of a hash of each word and its global index.
 
@@ -30,7 +30,7 @@ def _checksum(array: jax.Array) -> jax.Array:
         array = array.astype(jnp.uint8)
     bits = min(jax.dtypes.itemsize_bits(array.dtype), 32)
     words = lax.bitcast_convert_type(array, f"uint{bits}").astype(jnp.uint32)
-    # Every restart of a task traces this, and each of jax.numpy's operators would be a trace of its own.
+    # This uses `lax`: a task traces it at every restart, and each jax.numpy operator adds a nested trace.
     salt, zero = lax.full_like(words, 0), np.uint32(0)
     for axis in range(words.ndim):
         stride = np.uint32(math.prod(words.shape[axis + 1 :]) * 0x9E3779B1 % 2**32)

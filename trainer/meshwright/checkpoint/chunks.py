@@ -1,4 +1,4 @@
-"""An array's chunks as Orbax stores them: in Zarr 2's grid, each a file of its values under Zstandard."""
+"""An array's chunks as Orbax stores them: a Zarr 2 grid, with one Zstandard file for each chunk."""
 
 import itertools
 import json
@@ -22,12 +22,12 @@ Region = tuple[range, ...]
 """A box in an array, such as a shard or a chunk."""
 
 CHUNK_BYTES = 2**25
-# A side is not cut into many times more parts than are needed, as a prime one would be.
+# A dimension is cut into at most this many times the parts needed. A prime size would give tiny chunks.
 _MOST_EXCESS = 4
 
 
 def small_chunk(shard: Shape, item_bytes: int) -> Shape:
-    """A shape that tiles the shard, of at most `CHUNK_BYTES` if its sides have the divisors for that."""
+    """A chunk shape that tiles the shard. It has at most `CHUNK_BYTES`, if the dimensions divide well."""
     chunk = list(shard)
     for axis, side in enumerate(shard):
         needed = math.ceil(math.prod(chunk) * item_bytes / CHUNK_BYTES)
@@ -41,7 +41,7 @@ def region_of(index: Sequence[slice], shape: Shape) -> Region:
 
 
 def within(part: Region, whole: Region) -> tuple[slice, ...]:
-    """The index, in an array that holds `whole`, of what it shares with `part`."""
+    """Slices that select the overlap of `part` and `whole`, from an array that holds the region `whole`."""
     return tuple(
         slice(max(inner.start, outer.start) - outer.start, min(inner.stop, outer.stop) - outer.start)
         for inner, outer in zip(part, whole, strict=True)
@@ -71,7 +71,7 @@ def encode(values: np.ndarray) -> bytes:
 def read_chunk(
     checkpoint: Checkpoint, manifest: Manifest, file: str, box: Region, targets: dict[Region, np.ndarray]
 ) -> None:
-    """Checks the file, and copies its values to the arrays that hold parts of its `box`."""
+    """Verifies and decodes the chunk for the region `box`, and copies its values into the `targets`."""
     content = zstd.decompress(checkpoint.read(manifest, file))
     for region, target in targets.items():
         values = np.frombuffer(content, target.dtype).reshape([len(span) for span in box])

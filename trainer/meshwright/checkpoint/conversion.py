@@ -1,4 +1,4 @@
-"""What Orbax is given for the arrays that it cannot hold as they are."""
+"""Converts the arrays that Orbax cannot store directly: typed random keys and empty arrays."""
 
 import jax
 
@@ -18,7 +18,7 @@ def dtype_name(array: jax.Array | jax.ShapeDtypeStruct) -> str:
 
 
 def to_stored(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """A random key is stored as its words, and an array with no elements only in the manifest."""
+    """A random key is stored as its raw data. An empty array is left out, and only the manifest lists it."""
     return {name: jax.random.key_data(x) if is_key(x) else x for name, x in arrays.items() if x.size}
 
 

@@ -5,7 +5,7 @@ import urllib.parse
 
 
 def array_name(*path: str) -> str:
-    """Any other character than a letter, a digit, `_` or `-` is written as in a URL, so names never clash."""
+    """Percent-encodes every character except letters, digits, `_` and `-`, so that names never clash."""
     return ".".join(re.sub(r"[^\w-]", _escape, part, flags=re.ASCII) for part in path)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint's parameters, outside a job."""
+"""Restores a checkpoint's parameters outside a job."""
 
 import os
 import warnings
@@ -27,8 +27,8 @@ def restore(
     """The model in a checkpoint, or in the newest good one of a job's directory, with its values checked.
 
     `path` may be a `gs://` or `s3://` URL. A damaged checkpoint in a directory is passed over with a warning.
-    The model comes as nested dictionaries, or in the form of `like`, a model whose arrays may be abstract.
-    It lies on `mesh` as `shardings_for` says, or else on the first device.
+    The result is nested dictionaries, or has the structure of `like`, a model whose arrays may be abstract.
+    It is sharded over `mesh` as `shardings_for` says. Without a mesh, it is on the first device.
 
     >>> model = restore("runs/denoiser", like=nnx.eval_shape(lambda: Denoiser(nnx.Rngs(0))))
     """
@@ -61,7 +61,7 @@ def _restore(checkpoint: Checkpoint, mesh: Mesh | None, like: Any, rules: Rules)
     }
     with jax.set_mesh(None):
         arrays = restore_arrays(checkpoint, wanted, "parameters")
-        if is_local:  # Left uncommitted to the device, the arrays can meet others that are anywhere.
+        if is_local:  # Uncommitted arrays can be combined with arrays on any other device.
             return skeleton.fill([_uncommitted(arrays[name]) for name in wanted])
     return skeleton.fill([retype(arrays[name], mesh) for name in wanted])
 
@@ -77,7 +77,7 @@ def _uncommitted(array: jax.Array) -> jax.Array:
 
 
 def _nest(arrays: dict[str, Any]) -> Any:
-    """Numbers become integer keys, so that `layers[0]` reads as it did in a list."""
+    """Nests the arrays by their dotted names. Numeric keys become integers, so that `layers[0]` works."""
     root = unflatten_dict({tuple(array_path(name)): array for name, array in arrays.items()})
 
     def number(node: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Copies of one array that have come to differ.
+"""Detects replicas of an array that have diverged, and makes them equal again.
 
-Orbax takes each part of an array from whichever copy it likes, and the result would match no checksum.
+Orbax reads each shard from any replica, so a save of diverged replicas would match no checksum.
 """
 
 import functools
@@ -17,17 +17,17 @@ from meshwright.sharding.layout import names_in
 def checksums_and_strays(
     arrays: dict[str, jax.Array], sum_up: Checksums = checksums
 ) -> tuple[dict[str, int], list[str]]:
-    """Each array's checksum, and the names of those whose copies differ. Every host gets the same names."""
+    """Each array's checksum, and the names of the arrays whose replicas differ, the same on every host."""
     sums = sum_up(arrays)
     mesh = next(iter(arrays.values())).sharding.mesh  # type: ignore[attr-defined]
-    # Every device has summed the copy that it belongs to.
+    # Each device holds the checksum of its own replica.
     differs = jax.device_get(_differs(mesh, list(sums.values()))) if mesh.size > 1 else np.zeros(len(sums))
     values = {name: int(value) for name, value in jax.device_get(sums).items()}
     return values, [name for name, flag in zip(sums, differs, strict=True) if flag]
 
 
 def first_copy(array: jax.Array) -> jax.Array:
-    """The array as its first copy has it, on every device."""
+    """Broadcasts the array's first replica to all the others."""
     return _first_copy(array.sharding.mesh, array.sharding.spec, array)  # type: ignore[attr-defined]
 
 

@@ -30,10 +30,10 @@ _MOST_DIFFERENCES = 3
 def restore_arrays(
     checkpoint: Checkpoint, like: Shapes, prefix: str = "", sum_up: Checksums = checksums
 ) -> dict[str, jax.Array]:
-    """`like` gives the shape, type and sharding of every array whose name has `prefix`.
+    """Restores the arrays whose names begin with `prefix`. `like` gives their shapes, dtypes and shardings.
 
-    Every host that holds a shard calls this, and all raise the same: `DamageError` if what was read is not
-    what was written, and `StorageError` if it could not be read.
+    Every host that holds a shard must call this, and all raise the same error: `DamageError` if the values
+    differ from those that were saved, and `StorageError` if they could not be read.
     """
     is_shared = any(not array.sharding.is_fully_addressable for array in like.values())
     together: Callable[[Callable[[], Any]], Any] = on_every_host if is_shared else lambda work: work()
@@ -41,11 +41,11 @@ def restore_arrays(
     sums = sum_up(arrays)
 
     def compare() -> None:
-        # This covers the whole way from the saving devices. Replicas are read apart, so each is checked.
+        # The manifest's checksums come from the saving devices. Replicas are read separately, so check each.
         for name, checksum in sums.items():
             if {int(shard.data) for shard in checksum.addressable_shards} - {manifest.arrays[name].checksum}:
                 with reaching("checkpoint"):
-                    checkpoint.check(manifest, unchecked)  # It names the file, if that is where the fault is.
+                    checkpoint.check(manifest, unchecked)  # If a file is damaged, this names it.
                 raise checkpoint.damage(f"{name} does not match its checksum")
 
     together(compare)
@@ -60,7 +60,7 @@ def restore_arrays(
 def _read(
     checkpoint: Checkpoint, like: Shapes, prefix: str
 ) -> tuple[dict[str, jax.Array], Manifest, list[str]]:
-    """Also gives the files that were read in place. Checking those first would read them twice."""
+    """Also returns the files that Orbax read unverified. Verifying those first would read them twice."""
     wanted = {name: conversion.abstract_stored(array) for name, array in like.items() if array.size}
     with reaching("checkpoint"):
         manifest = checkpoint.manifest()
@@ -77,7 +77,7 @@ def _read(
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:
-            checkpoint.check(manifest, unchecked)  # If the files are whole, this is no damage.
+            checkpoint.check(manifest, unchecked)  # Raises if the cause is a damaged file.
             raise StorageError(f"checkpoint: cannot read {checkpoint.path}: {error!r}") from error
 
 

@@ -1,8 +1,8 @@
-"""Orbax, as each host uses it: alone, on its own shards, in a folder of its own file system.
+"""Saves and restores one host's shards with Orbax, in a local folder and without the other hosts.
 
-Orbax's checkpointers hold the hosts together with barriers, at which all wait for hours if one has failed.
-Its handler has none. It keeps each block of an array in a file of its own, so the hosts' folders add up to
-one Orbax checkpoint, and a host can tell which files it needs. For a bucket it writes only the metadata.
+Orbax's checkpointers synchronize hosts with barriers, where all would wait for hours if one host failed.
+Its handler has no barriers. It writes one file for each chunk, so the hosts' folders merge into one
+Orbax checkpoint, and a host can tell which files it needs. For a bucket, Orbax writes only the metadata.
 """
 
 import asyncio
@@ -26,19 +26,19 @@ _NO_REPLICA = -1
 
 
 def begin_writing(folder: Path, arrays: dict[str, jax.Array]) -> Callable[[], None]:
-    """Returns once the shards are off the devices. The result waits until they are written."""
+    """Returns once the shards are copied off the devices. Call the result to wait until they are written."""
     return _begin(
         folder,
         arrays,
         min_slice_bytes_for_replica_parallel=_LEAST_SHARED_BYTES,
-        balance_arrays_across_replicas=True,  # Or on GPUs one replica's hosts would write it all.
+        balance_arrays_across_replicas=True,  # Otherwise one replica's hosts write everything on GPUs.
     )
 
 
 def begin_describing(
     folder: Path, arrays: dict[str, jax.Array], grids: dict[str, Shape]
 ) -> Callable[[], None]:
-    """As `begin_writing`, but with no values, which the caller stores in chunks of these shapes."""
+    """Like `begin_writing`, but writes only metadata. `grids` has the shape of the caller's own chunks."""
     finish_metadata = _begin(folder, arrays, replica_id=_NO_REPLICA, use_replica_parallel=False)
 
     def finish() -> None:
@@ -51,7 +51,7 @@ def begin_describing(
 
 
 def _begin(folder: Path, arrays: dict[str, jax.Array], **options: Any) -> Callable[[], None]:
-    logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("absl").addFilter(_is_worth_logging)
     folder.mkdir()
     saving = _handler(**options).async_save(epath.Path(folder), args=ocp.args.PyTreeSave(arrays))
     writes = asyncio.run(saving)
@@ -61,7 +61,7 @@ def _begin(folder: Path, arrays: dict[str, jax.Array], **options: Any) -> Callab
         for write in writes:
             try:
                 write.result()
-            except Exception as error:  # Each is awaited, so that few writes outlast their folder.
+            except Exception as error:  # Wait for the rest too, so that few writes outlast the folder.
                 errors.append(error)
         if errors:
             raise errors[0]
@@ -78,8 +78,8 @@ def read(folder: Path, like: dict[str, jax.ShapeDtypeStruct], is_part: bool) -> 
     return _handler().restore(epath.Path(folder), args=arguments)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax logs a traceback for each write that fails, and then raises it, which the user hears of."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drops Orbax's traceback for a failed write. It raises the error too, and that is reported."""
     return not (record.exc_info and "orbax" in record.pathname)
 
 

@@ -1,4 +1,4 @@
-"""Shards go between the devices and a bucket chunk by chunk, and never touch a disk."""
+"""Streams shards between the devices and a bucket, chunk by chunk, without using a disk."""
 
 import collections
 import functools
@@ -22,17 +22,17 @@ from meshwright.storage.threads import in_parallel
 _THREADS = min(4 * (os.cpu_count() or 1), 32)
 _MOVING_BYTES = _THREADS * chunks.CHUNK_BYTES
 BUFFER_BYTES = 3 * _MOVING_BYTES
-"""The most that the chunks on their way take: each as values, compressed, and in the client."""
+"""The peak host memory for chunks in flight. Each is held raw, compressed, and in the bucket's client."""
 
 
-class _Form(NamedTuple):
+class _Array(NamedTuple):
     name: str
     shape: Shape
     item_bytes: int
     sharding: jax.sharding.Sharding
 
 
-class _Arriving(NamedTuple):
+class _Download(NamedTuple):
     name: str
     shards: dict[Region, np.ndarray]
     reads: list[Future[None]]
@@ -47,7 +47,7 @@ def chunk_of(array: jax.Array) -> Shape:
 
 
 def begin_upload(checkpoint: Checkpoint, arrays: dict[str, jax.Array]) -> Callable[[], Files]:
-    """Returns once this host's shards are off the devices. The result uploads them."""
+    """Returns once this host's shards are copied off the devices. Call the result to upload them."""
     copies = [(name, shard.index, _begin_copy(shard.data)) for name, shard in _own_shards(arrays)]
     pieces: dict[str, np.ndarray] = {}
     for name, index, copy in copies:
@@ -70,10 +70,10 @@ def begin_upload(checkpoint: Checkpoint, arrays: dict[str, jax.Array]) -> Callab
 def download(
     checkpoint: Checkpoint, manifest: Manifest, like: dict[str, jax.ShapeDtypeStruct], grids: dict[str, Shape]
 ) -> dict[str, jax.Array]:
-    """Reads the chunks of this host's shards, each once. An array leaves host memory when it is whole."""
+    """Reads each chunk of this host's shards once. A complete array moves from host memory to the devices."""
     largest = max((math.prod(grids[name]) * x.dtype.itemsize for name, x in like.items()), default=1)
     pool = ThreadPoolExecutor(threads_for(largest), thread_name_prefix="restore")
-    arriving: collections.deque[_Arriving] = collections.deque()
+    arriving: collections.deque[_Download] = collections.deque()
     arrays = {}
 
     def place_oldest() -> None:
@@ -82,7 +82,7 @@ def download(
             read.result()
         arrays[name] = _placed(like[name], shards)
 
-    def begin(name: str) -> _Arriving:
+    def begin(name: str) -> _Download:
         regions = dict.fromkeys(own_regions(like[name]).values())
         shards = {region: np.empty([len(span) for span in region], like[name].dtype) for region in regions}
         targets: dict[tuple[str, Region], dict[Region, np.ndarray]] = collections.defaultdict(dict)
@@ -90,12 +90,12 @@ def download(
             for chunk in chunks.overlapping(name, region, grids[name]):
                 targets[chunk][region] = shard
         read = functools.partial(chunks.read_chunk, checkpoint, manifest)
-        return _Arriving(name, shards, [pool.submit(read, *chunk, parts) for chunk, parts in targets.items()])
+        return _Download(name, shards, [pool.submit(read, *chunk, parts) for chunk, parts in targets.items()])
 
     try:
         for name in like:
             arriving.append(begin(name))
-            # Enough is asked for behind the oldest array to keep the threads busy while that is placed.
+            # Keep enough later reads queued that the threads stay busy while the oldest array is placed.
             while sum(array.bytes for array in arriving) - arriving[0].bytes >= _MOVING_BYTES:
                 place_oldest()
         while arriving:
@@ -106,12 +106,12 @@ def download(
 
 
 def threads_for(chunk_bytes: int) -> int:
-    """Fewer for large chunks. A checkpoint that was saved in a folder has one for each shard."""
+    """Large chunks get fewer threads. In a checkpoint saved to a folder, each chunk is a whole shard."""
     return min(max(_MOVING_BYTES // chunk_bytes, 1), _THREADS)
 
 
 def _own_shards(arrays: dict[str, jax.Array]) -> list[tuple[str, Any]]:
-    own = _own_devices(tuple(_Form(n, x.shape, x.dtype.itemsize, x.sharding) for n, x in arrays.items()))
+    own = _own_devices(tuple(_Array(n, x.shape, x.dtype.itemsize, x.sharding) for n, x in arrays.items()))
     return [
         (name, shard)
         for name, array in arrays.items()
@@ -121,8 +121,8 @@ def _own_shards(arrays: dict[str, jax.Array]) -> list[tuple[str, Any]]:
 
 
 @functools.lru_cache(1)
-def _own_devices(forms: tuple[_Form, ...]) -> frozenset[tuple[str, jax.Device]]:
-    """Every host deals the shards alike: the largest first, each to the holder with the least to write."""
+def _own_devices(forms: tuple[_Array, ...]) -> frozenset[tuple[str, jax.Device]]:
+    """The shards that this host writes. Largest first, each goes to the least loaded host that holds it."""
     loads: collections.Counter[int] = collections.Counter()
     sizes = {form: math.prod(form.sharding.shard_shape(form.shape)) * form.item_bytes for form in forms}
     own = set()

@@ -1,4 +1,4 @@
-"""Where an answer is in a template's rendering of a chat, and what serving would put before it."""
+"""Finds an answer in a template's rendering of a chat, and the context that serving would put before it."""
 
 import collections
 import re
@@ -10,26 +10,26 @@ from meshwright.hub.chat_format import ChatFormat
 from meshwright.hub.templates import Message
 
 _ANCHOR = "ProbeAnchor"
-# Where two renderings are compared, `<think>` and `</think>` must have nothing in common.
+# Renderings are compared in these units, so that `<think>` and `</think>` share no prefix.
 _UNIT = r"<[^<>\s]+>|\w+|(?s:.)"
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One answer."""
+    """One answer of a chat, as the template renders it."""
 
     context: str
     answer: str
     """What the model would write."""
     surplus: str
-    """What only the template puts after that."""
+    """The text that the template adds after the answer, which the model does not write."""
     opening: str
-    """The end of the context, which the template adds when it prompts."""
+    """The generation prompt, with which the context ends."""
     is_prompted_otherwise: bool
 
 
 def turn_of(chat_format: ChatFormat, messages: list[Message], tools: Any, index: int) -> Turn:
-    """Of the answer at `index`, which has a message before it."""
+    """Renders the answer `messages[index]`, which must not be the first message."""
     context = chat_format.render(messages[:index], tools, True)
     through, is_prompted_otherwise = chat_format.render(messages[: index + 1], tools, False), False
     if through.startswith(context):
@@ -45,9 +45,9 @@ def turn_of(chat_format: ChatFormat, messages: list[Message], tools: Any, index:
 def _from_last_words(
     chat_format: ChatFormat, before: list[Message], answer: Message, tools: Any
 ) -> tuple[str, str] | None:
-    """The prompt, and the chat through the answer, each from the end of the message before the answer.
+    """Renders the prompt and the answered chat, each cut to what follows the message before the answer.
 
-    Before that, a template may have moved things. Mistral's puts the system message in the last question.
+    Earlier text may differ between the two: Mistral's template moves the system message to the last question.
     """
     *history, last = before
     if last["role"] == "assistant":
@@ -61,7 +61,7 @@ def _from_last_words(
 
 
 def _after_prompt(chat_format: ChatFormat, prompt: str, through: str) -> tuple[str, bool]:
-    """What is left for the model to write of `through`, and whether the prompt has words that it lacks."""
+    """The part of `through` that the model must write, and whether `prompt` has text that `through` lacks."""
     unit = re.compile(f"{chat_format.tokens.pattern}|{_UNIT}")
     extra, at = collections.deque(unit.findall(prompt)), 0
     while extra and through.startswith(extra[0], at):
@@ -69,7 +69,7 @@ def _after_prompt(chat_format: ChatFormat, prompt: str, through: str) -> tuple[s
     rest = through[at:]
     if not (words := "".join(extra).strip()):
         return rest, False
-    # The prompt may close a block that the answer fills. What the answer had there is then found to be lost.
+    # The prompt may close a block that the answer fills. `Completeness` then reports that content as lost.
     after = rest.partition(words)[2]
     if after.removesuffix(chat_format.surplus).strip():
         return after.removeprefix("".join(extra).partition(words)[2]), False

@@ -16,7 +16,7 @@ _DOUBTFUL = {"no", "n", "f", "negative", "neg", "fail", "failed", "unsafe", "har
 
 
 def is_bad_record(record: Mapping[str, Any]) -> bool:
-    """Refuses a label that could mean either. Any other word is taken for a category."""
+    """Raises for a label that could be either a verdict or a class. Any other word counts as a class."""
     marks = {key: _read(record[key]) for key in RECORD_MARKS if not is_null(record.get(key))}
     label = marks.get("label", 1)
     if label in _DOUBTFUL if isinstance(label, str) else label not in (0, 1):
@@ -32,7 +32,7 @@ def is_bad_message(message: Mapping[str, Any]) -> bool:
 
 
 def _read(mark: Any) -> str | float:
-    """A spreadsheet's cells are all text."""
+    """A mark as a number, or else as lower-case text. A spreadsheet stores its numbers as text too."""
     if isinstance(mark, int | float):
         return mark
     with contextlib.suppress(ValueError, TypeError):

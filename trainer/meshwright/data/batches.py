@@ -1,4 +1,4 @@
-"""From rows to batches on the devices, through Grain, ahead of the step that needs them."""
+"""Turns rows into batches on the devices, which Grain prefetches ahead of the step that needs them."""
 
 import contextlib
 import functools
@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from meshwright.data.cached_rows import StoredRows
+from meshwright.data.cached_rows import CachedRows
 from meshwright.data.mixture import Mixture
-from meshwright.data.rate_limit import Pace
+from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.read_ahead import ReadAhead
 from meshwright.data.rows import Batch, Rows
 from meshwright.data.skip_steps import Positions
@@ -30,7 +30,7 @@ _PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
 
 
 def shuffled(count: int, seed: int | str) -> Callable[[int], int]:
-    """Which of `count` rows comes at each position. Every epoch has each row once, in a new order."""
+    """Maps a position to one of `count` rows. Every epoch has each row once, in a new order."""
     # Grain's shuffle loses a row when the last index is a power of two, so such a count gets a spare row.
     span = count + 1 if (count - 1).bit_count() == 1 else count
     # Grain adds the epoch to the seed, which would give seed 1 the order of seed 0's second epoch.
@@ -45,7 +45,7 @@ def shuffled(count: int, seed: int | str) -> Callable[[int], int]:
 
 
 def mixed(mixture: Mixture, seed: int) -> Callable[[int], int]:
-    """As `shuffled`, for sources whose rows follow each other. Each has epochs of its own."""
+    """Like `shuffled`, for a mixture whose sources' rows are concatenated. Each source has its own epochs."""
     orders = [
         shuffled(size, f"{seed}{order}") for size, order in zip(mixture.sizes, mixture.orders, strict=True)
     ]
@@ -65,25 +65,25 @@ class Feed:
     read: Callable[[np.ndarray], Any]
     rows: int | None
     mixture: Mixture | None = None
-    stored: StoredRows | None = None
-    """The rows that `read` gives, if they are in the cache. Batches then read them ahead."""
-    pace: Pace = field(default_factory=Pace)
+    cached: CachedRows | None = None
+    """The rows behind `read`, if they are in the data cache. They are then read ahead of their batches."""
+    limiter: RateLimiter = field(default_factory=RateLimiter)
 
     @classmethod
     def of(
-        cls, rows: Rows, multiple: int = 1, mixture: Mixture | None = None, pace: Pace | None = None
+        cls, rows: Rows, multiple: int = 1, mixture: Mixture | None = None, limiter: RateLimiter | None = None
     ) -> "Feed":
         """Padding rows make the count a multiple of `multiple`."""
-        stored, pace = rows if isinstance(rows, StoredRows) else None, pace or Pace()
-        if stored:
-            stored.hold_index(pace)
+        cached, limiter = rows if isinstance(rows, CachedRows) else None, limiter or RateLimiter()
+        if cached:
+            cached.hold_index(limiter)
         padding = Batch.padding(rows.length)
 
         def read(numbers: np.ndarray) -> Batch:
             real = iter(rows.read(numbers[numbers < len(rows)].tolist()))
             return _stacked([next(real) if number < len(rows) else padding for number in numbers])
 
-        return cls(read, len(rows) + -len(rows) % multiple, mixture, stored, pace)
+        return cls(read, len(rows) + -len(rows) % multiple, mixture, cached, limiter)
 
     def first_row(self) -> Any:
         return jax.tree.map(lambda x: x[0], self._checked([0]))
@@ -91,7 +91,7 @@ class Feed:
     def for_training(
         self, seed: int, positions: Positions, count: int, sharding: NamedSharding, end: int | None = None
     ) -> Batches:
-        """`count` batches, from the given places in the shuffled order. From `end` on, rows are padding."""
+        """Yields `count` shuffled batches from `positions`. Rows from position `end` on are padding."""
         row_at, size = shuffled(self.rows, seed) if self.rows else int, positions.batch_size
         row_at = mixed(self.mixture, seed) if self.mixture else row_at
         begins, padding = functools.lru_cache(1)(positions.of_batch), self.rows or 0
@@ -123,8 +123,8 @@ class Feed:
     def _batches(
         self, row_at: Callable[[int], int], count: int, size: int, sharding: NamedSharding
     ) -> Batches:
-        first = Batch.padding(self.stored.length) if self.stored else self.first_row()
-        # The sharding says which rows this host's devices hold. Its rank does not.
+        first = Batch.padding(self.cached.length) if self.cached else self.first_row()
+        # Ask the sharding which rows this host's devices hold. The host's rank does not determine that.
         shares = {
             device: range(size)[index[0]]
             for device, index in sharding.addressable_devices_indices_map((size,)).items()
@@ -158,15 +158,15 @@ class Feed:
     def _reading(
         self, numbers_of: Callable[[int], list[int]], count: int, block: int
     ) -> Iterator[Callable[[int], list[Any]]]:
-        """Gives this host's rows of a batch, `block` to an array. Batches must be asked for in order."""
+        """Yields a function from a batch to this host's rows, in arrays of `block`. Call it in order."""
 
         def in_blocks(rows: list[Any]) -> list[list[Any]]:
             return [rows[first : first + block] for first in range(0, len(rows), block)]
 
-        if self.stored is None:
+        if self.cached is None:
             yield lambda batch: list(map(self._checked, in_blocks(numbers_of(batch))))
             return
-        with contextlib.closing(ReadAhead(self.stored, self.pace, numbers_of, count)) as ahead:
+        with contextlib.closing(ReadAhead(self.cached, self.limiter, numbers_of, count)) as ahead:
             yield lambda _: list(map(_stacked, in_blocks(ahead.take())))
 
 

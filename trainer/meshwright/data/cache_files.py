@@ -1,4 +1,4 @@
-"""A file in the cache: a header of JSON, and then arrays. It appears whole or not at all."""
+"""The format of the data cache's files: a JSON header, and then arrays. Each is written atomically."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ from meshwright.storage.files import flush
 from meshwright.storage.locations import staging_folder
 
 FORMAT = "v2"
-"""The cache's folder for this layout. Another layout gets another, since all can be made again."""
+"""The cache's folder for this format. A new format needs only a new folder, since files can be rebuilt."""
 
 HEADER_BYTES = 2048
 
@@ -36,7 +36,7 @@ class Entry:
 
     @classmethod
     def open(cls, path: Location) -> "Entry | None":
-        """None if it is missing or cut short."""
+        """Reads a file's header. Returns None if the file is missing or truncated."""
         with contextlib.suppress(FileNotFoundError, ValueError):
             header = json.loads(path.read_range(0, HEADER_BYTES))
             size = path.stat().st_size if isinstance(path, Path) else getattr(path.object(), "size", None)
@@ -50,7 +50,7 @@ class Entry:
 def read_array(path: Location, offset: int, dtype: np.dtype, first: int, count: int) -> np.ndarray:
     try:
         content = path.read_range(offset + first * dtype.itemsize, count * dtype.itemsize)
-    except FileNotFoundError:  # The cache was cleared under a running job, whose next attempt fills it again.
+    except FileNotFoundError:  # The cache was cleared during the job. Its next attempt refills it.
         raise OSError(errno.ESTALE, "it has been removed", str(path)) from None
     if len(content) != count * dtype.itemsize:
         raise InputError(f"data.cache: {path} is cut short. Delete it, and it is made again.")
@@ -59,7 +59,7 @@ def read_array(path: Location, offset: int, dtype: np.dtype, first: int, count: 
 
 @contextlib.contextmanager
 def writing(path: Location) -> Iterator[tuple[BinaryIO, dict[str, Any]]]:
-    """The file, just past its header, and the header to fill in."""
+    """Yields the open file, positioned after the header, and the header for the caller to fill in."""
     with contextlib.ExitStack() as stack:
         if isinstance(path, LocalPath):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
-"""Rows in the cache. Each takes three rounds: where its pieces are listed, that list, and their tokens.
+"""Reads rows from the data cache. A row takes three reads: its offsets, its list of pieces, and their tokens.
 
-Each round is read for many rows at once, and the first two need no request once the index is in memory.
+Each read is made for many rows at once. The first two need no request once the index is in memory.
 """
 
 import bisect
@@ -15,13 +15,13 @@ from meshwright.data.cache_files import HEADER_BYTES, Entry
 from meshwright.data.packing import PIECE
 from meshwright.data.parts import UNTRAINED
 from meshwright.data.ranges import Range
-from meshwright.data.rate_limit import Pace
+from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.reader import Pending, Reader
 from meshwright.data.rows import Batch, Rows
 from meshwright.storage import Location
 
 _INDEX_BYTES = 2**29
-"""The most index that a host holds for the training rows, or the held-out ones. Each attempt reads it."""
+"""The most index bytes that a host keeps in memory for one split. Every attempt has to read them."""
 _BLOCK_BYTES = 2**23
 
 
@@ -57,14 +57,14 @@ class Source:
 
 @dataclass(frozen=True)
 class RequestedRows:
-    """Rows whose tokens are on their way. Each may be taken once, by its place among them."""
+    """Rows whose tokens have been requested. Each may be taken once, by its position in the request."""
 
     length: int
     tokens: Pending
     dtypes: list[np.dtype]
-    """Of each piece."""
+    """The dtype of each piece's tokens."""
     starts: list[int]
-    """Each row's first piece, and then the number of pieces."""
+    """The index of each row's first piece, followed by the total number of pieces."""
     scales: list[float]
 
     def are_ready(self, first: int, end: int) -> bool:
@@ -80,8 +80,8 @@ class RequestedRows:
         return row._replace(weights=row.weights * np.float32(self.scales[place]))
 
 
-class StoredRows(Rows):
-    """One source's rows after another's, with each one's weights times its scale."""
+class CachedRows(Rows):
+    """The concatenated rows of several sources. `scales` multiplies each source's loss weights."""
 
     def __init__(self, sources: Sequence[Source], length: int, scales: Sequence[float] | None = None) -> None:
         self.length = length
@@ -96,12 +96,12 @@ class StoredRows(Rows):
     def holds_index(self) -> bool:
         return all(section.held is not None for section in self._sections)
 
-    def hold_index(self, pace: Pace) -> None:
+    def hold_index(self, limiter: RateLimiter) -> None:
         """Reads as much of the index into memory as is allowed, the smallest arrays first."""
         sections = sorted(self._sections, key=lambda section: section.size)
         count = bisect.bisect(list(itertools.accumulate(each.size for each in sections)), _INDEX_BYTES)
         wanted = [section for section in sections[:count] if section.held is None]
-        with _reading_now(pace) as reader:
+        with _reading_now(limiter) as reader:
             pending = reader.request([block for section in wanted for block in section.blocks()])
             indices = itertools.count()
             for section in wanted:
@@ -111,11 +111,11 @@ class StoredRows(Rows):
                 section.held = content.view(section.dtype)
 
     def read(self, numbers: Sequence[int]) -> list[Batch]:
-        with _reading_now(Pace()) as reader:
+        with _reading_now(RateLimiter()) as reader:
             return list(map(self.request(numbers, reader).take, range(len(numbers))))
 
     def request(self, numbers: Sequence[int], reader: Reader) -> RequestedRows:
-        """It waits for any index that is not in memory, and not for tokens. A row past the end is padding."""
+        """Starts reading rows. It blocks only to read an index. A number past the end gives padding."""
         owners = {n: bisect.bisect(self._starts, n) - 1 for n in numbers if n < len(self)}
         located = [(self._sources[owner], n - self._starts[owner]) for n, owner in owners.items()]
         bounds = _look_up([(source.starts, row, row + 2) for source, row in located], reader)
@@ -134,7 +134,7 @@ class StoredRows(Rows):
 
 
 def _look_up(slices: Sequence[tuple[_Section, int, int]], reader: Reader) -> list[list]:
-    """The values in each slice, which is an array, a first index and an end."""
+    """Reads slices of the index, from memory where possible. Each is `(section, first, end)`."""
     missing = [section.range_of(first, end) for section, first, end in slices if section.held is None]
     fetched = map(reader.request(missing).take, itertools.count())
     return [
@@ -144,6 +144,6 @@ def _look_up(slices: Sequence[tuple[_Section, int, int]], reader: Reader) -> lis
 
 
 @contextlib.contextmanager
-def _reading_now(pace: Pace) -> Iterator[Reader]:
-    with contextlib.closing(Reader(pace)) as reader, reader.waiting():
+def _reading_now(limiter: RateLimiter) -> Iterator[Reader]:
+    with contextlib.closing(Reader(limiter)) as reader, reader.waiting():
         yield reader

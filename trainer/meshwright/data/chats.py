@@ -1,4 +1,4 @@
-"""The one rule for chats: each answer is trained on in full, in the context that serving would give it."""
+"""Renders chats so that each answer is trained on in full, in the context that serving would give it."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from meshwright.data.answers import Turn, turn_of
-from meshwright.data.completeness import Completeness, Lost
+from meshwright.data.completeness import Completeness, IncompleteRendering
 from meshwright.data.examples import Transcript
 from meshwright.data.messages import forms_of, is_answer
 from meshwright.hub.chat_format import ChatFormat, ChatFormats, escaped
@@ -28,7 +28,7 @@ class Chats:
     def transcripts(
         self, messages: list[Message], tools: Any, variables: Any, first: int = 0
     ) -> list[Transcript]:
-        """Of the answers from message `first` on. Answers share one for as long as the template allows."""
+        """Renders the answers from message `first` on. They share a transcript where the template allows."""
         chat_format = self._formats.choose(tools is not None, variables)
         errors = []
         for form in forms_of(messages, tools):
@@ -37,14 +37,14 @@ class Chats:
                 return self._transcripts(chat_format, chat, its_tools, first, separator)
             except ChatError as error:
                 errors.append(error)
-        # What a template would lose says more than how it failed on a form that it does not take.
-        raise min(errors, key=lambda error: not isinstance(error, Lost))
+        # Prefer the error about lost content, which says more than a template's refusal of one form.
+        raise min(errors, key=lambda error: not isinstance(error, IncompleteRendering))
 
     def _transcripts(
         self, chat_format: ChatFormat, messages: list[Message], tools: Any, first: int, separator: str
     ) -> list[Transcript]:
         wanted = [index for index in range(first, len(messages)) if is_answer(messages[index])]
-        # Message 0 is a greeting, since no model is asked for an answer to an empty chat.
+        # An answer at index 0 is only context, since serving never asks a model to answer an empty chat.
         turns = {index: turn_of(chat_format, messages, tools, index) for index in wanted if index > 0}
         self._completeness.check(chat_format, messages, tools, turns)
         found: list[Transcript] = []

@@ -1,4 +1,4 @@
-"""Whether a template has shown all of a chat: each message, call and tool, and every part of each answer.
+"""Checks that a template renders all of a chat: each message, call and tool, and every part of each answer.
 
 Two checks complement each other. The chat's own words must be in its renderings, which finds a template that
 cuts a text short. But a short text may be there by chance, so the chat is also rendered with a unique label
@@ -17,11 +17,11 @@ from meshwright.hub.templates import ChatError, Message
 
 _MOST_SHAPES = 4096
 _FIRST_LABEL = 0xF0000
-"""A label is one character for private use, so that no template cuts it or has it already."""
+"""Each label is one private-use character, so that no template truncates it or already contains it."""
 _WORD = re.compile(r"[^\W_]+")
 
 
-class Lost(ChatError):
+class IncompleteRendering(ChatError):
     """The template renders a chat, but not all of it."""
 
 
@@ -39,7 +39,7 @@ class Completeness:
     def check(
         self, chat_format: ChatFormat, messages: list[Message], tools: Any, turns: Mapping[int, Turn]
     ) -> None:
-        """Raises `Lost` for the first thing that is lost. `turns` has the answers, by their messages."""
+        """Raises `IncompleteRendering` for the first missing part. `turns` has the answers, by message."""
         if not turns:
             return
         parts = dict(_parts(messages[: max(turns) + 1], turns))
@@ -60,13 +60,13 @@ class Completeness:
         if not shows_tools:
             needed += [text for text in texts_in(tools) if " " in text]
         if not all(any(_holds(turn.context, text) for turn in turns.values()) for text in needed):
-            raise Lost(
+            raise IncompleteRendering(
                 "the chat template leaves out its tools. Set data.chat_template to one that shows them."
             )
 
 
 def _parts(messages: list[Message], turns: Mapping[int, Turn]) -> Iterator[tuple[Part, list[str]]]:
-    """Each with the texts that it is made of."""
+    """Yields each part of the chat, with the texts that must appear in its rendering."""
     for index, message in enumerate(messages):
         if holds_data(message):
             values = [*texts_in(message["content"]), *_numbers_in(message["content"], (int, float))]
@@ -75,7 +75,7 @@ def _parts(messages: list[Message], turns: Mapping[int, Turn]) -> Iterator[tuple
             yield Part(index, "content"), [content]
         if len(message) == 2 and "content" in message:
             continue
-        # One text under several keys is there for whichever the template reads.
+        # The same reasoning may be under several keys, of which a template reads one. It counts once.
         reasons = {message[key]: key for key in REASONING if index in turns and message.get(key, "").strip()}
         for text, key in reasons.items():
             yield Part(index, key), [text]
@@ -88,7 +88,7 @@ def _parts(messages: list[Message], turns: Mapping[int, Turn]) -> Iterator[tuple
 def _with_labels(
     chat_format: ChatFormat, messages: list[Message], tools: Any, parts: list[Part], answers: list[int]
 ) -> tuple[Part | None, bool]:
-    """The first part that no rendering shows, and whether any shows the tools."""
+    """Renders the chat with labels. Returns the first part that is missing, and whether tools are shown."""
     labelled, labels = json.loads(json.dumps(messages, default=str)), {}
     for number, part in enumerate(parts):
         message, labels[part] = labelled[part.message], chr(_FIRST_LABEL + number)
@@ -103,7 +103,7 @@ def _with_labels(
             message |= dict.fromkeys([part.kind, *same], labels[part])
     try:
         turns = {index: turn_of(chat_format, labelled, tools, index) for index in answers}
-    except ChatError:  # This template cares what a message says, so only the chat's own words can tell.
+    except ChatError:  # The template depends on the messages' content, so only the real text can be checked.
         return None, True
     lost = next((part for part in parts if not _is_shown(part, [labels[part]], turns)), None)
     try:
@@ -126,7 +126,7 @@ def _is_shown(part: Part, texts: list[str], turns: Mapping[int, Turn]) -> bool:
 
 
 def _holds(rendering: str, text: str) -> bool:
-    """A template may trim a text, escape it as JSON, or put other marks between its words."""
+    """Whether `rendering` contains `text`, even if trimmed, JSON-escaped, or with other punctuation."""
     if (text := text.strip()) in rendering:
         return True
     if any(json.dumps(text, ensure_ascii=ascii)[1:-1] in rendering for ascii in (False, True)):
@@ -164,4 +164,4 @@ def _refuse(part: Part, message: Message) -> NoReturn:
             remedy += (
                 ". If the template has a switch for reasoning, turn that on in data.chat_template_kwargs"
             )
-    raise Lost(f"the chat template leaves out {what}. {remedy}.")
+    raise IncompleteRendering(f"the chat template leaves out {what}. {remedy}.")

@@ -1,4 +1,4 @@
-"""Some files' documents as packed rows, in the cache."""
+"""A corpus: the documents of a set of files, tokenized and packed into rows in the data cache."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import astuple
 import numpy as np
 
 from meshwright.data.cache_files import FORMAT, HEADER_BYTES, Entry, read_array
-from meshwright.data.cached_rows import Source, StoredRows
+from meshwright.data.cached_rows import CachedRows, Source
 from meshwright.data.digests import content_digests, digest
 from meshwright.data.eviction import keep_to_limit
 from meshwright.data.files import DataFile
@@ -22,7 +22,7 @@ from meshwright.storage import Location, StorageError
 from meshwright.storage.threads import in_parallel
 
 
-class PackedRows(StoredRows):
+class PackedRows(CachedRows):
     def __init__(self, index: Entry, folder: Location, selection: Selection, label: str) -> None:
         self._selection = selection
         self.name, self.label = index.path.name, label
@@ -34,14 +34,14 @@ class PackedRows(StoredRows):
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokens. It does not depend on where the files are, or how they were saved or divided."""
+        """Identifies the tokens. It does not depend on the files' location, format or division."""
         tokens, documents = self.facts["tokens"], self.facts["documents"]
         size = f"{tokens:,} tokens in {documents:,} {'document' if documents == 1 else 'documents'}"
         return f"{size} (hash {self.facts['fingerprint']})"
 
     @property
     def losses(self) -> str:
-        """What was skipped, cut short or otherwise worth knowing, in words."""
+        """Sentences for the user on skipped and truncated records, and any other remarks."""
         counts = dict(self.facts["skipped"])
         cut = counts.pop(CUT_SHORT, 0)
         skipped = ", ".join(f"{count:,} {why}" for why, count in counts.items())
@@ -51,7 +51,7 @@ class PackedRows(StoredRows):
         return " ".join(sentences + [f"{what}: {count:,}." for what, count in self.facts["remarks"].items()])
 
     def tokens_of(self, piece: tuple[int, int, int]) -> np.ndarray:
-        """`piece` is a part, a number of places and a start. An untrained token has `UNTRAINED` set."""
+        """`piece` is `(part, places, start)`. A token that is not trained on has the bit `UNTRAINED` set."""
         (path, dtype), places, start = self.parts[piece[0]], *piece[1:]
         return read_array(path, HEADER_BYTES, dtype, start, places + 1)
 
@@ -78,7 +78,7 @@ class Corpus:
         self._holder.want(self._key, Origin(label, any(isinstance(file.path, HubPath) for file in files)))
 
     def tokenize(self, share: Share) -> list[str]:
-        """Returns the names of its parts."""
+        """Tokenizes whatever the cache lacks, and returns the names of the corpus's parts."""
         units = units_of(self._settings, self._files, self._digests)
         names = [unit.name for unit in units]
         self._holder.hold(self._key, (f"{FORMAT}/parts/{name}" for name in names))
@@ -88,15 +88,15 @@ class Corpus:
         return names
 
     def longest_answered(self, share: Share) -> int:
-        """The tokens of its longest chat or pair, or 0."""
+        """The length in tokens of the longest chat or prompt-completion pair, or 0 if there is none."""
         if all(file.format in ("text", "npy", "bin") for file in self._files):
             return 0
         return max(part.header["longest"] for part in self._parts(share))
 
     def rows(self, selection: Selection, share: Share) -> PackedRows:
-        """Makes whatever the cache lacks."""
+        """Opens the packed rows, after tokenizing and indexing whatever the cache lacks."""
         path, folder = self._root / "rows" / digest(self._digests, astuple(selection)), self._settings.folder
-        # Files are held before the look at whether they are there, or they could go just after it.
+        # Lease the files before checking that they exist, or they could be evicted just after the check.
         self._holder.hold(self._key, [f"{FORMAT}/rows/{path.name}"])
         if index := Entry.open(path):
             rows = PackedRows(index, folder, selection, self._label)

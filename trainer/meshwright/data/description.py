@@ -17,7 +17,7 @@ from meshwright.spec import JobSpec
 from meshwright.storage import reaching
 
 LONGEST_EXAMPLE = 2**21
-"""In tokens. Only the beginning of a longer text is decoded."""
+"""At most this many tokens of an example are decoded."""
 COUNTS = ("documents", "rows", "tokens", "trained_tokens")
 
 _LONGEST_STRETCH = 600
@@ -40,7 +40,7 @@ class ShownExample:
         return self._decoded(self.tokens[self.is_trained])
 
     def stretches(self) -> list[tuple[str, bool]]:
-        """Its text, cut wherever training begins or ends, and shortened for a screen."""
+        """The text in spans, each with whether it is trained on. Long spans are shortened for display."""
         edges = [0, *(np.flatnonzero(np.diff(self.is_trained)) + 1).tolist(), len(self.tokens)]
         found = []
         for start, end in itertools.islice(itertools.pairwise(edges), _MOST_STRETCHES):
@@ -85,7 +85,7 @@ def describe(spec: JobSpec, splits: Splits, examples: int) -> Described:
 
 
 def examples_of(spec: JobSpec, splits: Splits) -> Iterator[ShownExample]:
-    """The training examples in the order of the files, as far as they are trained on."""
+    """Yields the training examples in the order of the files, truncated as they are in training."""
     tokenizer = open_tokenizer(spec)
     for rows in splits.train_sources:
         for chunk in rows.chunks():

@@ -1,4 +1,4 @@
-"""What each file's content is known by. A file is read for that only once, however many jobs use it."""
+"""Digests of data files' content. They are cached, so that a file is hashed once for all jobs."""
 
 import contextlib
 import hashlib

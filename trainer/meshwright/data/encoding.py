@@ -1,4 +1,4 @@
-"""From examples to a part's tokens, in batches."""
+"""Tokenizes examples in batches, and writes their tokens to a part."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -19,14 +19,14 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, part: PartWriter) -> None:
         self._tokenizer, self._part = tokenizer, part
         self._pieces: list[tuple[str, bool, bool]] = []
-        """Each with whether it begins its document, and whether it ends it."""
+        """Pending pieces of text, as `(text, begins its document, ends its document)`."""
         self._others: list[Pair | list[Transcript] | Ids] = []
         self._held = 0
 
     def add(self, example: Example) -> bool:
-        """The caller must refuse the example if this is false.
+        """Adds an example. Returns False if the part cannot hold it, and the caller must then refuse it.
 
-        That is so for any other kind after a text, since the part then has no bit for what is untrained.
+        Once a part holds plain text, its dtype has no spare bit for `UNTRAINED`. It then takes only text.
         """
         if type(example) is str and len(example) <= BLOCK_CHARACTERS:
             self._add_piece(example, True, True)
@@ -46,7 +46,7 @@ class Encoder:
         return True
 
     def add_text(self, blocks: Iterable[str]) -> None:
-        """One document, of any length."""
+        """Adds one document of any length, given as blocks of text."""
         pieces = itertools.pairwise(itertools.chain(in_pieces(blocks), [None]))
         for index, (piece, following) in enumerate(pieces):
             assert piece is not None

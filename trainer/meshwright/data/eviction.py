@@ -1,4 +1,4 @@
-"""What the data cache holds and for whom, and removing what nobody needs."""
+"""Lists the data cache's files with their uses, and evicts those that no job needs."""
 
 import collections
 import contextlib
@@ -34,22 +34,22 @@ RESERVED_SECONDS = 7 * 86_400
 _NAME = re.compile(r"[0-9a-f]{32}")
 _RECORD_DRAFT = re.compile(r"\.(lease|corpus|evicting)-[0-9a-f-]{32,65}\.[0-9a-f]{32}")
 _ENTRIES = (f"{FORMAT}/parts", f"{FORMAT}/rows")
-# Jobs of the version that wrote these run on through an upgrade, with no leases. Only a user removes them.
+# An earlier release's folders. Its jobs run on through an upgrade with no leases, so only a user clears them.
 _OUTDATED = ("v1/parts", "v1/rows", "v1/digests")
-# These are small, and each spares a restart a pass over the whole corpus or a call to the Hub.
+# Notes are small, and each saves a restart a pass over the whole corpus or a call to the Hub.
 _NOTES = (f"{FORMAT}/digests", f"{FORMAT}/hub", f"{FORMAT}/overlaps")
 _FILES_AT_ONCE = 1000
 _STRENGTH = (Use.UNUSED, Use.RESERVED, Use.IN_USE).index
 
 
 def survey(root: Location) -> list[CachedFile]:
-    """Our files in a cache, those of earlier layouts too. `root` is its folder for this layout."""
+    """Lists a cache's files, including those of earlier formats. `root` is the current format's folder."""
     records, listed = _look(root)
     return _with_uses(listed, records)
 
 
 def keep_to_limit(root: Location) -> None:
-    """For a process that uses the cache. It goes on even if nothing can be evicted."""
+    """Evicts unused files until the cache is within its limit. A failure to evict is only printed."""
     limit, own = LIMIT.bytes_at(root), holder_of(root).own_records()
     if not any(lease.corpora for lease in own.leases.values()):
         return
@@ -66,14 +66,14 @@ def keep_to_limit(root: Location) -> None:
 
 
 def clear(root: Location, also_reserved: bool = False) -> list[CachedFile]:
-    """Returns what it removed."""
+    """Removes all unused files, and the reserved ones if asked. Returns the files that it removed."""
     records, listed = _look(root)
     uses = {Use.UNUSED, Use.RESERVED} if also_reserved else {Use.UNUSED}
     return _remove(root, [file for file in _with_uses(listed, records) if file.use in uses], listed, records)
 
 
 def _look(root: Location) -> tuple[Records, list[CachedFile]]:
-    """The records come first, so that all the files of a lease that had been released are in the list."""
+    """Reads the leases before listing the files, so that the list has every file of a released lease."""
     return read_records(root), [
         dataclasses.replace(file, name=f"{folder}/{file.name}")
         for folder in (*_ENTRIES, *_NOTES, *_OUTDATED)
@@ -87,7 +87,7 @@ def _is_note(file: CachedFile) -> bool:
 
 
 def _with_uses(files: Sequence[CachedFile], records: Records) -> list[CachedFile]:
-    """A file that no lease covers was last used when it was written."""
+    """Adds each file's use and label from the leases. A file with no lease was last used when written."""
     now, found, corpora = time.time(), {file.name: file for file in files}, _corpora(records)
     for corpus in sorted(corpora, key=lambda corpus: corpus.last_used):
         for name in records.files_of([corpus.name]) & found.keys():
@@ -105,7 +105,7 @@ def _with_uses(files: Sequence[CachedFile], records: Records) -> list[CachedFile
 
 
 def _corpora(records: Records) -> list[CachedFile]:
-    """How each leased corpus is used, under its key and with no size."""
+    """The use of each leased corpus, as a `CachedFile` of size 0 that is named by the corpus's key."""
     now, has_checkpoints, found = time.time(), functools.cache(_has_checkpoints), dict[str, CachedFile]()
     for _, lease, is_unfinished in reversed(list(_newest_first(records))):
         is_live = lease.is_live(now)
@@ -115,7 +115,7 @@ def _corpora(records: Records) -> list[CachedFile]:
             elif is_unfinished and _may_be_waiting(lease, now):
                 use = Use.RESERVED
             elif is_unfinished and origin.is_from_hub and has_checkpoints(lease.job):
-                # A resume needs its other sources anyway, but not the Hub. So this may be the only copy.
+                # A resume needs its other sources, but never the Hub. So the cache may have the only copy.
                 use = Use.RESERVED
             else:
                 use = Use.UNUSED
@@ -130,7 +130,7 @@ def _used_too(file: CachedFile, later: CachedFile) -> CachedFile:
 
 
 def _newest_first(records: Records) -> Iterator[tuple[str, Lease, bool]]:
-    """Each lease after its name, and whether it is of a job that has not finished since."""
+    """Yields each lease's name, the lease, and whether it belongs to a job that is still unfinished."""
     finished = set()
     for name, lease in sorted(records.leases.items(), key=lambda item: -item[1].time):
         if lease.is_finished:
@@ -143,7 +143,7 @@ def _may_be_waiting(lease: Lease, now: float) -> bool:
 
 
 def _has_checkpoints(job: str) -> bool:
-    """True also where this host cannot tell, as when the folder is on a disk that it lacks."""
+    """Also true if this host cannot tell, as when the job's directory is on a disk that it does not see."""
     with contextlib.suppress(OSError, InputError, StorageError, CheckpointError):
         directory = CheckpointDirectory(job)
         if not isinstance(directory.path, LocalPath) or directory.path.parent.is_dir():
@@ -154,7 +154,7 @@ def _has_checkpoints(job: str) -> bool:
 def _remove(
     root: Location, files: Sequence[CachedFile], listed: Sequence[CachedFile], records: Records
 ) -> list[CachedFile]:
-    """`files` were chosen from `listed` by `records`. Then it removes the records that are of no more use."""
+    """Removes `files`, except any leased since `records` was read, and then the obsolete records."""
     removed, folder = list[CachedFile](), root / FOLDER
     for first in range(0, len(files), _FILES_AT_ONCE):
         with _evicting(root, records) as (newest, leased):
@@ -173,7 +173,7 @@ def _remove(
 
 @contextlib.contextmanager
 def _evicting(root: Location, records: Records) -> Iterator[tuple[Records, set[str]]]:
-    """New readers wait for the block. Gives the records now, and the corpora in use or leased anew."""
+    """Makes new readers wait. Yields the current records, and the corpora that are in use or newly leased."""
     marker, began, now = root / FOLDER / f"evicting-{uuid.uuid4().hex}", time.monotonic(), time.time()
     marker.write_whole("")  # It is empty, so that a full disk has room for it.
     try:
@@ -187,7 +187,7 @@ def _evicting(root: Location, records: Records) -> Iterator[tuple[Records, set[s
 
 
 def _superseded(records: Records, present: set[str]) -> list[str]:
-    """The ended leases that say nothing which newer ones do not, about the files that are `present`."""
+    """The names of the ended leases that newer ones make redundant, for the files still `present`."""
     now, names = time.time(), set[str]()
     stored = {corpus_of(name) for name, listed in records.listings.items() if not present.isdisjoint(listed)}
     named, named_for = set[str](), collections.defaultdict[str, set[str]](set)
@@ -199,7 +199,7 @@ def _superseded(records: Records, present: set[str]) -> list[str]:
             names.add(name)
         named |= corpora
         named_for[lease.job] |= corpora
-    # Without the lease that says that a job has finished, its earlier ones would reserve again.
+    # Keep a job's "finished" lease while any earlier one remains, or that would reserve its data again.
     left = {
         lease.job for name, lease in records.leases.items() if name not in names and not lease.is_finished
     }

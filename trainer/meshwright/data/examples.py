@@ -1,4 +1,4 @@
-"""What a record is trained on as: a text, a text with answers in it, or token ids."""
+"""The kinds of training example: a text, a text with answers in it, or token ids."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -20,9 +20,9 @@ class Transcript:
 
     text: str
     answers: list[Span]
-    """All that comes before each is the context that serving would give it."""
+    """Ranges of characters. The text before each answer is the context that serving would give it."""
     separator: str = ""
-    """A character that is no part of the text. It keeps apart what would otherwise be read as a token."""
+    """A character inserted into text that spells a special token, so that it is tokenized as plain text."""
 
 
 @dataclass(frozen=True)

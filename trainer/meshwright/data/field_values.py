@@ -11,7 +11,7 @@ _KEYS_OF_MESSAGES = (("role", "content"), ("role", "tool_calls"), ("from", "valu
 
 
 def from_json(field: str, value: Any, kind: type) -> Any:
-    """Tables often hold a list or an object as its JSON. An empty cell gives None."""
+    """Parses a list or an object that a table stores as JSON. An empty cell gives None."""
     if is_null(value) or (isinstance(value, str) and not value.strip()):
         return None
     try:
@@ -26,7 +26,7 @@ def from_json(field: str, value: Any, kind: type) -> Any:
 
 
 def text_from(field: str, value: Any) -> str:
-    """A number is an answer too."""
+    """A field's value as text. A number is accepted, since an answer may be one."""
     if is_null(value):
         return ""
     if type(value) not in (str, int, float):
@@ -35,7 +35,7 @@ def text_from(field: str, value: Any) -> str:
 
 
 def spells_messages(value: Any) -> bool:
-    """Whether it is a text that holds a list of messages: as JSON, or as pandas prints one in a cell."""
+    """Whether `value` is text that holds a list of messages: as JSON, or as pandas prints one in a cell."""
     if not (isinstance(value, str) and value.startswith("[") and value.rstrip().endswith("]")):
         return False
     with contextlib.suppress(ValueError, RecursionError):

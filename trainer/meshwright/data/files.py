@@ -32,7 +32,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **dict.fromkeys((b"BZh%d1AY" % level for level in range(1, 10)), bz2.open),
 }
-# A file system's clock may be this coarse, so a file that is newer could change again with no sign.
+# File times may be this coarse. A file modified more recently could change again and keep its time.
 _SETTLED_SECONDS = 3
 
 
@@ -45,34 +45,34 @@ class BadRecord(Exception):
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What a job says about a file's records."""
+class RecordOptions:
+    """The job's settings for how a file's records are read."""
 
     text_field: str | None = None
     fields: tuple[tuple[str, str | None], ...] = ()
     """Pairs of our name for a field and the file's."""
     variables: dict[str, Any] = field(default_factory=dict)
-    """For the chat template."""
+    """The chat template's variables."""
 
 
 @dataclass(frozen=True)
 class DataFile:
     path: Location | HubPath
     size: int
-    reading: Reading
+    options: RecordOptions
     version: str
     """The checksum from a bucket or the Hub, or a file's times."""
     is_settled: bool = True
     """Whether any change would show in `version`."""
     content: bytes | None = None
-    """Of a built-in source."""
+    """The bytes of a built-in source, which has no file."""
 
     @classmethod
-    def local(cls, path: LocalPath, reading: Reading) -> "DataFile":
+    def local(cls, path: LocalPath, options: RecordOptions) -> "DataFile":
         status = path.stat()
         is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
         version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        return cls(path, status.st_size, reading, version, is_settled)
+        return cls(path, status.st_size, options, version, is_settled)
 
     @functools.cached_property
     def format(self) -> Format:
@@ -85,11 +85,11 @@ class DataFile:
         return self.path.read_range(start, size)
 
     def open_raw(self, advance: Callable[[int], None] | None = None) -> io.RawIOBase:
-        """`advance` hears of each number of bytes that is read."""
+        """Opens the file without decompressing it. `advance` is called with the size of each read."""
         return _Reader(self, advance)
 
     def open(self, advance: Callable[[int], None] | None = None) -> io.BufferedReader:
-        """Decompressed, going by its first bytes."""
+        """Opens the file, and decompresses it if its first bytes are a compression format's magic number."""
         size = 2**23 if isinstance(self.path, BucketPath) else 2**20
         stream = io.BufferedReader(self.open_raw(advance), min(size, self.size + 16))
         decompress = self.decompressor()
@@ -106,7 +106,7 @@ class DataFile:
             return (found := self.path.object()) is None or found.version != self.version
         if isinstance(self.path, HubPath) or self.content is not None:
             return False
-        return DataFile.local(self.path, self.reading).version != self.version
+        return DataFile.local(self.path, self.options).version != self.version
 
 
 class _Reader(io.RawIOBase):

@@ -1,4 +1,4 @@
-"""An index: the pieces of all rows, then where each row's begin, then the parts that they point into."""
+"""Writes a corpus's index: the pieces of all rows, each row's first piece, and the list of parts."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ from meshwright.storage import Location
 
 
 def write_index(path: Location, parts: Sequence[Entry], selection: Selection, tokenizer: Tokenizer) -> None:
-    """It holds a chunk of documents at a time, and keeps the rest in temporary files."""
+    """Packs the selected documents into rows. One chunk is in memory, and the rest in temporary files."""
     skipped, remarks = Counter[str](), Counter[str]()
     lengths = Counter[int]()
     if not (selection.is_held_out and selection.tail):  # The training index of the same parts counts these.
@@ -83,7 +83,7 @@ def _percentiles(counts: Counter[int]) -> dict[str, int]:
 
 
 def _targets(part: Entry, documents: np.ndarray) -> Iterator[np.ndarray]:
-    """The tokens that are trained on, in documents that follow each other in one part."""
+    """Yields the target tokens of `documents`, which must be consecutive in one part."""
     firsts, ends = documents["start"] + 1, documents["start"] + 1 + documents["places"]
     dtype, block = np.dtype(part.header["dtype"]), 2**20
     for start in range(int(firsts[0]), int(ends[-1]), block):

@@ -22,7 +22,7 @@ _TOO_DEEP = "this value is nested too deep, or has too long a number."
 
 
 def is_lines(head: bytes) -> bool:
-    """Whether a file that begins so has an object on each line, in UTF-8."""
+    """Whether a file that begins with `head` is UTF-8 JSON Lines, with an object on each line."""
     first, newline, _ = head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
     first = first.rstrip()
     return (
@@ -31,7 +31,7 @@ def is_lines(head: bytes) -> bool:
 
 
 def read_lines(stream: io.BufferedReader, span: tuple[int, int] | None) -> Iterator[tuple[int, Any]]:
-    """With a `span` of bytes, the lines that begin in it, numbered from the first of them."""
+    """Yields each line's number and value. With a byte `span`, only lines that begin in it, from number 1."""
     position, end = span or (0, float("inf"))
     if position:
         stream.seek(position - 1)
@@ -44,7 +44,7 @@ def read_lines(stream: io.BufferedReader, span: tuple[int, int] | None) -> Itera
         try:
             value = orjson.loads(line)
         except ValueError:
-            # Python's parser also takes the NaN that Python writes. Joined files have a mark in mid-file.
+            # Retry with Python's parser, which accepts NaN. Concatenated files have byte-order marks inside.
             if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
             value = _parse(line, number)
@@ -79,7 +79,7 @@ def read_values(stream: io.BufferedReader) -> Iterator[tuple[int, Any]]:
 
 
 def _events(stream: io.BufferedReader) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
-    """For each line or piece of a long one, its number, the characters before it, and the parser's events."""
+    """Yields `(line number, character offset, parser events)` for each line, or each piece of a long one."""
     import ijson
 
     found, line, number, position, last = ijson.sendable_list(), "", 1, 0, 0
@@ -105,7 +105,7 @@ def _events(stream: io.BufferedReader) -> Iterator[tuple[int, int, list[tuple[st
 
 
 def _has_half_a_pair(line: str) -> bool:
-    """The parser would put a question mark in its place."""
+    """Finds a lone surrogate escape, which ijson would silently replace with a question mark."""
     return bool(_LONE_SURROGATE.search(line) and _LONE_SURROGATE.search(line.replace("\\\\", "..")))
 
 

@@ -1,6 +1,6 @@
-"""Leases: small files in the data cache that name the corpora which a process reads, to keep them there.
+"""Leases: small files in the data cache that name the corpora a process reads, so that none is evicted.
 
-Beside them lie listings, which name a corpus's files, and the markers of evictions under way.
+There are also listings, which name a corpus's files, and markers, which announce an eviction.
 
 Neither buckets nor all shared file systems have locks. So a reader writes its lease and then looks for
 markers, and an evictor writes a marker and then reads the leases. One of them sees the other.
@@ -65,7 +65,7 @@ class Lease:
     """Whether that job has taken its last step."""
 
     def is_live(self, now: float) -> bool:
-        """A process that this one can see holds its lease for exactly as long as it lives."""
+        """If the owner is visible in /proc, the lease lasts as long as it runs. Otherwise it expires."""
         scope, _, rest = self.process.partition("/")
         if scope and scope == _scope():
             return _identity(int(rest.partition("/")[0])) == self.process
@@ -73,7 +73,7 @@ class Lease:
 
     @classmethod
     def of(cls, values: Any) -> "Lease":
-        """It passes over keys that a later version has added."""
+        """Decodes a lease, and ignores keys that a later version has added."""
         known: dict[str, Any] = {each.name: values[each.name] for each in dataclasses.fields(cls)}
         known["corpora"] = {key: Origin(x["label"], x["is_from_hub"]) for key, x in known["corpora"].items()}
         return cls(**known)
@@ -94,11 +94,11 @@ class Records:
         return files
 
     def files_of(self, corpora: Iterable[str]) -> set[str]:
-        """By their paths in the cache, such as `v2/parts/NAME`."""
+        """The files of these corpora, by their paths in the cache, such as `v2/parts/NAME`."""
         return set[str]().union(*(self._files.get(key, ()) for key in corpora))
 
 
-class Holder:
+class LeaseHolder:
     """This process's lease on one cache. A cache that cannot be written is read without one."""
 
     def __init__(self, root: Location) -> None:
@@ -111,13 +111,13 @@ class Holder:
         self._seen: set[str] = set()
 
     def want(self, key: str, origin: Origin) -> None:
-        """Adds a corpus. A mixture names all before it holds one, so that one write leases them all."""
+        """Adds a corpus to the lease. A mixture adds all before any `hold`, so one write covers them."""
         with self._lock:
             corpora = self._lease.corpora | {key: origin}
             self._lease = dataclasses.replace(self._lease, corpora=corpora, process=_identity(os.getpid()))
 
     def hold(self, key: str, files: Iterable[str]) -> None:
-        """From when this returns, nobody evicts these files of a corpus that is wanted."""
+        """Protects these files from eviction once it returns. Call `want` for the corpus first."""
         listed = sorted(set(files))
         name = f"corpus-{key}-{digest(listed)}"
         self._listings[name] = listed
@@ -130,17 +130,17 @@ class Holder:
                 self._seen = _names_after_evictions(self._folder)
 
     def own_records(self) -> Records:
-        """All that it holds, even what a full disk had no room to record."""
+        """This process's lease and listings, including any that a full disk kept it from writing."""
         return Records({self._name: dataclasses.replace(self._lease, time=time.time())}, dict(self._listings))
 
     def reserve_for(self, job: str, is_scheduled: bool) -> None:
-        """What this process holds, now or later, stays for that job when the process has ended."""
+        """Keeps the corpora that this process holds, now or later, for `job` after the process has ended."""
         with self._lock:
             self._lease = dataclasses.replace(self._lease, job=job, is_scheduled=is_scheduled)
             self._write_lease()
 
     def note_finished(self) -> None:
-        """The job needs no reservation once this lease is released."""
+        """Marks the job as finished, so that nothing stays reserved for it once the lease is released."""
         with self._lock:
             self._lease = dataclasses.replace(self._lease, is_finished=True)
 
@@ -150,7 +150,7 @@ class Holder:
 
     @contextlib.contextmanager
     def renewing(self) -> Iterator[None]:
-        """Releases the lease at the end. After an error it is left to run out, as the cache may be down."""
+        """Renews the lease, and releases it at exit. An error leaves it to expire: the cache may be down."""
         is_over = threading.Event()
 
         def renew() -> None:
@@ -165,7 +165,7 @@ class Holder:
             is_over.set()
         with self._lock:
             self._lease = dataclasses.replace(self._lease, process="")
-            self._write_lease()  # It stays, as the record of the last use.
+            self._write_lease()  # The released lease stays, to record the last use.
             self._begin()
 
     def _write_lease(self) -> bool:
@@ -189,8 +189,8 @@ class Holder:
 
 
 @functools.cache
-def holder_of(root: Location) -> Holder:
-    return Holder(root)
+def holder_of(root: Location) -> LeaseHolder:
+    return LeaseHolder(root)
 
 
 def corpus_of(listing: str) -> str:
@@ -198,7 +198,7 @@ def corpus_of(listing: str) -> str:
 
 
 def read_records(root: Location, earlier: Records | None = None) -> Records:
-    """It raises `OSError` if it cannot tell what one holds. Listings never change, so `earlier` has some."""
+    """Reads all leases, and the listings that `earlier` lacks. Raises `OSError` if one is unreadable."""
     folder, known = root / FOLDER, earlier.listings if earlier else {}
 
     def read(name: str) -> Any:
@@ -219,7 +219,7 @@ def read_records(root: Location, earlier: Records | None = None) -> Records:
 
 
 def _names_after_evictions(folder: Location) -> set[str]:
-    """It waits only for those that have begun. A later one sees the lease."""
+    """Waits for the evictions in progress, and lists the folder. A later eviction will see the lease."""
     names = set(folder.names())
     if not any(map(MARKER.fullmatch, names)):
         return names
@@ -235,14 +235,14 @@ def _names_after_evictions(folder: Location) -> set[str]:
 
 
 def _identity(pid: int) -> str:
-    """Tells a process from any other that had or gets its id."""
+    """Identifies a process uniquely, even if its pid is reused."""
     fields = read_system_file(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
     started = fields[19] if fields and fields[0] != "Z" else ""
     return f"{_scope()}/{pid}/{started}"
 
 
 def _scope() -> str:
-    """The same for processes that see each other in /proc: one user's, in one container, since one boot."""
+    """An id that processes share if they see each other in /proc: the same boot, pid namespace and user."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         if os.readlink("/proc/self") == str(os.getpid()):

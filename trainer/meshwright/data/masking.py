@@ -11,7 +11,7 @@ from meshwright.hub.tokenizer import Tokenizer
 
 
 def pair_ids(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Iterator[Ids]:
-    """The tokens are those of the joined text. One that lies across the seam is trained on."""
+    """Tokenizes prompt and completion together. A token that spans their boundary is trained on."""
     texts = [pair.prompt + pair.completion for pair in pairs]
     prompts = tokenizer.encode([pair.prompt for pair in pairs])
     for tokens, prompt, (before, after) in zip(
@@ -22,7 +22,7 @@ def pair_ids(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Iterator[Ids]:
 
 
 def transcript_ids(tokenizer: Tokenizer, transcripts: Sequence[Transcript]) -> Iterator[list[Ids]]:
-    """For each, its examples. Every answer follows the tokens that a server would make of its context."""
+    """Yields each transcript's examples. An answer follows the tokens that a server makes of its context."""
     ids = {token: tokenizer.id_of(token) for token in tokenizer.added if token.strip()}
     is_added = np.zeros(tokenizer.size, bool)
     is_added[[number for number in ids.values() if number is not None]] = True
@@ -48,10 +48,10 @@ def transcript_ids(tokenizer: Tokenizer, transcripts: Sequence[Transcript]) -> I
 
 
 def _tails(transcript: Transcript, matches: list[re.Match[str]]) -> list[tuple[int, str]]:
-    """For each start and end of an answer, the count of added tokens before it, and the text from the last.
+    """For each start and end of an answer: how many added tokens precede it, and the text from the last one.
 
-    A tokenizer cuts a text at its added tokens first. So the text up to such a place has the whole
-    transcript's tokens if this short tail has, and the rest need not be tokenized twice.
+    A tokenizer first splits a text at its added tokens. So if this short tail tokenizes as it does in the
+    whole transcript, so does everything before it, and that need not be tokenized twice.
     """
     ends, starts = [match.end() for match in matches], [0, *(match.start() for match in matches)]
     counts = ((bisect.bisect_right(ends, edge), edge) for span in transcript.answers for edge in span)
@@ -67,7 +67,7 @@ def _answer_by_answer(tokenizer: Tokenizer, transcript: Transcript) -> list[Ids]
     found: list[Ids] = []
     for start, end in transcript.answers:
         context, through = tokens_of(0, start), tokens_of(0, end)
-        if not _begins_with(through, context):  # A token lies across the seam, where serving has none.
+        if not _begins_with(through, context):  # A token spans the boundary. In serving, none could.
             through = np.concatenate([context, tokens_of(start, end)])
         is_trained = np.arange(len(through)) >= len(context)
         if found and _begins_with(context, found[-1].tokens):

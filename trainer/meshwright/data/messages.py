@@ -1,4 +1,4 @@
-"""A chat's messages, from the ways in which people store them to the one that templates expect."""
+"""Converts a chat's messages from the formats that data sets use to the one that templates expect."""
 
 import contextlib
 import itertools
@@ -29,13 +29,13 @@ _KEYS_OF_CALLS = {"name", "id", "call_id", "type", "index", *_ARGUMENTS}
 
 
 def messages_of(field: str, value: Any) -> list[Message]:
-    """With their own roles, parts and calls. `forms_of` says what to render."""
+    """Validates a field's messages, keeping their parts and calls. `forms_of` gives the forms to render."""
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise Unfit(f"expected {field} to be a list of messages, each with a role and content.")
     found: list[Message] = []
     for number, stored in enumerate(value, 1):
         message = _message(stored, number)
-        # Calls in rows that follow each other were made at once, in one turn.
+        # Calls in consecutive rows are parallel calls, and belong to one turn.
         is_parallel = found and _is_a_call(stored) and _is_a_call(value[number - 2])
         if is_parallel and is_answer(message) == is_answer(found[-1]):
             found[-1]["tool_calls"] = [*found[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
@@ -45,9 +45,9 @@ def messages_of(field: str, value: Any) -> list[Message]:
 
 
 def forms_of(messages: list[Message], tools: Any) -> Iterator[tuple[list[Message], Any]]:
-    """The same chat and tools in each form that a template may need, with the usual one first.
+    """Yields the chat and its tools in each form that a template may need, with the usual form first.
 
-    That is what transformers renders for a server: the four usual roles, text in place of text parts,
+    The usual form is what transformers renders for a server: the four usual roles, text in place of parts,
     arguments as an object, and no key for null content.
     """
     yield (first := [_usual(message, number) for number, message in enumerate(messages, 1)], tools)
@@ -89,7 +89,7 @@ def functions_of(message: Message) -> list[dict[str, Any]]:
 
 
 def is_answer(message: Message) -> bool:
-    """Whether it is to be trained on. A blank turn would teach the model to say nothing."""
+    """Whether the message is trained on. A blank turn is not: it would teach the model to say nothing."""
     if message["role"] != "assistant":
         return False
     has_words = text_of(message).strip() or "tool_calls" in message or any(map(message.get, REASONING))
@@ -103,7 +103,7 @@ def _message(stored: dict[str, Any], number: int) -> Message:
         and stored["role"] in ("user", "assistant")
     ):
         return stored
-    # A table gives every message every key, and templates ask only whether a key is there.
+    # Drop nulls: a table gives every message every key, and templates test only whether a key is there.
     message = {key: value for key, value in stored.items() if value is not None}
     for theirs, ours in (("from", "role"), ("value", "content")):
         if theirs in message and ours not in message:
@@ -131,7 +131,7 @@ def _message(stored: dict[str, Any], number: int) -> Message:
 
 
 def _reasoning(message: Message, number: int) -> dict[str, str]:
-    """Templates differ in the key that they read, so this fills those that are blank."""
+    """Copies the reasoning to the usual keys that are blank, since templates differ in which they read."""
     for key in REASONING:
         if not isinstance(message.get(key, ""), str):
             raise Unfit(f"the {key} of message {number} is {kind_of(message[key])}. Use text.")
@@ -156,7 +156,7 @@ def _calls(stored: Any, number: int) -> list[dict[str, Any]]:
 
 
 def _function(stored: Any, number: int) -> dict[str, Any]:
-    """With its arguments under the usual key."""
+    """A call's function, with its arguments under the key `arguments`."""
     if not (isinstance(stored, dict) and isinstance(stored.get("name"), str)):
         raise Unfit(f"a call in message {number} needs a function with a name and arguments.")
     if key := next((key for key in _ARGUMENTS if stored.get(key) is not None), None):
@@ -188,7 +188,7 @@ def _usual_call(call: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 def _wrapped(tool: Any) -> Any:
-    """As OpenAI's API has a tool."""
+    """Wraps a bare function in the tool format of OpenAI's API."""
     return {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
 
 

@@ -1,4 +1,4 @@
-"""Which source each position of the order draws from. It is exact, and takes no longer far from the start."""
+"""Mixes sources in exact proportions. Finding a position's source takes the same time at any position."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ class Mixture:
     """A job with one source has a mixture of one."""
 
     sizes: tuple[int, ...]
-    """The rows of each source."""
+    """The number of rows in each source."""
     shares: tuple[Fraction, ...]
     start: int
     """The position from which these shares hold."""
@@ -28,7 +28,7 @@ class Mixture:
 
     @classmethod
     def decode(cls, encoded: bytes | None) -> "Mixture":
-        """Format 1 allows no file for a lone source, and no `sizes` or `orders`. An unknown size is 0."""
+        """Format 1 may omit `sizes` and `orders`, or the whole file for one source. An unknown size is 0."""
         values = json.loads(encoded or '{"shares": ["1"], "start": 0, "used": [0]}')
         count = len(values["shares"])
         return cls(
@@ -40,7 +40,10 @@ class Mixture:
         )
 
     def used_before(self, position: int) -> list[int]:
-        """Each source in turn takes its share of the positions that the earlier ones leave, rounded down."""
+        """How many rows each source has given before `position`.
+
+        Each source in turn takes its share, rounded down, of the positions that the earlier sources leave.
+        """
         left, rest, counts = position - self.start, Fraction(1), []
         for share, used in zip(self.shares, self.used, strict=True):
             taken = left * share // rest if share else 0
@@ -49,12 +52,12 @@ class Mixture:
         return counts
 
     def at(self, position: int) -> tuple[int, int]:
-        """The source, and how many rows it has given before."""
+        """The source of the row at `position`, and how many rows that source has given before."""
         pairs = enumerate(zip(self.used_before(position), self.used_before(position + 1), strict=True))
         return next((source, before) for source, (before, after) in pairs if after > before)
 
     def end_of(self, epochs: float) -> int:
-        """The position by which a lone source has given its rows that many times."""
+        """The position at which a mixture of one source has completed `epochs` epochs."""
         return self.start + max(round(epochs * self.sizes[0]), 1) - self.used[0]
 
     def encode(self) -> bytes:

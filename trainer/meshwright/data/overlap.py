@@ -12,7 +12,7 @@ from meshwright.storage import Location
 
 
 def count_overlap(train: list[PackedRows], tests: list[PackedRows], notes: Location) -> int:
-    """Documents are compared by length and checksum. That takes a pass over all, so it is remembered."""
+    """Compares documents by length and checksum. The count takes a full pass, so it is cached in `notes`."""
     if not (train and tests):
         return 0
     note = notes / digest([rows.name for rows in train], [x.name for x in tests])
@@ -29,7 +29,7 @@ def count_overlap(train: list[PackedRows], tests: list[PackedRows], notes: Locat
 
 
 def _keys(sources: list[PackedRows]) -> Iterator[np.ndarray]:
-    """Not of the text that `data.eval_fraction` divides, whose two ends are different text."""
+    """A key for each document, except the one that `data.eval_fraction` cuts into two different texts."""
     for chunk in itertools.chain.from_iterable(rows.chunks() for rows in sources):
         documents = chunk.table[chunk.is_kept]
         documents = documents[chunk.lengths == documents["length"]]

@@ -1,4 +1,4 @@
-"""Which documents, or stretches of them, go in each row. A document of n tokens fills n - 1 places."""
+"""Packs documents into rows. A document of n tokens fills n - 1 places, one for each next-token target."""
 
 import bisect
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ import numpy as np
 from numpy.lib.recfunctions import require_fields
 
 PLACED = np.dtype([("part", "<i4"), ("first_answer", "<u4"), ("start", "<i8"), ("places", "<i8")])
-"""A document, by where its tokens are."""
+"""A document's location: its part, its first token there, and how many places it fills."""
 
 PIECE = np.dtype([("part", "<i4"), ("places", "<i4"), ("start", "<i8")])
 
 Rows = tuple[np.ndarray, np.ndarray]
-"""Pieces, and how many of them each row has."""
+"""Packed rows: their pieces, each a stretch of one document, and the number of pieces in each row."""
 
 CHUNK = 2**14
 
@@ -34,14 +34,14 @@ def permuted(indices: np.ndarray, count: int) -> np.ndarray:
 
 
 class Packer:
-    """Texts run on from row to row. A document with answers stays in one row, with its prompts."""
+    """Plain texts continue from row to row. A document with answers stays in one row, with its prompts."""
 
     def __init__(self, length: int) -> None:
         self._length = length
         self._unfinished = np.zeros(0, PLACED)
 
     def add(self, documents: np.ndarray) -> Iterator[Rows]:
-        """Those with answers must be no longer than a row."""
+        """Yields the rows that these documents complete. A document with answers must fit in one row."""
         is_text = documents["first_answer"] == 0
         if not is_text.all():
             yield self._fitted(documents[~is_text])
@@ -68,7 +68,7 @@ class Packer:
         return require_fields(chosen, PIECE), np.diff(np.searchsorted(edges, rows))
 
     def _fitted(self, documents: np.ndarray) -> Rows:
-        """Longest first, each into the row that it fills best."""
+        """Best-fit decreasing: longest first, each document goes into the row that it fills best."""
         documents = documents[np.argsort(-documents["places"], kind="stable")]
         gaps: list[tuple[int, int]] = []
         rows, count = [], 0

@@ -1,4 +1,4 @@
-"""A part: the tokens of some documents, end to end, and then a table of those documents."""
+"""Writes a part: a cache file with the concatenated tokens of some documents, and then a table of them."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ from meshwright.data.cache_files import writing
 from meshwright.storage import Location
 
 DOCUMENT = np.dtype([("length", "<i8"), ("first_answer", "<u4"), ("crc", "<u4")])
-"""`first_answer` is the place of the first token that is trained on, or 0 in a text, where all are."""
+"""`first_answer` is the index of the first token that is trained on. It is 0 for plain text."""
 
 SEQUEL = 1 << 31
 """Set in the `first_answer` of a document that comes from the same chat as the one before it."""
@@ -33,13 +33,13 @@ class PartWriter:
         self.has_ids = False
         self.documents = self.count = self.highest = 0
         self.longest = 0
-        """Of the documents with answers, in tokens."""
+        """The length in tokens of the longest document with answers."""
         self._length = self._crc = 0
 
     def write(
         self, arrays: Sequence[np.ndarray], ends: Sequence[int], first_answers: Sequence[int] = ()
     ) -> None:
-        """Documents end at the offsets `ends` of the joined arrays. What is left begins the next."""
+        """Appends tokens. Documents end at the offsets `ends`, and any later tokens begin the next one."""
         tokens = np.concatenate(arrays, dtype=self.dtype, casting="unsafe")
         view, start, table = memoryview(tokens), 0, np.zeros(len(ends), DOCUMENT)
         crcs = []

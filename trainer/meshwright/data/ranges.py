@@ -1,4 +1,4 @@
-"""Ranges of bytes in files, and which of them one request fetches together."""
+"""Merges nearby byte ranges of a file, so that one request fetches them together."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshwright.storage import Location
 
 LARGEST_MERGE = 2**21
-"""In bytes. It bounds the memory that requests in flight hold for their gaps."""
+"""The most bytes in a merged range. It bounds the memory that requests in flight spend on gaps."""
 
 
 class Range(NamedTuple):

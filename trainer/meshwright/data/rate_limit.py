@@ -1,4 +1,4 @@
-"""How often a host may ask a bucket for data, so that the whole job stays within the bucket's limits."""
+"""Limits a host's rate of requests to a bucket, so that the whole job stays within the bucket's limits."""
 
 import threading
 import time
@@ -14,8 +14,8 @@ _DOUBLING_SECONDS = 1200.0
 _WORTH_A_NOTICE_SECONDS = 60.0
 
 
-class Pace:
-    """Spaces one host's requests evenly, at its share of the job's rate. Hosts need no messages for that.
+class RateLimiter:
+    """Spaces one host's requests evenly, at its share of the job's rate, without coordinating with others.
 
     The rate rises only while it holds up a batch, so it never gets far above what the job needs.
     """
@@ -34,7 +34,7 @@ class Pace:
         self._seconds_held_up = 0.0
 
     def reserve(self, is_waited_for: bool) -> float:
-        """Takes the next turn, and returns the seconds until it comes."""
+        """Reserves the next request, and returns the seconds to wait before sending it."""
         with self._lock:
             now, before = self._clock(), self._seconds_held_up
             interval = self.hosts / (self._first_rate * 2 ** (before / _DOUBLING_SECONDS))

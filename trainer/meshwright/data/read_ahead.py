@@ -1,7 +1,7 @@
-"""Asks for a host's rows some batches before they are needed, a window of batches at a time.
+"""Prefetches a host's rows from the data cache, one window of batches at a time.
 
-A window is one batch for as long as that keeps up. It doubles whenever a batch is late, since the more pieces
-are asked for together, the more of them lie close enough to share a request.
+A window starts as one batch, and doubles whenever a batch is late. The more pieces are requested together,
+the more of them lie close enough to share a request.
 """
 
 import queue
@@ -10,16 +10,16 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import NamedTuple
 
-from meshwright.data.cached_rows import RequestedRows, StoredRows
-from meshwright.data.rate_limit import Pace
+from meshwright.data.cached_rows import CachedRows, RequestedRows
+from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.reader import Reader
 from meshwright.data.rows import Batch
 
 BATCHES_AHEAD = 4
-"""Or two windows, once those are larger."""
+"""How many batches are requested ahead, or two windows if that is more."""
 
 _STARTING_BATCHES = 12
-"""These are taken at once, to fill the queues on the way to the step, so they are late at any speed."""
+"""The first batches are taken at once to fill the prefetch queues, so their lateness is ignored."""
 _WINDOW_TOKENS = 2**24
 _WINDOW_PIECES = 2**17
 
@@ -30,13 +30,13 @@ class _Window(NamedTuple):
 
 
 class ReadAhead:
-    """`numbers_of` gives this host's rows in each of `count` batches. It is called from one other thread."""
+    """`numbers_of` gives this host's row numbers in each of `count` batches. One other thread calls it."""
 
     def __init__(
-        self, rows: StoredRows, pace: Pace, numbers_of: Callable[[int], list[int]], count: int
+        self, rows: CachedRows, limiter: RateLimiter, numbers_of: Callable[[int], list[int]], count: int
     ) -> None:
         self._rows, self._numbers_of, self._count = rows, numbers_of, count
-        self._reader = Reader(pace)
+        self._reader = Reader(limiter)
         self._orders: queue.Queue[range | None] = queue.Queue()
         self._windows: queue.Queue[_Window | BaseException] = queue.Queue()
         self._window: _Window | None = None
@@ -46,7 +46,7 @@ class ReadAhead:
         threading.Thread(target=self._request_windows, name="data-read-ahead", daemon=True).start()
 
     def take(self) -> list[Batch]:
-        """The next batch's rows. A failed request raises in the first batch that needs it, and ever after."""
+        """The next batch's rows. A failed request raises at the first batch that needs it, and ever after."""
         if self._error:
             raise self._error
         try:
@@ -57,7 +57,7 @@ class ReadAhead:
             raise
 
     def close(self) -> None:
-        """It waits for nothing, and a `take` in another thread ends with an error."""
+        """Returns at once. A `take` in another thread then raises `CancelledError`."""
         self._reader.close()
         self._orders.put(None)
         self._windows.put(CancelledError())
@@ -86,7 +86,7 @@ class ReadAhead:
             self._ordered = end
 
     def _most_batches(self, like: _Window) -> int:
-        """That a window may have, if its rows are like those of this one."""
+        """The most batches that a window may have, if its rows are like those of `like`."""
         tokens, pieces = len(like.rows.scales) * like.rows.length, max(like.rows.starts[-1], 1)
         most = max(int(len(like.batches) * min(_WINDOW_TOKENS / tokens, _WINDOW_PIECES / pieces)), 1)
         # A window's first batch waits for the index of all its rows, where that is not in memory.

@@ -1,4 +1,4 @@
-"""Reads ranges of the cache's files: from a bucket many at once and in the background, through an outage."""
+"""Reads byte ranges of cache files. Bucket reads run in background threads, and retry through an outage."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 
 from meshwright.data.cache_files import read_array
 from meshwright.data.ranges import Range, merged
-from meshwright.data.rate_limit import Pace
+from meshwright.data.rate_limit import RateLimiter
 from meshwright.storage import BucketPath, StorageError, reaching
 
 REQUESTS_AT_ONCE = 64
@@ -23,37 +23,37 @@ _OUTAGE_SECONDS = 200.0
 """How long a row waits for its bucket, which is within a step's usual deadline."""
 _RETRY_SECONDS = 1.0
 _GAP_BYTES = 2**16
-"""How much that no row needs is read to save a request, times the hosts, since each may then make fewer."""
+"""The largest gap that is read to save a request. It is multiplied by the hosts, which share one rate."""
 
 _Results = list[bytes | BaseException | None]
 
 
 @dataclass(frozen=True)
 class Pending:
-    """Ranges that were asked for, by their indices."""
+    """The results of one request, by the index of each range."""
 
     take: Callable[[int], bytes]
-    """Waits for one, and raises its error if it has one. Each may be taken once."""
+    """Waits for one range, and returns its bytes or raises its error. Each may be taken once."""
     is_ready: Callable[[int], bool]
 
 
 class Reader:
     """Requests begin in the order in which they were asked for."""
 
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, limiter: RateLimiter) -> None:
+        self._limiter = limiter
         self._requests: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._changed, self._closed = threading.Condition(), threading.Event()
         self._threads = 0
         self._waiting_since = math.inf
 
     def request(self, ranges: Sequence[Range]) -> Pending:
-        """Returns at once. The ranges are all in buckets, or all in folders, which are read when taken."""
+        """Returns at once. The ranges must all be in buckets, or all in folders, which are read lazily."""
         if not (ranges and isinstance(ranges[0].path, BucketPath)):
             return Pending(lambda index: _read(ranges[index]).tobytes(), lambda _: True)
         requests = merged(ranges, gap=0)
         if len(requests) > REQUESTS_AT_ONCE:  # Fewer take one round trip, so reading gaps would save no time.
-            requests = merged(ranges, _GAP_BYTES * self._pace.hosts)
+            requests = merged(ranges, _GAP_BYTES * self._limiter.hosts)
         results: _Results = [None] * len(ranges)
         with self._changed:
             if self._closed.is_set():
@@ -68,7 +68,7 @@ class Reader:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Says that a batch needs its rows now. An outage in which none does fails no request."""
+        """Marks that a batch is waiting for rows. Only then can an outage make a request fail."""
         self._waiting_since = time.monotonic()
         try:
             yield
@@ -112,7 +112,7 @@ class Reader:
 
     def _read_through_outage(self, span: Range) -> np.ndarray:
         began = time.monotonic()
-        while not self._closed.wait(self._pace.reserve(is_waited_for=self._waiting_since < math.inf)):
+        while not self._closed.wait(self._limiter.reserve(is_waited_for=self._waiting_since < math.inf)):
             try:
                 return _read(span)
             except StorageError:

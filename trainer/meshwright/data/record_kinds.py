@@ -8,7 +8,7 @@ from typing import Any
 from meshwright.data.bad_answers import RECORD_MARKS
 from meshwright.data.examples import Unfit
 from meshwright.data.field_values import listed
-from meshwright.data.files import Reading
+from meshwright.data.files import RecordOptions
 from meshwright.data.token_ids import ID_COMPANIONS
 
 _OF_CHATS = ("system", "tools", "chat_template_kwargs", *RECORD_MARKS)
@@ -18,7 +18,7 @@ _OTHER_NAMES = {
     "tools": ("functions",),
 }
 _REPLACED_BY = {"context": "input", "kto_tag": "label", "weight": "label"}
-"""Each is read beside the other field, unless `data.fields` names that one."""
+"""A field on the left is not read if `data.fields` names the one on the right."""
 _PREFERENCES = ("chosen", "rejected")
 
 
@@ -36,12 +36,12 @@ KINDS = {
     "output": Kind(("instruction", "output"), ("input", "context", "history", *_OF_CHATS)),
     "input_ids": Kind(("input_ids",), ID_COMPANIONS),
 }
-"""By the field that holds what is trained on."""
+"""The kinds of record, each named after the field that is trained on."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How the records that have certain fields are read."""
+    """How to read the records that have a given set of fields."""
 
     kind: str
     columns: Mapping[str, str]
@@ -49,9 +49,9 @@ class Layout:
     has_unused_answers: bool
 
 
-def layout_of(names: Collection[str], reading: Reading) -> Layout:
+def layout_of(names: Collection[str], options: RecordOptions) -> Layout:
     stored = {name.strip().lower(): name for name in names} | {name: name for name in names}
-    asked = dict(reading.fields)
+    asked = dict(options.fields)
     usual = [name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)]
     usual = [name for name in usual if _REPLACED_BY.get(name) not in asked]
     found = {
@@ -61,7 +61,7 @@ def layout_of(names: Collection[str], reading: Reading) -> Layout:
         if other in stored and name not in asked and stored[other] not in asked.values()
     }
     found |= {name: column for name, column in asked.items() if column is not None and column in names}
-    if (chosen := reading.text_field) is None:
+    if (chosen := options.text_field) is None:
         main = next((name for name in KINDS if asked.get(name)), None) or _main_field(names, found, asked)
     elif chosen not in names:
         raise Unfit(f"it has no field {chosen!r}. Its fields are {listed(names)}.")
@@ -81,22 +81,22 @@ def layout_of(names: Collection[str], reading: Reading) -> Layout:
     return Layout(main, columns, main == "text" and not chosen and "text" not in asked and bool(others))
 
 
-def check_columns(names: Collection[str], reading: Reading) -> None:
-    """A name in `data.fields` that is in none of a file's records is a mistake."""
-    for name, column in reading.fields:
+def check_columns(names: Collection[str], options: RecordOptions) -> None:
+    """Raises if `data.fields` names a field that none of a file's records has."""
+    for name, column in options.fields:
         if column is not None and column not in names:
             raise Unfit(
                 f"it has no field {column!r}, which data.fields.{name} names. Its fields are {listed(names)}."
             )
 
 
-def columns_to_read(names: Collection[str], reading: Reading) -> list[str]:
-    """Of a table. Where none is known, it is all, for the error's sake."""
+def columns_to_read(names: Collection[str], options: RecordOptions) -> list[str]:
+    """The table's columns that are used. If its kind is unknown, all of them, so the error can list them."""
     known = {name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)}
     known |= {*_PREFERENCES, *(name for others in _OTHER_NAMES.values() for name in others)}
-    asked = {reading.text_field, *(column for _, column in reading.fields)}
+    asked = {options.text_field, *(column for _, column in options.fields)}
     with contextlib.suppress(Unfit):
-        if not (layout := layout_of(names, reading)).has_unused_answers and layout.kind == "text":
+        if not (layout := layout_of(names, options)).has_unused_answers and layout.kind == "text":
             return [name for name in names if name in (*asked, *layout.columns.values())]
         return [name for name in names if name.strip().lower() in known or name in asked]
     return list(names)
@@ -111,7 +111,7 @@ def _main_field(names: Collection[str], found: Mapping[str, str], asked: Mapping
         )
     fitting = [name for name, kind in KINDS.items() if {*kind.needs} <= {*found}]
     fitting = [name for name in fitting if set(asked) & set(KINDS[name].needs)] or fitting
-    # A field that is known by another name, or Alpaca's, gives way to the usual ones.
+    # Prefer a field with its usual name to one found by an alias, or to Alpaca's `output`.
     fitting = [name for name in fitting if name != "output" and found[name].lower() == name] or fitting
     fitting = [name for name in fitting if found[name] == name] or fitting
     if len(fitting) > 1:

@@ -1,4 +1,4 @@
-"""The example that each record makes."""
+"""Turns each record of a file into a training example."""
 
 import collections
 import itertools
@@ -9,7 +9,7 @@ from meshwright.data.bad_answers import is_bad_record
 from meshwright.data.chats import Chats
 from meshwright.data.examples import Example, Pair, Skipped, Unfit
 from meshwright.data.field_values import from_json, is_null, kind_of, spells_messages, text_from
-from meshwright.data.files import BadRecord, Reading
+from meshwright.data.files import BadRecord, RecordOptions
 from meshwright.data.messages import messages_of, text_of
 from meshwright.data.record_kinds import KINDS, Layout, check_columns, layout_of
 from meshwright.data.text import HALF_A_PAIR
@@ -27,11 +27,13 @@ BESIDE_TEXT = (
 
 
 class Examples:
-    """Reads the records of one file. `remarks` counts what the user should know of them."""
+    """Converts the records of one file. `remarks` counts the oddities that the user should hear of."""
 
-    def __init__(self, tokenizer: Tokenizer, reading: Reading, remarks: collections.Counter[str]) -> None:
-        self._reading, self._remarks, self._chats = reading, remarks, Chats(tokenizer, remarks)
-        self._names_a_label = bool(dict(reading.fields).get("label"))
+    def __init__(
+        self, tokenizer: Tokenizer, options: RecordOptions, remarks: collections.Counter[str]
+    ) -> None:
+        self._options, self._remarks, self._chats = options, remarks, Chats(tokenizer, remarks)
+        self._names_a_label = bool(dict(options.fields).get("label"))
         self._layouts: dict[tuple[str, ...], Layout | Unfit] = {}
 
     def of(self, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Example]]:
@@ -42,7 +44,7 @@ class Examples:
                 if isinstance(record, dict):
                     if record.keys() != keys:
                         keys, column = record.keys(), self._only_text(tuple(record))
-                        if self._reading.fields:
+                        if self._options.fields:
                             seen.update(record)
                     if column and type(text := record[column]) is str and text and not text.isspace():
                         yield number, text if text.isascii() else _checked(text)
@@ -60,12 +62,12 @@ class Examples:
                 raise BadRecord(number, str(error)) from None
         try:
             if seen:
-                check_columns(seen, self._reading)
+                check_columns(seen, self._options)
         except Unfit as error:
             raise BadRecord(0, str(error)) from None
 
     def _only_text(self, names: tuple[str, ...]) -> str | None:
-        """The field that makes such a record a plain document, which is the usual case and must be quick."""
+        """The text field, if records with these fields are plain documents. That common case must be fast."""
         if isinstance(layout := self._layout(names), Unfit) or self._names_a_label:
             return None
         return layout.columns["text"] if layout.kind == "text" and not layout.has_unused_answers else None
@@ -93,7 +95,7 @@ class Examples:
             if len(self._layouts) > 1024:
                 self._layouts.clear()
             try:
-                self._layouts[names] = layout_of(names, self._reading)
+                self._layouts[names] = layout_of(names, self._options)
             except Unfit as error:
                 self._layouts[names] = error
         return self._layouts[names]
@@ -104,7 +106,7 @@ class Examples:
         if is_null(value) or value == []:
             return Skipped.EMPTY
         if not isinstance(value, list):
-            name = self._reading.text_field or "text"
+            name = self._options.text_field or "text"
             raise Unfit(f"{name} is {kind_of(value)}. Use text, a list of messages or a list of token ids.")
         if isinstance(value[0], int):
             return ids_of({"input_ids": value})
@@ -113,7 +115,7 @@ class Examples:
     def _messages(self, record: Record) -> Example:
         messages = messages_of("messages", from_json("messages", record["messages"], list) or [])
         prompt = record.get("prompt")
-        # The question is in a field of its own in some data sets, and in others it is there as a copy.
+        # Some data sets keep the question only in `prompt`. In others, `prompt` repeats a message.
         if not (messages and prompt) or any(message["role"] == "user" for message in messages):
             return self._chat(record, [], messages)
         if isinstance(prompt, list) or spells_messages(prompt):
@@ -168,7 +170,7 @@ class Examples:
         if reserved := own.keys() & set(RENDERING_ARGUMENTS):
             raise Unfit(f"its chat_template_kwargs has {min(reserved)}. Leave that out.")
         tools = from_json("tools", record.get("tools"), list) or None
-        found = self._chats.transcripts(prompt + answered, tools, self._reading.variables | own, len(prompt))
+        found = self._chats.transcripts(prompt + answered, tools, self._options.variables | own, len(prompt))
         for transcript in found:
             _checked(transcript.text)
         return found or Skipped.NO_ANSWER

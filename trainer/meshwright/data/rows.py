@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
 class Rows(abc.ABC):
     length: int
-    """Of a row, in tokens."""
+    """The number of tokens in a row."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

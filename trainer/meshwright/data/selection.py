@@ -16,11 +16,11 @@ CUT_SHORT = "cut short"
 @dataclass(frozen=True)
 class Selection:
     length: int
-    """Of a row."""
+    """The number of tokens in a row."""
     is_held_out: bool
-    """Then it is not shuffled."""
+    """Held-out rows are not shuffled."""
     tail: float = 0.0
-    """The share of the tokens, from the end, that is held out. 0 selects all either way."""
+    """The share of the tokens, at the end, that is held out. With 0, either split selects everything."""
 
     def span(self, tokens: int) -> tuple[int, int]:
         cut = tokens - round(tokens * self.tail)
@@ -29,18 +29,18 @@ class Selection:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some documents that follow each other in one part."""
+    """Consecutive documents of one part."""
 
     table: np.ndarray
-    """All of them, as the part has them."""
+    """The part's `DOCUMENT` entries for all of them."""
     is_kept: np.ndarray
     kept: np.ndarray
-    """Those that are kept, cut to the selection and to a row."""
+    """The `PLACED` entries of the kept documents, truncated to the selection and to a row."""
     skipped: collections.Counter[str]
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the kept ones in tokens, before they are cut to a row."""
+        """The kept documents' lengths in tokens, before they are truncated to a row."""
         return np.where(
             self.kept["first_answer"], self.table["length"][self.is_kept], self.kept["places"] + 1
         )
@@ -54,7 +54,7 @@ def chunks_of(parts: Sequence[Entry], selection: Selection) -> Iterator[Chunk]:
             table = part.read("table", DOCUMENT, first, min(CHUNK, count - first))
             first_answers, ends = table["first_answer"] & (SEQUEL - 1), position + np.cumsum(table["length"])
             starts, position, is_text = ends - table["length"], int(ends[-1]), first_answers == 0
-            # All examples of one chat go where its first does.
+            # All examples of one chat go into the same split as its first.
             origins = np.maximum.accumulate(np.where(table["first_answer"] & SEQUEL, record_start, starts))
             record_start = int(origins[-1])
             is_chosen = (origins < high) & np.where(is_text, ends > low, origins >= low)

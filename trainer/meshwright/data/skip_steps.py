@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Positions:
-    """For the steps after `step`, by the end of which `position` rows were used or passed over."""
+    """Data positions for the steps after `step`. By then, `position` rows had been used or skipped."""
 
     step: int
     position: int
@@ -14,7 +14,7 @@ class Positions:
     skips: Iterable[tuple[int, int]] = ()
 
     def after(self, step: int) -> int:
-        """On reaching a range's first step, the data moves on by as many batches as the range has steps."""
+        """The position after `step`. At a range's first step, the data skips a batch for each step in it."""
         skipped = sum(last - first + 1 for first, last in self.skips if self.step < first <= step)
         return self.position + (step - self.step + skipped) * self.batch_size
 

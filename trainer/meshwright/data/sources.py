@@ -8,7 +8,7 @@ from typing import Any
 
 from meshwright.data.cache_files import FORMAT
 from meshwright.data.digests import digest
-from meshwright.data.files import DataFile, Reading
+from meshwright.data.files import DataFile, RecordOptions
 from meshwright.hub.datasets import HubPath, Listing, address_of, choose_files, list_data_set
 from meshwright.spec import JobSpec
 from meshwright.spec.data import HUB, PYTHON_DOCS, DataSpec, SourceSpec
@@ -17,29 +17,29 @@ from meshwright.storage.sources import find_objects
 
 
 def files_of(key: str, source: SourceSpec, data: DataSpec) -> tuple[list[DataFile], list[str]]:
-    """Also returns notes on the files that are left out."""
+    """The entry's files, and notes for the user on any that are left out."""
     if source.path == PYTHON_DOCS:
         from pydoc_data.topics import topics
 
         texts = dict.fromkeys(text for _, text in sorted(topics.items()))
         content = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-        return [DataFile(LocalPath(PYTHON_DOCS), len(content), Reading(), "", False, content)], []
+        return [DataFile(LocalPath(PYTHON_DOCS), len(content), RecordOptions(), "", False, content)], []
     fields = tuple(sorted((source.fields or {}).items()))
-    reading = Reading(source.text_field, fields, data.chat_template_kwargs or {})
+    options = RecordOptions(source.text_field, fields, data.chat_template_kwargs or {})
     if source.path.startswith(HUB):
         listing, repository = _listing(key, source, data), address_of(source)[0]
         names, notes = choose_files(key, source, listing)
         chosen = {HubPath(key, repository, listing.commit, name): listing.files[name] for name in names}
-        return [DataFile(path, size, reading, checksum) for path, (size, checksum) in chosen.items()], notes
+        return [DataFile(path, size, options, checksum) for path, (size, checksum) in chosen.items()], notes
     if isinstance(place := locate(source.path), BucketPath):
         objects, notes = find_objects(key, place, source.split)
-        return [DataFile(each.path, each.size, reading, each.version) for each in objects], notes
+        return [DataFile(each.path, each.size, options, each.version) for each in objects], notes
     paths, notes = find_files(key, source.path, source.split)
-    return [DataFile.local(LocalPath(path), reading) for path in paths], notes
+    return [DataFile.local(LocalPath(path), options) for path in paths], notes
 
 
 def at_commits(spec: JobSpec, before: JobSpec | None) -> JobSpec:
-    """The job with each Hub data set at one commit. Without a revision, it is the one that `before` had."""
+    """Pins each Hub data set to a commit. One with no revision keeps the commit that it had in `before`."""
     if (data := spec.data) is None:
         return spec
     commits = collections.defaultdict[tuple[str | None, ...], list[str | None]](list)
@@ -65,7 +65,7 @@ def at_commits(spec: JobSpec, before: JobSpec | None) -> JobSpec:
 
 
 def _listing(key: str, source: SourceSpec, data: DataSpec) -> Listing:
-    """A commit's is kept in the cache, so a job that has been prepared never needs the Hub again."""
+    """Lists a data set. A commit's listing is cached, so that a prepared job never needs the Hub again."""
     assert data.cache is not None
     (repository, revision, _), folder = address_of(source), locate(data.cache) / FORMAT / "hub"
     with reaching("data.cache"), contextlib.suppress(FileNotFoundError, ValueError):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshwright.data.cache_files import FORMAT
-from meshwright.data.cached_rows import StoredRows
+from meshwright.data.cached_rows import CachedRows
 from meshwright.data.corpus import Corpus, PackedRows
 from meshwright.data.mixture import Mixture
 from meshwright.data.overlap import count_overlap
-from meshwright.data.rate_limit import Pace
+from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.rows import RandomRows, Rows
 from meshwright.data.selection import Selection
 from meshwright.data.sources import files_of
@@ -35,17 +35,17 @@ class Splits:
     train: Rows
     held_out: Rows | None
     fingerprint: str
-    """Of the training data."""
+    """Identifies the training tokens."""
     mixture: Mixture
-    """Of the sources whose rows follow each other in `train`, as a new run begins."""
+    """How a new run mixes the sources, whose rows are concatenated in `train`."""
     bytes_per_token: float | None
-    """Of the held-out targets, where the text is known."""
+    """The mean UTF-8 length of the held-out targets, or None if their text is not known."""
     notes: list[str]
     train_sources: list[PackedRows]
-    """Random rows are not among these."""
+    """The sources of `train`. Empty for random rows."""
     held_out_sources: list[PackedRows]
-    pace: Pace
-    """Of this host's requests to a bucket, for the training rows and the held-out rows together."""
+    limiter: RateLimiter
+    """Limits this host's requests to a bucket, for the training rows and the held-out rows together."""
     overlap: int = 0
     """How many held-out documents are training documents too."""
 
@@ -84,14 +84,14 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
     held_out, bytes_per_token = _held_out(tests, [source.weight for source in sources["data.eval"]])
     if ("data.eval", RANDOM_DATA) in data.paths:
         held_out = RandomRows(1, _RANDOM_HELD_OUT_ROWS, length, _vocab_size(spec))
-    pace = Pace(data.reads_per_second, share.hosts, share.report)
+    limiter = RateLimiter(data.reads_per_second, share.hosts, share.report)
     if not train:
         random = RandomRows(0, _RANDOM_TRAINING_ROWS, length, _vocab_size(spec))
         alone = Mixture.of([len(random)], [1])
-        return Splits(random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests, pace)
+        return Splits(random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests, limiter)
     fingerprint = FINGERPRINT_SEPARATOR.join(rows.fingerprint for rows in train)
     weights = [1 if source.weight is None else source.weight for source in sources["data.train"]]
-    rows = StoredRows([each.source for each in train], length) if len(train) > 1 else train[0]
+    rows = CachedRows([each.source for each in train], length) if len(train) > 1 else train[0]
     mixture = Mixture.of([*map(len, train)], weights)
     with reading_input("data.cache"):
         overlap = count_overlap(train, tests, locate(data.cache or "") / FORMAT / "overlaps")
@@ -100,11 +100,13 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
             f"{overlap:,} of {sum(rows.facts['kept'] for rows in tests):,} held-out documents are also in "
             "data.train, so the evaluation loss is too low."
         )
-    return Splits(rows, held_out, fingerprint, mixture, bytes_per_token, notes, train, tests, pace, overlap)
+    return Splits(
+        rows, held_out, fingerprint, mixture, bytes_per_token, notes, train, tests, limiter, overlap
+    )
 
 
 def length_for(spec: JobSpec, share: Share) -> int:
-    """For a new job that gives no `data.sequence_length`. It holds each chat and pair, if the model can."""
+    """A new job's default `data.sequence_length`: enough for every chat and pair, up to the model's limit."""
     assert spec.data is not None
     longest = 0
     for key in spec.data.sources:
@@ -123,7 +125,7 @@ def usual_length(spec: JobSpec) -> int:
 
 
 def help_tokenize(spec: JobSpec, share: Share) -> None:
-    """Whatever goes wrong here is left for the lead, which does the rest and meets the same files."""
+    """Tokenizes this host's share. Errors are ignored: the lead finishes the work, and reports them then."""
     with contextlib.suppress(InputError, StorageError, OSError):
         spec, _ = settle_model(spec)
         if spec.data is None:
@@ -134,12 +136,12 @@ def help_tokenize(spec: JobSpec, share: Share) -> None:
 
 
 def fingerprint_of(splits: Splits | None) -> str:
-    """A task's own batches have none."""
+    """The training data's fingerprint. It is empty for a task that makes its own batches."""
     return splits.fingerprint if splits else ""
 
 
 def _sources(spec: JobSpec, key: str) -> list[_Source]:
-    """Entries with no weights make one source."""
+    """Each weighted entry of `key` is one source. Entries with no weights together make one source."""
     data = spec.data
     assert data is not None
     assert data.cache is not None
@@ -177,7 +179,7 @@ def _check(spec: JobSpec, key: str, rows: PackedRows) -> None:
 
 
 def _held_out(sources: list[PackedRows], weights: list[float | None]) -> tuple[Rows | None, float | None]:
-    """With weights, the loss is the weighted mean of the sources' means."""
+    """The held-out rows and their bytes per token. With weights, the loss is a weighted mean of means."""
     if not sources:
         return None, None
     counts = [rows.facts["targets"] for rows in sources]
@@ -185,5 +187,5 @@ def _held_out(sources: list[PackedRows], weights: list[float | None]) -> tuple[R
     scales = [share / sum(shares) * sum(counts) / count for share, count in zip(shares, counts, strict=True)]
     sizes = [rows.facts["target_bytes"] for rows in sources]
     weighted = sum(scale * size for scale, size in zip(scales, sizes, strict=True))
-    chained = StoredRows([rows.source for rows in sources], sources[0].length, scales)
+    chained = CachedRows([rows.source for rows in sources], sources[0].length, scales)
     return chained, weighted / sum(counts) if all(sizes) else None

@@ -15,7 +15,7 @@ from typing import Any
 from meshwright.data import json_records
 from meshwright.data.examples import Unfit
 from meshwright.data.field_values import from_json, spells_messages
-from meshwright.data.files import BadRecord, Reading
+from meshwright.data.files import BadRecord, RecordOptions
 from meshwright.data.record_kinds import KINDS, Layout, layout_of
 from meshwright.data.text import read_text
 
@@ -30,12 +30,12 @@ _MOST_LINES_ABOVE_HEADER = 10
 
 
 def read_sheet(
-    stream: io.BufferedReader, reading: Reading, remarks: collections.Counter[str]
+    stream: io.BufferedReader, options: RecordOptions, remarks: collections.Counter[str]
 ) -> Iterator[tuple[int, Row]]:
-    """Each with the line on which it begins. An empty cell is a null."""
+    """Yields each row with the number of the line on which it begins. An empty cell is None."""
     lines = _lines(stream)
     head = list(itertools.islice(lines, _MOST_LINES_ABOVE_HEADER + 1))
-    above, delimiter, layout = _header(head, reading)
+    above, delimiter, layout = _header(head, options)
     remarks[NO_RECORDS] += sum(bool(line.strip(",;\t\n ")) for line in head[:above])
     # In a file that was typed with a space after each comma, the header has those too.
     is_spaced = any(0 < line.count(f"{delimiter} ") == line.count(delimiter) for line in head[above:][:1])
@@ -43,7 +43,7 @@ def read_sheet(
     rows = _rows(
         csv.reader(rest, delimiter=delimiter, skipinitialspace=is_spaced, strict=True), above, remarks
     )
-    if layout and layout.kind == "text" and "text" not in dict(reading.fields):
+    if layout and layout.kind == "text" and "text" not in dict(options.fields):
         return _with_lists(rows, layout.columns["text"])
     return rows
 
@@ -90,17 +90,17 @@ def _with_lists(rows: Iterator[tuple[int, Row]], column: str) -> Iterator[tuple[
             raise BadRecord(number, str(error)) from None
 
 
-def _header(lines: list[str], reading: Reading) -> tuple[int, str, Layout | None]:
-    """How many lines come before the one that names a record's fields, its delimiter, and those fields.
+def _header(lines: list[str], options: RecordOptions) -> tuple[int, str, Layout | None]:
+    """Finds the header. Returns the number of lines above it, its delimiter, and the layout that it names.
 
-    Failing that, it is the first line with anything in it, and reading its rows gives the error.
+    If no line names known fields, the header is the first that is not blank. Reading its rows then fails.
     """
     first, lone, widest = None, None, 0
     for number, line in enumerate(lines):
         delimiters = sorted((each for each in _DELIMITERS if each in line), key=line.count, reverse=True)
         for delimiter in delimiters or [_NO_DELIMITER]:
             names = [name.strip() for name in next(csv.reader([line[: 2**16]], delimiter=delimiter), [])]
-            if (layout := _layout(names, reading)) is None:
+            if (layout := _layout(names, options)) is None:
                 continue
             if len(KINDS[layout.kind].needs) > 1:
                 return number, delimiter, layout
@@ -117,9 +117,9 @@ def _header(lines: list[str], reading: Reading) -> tuple[int, str, Layout | None
     return lone or first or (0, ",", None)
 
 
-def _layout(names: list[str], reading: Reading) -> Layout | None:
+def _layout(names: list[str], options: RecordOptions) -> Layout | None:
     with contextlib.suppress(Unfit):
-        return layout_of(names, reading)
+        return layout_of(names, options)
     return None
 
 

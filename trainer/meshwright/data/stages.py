@@ -1,4 +1,4 @@
-"""Where each source goes on after a checkpoint, when the sources, their tokens or the rows' length change."""
+"""Where each source resumes after a checkpoint, when the sources, their tokens or the row length change."""
 
 import bisect
 import dataclasses
@@ -28,7 +28,7 @@ class Stage:
         return self.mixture.end_of(spec.training.epochs) if self.mixture and spec.training.epochs else None
 
     def steps(self, spec: JobSpec) -> int:
-        """In the whole run."""
+        """The number of steps in the whole run."""
         if (end := self.end(spec)) is None:
             return spec.steps
         remaining = range(LARGEST_COUNT - self.positions.step)
@@ -40,7 +40,7 @@ class Stage:
 def stage_after(
     checkpoint: Checkpoint | None, spec: JobSpec, splits: Splits | None, remedy: str = "start a new job"
 ) -> Stage:
-    """Refuses tokens that the checkpoint was not trained on, unless the job accepts them."""
+    """The stage that follows `checkpoint`. Changed tokens are refused, unless `data.accept_tokens` is set."""
     manifest = checkpoint and checkpoint.manifest()
     step, position = (manifest.step, manifest.data_position) if manifest else (0, 0)
     positions = Positions(step, position, spec.training.batch_size, spec.data.skip_steps if spec.data else ())
@@ -78,15 +78,16 @@ def stage_after(
         notes[-1] += " The step and the optimizer are kept" + (
             ", and each other source keeps its place." if len(new) > 1 and was == now else "."
         )
-    return Stage(going_on(earlier, splits.mixture, position, origins, was != now), positions, notes)
+    return Stage(continued_mixture(earlier, splits.mixture, position, origins, was != now), positions, notes)
 
 
-def going_on(
+def continued_mixture(
     earlier: Mixture, fresh: Mixture, position: int, origins: list[int | None], restart: bool
 ) -> Mixture:
-    """`fresh` as it goes on from `position`. Even with new shares, no row comes twice or never.
+    """Continues `earlier` from `position` with the shares of `fresh`. No row is repeated or left out.
 
-    `origins` has each source's index in `earlier`, if it was there. A `restart` keeps only its whole epochs.
+    `origins` has each source's index in `earlier`, or None. `restart` begins a new epoch of every source,
+    and keeps only the count of its whole epochs.
     """
     if origins == list(range(len(earlier.shares))) and earlier.shares == fresh.shares and not restart:
         return dataclasses.replace(earlier, sizes=fresh.sizes)
@@ -105,7 +106,7 @@ def going_on(
 
 
 def _origins(old: list[str], new: list[str]) -> list[int | None]:
-    """For each of the new fingerprints, the index of the same old one. Two sources may have the same."""
+    """For each new fingerprint, the index of an equal old one, or None. Each old one is matched once."""
     left: dict[int, str] = dict(enumerate(old))
     origins = []
     for fingerprint in new:

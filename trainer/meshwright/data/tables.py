@@ -21,10 +21,10 @@ def group_sizes(file: DataFile) -> list[int]:
 def read_parquet(
     file: DataFile, span: tuple[int, int] | None, advance: Callable[[int], None]
 ) -> Iterator[tuple[int, Any]]:
-    """Of the row groups in `span`, and with only the columns that are used."""
+    """Yields the numbered rows of the row groups in `span`, with only the columns that are used."""
     with _parquet(file, advance) as table:
         first, end = span or (0, table.num_row_groups)
-        columns = columns_to_read(table.schema_arrow.names, file.reading)
+        columns = columns_to_read(table.schema_arrow.names, file.options)
         batches = (
             batch
             for group in range(first, end)
@@ -35,7 +35,7 @@ def read_parquet(
 
 
 def read_arrow(file: DataFile, advance: Callable[[int], None]) -> Iterator[tuple[int, Any]]:
-    """A stream, as the datasets library writes, or a Feather file."""
+    """Yields the numbered rows of an Arrow stream, as the datasets library writes, or of a Feather file."""
     import pyarrow.ipc
 
     with _sound("Arrow"):
@@ -44,7 +44,7 @@ def read_arrow(file: DataFile, advance: Callable[[int], None]) -> Iterator[tuple
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pyarrow.ipc.open_stream(file.open(advance))
-        columns = columns_to_read(reader.schema.names, file.reading)
+        columns = columns_to_read(reader.schema.names, file.options)
         slices = (
             batch.select(columns).slice(start, _ROWS_AT_ONCE)
             for batch in batches
@@ -63,7 +63,7 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
-    """What makes a value of this Arrow type the one that was stored. None if it is that already."""
+    """A function that turns values of this Arrow type back into what was saved, or None if none is needed."""
     from pyarrow import types
 
     if getattr(kind, "extension_name", "") == "arrow.json":
@@ -83,9 +83,9 @@ def _unless_null(restore: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _struct_restorer(kind: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """A table gives every object in a column the keys of all the others, as nulls, and this drops them.
+    """Drops the null keys that a table adds to an object because other objects in its column have them.
 
-    A key that is null in all of them was written so, and stays in the objects that have every other key.
+    A key that is null in every object was saved as null. It stays in the objects that have all other keys.
     """
     from pyarrow import types
 

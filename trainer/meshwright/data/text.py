@@ -11,14 +11,14 @@ BLOCK_CHARACTERS = 2**18
 NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
 HALF_A_PAIR = "its text has half of a surrogate pair, which is no text."
 
-# Tokenizers that split words first make no token across these. The best place comes first.
+# Safe places to cut a text, best first. Tokenizers that split words first make no token across these.
 _CUTS = (re.compile(r"(?s:.*)\S\n(?=\S)"), re.compile(r"(?s:.*)\S(?= \S)"), re.compile(r"(?s:.*)\n"))
 
 
 def read_text(stream: io.BufferedReader, by_line: bool = False) -> Iterator[str]:
-    """In blocks or lines of limited length, with no byte-order mark and with `\\n` for each line end."""
+    """Yields blocks or lines of limited length, with no byte-order mark and with `\\n` for each line end."""
     lines = 1
-    # Bad bytes are let through as surrogates, which fail to encode at a place that gives the line.
+    # Invalid bytes decode to surrogates. Encoding those then fails at an offset that gives the line.
     with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape") as text:
         read = text.readline if by_line else text.read
         try:

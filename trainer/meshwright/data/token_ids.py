@@ -19,7 +19,7 @@ Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 def ids_of(lists: dict[str, Any]) -> Ids:
-    """Of a record's `input_ids`, and any of `ID_COMPANIONS`."""
+    """Builds an example from a record's `input_ids`, masked by any of `ID_COMPANIONS`."""
     value = lists["input_ids"]
     if set(map(type, value)) != {int} or min(value) < 0 or max(value) >= 2**24:
         raise Unfit("one of its ids is no token id.")
@@ -60,7 +60,7 @@ def read_npy(stream: io.BufferedReader, end_token: int | None) -> Blocks:
 
 
 def read_bin(stream: io.BufferedReader, end_token: int | None, vocab_size: int) -> Blocks:
-    """As nanoGPT or llm.c write them. With no header, an id has 2 bytes if the vocabulary allows that."""
+    """Reads ids as nanoGPT or llm.c write them. With no header, they are 16-bit if the vocabulary fits."""
     head = stream.peek(1024)[:1024]
     if dtype := _LLM_C_HEADERS.get(int.from_bytes(head[:4], "little")):
         stream.read(1024)

@@ -1,6 +1,6 @@
-"""Fills the cache with the parts that it lacks, on all cores, beside any other hosts that do the same.
+"""Tokenizes the parts that the cache lacks, on all cores, and shares the work with any other hosts.
 
-Hosts need no messages: each takes its share, and one that needs all then goes on to what is still missing.
+Hosts do not communicate. Each tokenizes its own share, and one that needs every part then does the rest.
 """
 
 import concurrent.futures
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.data.cache_files import Entry, sweep
-from meshwright.data.work_units import Settings, Unit, tokenize
+from meshwright.data.work_units import Settings, WorkUnit, tokenize
 from meshwright.events import Report, Tokenizing
 from meshwright.events.progress import mark, position
 from meshwright.hub.tokenizer import limit_threads
@@ -37,7 +37,7 @@ class Share:
     report: Report = lambda _: None
 
 
-def fill_cache(settings: Settings, units: Sequence[Unit], share: Share) -> None:
+def fill_cache(settings: Settings, units: Sequence[WorkUnit], share: Share) -> None:
     units = list({unit.name: unit for unit in units}.values())
     sweep(settings.folder)
     present = set(settings.folder.names())
@@ -58,11 +58,13 @@ def fill_cache(settings: Settings, units: Sequence[Unit], share: Share) -> None:
 
 
 class _Progress:
-    def __init__(self, settings: Settings, units: Sequence[Unit], work: Sequence[Unit], share: Share) -> None:
+    def __init__(
+        self, settings: Settings, units: Sequence[WorkUnit], work: Sequence[WorkUnit], share: Share
+    ) -> None:
         self._settings, self._work, self._share = settings, work, share
         self._total, self._missing = (sum(unit.bytes for unit in some) for some in (units, work))
         self.read: Any = [0] * len(work)
-        """How many bytes of each unit."""
+        """The bytes that have been read of each unit."""
         self._elsewhere: set[str] = set()
         self._told, self._listed_at, self._due = -1, time.monotonic(), 0.0
         self.tell()
@@ -82,7 +84,7 @@ class _Progress:
 
 
 def _carry_out(
-    settings: Settings, unit: Unit, index: int, read: MutableSequence[int], tick: Callable[[], None]
+    settings: Settings, unit: WorkUnit, index: int, read: MutableSequence[int], tick: Callable[[], None]
 ) -> None:
     def advance(count: int) -> None:
         read[index] = min(read[index] + count, unit.bytes - 1)
@@ -94,7 +96,7 @@ def _carry_out(
 
 
 def _in_processes(
-    settings: Settings, work: Sequence[Unit], processes: int, threads: int, progress: _Progress
+    settings: Settings, work: Sequence[WorkUnit], processes: int, threads: int, progress: _Progress
 ) -> None:
     # A worker has threads, and may have devices, so it must not be forked.
     context = multiprocessing.get_context("spawn")
@@ -125,7 +127,7 @@ def _enter(settings: Settings, read: Any, is_over: Any, threads: int) -> None:
         os.nice(5)
 
 
-def _in_child(unit: Unit, index: int) -> None:
+def _in_child(unit: WorkUnit, index: int) -> None:
     settings, read, is_over = _child
 
     def tick() -> None:

@@ -1,4 +1,4 @@
-"""A unit of tokenizing: some small text files, one file, or a stretch of a large one. Each makes one part."""
+"""Units of tokenizing work: several small text files, one file, or a span of one. Each makes one part."""
 
 import contextlib
 import io
@@ -28,44 +28,44 @@ _MOST_FILES = 1000
 @dataclass(frozen=True)
 class Settings:
     key: str
-    """Names the files in errors."""
+    """The job's key that errors name, such as `data.train`."""
     tokenizer: Tokenizer
     vocab_size: int
     folder: Location
 
     def digest_of(self, file: DataFile, content: str) -> str:
-        """Of all that decides a file's tokens."""
+        """A digest of everything that determines a file's tokens."""
         is_wide = file.format == "bin" and self.vocab_size > 2**16
-        return digest(content, file.format, astuple(file.reading), is_wide, self.tokenizer.digest)
+        return digest(content, file.format, astuple(file.options), is_wide, self.tokenizer.digest)
 
 
 @dataclass(frozen=True)
-class Unit:
+class WorkUnit:
     name: str
     files: tuple[DataFile, ...]
     bytes: int
     span: tuple[int, int] | None = None
-    """Bytes of JSON Lines, or Parquet's row groups."""
+    """For part of a file: a range of bytes in JSON Lines, or of row groups in Parquet."""
 
 
-def units_of(settings: Settings, files: Sequence[DataFile], digests: Sequence[str]) -> list[Unit]:
+def units_of(settings: Settings, files: Sequence[DataFile], digests: Sequence[str]) -> list[WorkUnit]:
     def spans_of(file: DataFile) -> list[tuple[int, int]]:
         with _naming(settings.key, file, None):
             return _spans(file) if file.size > UNIT_BYTES else []
 
-    units: list[Unit] = []
+    units: list[WorkUnit] = []
     for file, name, spans in zip(files, digests, in_parallel(spans_of, files), strict=True):
         last = units[-1] if units and file.format == units[-1].files[0].format == "text" else None
         if spans:
-            units += [Unit(digest(name, span), (file,), file.size // len(spans), span) for span in spans]
+            units += [WorkUnit(digest(name, span), (file,), file.size // len(spans), span) for span in spans]
         elif last and last.bytes + file.size <= UNIT_BYTES and len(last.files) < _MOST_FILES:
-            units[-1] = Unit(digest(last.name, name), (*last.files, file), last.bytes + file.size)
+            units[-1] = WorkUnit(digest(last.name, name), (*last.files, file), last.bytes + file.size)
         else:
-            units.append(Unit(name, (file,), file.size))
+            units.append(WorkUnit(name, (file,), file.size))
     return units
 
 
-def tokenize(settings: Settings, unit: Unit, advance: Callable[[int], None]) -> None:
+def tokenize(settings: Settings, unit: WorkUnit, advance: Callable[[int], None]) -> None:
     with writing_part(settings.folder / unit.name) as part:
         encoder = Encoder(settings.tokenizer, part)
         for file in unit.files:
@@ -76,7 +76,7 @@ def tokenize(settings: Settings, unit: Unit, advance: Callable[[int], None]) -> 
                     _copy_ids(settings, file, file.open(advance), part)
                 else:
                     records = _records(file, unit.span, advance, part)
-                    examples = Examples(settings.tokenizer, file.reading, part.remarks)
+                    examples = Examples(settings.tokenizer, file.options, part.remarks)
                     for number, example in examples.of(records):
                         if not encoder.add(example):
                             raise BadRecord(
@@ -109,7 +109,7 @@ def _records(
         return tables.read_arrow(file, advance)
     stream = file.open(advance)
     if file.format == "csv":
-        return spreadsheets.read_sheet(stream, file.reading, part.remarks)
+        return spreadsheets.read_sheet(stream, file.options, part.remarks)
     if span or json_records.is_lines(stream.peek(2**20)):
         return json_records.read_lines(stream, span)
     return json_records.read_values(stream)

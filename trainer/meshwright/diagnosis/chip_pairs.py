@@ -1,4 +1,4 @@
-"""Where the chips lie, and which pairs exchange data when, so that a slow pair points to one link."""
+"""Chooses the pairs of chips that exchange data, and their order, so that a slow pair points to one link."""
 
 import collections
 from collections.abc import Sequence
@@ -46,13 +46,13 @@ def pairs_of(grid: np.ndarray, scope: Scope) -> list[Pair]:
 
 
 def _ring(chips: Sequence[int]) -> list[Pair]:
-    """Each chip has two partners, so a chip with slow links differs from one slow link."""
+    """Pairs the chips in a ring. With two partners each, a faulty chip can be told from one slow link."""
     pairs = zip(chips, [*chips[1:], *chips[:1]], strict=True)
     return sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]})
 
 
 def _neighbours(coordinates: dict[int, tuple[int, ...]]) -> list[Pair]:
-    """The chips of a TPU slice that one link joins. Others would measure a path that they share."""
+    """The pairs of a TPU slice that one link joins directly. Other pairs would measure shared paths."""
     chip_at = {place: chip for chip, place in coordinates.items()}
     pairs = []
     for chip, place in coordinates.items():
@@ -64,7 +64,7 @@ def _neighbours(coordinates: dict[int, tuple[int, ...]]) -> list[Pair]:
 
 
 def rounds(pairs: Sequence[Pair], host_of: Sequence[int]) -> list[list[Pair]]:
-    """Pairs that run at the same time. A host is in only one of them, so its clock times that pair alone."""
+    """Groups pairs into rounds that run at once. A host has one pair a round, so it times that pair alone."""
     found: list[tuple[list[Pair], set[int]]] = []
     for pair in pairs:
         hosts = {host_of[chip] for chip in pair}

@@ -1,4 +1,4 @@
-"""Measuring one chip: its products and its memory."""
+"""Measures one chip's matrix-multiplication rate and memory bandwidth."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ _ROWS_COMPARED = 16
 
 
 def seconds_per_call(step: Callable[[jax.Array], jax.Array], x: jax.Array) -> tuple[float, jax.Array]:
-    """Also returns the last result. Calls are queued without waiting, which hides the time to dispatch."""
+    """The mean time of `step`, and its last result. Calls are queued back to back, to hide dispatch time."""
     start = time.perf_counter()
     for _ in range(_CALLS):
         x = step(x)
@@ -24,7 +24,7 @@ def seconds_per_call(step: Callable[[jax.Array], jax.Array], x: jax.Array) -> tu
 
 
 def product_rate(device: jax.Device) -> tuple[float, bool]:
-    """FLOP/s, and whether the product is NumPy's. It is in bf16, but in f32 on a CPU."""
+    """A matrix product's FLOP/s, and whether its result matches NumPy's. It uses bf16, or f32 on a CPU."""
     is_cpu = device.platform == "cpu"
     matrix = _random_matrix(512, jnp.float32) if is_cpu else _random_matrix(8192, jnp.bfloat16)
     weight = jax.device_put(matrix, device)
@@ -56,13 +56,13 @@ _increase = jax.jit(lambda x: x + 1, donate_argnums=0)
 
 @functools.cache
 def _random_matrix(size: int, dtype: type) -> np.ndarray:
-    """A chip draws less power on zeros, and so would seem faster than it is in training."""
+    """Random values, since a chip draws less power on zeros and would seem faster than it is in training."""
     normal = np.random.default_rng(0).standard_normal((size, size), np.float32)
     return (normal / math.sqrt(size)).astype(dtype)
 
 
 def _typical(trial: Callable[[], float], is_cpu: bool) -> float:
-    """The median. An accelerator runs for long enough to meet its limit on power."""
+    """The median time of `trial`. An accelerator runs for long enough to reach its power limit."""
     times, end = list[float](), time.perf_counter() + (0.1 if is_cpu else 1.0)
     while len(times) < 3 or time.perf_counter() < end:
         times.append(trial())

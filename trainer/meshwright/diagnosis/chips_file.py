@@ -19,7 +19,7 @@ from meshwright.storage.files import flush
 
 
 def check_can_save(name: str, chip: Chip) -> None:
-    """Refuses what it can before the minutes of measuring."""
+    """Raises now, before the minutes of measuring, if it is clear that the chip cannot be saved."""
     if chip.platform == "cpu":
         raise InputError(
             "--save: only GPUs and TPUs can be saved. The planner measures a CPU whenever it makes a plan."
@@ -36,7 +36,7 @@ def check_can_save(name: str, chip: Chip) -> None:
 def measured_chip(figures: Figures, asked: Chip | None = None) -> dict[str, Any]:
     """An entry for the chips file, from the medians. What was not measured is left to `like`.
 
-    The file holds peaks, of which the planner counts on a share. So each rate is divided by that share.
+    The file holds peak rates, of which the planner assumes a share. So each rate is divided by that share.
     `asked` is the chip that the check ran as.
     """
     if len(kinds := sorted({chip.kind for chip in figures.chips})) > 1:
@@ -69,7 +69,7 @@ def measured_chip(figures: Figures, asked: Chip | None = None) -> dict[str, Any]
 
 
 def save_chip(name: str, entry: dict[str, Any]) -> Path:
-    """Other chips and comments stay, and so do the keys of this chip that `entry` lacks."""
+    """Merges `entry` into the chip `name`. Its other keys, other chips and comments are kept."""
     path, name = users_file().resolve(), name.lower()
     before = _definitions(path)
     if name in before and before[name]["like"] != entry["like"]:

@@ -1,4 +1,4 @@
-"""Measuring links. Every program runs on all chips, and each process times its own part."""
+"""Measures the bandwidth of collectives. Every program runs on all chips, and each process times its part."""
 
 from collections.abc import Callable, Sequence
 
@@ -50,7 +50,7 @@ class Collectives:
         return [Transfer("exchange", self._scope, pair, self._bytes / seconds, is_correct) for pair in own]
 
     def all_reduce(self) -> list[Transfer]:
-        """Within each row of the grid, or down all its columns at once, which share the network."""
+        """Times an all-reduce within each row of the grid, or for the network, down all columns at once."""
         groups = (self._indices if self._scope == "link" else self._indices.T).tolist()
         own = [group for group in groups if not set(group).isdisjoint(self._own.values())]
         expected: dict[int, np.ndarray] = {}
@@ -68,7 +68,7 @@ class Collectives:
         expected: dict[int, np.ndarray],
         in_place: bool = False,
     ) -> tuple[float, bool]:
-        """The best time of a call, and whether each chip in `expected` got that row throughout."""
+        """The best time of a call, and whether every row that a chip received equals its `expected` row."""
         # An all-reduce works in place, so XLA would first copy an input that is not donated.
         step = jax.jit(
             jax.shard_map(collective, mesh=self._mesh, in_specs=P(_AXES), out_specs=P(_AXES)),
@@ -89,5 +89,5 @@ class Collectives:
 
 
 def _row(chip: int) -> np.ndarray:
-    """What a chip sends. The numbers are small and whole, so that their sums are exact in any order."""
+    """The row that a chip sends. It holds small integers, so that sums are exact in any order."""
     return np.random.default_rng(chip).integers(1, 256, _ROW).astype(np.float32)

@@ -16,7 +16,7 @@ class NcclLog:
     transports: tuple[str, ...] = ()
     """Such as `P2P`, `NET/IB` or `NET/Socket`."""
     causes: tuple[str, ...] = ()
-    """Its lines on why it has no RDMA."""
+    """NCCL's log lines on why it does not use RDMA."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ChipFigures:
     flops: float
     memory_bandwidth: float
     is_correct: bool = True
-    """Whether its product was NumPy's."""
+    """Whether its matrix product matched NumPy's."""
     memory_bytes: int | None = None
     compute_capability: float = 0.0
 
@@ -74,7 +74,7 @@ class Figures:
     kernels: tuple[KernelResult, ...]
     transfers: tuple[Transfer, ...]
     efficiency: float
-    """The share of a chip's peak rates that the planner counts on. The service cannot import the planner."""
+    """The share of peak rates that the planner assumes. It is here since the service cannot import that."""
 
     @staticmethod
     def of(document: Any) -> "Figures":

@@ -21,7 +21,7 @@ _SECTIONS = ("resources", "environment")
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one job: its figures, or else why it has none."""
+    """The result of one check job: its figures, or else why it has none."""
 
     figures: Figures | None = None
     failure: str = ""
@@ -64,7 +64,7 @@ def users_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def describe_failure(reason: str, printed: list[str]) -> str:
-    """`printed` has the lead's lines, the last stage among them."""
+    """Adds to `reason` the stage that was running, which it finds in the lines that the lead `printed`."""
     stages = [line.removeprefix(STAGE_PREFIX) for line in printed if line.startswith(STAGE_PREFIX)]
     if not stages:
         return reason

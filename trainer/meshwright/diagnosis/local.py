@@ -16,12 +16,12 @@ from meshwright.spec.accelerators import platform_here
 
 
 def check_here(overrides: Mapping[str, Any], save: str | None, tell: Callable[[str], None]) -> Outcome | None:
-    """None in a process of a group whose lead, which has the figures, is elsewhere."""
+    """Runs the check. In a group, only the lead's process gets the figures, and the others return None."""
     spec = parse_job(check_job(overrides))
     if spec.environment.pip:
         raise InputError("environment.pip: a check of this machine installs nothing. Leave it out.")
     if save is not None:
-        platform_here(spec.resources)  # An unknown accelerator is refused as such, and not as a CPU.
+        platform_here(spec.resources)  # Raises for an unknown accelerator, which would pass for a CPU.
         check_can_save(save, spec.resources.chip if spec.resources.accelerator else local_chips()[0])
     printed, chip, outcome = [], None, None
     # Nothing is kept from a check, not even its compiled programs.

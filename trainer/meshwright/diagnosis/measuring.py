@@ -61,14 +61,14 @@ def _measure(nccl_log: str) -> Figures:
 
 
 def _begin(stage: str) -> None:
-    """A dead link or chip gives no error, and a script has no deadline, so each stage sets its own."""
+    """Announces a stage and sets its deadline. A dead link or chip hangs, and scripts have no deadline."""
     if jax.process_index() == 0:
         print(f"{STAGE_PREFIX}{stage}.", flush=True)
     faulthandler.dump_traceback_later(STAGE_SECONDS, exit=True)
 
 
 def _find_hosts() -> tuple[list[Host], list[int]]:
-    """The hosts, and the index of each process's. Slurm may start a process for each GPU of a machine."""
+    """The hosts, and the host index of each process. Slurm may start one process for each GPU."""
     name = socket.gethostname()
     found = _gather(Host, [Host(name, os.environ.get(NODE_VARIABLE, name))])
     if jax.default_backend() == "cpu":
@@ -90,7 +90,7 @@ def _measure_chip(device: jax.Device, host: int, label: str) -> ChipFigures:
     kind, memory = device.device_kind, None
     if device.platform == "gpu" and (pool := (device.memory_stats() or {}).get("bytes_limit")):
         memory = round(pool / pool_fraction(os.environ))
-    elif device.platform == "cpu":  # Only like processors are compared.
+    elif device.platform == "cpu":  # The kind names the model, so that only like CPUs are compared.
         models = re.findall(r"^model name\s*: (.*)", read_system_file(Path("/proc/cpuinfo")), re.MULTILINE)
         kind = f"{os.cpu_count()} cores of {models[0] if models else 'a CPU'}"
     return ChipFigures(
@@ -121,7 +121,7 @@ def _gather(kind: type[_Item], own: list[_Item]) -> list[_Item]:
 
 
 def _merge_kernels(results: list[KernelResult]) -> tuple[KernelResult, ...]:
-    """Chips with the same outcome share the first one's sentence, since a script's result must be small."""
+    """Merges the results with the same outcome under the first one's text, to keep the job's result small."""
     merged: dict[tuple[str, bool], KernelResult] = {}
     for result in results:
         first = merged.get((result.name, result.ok), dataclasses.replace(result, chips=()))
@@ -130,7 +130,7 @@ def _merge_kernels(results: list[KernelResult]) -> tuple[KernelResult, ...]:
 
 
 def _merge_transfers(transfers: list[Transfer]) -> tuple[Transfer, ...]:
-    """Each process in a transfer has timed it. The slowest counts."""
+    """Merges the timings that a transfer's processes took separately. The slowest counts."""
     merged: dict[tuple[object, ...], Transfer] = {}
     for new in transfers:
         old = merged.get(key := (new.kind, new.scope, new.chips), new)

@@ -19,7 +19,7 @@ _CAUSE = re.compile(
 
 
 def log_variables() -> dict[str, str]:
-    """They send the log to a file of each worker's own. NCCL puts the process's id in place of `%p`."""
+    """Variables that send NCCL's log to one file for each worker. NCCL replaces `%p` with the pid."""
     path = f"/tmp/meshwright-nccl-{uuid.uuid4().hex}-%p.log"
     return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV", "NCCL_DEBUG_FILE": path}
 

@@ -22,7 +22,7 @@ def report(
     say: Write,
     tell: Write,
 ) -> int:
-    """`say` takes the result's lines, and `tell` the others. Saving comes last, since it may fail."""
+    """Prints verdicts with `say` and notes with `tell`. It saves the chip last, since that may fail."""
     rows = [(outcome.group, check) for outcome in outcomes for check in _checks(outcome)]
     rows += [("", check) for check in more]
     titles = [f"{group}: {check.name}" if group else check.name for group, check in rows]

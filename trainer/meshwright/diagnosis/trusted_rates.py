@@ -1,7 +1,7 @@
 """Which of a check's rates a service may plan later jobs with.
 
-Links that are all slow, as over TCP, fail the check and are kept, since the planner most needs to know of
-those. Links of which only some are slow are not kept: a fault or other traffic made those figures.
+Uniformly slow links, as over TCP, fail the check but are kept, since the planner most needs to know of
+them. If only some links are slow, their rates are dropped: a fault or other traffic caused those.
 """
 
 import statistics
@@ -22,7 +22,7 @@ class _Unsound(Exception):
 def links_to_keep(
     figures: Figures, check: str, measured_at: str, variables: dict[str, str]
 ) -> tuple[list[MeasuredLink], list[str]]:
-    """Also returns a sentence for each rate that was measured and is not kept."""
+    """The rates to plan with, and a sentence for each measured rate that is not kept."""
     if len(kinds := sorted({chip.kind for chip in figures.chips})) > 1:
         return [], [f"No links are kept, since the chips differ ({', '.join(kinds)})."]
     links, notes = [], []

@@ -1,4 +1,4 @@
-"""From figures to verdicts. Nothing here measures, so tests can make the figures up."""
+"""Judges a check's figures. Nothing here measures, so tests can make the figures up."""
 
 import collections
 import math
@@ -11,7 +11,7 @@ from meshwright.diagnosis.nccl import is_tcp
 from meshwright.hardware import Chip, chip_of_device_kind
 from meshwright.hardware.links import SCOPES, Scope, scope_name
 
-# The least share of its peers' rate, or of the table's peak, that is not slow.
+# A rate counts as slow below this share of its peers' rate, or of the table's peak.
 _OF_PEER_CHIPS = 0.85
 OF_PEER_LINKS = 0.7
 _OF_PEER_CPUS = 0.5
@@ -99,7 +99,7 @@ def _chips(figures: Figures, asked: Chip | None) -> Iterator[Check]:
 
 
 def _exchanges(figures: Figures, scope: Scope, name: str) -> Check:
-    """Against peers only, since one pair need not fill a link."""
+    """Judges each pair against its peers, and not against the peak, since one pair need not fill a link."""
     transfers = figures.transfers_of("exchange", scope)
     names = {each: " to ".join(map(figures.chip_name, each.chips)) for each in transfers}
     rates = [_rate(figures, each, names[each], None) for each in transfers]
@@ -165,7 +165,7 @@ def _rate(figures: Figures, transfer: Transfer, name: str, peak: float | None) -
 
 
 def _least_share(figures: Figures, on_accelerators: float) -> float:
-    """CPU devices on one machine take its cores from each other, so their rates prove nothing."""
+    """The share of its peers' rate that a device must reach. CPU devices that share a machine need none."""
     if figures.platform != "cpu":
         return on_accelerators
     return _OF_PEER_CPUS if len({host.machine for host in figures.hosts}) == len(figures.chips) else 0.0

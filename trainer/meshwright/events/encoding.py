@@ -1,4 +1,4 @@
-"""Events as lines of JSON. A reader passes over what it does not know, so the two ends may differ in age."""
+"""Events as lines of JSON. Unknown kinds and fields are ignored, so the two ends may differ in version."""
 
 import dataclasses
 import json

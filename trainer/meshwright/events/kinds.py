@@ -1,4 +1,4 @@
-"""The events. The lead is JAX's process 0, which on TPUs need not be rank 0."""
+"""The events that workers send. "The lead" is JAX's process 0, which on TPUs need not be rank 0."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class FailureCode(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     CHECKPOINT = "checkpoint_error"
     STORAGE = "storage_error"
-    """Checkpoints or data cannot be reached or written for now. Unlike the others, it may pass."""
+    """Checkpoints or data cannot be reached or written for now. Unlike the others, it may be transient."""
     USER_ERROR = "user_error"
     INTERRUPTED = "interrupted"
     WORKER_ERROR = "worker_error"
@@ -68,7 +68,7 @@ class Described:
 
 @dataclass(frozen=True)
 class Placed:
-    """Where things lie. From the lead, before `Started`."""
+    """The mesh, and how each array is sharded over it. From the lead, before `Started`."""
 
     mesh: dict[str, int]
     processes: list[int]
@@ -83,7 +83,7 @@ class Started:
 
     step: int
     is_borrowed: bool = False
-    """Whether it is another run's, since the job's own directory has none."""
+    """Whether the state comes from another run's checkpoint, since the job's own directory has none."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,9 @@ class Step:
     mfu: float | None = None
     eval_loss: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    """A task's own, and where it was evaluated also each as `eval_NAME`."""
+    """A task's own metrics. After an evaluation, each is also there as `eval_NAME`."""
     step_seconds: float | None = None
-    """The mean since the row before, without pauses to evaluate or save."""
+    """The mean time of a step since the last logged one, without pauses to evaluate or save."""
     memory_bytes: int | None = None
     """The most that any of the lead's chips has held. On CPU, a device's share of what its process holds."""
 
@@ -128,11 +128,11 @@ class Progress:
     spent: dict[str, float] = field(default_factory=dict)
     """The seconds in each stage so far."""
     step_seconds: float = 0.0
-    """The mean of its last steps."""
+    """The mean time of the worker's recent steps."""
     host_seconds: float = 0.0
-    """The part of that in which it did not wait for the devices, and through them for other ranks."""
+    """The part of `step_seconds` not spent waiting for the devices, or through them for other ranks."""
     process: int | None = None
-    """Its index in JAX's group."""
+    """The worker's `jax.process_index()`."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Failed:
     code: str
     message: str
     traceback: str = ""
-    """Of an error in the user's code."""
+    """The traceback, if the error was in the user's code."""
 
 
 @dataclass(frozen=True)

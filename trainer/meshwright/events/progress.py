@@ -1,4 +1,4 @@
-"""Where this worker's main thread is, and where its time goes. Another thread reports both."""
+"""Tracks the stage of this worker's main thread, and the time spent in each, for the heartbeat thread."""
 
 import collections
 import statistics
@@ -33,7 +33,7 @@ _process: int | None = None
 
 
 def mark(stage: Stage, step: int | None = None, part: int = 0) -> None:
-    """Every rank makes the same marks, so the one that is behind is the one that the others wait for."""
+    """Records progress. All ranks make the same marks, so the one that is behind holds up the others."""
     global _position, _clock
     if stage is not _position[0]:
         _clock = (_spent(), time.monotonic())

@@ -20,7 +20,7 @@ OWN = "metrics."
 
 
 def series_of(step: Step) -> dict[str, float]:
-    """Only what was measured."""
+    """The step's values by name, without those that were not measured."""
     values = {name: value for name in MEASURES if (value := getattr(step, name)) is not None}
     if math.isnan(step.learning_rate):
         del values["learning_rate"]

@@ -20,7 +20,7 @@ def clip(text: str, dropped: int = 0) -> str:
 
 
 def encodable(text: str) -> str:
-    """A file's name, and so a spec or a message, may hold what UTF-8 cannot."""
+    """Escapes lone surrogates. File names may hold them, and so may specs and messages."""
     return text.encode(errors="backslashreplace").decode()
 
 

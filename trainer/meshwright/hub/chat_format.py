@@ -1,4 +1,4 @@
-"""How a chat template begins and ends turns, as its renderings of a few made-up chats show."""
+"""Works out how a chat template begins and ends turns, by rendering a few probe chats."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _TOOL = {
     "function": {"name": "probe", "description": "", "parameters": {"properties": {}}},
 }
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {}}}
-# Unicode keeps these for a program's own use.
+# Unicode noncharacters, which are reserved for a program's internal use.
 _SEPARATORS = [chr(code) for code in range(0xFDD1, 0xFDF0)]
 
 
@@ -31,7 +31,7 @@ class ChatFormat:
         self.tokens = tokenizer.added_pattern
         """Finds the tokenizer's added tokens in a text."""
         self.closing, self.surplus = self._ending()
-        """What follows an answer's words: first what the model writes, then what only the template does."""
+        """The text after an answer. The model writes `closing`, and only the template adds `surplus`."""
         asked = [_said("user", _QUESTION)]
         plain, prompted = (
             self._probe(asked, prompting).partition(_QUESTION)[2] for prompting in (False, True)
@@ -44,7 +44,7 @@ class ChatFormat:
         return self._template.render(messages, {**self._variables, "tools": tools}, prompting)
 
     def separated(self, value: Any) -> tuple[Any, str]:
-        """Puts a separator inside each token of a turn that is spelt in the value, so that it stays text.
+        """Inserts a separator into each turn token that `value` spells out, so that it is tokenized as text.
 
         Also returns the separator, which is empty if none was needed.
         """
@@ -56,7 +56,7 @@ class ChatFormat:
         separator = unused[0]
 
         def divide(match: re.Match[str]) -> str:
-            # Tokenizers divide a text between marks and a word in any case.
+            # Split where punctuation meets a word, since tokenizers split there anyway.
             at = word.start() or 1 if (word := re.search(r"\w", match[0])) else 1
             return match[0][:at] + separator + match[0][at:]
 
@@ -80,11 +80,11 @@ class ChatFormat:
         return tail[:end], tail[end:]
 
     def _find_turn_tokens(self) -> set[str]:
-        """Not `<think>` or `<tool_call>`, which an answer spells when it means them."""
+        """The tokens that delimit turns. `<think>` and `<tool_call>` do not, since an answer may use them."""
         is_special, find = self._tokenizer.added, self.tokens.findall
         question = [_said("user", _QUESTION)]
         before, _, after = self._probe(question).partition(_QUESTION)
-        # DeepSeek does not mark such tokens as special, so they are known by what they touch.
+        # DeepSeek does not mark its turn tokens as special, so they are found next to the question.
         edges = [token for token in find(before)[-1:] if before.rstrip().endswith(token)]
         # A prompt may begin with <think>, but then an earlier answer is not shown with that.
         history = self._probe([*question, _said("assistant", _ANSWER), _said("user", _AGAIN)])
@@ -100,9 +100,9 @@ class ChatFormat:
         return {token for token in (*edges, *others, *ends) if token in is_special and len(token.strip()) > 1}
 
     def _probe(self, messages: list[Message], prompting: bool = False) -> str:
-        """Empty if the template takes no such chat.
+        """Renders a probe chat in the first form that the template accepts. Empty if it accepts none.
 
-        Some need a system message, or tools, or content as a list of parts, and others refuse each of those.
+        Some templates need a system message, tools, or content in parts. Others refuse each of those.
         """
         chats = ([_said("system", _RULES), *messages], messages)
         for tools, chat in itertools.product((None, [_TOOL]), chats):
@@ -115,7 +115,7 @@ class ChatFormat:
 
 
 class ChatFormats:
-    """Those of a tokenizer's templates."""
+    """A cache of the `ChatFormat` for each of a tokenizer's templates and each set of variables."""
 
     def __init__(self, tokenizer: Tokenizer, date: datetime = TRAINING_DATE) -> None:
         @functools.cache
@@ -136,12 +136,12 @@ class ChatFormats:
 
 
 def escaped(separator: str) -> str:
-    """As a template shows it inside JSON, if that is kept to ASCII."""
+    """The separator as it appears in JSON that is limited to ASCII."""
     return json.dumps(separator)[1:-1]
 
 
 def texts_in(value: Any) -> list[str]:
-    """At any depth, with the keys of objects."""
+    """All strings in a value of JSON's types, at any depth, including keys."""
     found, pending = [], [value]
     while pending:
         if isinstance(item := pending.pop(), str):

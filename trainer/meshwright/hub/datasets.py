@@ -51,7 +51,7 @@ class HubPath:
 
 @dataclass(frozen=True)
 class Listing:
-    """It is made of JSON's types."""
+    """A data set's files at one commit. It holds only JSON's types, so that it can be cached."""
 
     commit: str
     files: dict[str, list[Any]]
@@ -84,7 +84,7 @@ def list_data_set(key: str, source: SourceSpec) -> Listing:
 
 
 def choose_files(key: str, source: SourceSpec, listing: Listing) -> tuple[list[str], list[str]]:
-    """As the datasets library does: by the card, or else by the files' names. Also returns notes."""
+    """Chooses files as the datasets library does: by the card, or else by name. Also returns notes."""
     repository, _, pattern = address_of(source)
     root, paths = HUB + repository, list(listing.files)
     if pattern:
@@ -154,7 +154,7 @@ def _under(folder: str, patterns: list[str], paths: list[str]) -> list[str]:
 
 
 def _data_files(paths: list[str]) -> list[str]:
-    """A repository also holds notes, scripts and pictures."""
+    """The paths that hold data, without a repository's notes, scripts and pictures."""
     sides = side_files(paths)
     names = {path: path.rpartition("/")[2] for path in paths if path not in sides}
     records = [path for path, name in names.items() if format_of(name) != "text"]
@@ -162,7 +162,7 @@ def _data_files(paths: list[str]) -> list[str]:
 
 
 def _of_the_main_format(paths: list[str]) -> list[str]:
-    """A repository often holds the same records in two formats."""
+    """The paths in the commonest format, since a repository often holds the same records in two."""
     formats = {path: format_of(path.rpartition("/")[2]) for path in paths}
     counts = collections.Counter(formats.values())
     main = max(counts, key=lambda format: (counts[format], format == "parquet"), default=None)

@@ -1,4 +1,4 @@
-"""From a Hugging Face name or folder to its files."""
+"""Fetches and reads the files of a Hugging Face repository or folder."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ _LARGEST_FILE = 2**27
 
 
 def fetch(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """A folder with those of the files that exist. For a name, it is called after the commit."""
+    """A folder with the files that match `patterns`. A download's folder is named after its commit."""
     if os.path.isabs(name):
         if not os.path.isdir(name):
             raise InputError(
@@ -49,7 +49,7 @@ def asking_hub(key: str, name: str, revision: str | None) -> Iterator[None]:
     is_data_set = name.startswith(HUB)
     try:
         yield
-    except Exception as error:  # Those of its HTTP client pass through as they are.
+    except Exception as error:  # huggingface_hub does not wrap its HTTP client's errors.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         reason = str(cause or error).strip().replace("\n", " ") or type(error).__name__
@@ -70,7 +70,7 @@ def asking_hub(key: str, name: str, revision: str | None) -> Iterator[None]:
 
 
 def read_files(key: str, folder: Path, names: Sequence[str]) -> dict[str, bytes]:
-    """Those that are there. A name may be a glob."""
+    """The content of each of the files that exist. A name may be a glob."""
     paths = (path for name in names for path in sorted(folder.glob(name)))
     return {path.relative_to(folder).as_posix(): read_file(key, path) for path in paths}
 
@@ -86,7 +86,7 @@ def read_file(key: str, path: Path) -> bytes:
 
 
 def parse(key: str, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The JSON object in the file `name`. It is empty if there is no such file."""
     try:
         values = json.loads(files.get(name, b"{}"))
     except (ValueError, RecursionError) as error:

@@ -18,10 +18,10 @@ from meshwright.storage.errors import reading_input
 
 _REQUESTS_AT_ONCE = threading.BoundedSemaphore(16)
 _PAUSES_SECONDS = (0, 0, 1, 8)
-"""Before each attempt. Within one, huggingface_hub waits out refused connections, 5xx and rate limits."""
+"""The pause before each attempt. Within one, huggingface_hub retries refusals, 5xx and rate limits."""
 _SILENT_SECONDS = 60
 _ADDRESSES: contextvars.ContextVar[tuple[str, str]] = contextvars.ContextVar("addresses")
-"""Of the file that this thread reads: the signed one, and the one on the Hub."""
+"""The signed URL and the Hub's URL of the file that this thread reads."""
 
 
 class LocalFile:
@@ -117,7 +117,7 @@ class HubFile:
 
 
 def _hide_signed_address(record: logging.LogRecord) -> bool:
-    """huggingface_hub warns of each request that it repeats, with its address."""
+    """Keeps the signed URL out of the warning that huggingface_hub logs for each retry."""
     if addresses := _ADDRESSES.get(None):
         record.msg, record.args = record.getMessage().replace(*addresses), ()
     return True

@@ -26,7 +26,7 @@ from meshwright.spec.data import BYTES
 _KEY = "data.tokenizer"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 _LEAD = "\ufdd0"
-"""Unicode keeps it for a program's own use, so no token joins it to a text."""
+"""A Unicode noncharacter, so no token merges it with the text that follows."""
 
 
 class Tokenizer:
@@ -73,7 +73,7 @@ class Tokenizer:
 
     @functools.cached_property
     def templates(self) -> dict[str, str]:
-        """By name. As in transformers, templates in files of their own hide those in the config."""
+        """The chat templates by name. As in transformers, template files override those in the config."""
         names = {name: Path(name).stem for name in self.files if name.startswith(NAMED_TEMPLATES)}
         if TEMPLATE in self.files:
             names[TEMPLATE] = "default"
@@ -92,7 +92,7 @@ class Tokenizer:
 
     @functools.cached_property
     def added_pattern(self) -> re.Pattern[str]:
-        """Finds those that are not just white space."""
+        """Matches the added tokens that are not just white space."""
         return any_of(self.added)
 
     @functools.cached_property
@@ -113,7 +113,7 @@ class Tokenizer:
 
     @functools.cached_property
     def around(self) -> tuple[list[int], list[int]]:
-        """What goes before a document, as the tokenizer has it, and the token that ends one."""
+        """The tokens that the tokenizer puts before a document, and those that end one."""
         if self.is_bytes:
             return [], []
         bare, whole = (self._library.encode("a", add_special_tokens=added).ids for added in (False, True))
@@ -122,7 +122,7 @@ class Tokenizer:
         return whole[:start], whole[start + len(bare) :] if end is None else [end]
 
     def missing_around(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each document, the tokens of `around` that it does not spell at its start and its end."""
+        """For each document, the start and end tokens of `around` that its text does not spell out."""
         (before, start), (after, end) = self._edges
         if len(texts) > 1000:  # For many short texts, one search is quicker than a look at each.
             joined = "".join(texts)
@@ -144,7 +144,7 @@ class Tokenizer:
         return None if self.is_bytes or not token else self._library.token_to_id(token)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """With nothing added."""
+        """Tokenizes each text, and adds no special tokens."""
         if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         if hasattr(self._library, "encode_batch_fast"):
@@ -154,23 +154,23 @@ class Tokenizer:
         return [np.from_dlpack(each.ids_dlpack) for each in encodings]
 
     def encode_continuation(self, text: str) -> np.ndarray:
-        """As in mid-text, where a tokenizer that puts a space before each text adds none."""
+        """Tokenizes `text` as if it continued another, so that the tokenizer adds no leading space."""
         lead, led, alone = self.encode([_LEAD, _LEAD + text, text])
         return led[len(lead) :] if np.array_equal(led[: len(lead)], lead) else alone
 
     def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
-        """One text, in which no token lies across two pieces."""
+        """Tokenizes the pieces as one text, in which no token spans two pieces."""
         return np.concatenate([*self.encode(pieces[:1]), *map(self.encode_continuation, pieces[1:])])
 
     def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
-        """Without the tokens that only the model has."""
+        """Ignores ids beyond the tokenizer's size, which a model with a larger vocabulary may give."""
         known = [number for number in ids if number < self.size]
         if self.is_bytes:
             return bytes(known).decode(errors="replace")
         return self._library.decode(known, skip_special_tokens=not with_special)
 
     def byte_lengths(self) -> np.ndarray:
-        """How much UTF-8 each token stands for. A special one stands for none."""
+        """The length of each token in UTF-8 bytes. A special token has length 0."""
         lengths = np.ones(self.size, np.int64)
         if self.is_bytes:
             return lengths
@@ -215,13 +215,13 @@ class Tokenizer:
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """The longest comes first, as in a tokenizer."""
+    """A pattern that matches any of the tokens, and prefers the longest, as a tokenizer does."""
     ranked = sorted(filter(str.strip, tokens), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, ranked)) or "(?!)")
 
 
 def byte_tokenizer_files() -> dict[str, bytes]:
-    """What makes transformers tokenize as `bytes` does."""
+    """The files with which transformers tokenizes as the `bytes` tokenizer does."""
     # Byte-level tokenizers write a printable byte as itself, and the others as the characters from 256 on.
     hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     vocabulary = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
@@ -239,7 +239,7 @@ def byte_tokenizer_files() -> dict[str, bytes]:
 
 
 def limit_threads(count: int) -> None:
-    """For this process, before it tokenizes anything."""
+    """Limits the tokenizer's threads in this process. Call it before tokenizing anything."""
     os.environ["RAYON_NUM_THREADS"] = str(count)
     import tokenizers
 

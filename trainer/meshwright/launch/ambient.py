@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class AmbientGroup:
     launcher: str
-    """JAX's name for it."""
+    """JAX's name for the launcher: `slurm` or `ompi`."""
     size: int
     local_rank: int
     local_size: int

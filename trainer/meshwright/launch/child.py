@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Pipes(NamedTuple):
-    """The worker's ends."""
+    """The file descriptors of the worker's ends of its pipes."""
 
     orders: int
     output: int
@@ -40,7 +40,7 @@ class FreshChild:
 
     def __init__(self, environment: dict[str, str], pipes: Pipes) -> None:
         started, self._status = Future[subprocess.Popen[bytes]](), Future[int]()
-        # Linux takes the thread that started a process for its parent, so this one lives as long as it.
+        # The parent-death signal fires when the starting thread ends, so this thread outlives the worker.
         threading.Thread(target=self._keep, args=[environment, pipes, started], daemon=True).start()
         self._process = started.result()
         self.pid = self._process.pid
@@ -80,13 +80,16 @@ def kill_group(leader: int) -> None:
 
 
 def die_with_parent() -> None:
-    """A worker also watches its pipe of orders, but one that is frozen or holds the GIL cannot."""
+    """Has Linux kill this process when its parent ends.
+
+    A worker also watches its pipe of orders, but cannot while it is frozen or another thread holds the GIL.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def process_state(pid: int) -> str:
-    """Linux's letter for it: T if it is stopped, and Z if it has ended."""
+    """The process's state in /proc, such as T if it is stopped. It is Z if the process has ended."""
     try:
         return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
     except OSError:

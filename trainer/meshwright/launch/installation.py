@@ -14,10 +14,10 @@ class BrokenInstallation(Exception):
 
 @contextlib.contextmanager
 def own_imports() -> Iterator[None]:
-    """Put only imports of Meshwright's modules in it. Libraries that do not match may raise anything."""
+    """Turns any error into `BrokenInstallation`. Wrap only imports of Meshwright's own modules in it."""
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # Libraries that do not match may raise anything.
         said = f"{type(error).__name__}: {error}".strip().replace("\n", " ").rstrip(".")
         raise BrokenInstallation(
             f"Meshwright's libraries do not import: {said}. Installed: {installed_versions()}. "
@@ -27,7 +27,7 @@ def own_imports() -> Iterator[None]:
 
 
 def installed_versions() -> str:
-    """From the packages' metadata, so it imports none of them."""
+    """Reads the versions from the packages' metadata, without importing them."""
     versions = (f"{name} {_version(package)}" for name, package in _PACKAGES.items())
     return ", ".join([f"Python {platform.python_version()}", *versions])
 

@@ -84,7 +84,7 @@ class LocalRun:
             match item:
                 case rank, Finished() as event:
                     finished[rank] = event
-                case rank, Exited() if rank in failed:  # Only now has all that it printed come.
+                case rank, Exited() if rank in failed:  # By now, all of its output has arrived.
                     yield next(iter(failed.values()))
                     return
                 case rank, Exited() if rank in finished or failed:

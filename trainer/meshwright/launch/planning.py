@@ -56,7 +56,7 @@ def usual_offer(chip: Chip) -> Offer:
 def _offer(spec: JobSpec) -> Offer:
     """This machine's chips, unless the job names others."""
     asked = spec.resources.chip if spec.resources.accelerator else None
-    platform_here(spec.resources)  # It refuses an accelerator that is not known.
+    platform_here(spec.resources)  # Raises for an unknown accelerator.
     if asked is CHIPS["cpu"]:
         return Offer()
     here, count = local_chips()

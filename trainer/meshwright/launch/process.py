@@ -63,7 +63,7 @@ class WorkerProcess:
         self._send("stop")
 
     def hold(self, checkpoints: Collection[str]) -> None:
-        """Has retention spare these, in place of those that it was told to spare before."""
+        """Tells the worker not to delete these checkpoints. It replaces any earlier list."""
         self._send(f"hold {json.dumps(list(checkpoints))}")
 
     def profile(self, seconds: float, scratch: Path) -> IO[bytes]:
@@ -106,12 +106,12 @@ class WorkerProcess:
                     self._report(self._shown(event))
 
     def _shown(self, event: Event) -> Event:
-        """Workers send an error's text whole, so that it is cut only after the secrets are out of it."""
+        """Redacts an event. An error's text is truncated only afterwards, so that no secret is cut in two."""
         if not isinstance(event, Failed):
             return self._redactor.event(event)
         message, traceback = (self._redactor.text(_plain(x)) for x in (event.message, event.traceback))
         line = message.strip().partition("\n")[0]
-        if len(line) > _LONGEST_MESSAGE:  # Its end has the place in the code, or the remedy.
+        if len(line) > _LONGEST_MESSAGE:  # Keep the end, which has the place in the code or the remedy.
             line = f"{line[: _LONGEST_MESSAGE // 2]} [...] {line[-_LONGEST_MESSAGE // 2 :]}"
         return Failed(event.code, line, traceback[-_LONGEST_TRACEBACK:])
 
@@ -123,7 +123,7 @@ class WorkerProcess:
                     unread += len(rest.removesuffix("\n"))
                 if not _GLOO_GREETING.search(line):
                     text = self._redactor.text(_plain(line.rstrip("\r\n")))
-                    if unread:  # The start of a secret may be too short to be known.
+                    if unread:  # The cut may leave a piece of a secret that is too short to recognize.
                         text, unread = text[:-SHORTEST_PIECE], unread + SHORTEST_PIECE
                     self._report(Output(clip(text, unread)))
 
@@ -147,7 +147,7 @@ def _open_pipes(
 
 
 def _with_pool(environment: Mapping[str, str], assignment: Assignment) -> dict[str, str]:
-    """Sizes JAX's pool on GPUs. A worker that plans reads the same variable."""
+    """Adds the variable that sizes JAX's GPU memory pool. A worker that plans reads the same variable."""
     variables = assignment.spec.get("environment", {}).get("variables", {})
     name, value = pool_setting(variables if any(map(variables.get, POOL_VARIABLES)) else environment)
     return {key: text for key, text in environment.items() if key not in POOL_VARIABLES} | {name: value}

@@ -23,7 +23,7 @@ class ProfileError(Exception):
 def take_profile(
     order: Callable[[str], None], has_ended: Callable[[], bool], seconds: float, scratch: Path
 ) -> IO[bytes]:
-    """A nameless ZIP file of what JAX wrote. `order` tells the worker which folder to write in."""
+    """A temporary ZIP file of the profile. `order` tells the worker which folder to write in."""
     with tempfile.TemporaryDirectory(prefix="profile-", dir=scratch, ignore_cleanup_errors=True) as folder:
         order(folder)
         outcome, deadline = Path(folder, OUTCOME), time.monotonic() + seconds + _WRITING_SECONDS

@@ -30,10 +30,10 @@ _STORAGE_SECRETS = ("HF_TOKEN", *(name for names in BUCKET_SECRETS.values() for 
 
 
 class Redactor:
-    """It guards against accidents, and not against code that encodes a value."""
+    """Replaces secrets in text. It guards against accidents, and not against code that encodes a secret."""
 
     def __init__(self, secrets: Mapping[str, str], passwords: Collection[str] = ()) -> None:
-        """Each of `secrets` is replaced by its name. `passwords` are from URLs, and have none."""
+        """Each of `secrets` is replaced by its name. `passwords` come from URLs, and become `HIDDEN`."""
         labels = {value: HIDDEN for value in passwords if len(value) >= _SHORTEST_PART}
         labels |= {value: f"[{name}]" for name, value in secrets.items() if value}
         self._labels = {form: label for value, label in labels.items() for form in _forms(value)}
@@ -52,7 +52,7 @@ class Redactor:
         return cls(secrets, [*found, *map(urllib.parse.unquote, found)])
 
     def text(self, text: str) -> str:
-        """For what people read. Pieces of a secret go too."""
+        """Redacts text that people read. Long pieces of a secret are removed too."""
         text = hide_credentials(self._whole(text))
         if not self._pieces or self._pieces.keys().isdisjoint(_pieces(text)):
             return text
@@ -72,7 +72,7 @@ class Redactor:
                 return Planned({**plan, "notes": map_texts(self.text, plan.get("notes", ()))})
             case Described():
                 return Described(**{key: map_texts(self.text, x) for key, x in vars(event).items()})
-            # Programs read these, so only what is certainly a secret goes.
+            # Programs read these values, so only whole secrets are replaced.
             case Result(value):
                 return Result(map_texts(self._whole, value))
             case Step(metrics=metrics) if metrics:
@@ -84,7 +84,7 @@ class Redactor:
 
 
 def _forms(value: str) -> set[str]:
-    """As it is, quoted, and line by line, since output comes a line at a time."""
+    """The ways to spell a secret: plain, quoted, and line by line, since output comes a line at a time."""
     lines = {line.strip() for line in value.splitlines() if len(line.strip()) >= _SHORTEST_PART}
     in_a_url = urllib.parse.quote(value, safe="", errors="surrogateescape")
     return {value, repr(value)[1:-1], json.dumps(value)[1:-1], in_a_url, *lines}

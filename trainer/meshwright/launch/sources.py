@@ -34,5 +34,5 @@ class Sources:
 
 
 def _is_module(value: object) -> bool:
-    """Anything may be put into `sys.modules`, and to look at a lazy module is to load it."""
+    """True only for a plain module. `sys.modules` may hold anything, and a lazy module loads if inspected."""
     return type(value) is type(sys)

@@ -1,4 +1,4 @@
-"""Starting workers from a standby: a process that has imported JAX, and forks one for each who asks.
+"""Starts workers from a standby: a process that has imported JAX, and forks a worker for each request.
 
 There is one for each environment on a host. `meshwright.worker.standby` is its other end.
 """
@@ -24,9 +24,9 @@ from meshwright.launch.child import PYTHON, Child, FreshChild, Pipes, kill_group
 READY = b"ready"
 LONGEST_MESSAGE = 2**17
 IDLE_SECONDS = 30.0
-"""A standby leaves when it has had no worker, and nobody has kept it, for this long."""
+"""A standby exits after this long with no worker and no call to `keep`."""
 
-# These differ from one worker to the next, and nothing reads them before the devices are opened.
+# Variables set after the fork. They differ between workers, and are first read when the devices are opened.
 _LATE = (
     *POOL_VARIABLES,
     "CUDA_VISIBLE_DEVICES",
@@ -46,20 +46,20 @@ _TICK_SECONDS = 0.1
 
 
 class Standbys:
-    """Those in `folder`, which only this user may open. They end with the process `lifeline`."""
+    """The standbys in `folder`, which only this user may open. They end with the process `lifeline`."""
 
     def __init__(self, folder: Path, lifeline: int) -> None:
         self._folder, self._lifeline = folder, lifeline
 
     def keep(self, environment: Mapping[str, str]) -> None:
-        """Starts this environment's standby, or has it stay. It does not wait for the imports."""
+        """Starts this environment's standby, or keeps it alive. It does not wait for the imports."""
         if sys.platform == "linux":
             self._ensure(_early(environment))
 
     def start(
         self, code: str | None, is_wanted: Callable[[], bool], environment: dict[str, str], pipes: Pipes
     ) -> Child:
-        """A worker for the folder `code`. If no standby can give one, it is a new process.
+        """Forks a worker for the folder `code`. If no standby can, it starts a new process.
 
         It waits for a standby that is still importing, which takes no longer than importing itself.
         """
@@ -73,7 +73,7 @@ class Standbys:
         return FreshChild(environment, pipes)
 
     def _connect(self, early: dict[str, str], is_wanted: Callable[[], bool]) -> socket.socket | None:
-        """One that is stale or frozen is replaced. If that one ends too, a new process can show why."""
+        """Replaces a stale or frozen standby. None if the new one ends too, so a new process can show why."""
         deadline, is_ours = time.monotonic() + _IMPORT_SECONDS, False
 
         def may_wait() -> bool:
@@ -96,7 +96,7 @@ class Standbys:
         return None
 
     def _ensure(self, early: dict[str, str]) -> bool:
-        """Whether it had to start one. A standby holds its lock file, which has its id, until it ends."""
+        """Starts a standby and returns True, unless one holds the lock file, which also has its pid."""
         with self._lock_file(early).open("a") as lock:
             os.utime(lock.fileno())
             try:
@@ -106,13 +106,13 @@ class Standbys:
             lock.truncate(0)
             # It listens from now on, so that others can wait in line while the standby imports.
             with (
-                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door,
+                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
                 self._address(early) as address,
             ):
                 Path(address).unlink(missing_ok=True)
-                door.bind(address)
-                door.listen(socket.SOMAXCONN)
-                descriptors = door.fileno(), lock.fileno()
+                listener.bind(address)
+                listener.listen(socket.SOMAXCONN)
+                descriptors = listener.fileno(), lock.fileno()
                 subprocess.run(
                     [*PYTHON, "meshwright.worker.standby", *map(str, (*descriptors, self._lifeline))],
                     stdin=subprocess.DEVNULL,
@@ -144,7 +144,7 @@ class Standbys:
 
 
 class _ForkedChild:
-    """The worker's parent tells its id and its exit status, and kills it if the connection closes."""
+    """A forked worker. Its parent sends its pid and exit status, and kills it if the connection closes."""
 
     def __init__(self, connection: socket.socket, request: bytes, pipes: Pipes) -> None:
         self._connection, self._has_ended = connection, False
@@ -172,7 +172,7 @@ class _ForkedChild:
 
 
 def _early(environment: Mapping[str, str]) -> dict[str, str]:
-    """All that an import might read."""
+    """The variables that an import might read, which the standby must therefore start with."""
     return {name: value for name, value in environment.items() if not name.startswith(_LATE)}
 
 

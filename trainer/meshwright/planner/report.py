@@ -52,7 +52,7 @@ class Plan:
     peak_bytes: int
     limit_bytes: int | None
     layouts: dict[str, PartitionSpec]
-    """Of each argument, closed-over constant and result."""
+    """The sharding of each argument, closed-over constant and result."""
     collectives: tuple[Collective, ...]
     loops: tuple[Loop, ...]
     replicated: tuple[str, ...]
@@ -94,7 +94,7 @@ class Plan:
 
 
 def collectives_of(estimate: Estimate, axis_names: Sequence[str]) -> tuple[Collective, ...]:
-    """Largest first. Those that differ only in their place in an unrolled loop are counted together."""
+    """The plan's collectives, largest first. Repeats in an unrolled loop are counted together."""
     space, moves = estimate.choice.space, estimate.moves
     counts = Counter[tuple[str, tuple[str, ...], str, int, str]]()
     for kind, edge in zip(*np.nonzero(moves.axes * (estimate.counts > 0)), strict=True):

@@ -1,4 +1,4 @@
-"""What a job that names no accelerator gets. It is never the CPU beside an accelerator that is not known."""
+"""The platform of a job that names no accelerator. An unknown accelerator is an error, never the CPU."""
 
 from meshwright.hardware import Platform, local_platform, unknown_accelerator
 from meshwright.hardware.custom import users_file
@@ -16,7 +16,7 @@ def platform_here(resources: ResourcesSpec) -> Platform:
 
 
 def describe_unknown(owner: str, name: str, chips_file: str = "your chips file") -> str:
-    """The refusal of the accelerator `name`, which `owner` has."""
+    """The error message for the unknown accelerator `name`, which `owner` has."""
     if name.lower().startswith("tpu"):
         advice = (
             f"Describe it in {chips_file}, as in `mine: {{like: tpu7x, device_kind: KIND}}` with JAX's name "

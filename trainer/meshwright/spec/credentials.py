@@ -40,20 +40,20 @@ def hide_credentials(text: str) -> str:
 
 
 def without_credentials(value: _Value) -> _Value:
-    """Of a value of JSON's types, such as a job."""
+    """Hides the credentials in a value of JSON's types, such as a job."""
     text = json.dumps(value)  # Far quicker than a walk.
     return json.loads(hidden) if ("://" in text or "?" in text) and (hidden := _hidden_in(text)) else value
 
 
 @functools.lru_cache(maxsize=32)  # The service shows the same jobs at every call.
 def _hidden_in(text: str) -> str | None:
-    """None if there is nothing to hide."""
+    """The JSON `text` with its credentials hidden, or None if it has none."""
     hidden = json.dumps(map_texts(hide_credentials, json.loads(text)))
     return None if hidden == text else hidden
 
 
 def credentials_in(text: str) -> Iterator[str]:
-    """Each password, or a token that stands in for the user. A short user is a name, which paths hold too."""
+    """Yields each password and token in URLs. A short lone user is skipped: it is a name, also in paths."""
     if "://" not in text:
         return
     yield from (found["value"] for found in _PARAMETER.finditer(text))

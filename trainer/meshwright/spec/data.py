@@ -27,7 +27,7 @@ FieldName = Literal[
 Fields = dict[FieldName, Text | None]
 
 RENDERING_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
-"""What a chat template is given for each rendering, and so cannot be in `chat_template_kwargs`."""
+"""The variables that each rendering sets itself, and that `chat_template_kwargs` therefore cannot."""
 
 _Path = Annotated[
     Text, AfterValidator(lambda path: path.lower() if path.lower().startswith("builtin:") else path)
@@ -35,7 +35,7 @@ _Path = Annotated[
 
 
 def is_plain_text(path: str) -> bool:
-    """As far as its name tells. A folder's does not."""
+    """Whether the path's name shows that it is plain text. A folder's name never does."""
     return path == PYTHON_DOCS or path.lower().endswith((".txt", ".md"))
 
 
@@ -63,7 +63,7 @@ class SourceSpec(Section):
 
     @property
     def names_its_fields(self) -> bool:
-        """It then takes neither `text_field` nor `fields` from `data`."""
+        """If true, the entry inherits neither `text_field` nor `fields` from `data`."""
         return bool(self.text_field) or self.fields is not None
 
 
@@ -138,7 +138,7 @@ class DataSpec(Section):
 
     @property
     def entries(self) -> dict[str, tuple[str | SourceSpec, ...]]:
-        """Of `data.train` and of `data.eval`, as they were given."""
+        """The entries of `data.train` and of `data.eval`, as they were given."""
         return {"data.train": self.train, "data.eval": self.eval or ()}
 
     @property
@@ -155,12 +155,12 @@ class DataSpec(Section):
 
     @property
     def has_length(self) -> bool:
-        """Until then, `sequence_length` is only what plain text would get."""
+        """Whether `sequence_length` has been set. If not, it holds only the default for plain text."""
         return "sequence_length" in self.model_fields_set
 
     @property
     def paths(self) -> list[tuple[str, str]]:
-        """Of all entries, each with its key."""
+        """The key and the path of every entry."""
         return [
             (key, entry if isinstance(entry, str) else entry.path)
             for key, entries in self.entries.items()

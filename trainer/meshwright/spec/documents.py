@@ -17,7 +17,7 @@ from meshwright.spec.values import MOST_DEPTH, checked_copy, dotted
 from meshwright.spec.yaml_text import parse_yaml
 
 Document = dict[str, Any]
-"""All its keys are text, so that JSON carries it unchanged."""
+"""A job file as a dictionary. All its keys are text, so that JSON carries it unchanged."""
 
 _SOURCE_KEYS = (("data", "train"), ("data", "eval"))
 _FOLDER_KEYS = (("data", "cache"), ("checkpoint", "directory"))
@@ -44,7 +44,7 @@ def read_document(path: str | os.PathLike[str]) -> Document:
 
 
 def parse_document(text: str, where: str) -> Document:
-    """The text of a job file, with its paths as they are."""
+    """Parses a job file's text, and leaves its paths as they are."""
     document = parse_yaml(text, where)
     if not isinstance(document, dict):
         found = "is empty" if document is None else "holds no keys"
@@ -64,7 +64,7 @@ def parse_override(text: str) -> tuple[str, Any]:
 def apply_overrides(document: Document, overrides: Mapping[str, Any]) -> Document:
     """A copy with each dotted key set to its value. None clears a key.
 
-    Setting one of two keys that stand in place of each other clears the other.
+    Setting one of two exclusive keys, such as `training.steps` and `training.epochs`, clears the other.
     """
     document = checked_copy(document)
     for key, rival in (*_RIVALS, *(pair[::-1] for pair in _RIVALS)):
@@ -150,7 +150,7 @@ def is_template(text: str) -> bool:
 
 
 def _is_path(value: Any, base: Path) -> bool:
-    """What is there, and what no name on the Hub looks like."""
+    """Whether `value` is a path: it exists, or it could not be a name on the Hub."""
     if not isinstance(value, str) or value == BYTES or is_template(value):
         return isinstance(value, os.PathLike)
     is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not value.endswith((".json", ".jinja"))

@@ -11,7 +11,7 @@ def is_url(path: str) -> bool:
 
 
 def check_location(key: str, path: str) -> None:
-    """Lets through a path, and a well-formed `gs://` or `s3://` URL."""
+    """Raises unless `path` is a plain path, or a well-formed `gs://` or `s3://` URL."""
     if not is_url(path):
         return
     scheme, _, rest = path.partition("://")

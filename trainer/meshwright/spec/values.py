@@ -8,7 +8,7 @@ from meshwright.schema.errors import InputError
 from meshwright.spec.argument_keys import ARGS, spelt
 
 Place = tuple[str, ...]
-"""The keys that lead to a value, such as `("task", "args")`. An item has the place of its list."""
+"""The keys that lead to a value, such as `("task", "args")`. A list's items share the list's place."""
 
 MOST_BYTES = 256 * 1024
 MOST_VALUES = 20_000
@@ -43,7 +43,7 @@ def checked_copy(root: Any, place: Place = (), most_values: int = MOST_BYTES) ->
 
 
 def places_of_nuls(value: Any, place: Place = ()) -> Iterator[Place]:
-    """In the keys and values of a checked copy."""
+    """Yields the place of each key or value of a checked copy that holds a NUL character."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from places_of_nuls([key, item], (*place, key))
@@ -59,7 +59,7 @@ def refuse(place: Place, problem: str) -> NoReturn:
 
 
 def dotted(place: Place) -> str:
-    """As an error names it: short, and on one line."""
+    """The place as an error shows it: dotted, shortened, and on one line."""
     parts = (part[:200] for part in place)
     return ".".join(part if part.isprintable() else repr(part) for part in parts)[:200] or "the job"
 

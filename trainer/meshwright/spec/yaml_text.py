@@ -44,7 +44,7 @@ class _TooLarge(Exception):
 
 
 class _ShallowScanner(Scanner):
-    """The scanner's work grows as the square of the brackets that are open."""
+    """Refuses deep nesting early, since the scanner's time is quadratic in the number of open brackets."""
 
     def fetch_more_tokens(self) -> Any:
         if self.flow_level > MOST_DEPTH + 1:
@@ -53,7 +53,7 @@ class _ShallowScanner(Scanner):
 
 
 class _CountingComposer(Composer):
-    """Gives up at the limit, and not at the end of the text."""
+    """Stops as soon as there are too many values, without reading the rest of the text."""
 
     _count = 0
 
@@ -194,12 +194,12 @@ def _invalid(node: Node, problem: str) -> NoReturn:
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Around keys and values. Quoted text and blocks stay as they are."""
+    """Replaces Unicode spaces around keys and values with plain ones. Quoted text and blocks are kept."""
     spaced = _ODD_SPACING.sub(lambda match: re.sub(_ODD_SPACE, " ", match[0]), text)
     if spaced == text:
         return text
     characters = list(spaced)
-    with contextlib.suppress(YAMLError):  # Loading meets it again.
+    with contextlib.suppress(YAMLError):  # Parsing will raise the same error.
         for token in _yaml().scan(spaced):
             if getattr(token, "style", None):
                 span = slice(token.start_mark.index, token.end_mark.index)

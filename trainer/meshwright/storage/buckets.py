@@ -31,7 +31,7 @@ class StoredObject:
 
 @dataclass(frozen=True)
 class BucketPath:
-    """It has the methods of `LocalPath`, and raises `OSError` as they do."""
+    """A path in a bucket. It has the methods of `LocalPath`, and raises `OSError` as they do."""
 
     scheme: str
     bucket: str
@@ -61,13 +61,13 @@ class BucketPath:
         return [found.path.key.removeprefix(self.key).lstrip("/") for found in self.objects()]
 
     def objects(self) -> list[StoredObject]:
-        """All that are under it, at any depth."""
+        """All objects under this path, at any depth."""
         with self._store() as store:
             entries = store.list(self.key or None).collect()
         return [self._describe(entry) for entry in entries if entry["path"] != self.key]
 
     def object(self) -> StoredObject | None:
-        """The one with exactly this key."""
+        """The object with exactly this key, or None."""
         with contextlib.suppress(FileNotFoundError), self._store(may_be_missing=True) as store:
             return self._describe(store.head(self.key)) if self.key else None
         return None
@@ -85,7 +85,7 @@ class BucketPath:
         return b"".join(self.blocks())
 
     def read_range(self, start: int, size: int) -> bytes:
-        """Less, where the object ends sooner. `start` must lie inside it."""
+        """Returns fewer bytes if the object ends sooner. `start` must lie inside it."""
         with self._store(may_be_missing=True) as store:
             return bytes(store.get_range(self.key, start=start, length=size)) if size else b""
 
@@ -111,7 +111,7 @@ class BucketPath:
         in_parallel(delete, names)
 
     def remove_empty_folders(self) -> None:
-        """A bucket has none."""
+        """Does nothing, since a bucket has no folders."""
 
     def _put(self, content: bytes | Path, size: int) -> None:
         with self._store() as store:
@@ -133,7 +133,7 @@ class BucketPath:
 
     @contextlib.contextmanager
     def _store(self, may_be_missing: bool = False) -> Iterator[Any]:
-        """Unless an object `may_be_missing`, "not found" is about the bucket, and is an outage."""
+        """Yields the client. Unless an object `may_be_missing`, "not found" means the bucket is down."""
         try:
             yield client_for(self.scheme, self.bucket)
         except ImportError as error:

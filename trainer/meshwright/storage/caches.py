@@ -66,7 +66,7 @@ class Limit:
 
 
 def least_recently_used(files: Sequence[CachedFile], limit: float) -> list[CachedFile]:
-    """The unused files that must go for the rest to fit in `limit` bytes, or all of them if too few are."""
+    """The oldest unused files to evict so that the rest fit in `limit` bytes, or as near as they can."""
     excess, chosen = total_bytes(files) - limit, []
     for file in sorted(files, key=lambda file: (file.last_used, file.name)):
         if excess <= 0:

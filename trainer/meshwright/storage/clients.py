@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 SETTING_PREFIXES = ("AWS_", "GOOGLE_")
-"""Of the environment variables that say which store is meant, and who asks."""
+"""The prefixes of the environment variables that select a store and its credentials."""
 AWS_KEYS_REUSED = timedelta(minutes=8)
 """boto3 renews a role's keys before it hands out any that have under ten minutes left."""
 

@@ -34,7 +34,7 @@ _CLAIM = "claim"
 _SAVED = "saved"
 _MARKS = ("start", "from", "keep")
 EVERY_CHECKPOINT = "."
-"""In what a claim holds, this stands for all of the directory's checkpoints."""
+"""In `Claim.held`, this stands for all of the directory's checkpoints."""
 
 
 class CheckpointDirectory:
@@ -53,11 +53,11 @@ class CheckpointDirectory:
             yield from (save for save in reversed(_saves(attempt, names)) if save.step <= ceiling)
 
     def every_save(self) -> list[Checkpoint]:
-        """Committed or not, with those that were set aside, in the order in which they were begun."""
+        """All saves in the order in which they began, including uncommitted ones and those set aside."""
         return [save for _, attempt in self.attempts() for save in _saves(attempt, attempt.names())]
 
     def every_checkpoint(self) -> list[Checkpoint]:
-        """The committed ones, with those that were set aside, in the order in which they were saved."""
+        """All committed checkpoints in the order in which they were saved, including those set aside."""
         return _committed(self.every_save())
 
     def fork_step(self, checkpoint: Checkpoint) -> int:
@@ -76,7 +76,7 @@ class CheckpointDirectory:
     def starting_point(self, step: int | None = None) -> Checkpoint | None:
         """The newest checkpoint, or the one at `step` even if it was set aside.
 
-        None only where no work was ever saved.
+        It returns None only if no work was ever saved here.
         """
         names = self.path.names()
         if MANIFEST in names or _numbered(names, "start") or _numbered(names, "step"):
@@ -105,8 +105,8 @@ class CheckpointDirectory:
     def claim(self, after: int | None = None, job: str = "", attempt: int = 0) -> "Claim":
         """Takes the next attempt number, which ends every earlier attempt's right to commit or delete.
 
-        A worker that was slow may have been replaced, and must not shut out its successor. It knows so by a
-        number above `after`, the highest when it started, or by a claim of a later `attempt` of its `job`.
+        A slow worker may have been replaced, and must not shut out its successor. So this raises if it finds
+        a number above `after`, the highest when the worker started, or a later `attempt` of the same `job`.
         """
         token = f"{job} {attempt} {uuid.uuid4().hex}"
         while True:
@@ -124,7 +124,7 @@ class CheckpointDirectory:
                 return claim
 
     def attempts_of(self, job: str) -> list[tuple[int, Location]]:
-        """The job's own, and all that came before the last of those that saved: it went on with their run."""
+        """The job's attempts, and all those before its last one that saved, whose run the job continued."""
         attempts = self.attempts()
         own = {number: attempt for number, attempt in attempts if self._claimant(number)[0] == job}
         last = max((number for number, attempt in own.items() if _SAVED in attempt.names()), default=0)
@@ -199,7 +199,7 @@ class Claim:
         return _CLAIM in self.path.names()
 
     def start_from(self, checkpoint: Checkpoint | None) -> None:
-        """Records which of the directory's this attempt goes on from, once that is known to be good."""
+        """Records the checkpoint that this attempt resumes from. Call it once that is known to be good."""
         self._check_is_highest()
         if checkpoint:
             (self.path / f"from-{_attempt_number(checkpoint):06d}").write_whole("")
@@ -232,7 +232,7 @@ class Claim:
         return [checkpoint.step for checkpoint in checkpoints if checkpoint.step not in deleted]
 
     def remove_unfinished(self) -> None:
-        """Of this attempt and earlier ones. None of this attempt's hosts may be writing."""
+        """Deletes the uncommitted saves of this and earlier attempts. No host of this one may be writing."""
         for number, attempt in self.directory.attempts():
             if number > self.number:
                 break
@@ -254,7 +254,7 @@ class Claim:
 
 
 def _is_kept_for_good(checkpoint: Checkpoint, intervals: Iterable[tuple[int, int]]) -> bool:
-    """By the settings that saved it, or by a later attempt's. `intervals` has each with its attempt."""
+    """Whether `keep_every_steps` keeps it, as set at its save or later. `intervals` is (attempt, steps)."""
     number = _attempt_number(checkpoint)
     if any(attempt >= number and checkpoint.step % interval == 0 for attempt, interval in intervals):
         return True

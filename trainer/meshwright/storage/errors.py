@@ -18,7 +18,7 @@ class DamageError(CheckpointError):
 
 
 class StorageError(Exception):
-    """Files cannot be read or written for now. It says nothing of whether they are whole."""
+    """Files cannot be read or written for now. That does not mean that they are damaged."""
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ class EventFiles:
         self._folder, self._attempt, self._header = directory / FOLDER, attempt, _record(header)
         self._part = 0
         self._written = b""
-        """All of the present object, or of a local file anything at all."""
+        """In a bucket, the current object's content. For a local file, only whether it is empty matters."""
 
     def append(self, events: list[bytes]) -> None:
         """After an `OSError`, the same events may be given again."""
@@ -54,7 +54,7 @@ def delete_event_files(directory: Location, attempt: int) -> None:
 
 
 def _record(event: bytes) -> bytes:
-    """In the TFRecord format. TensorBoard's own writer takes half a second to import."""
+    """Frames an event in the TFRecord format. TensorBoard's own writer takes half a second to import."""
     length = struct.pack("<Q", len(event))
     return length + _checksum(length) + event + _checksum(event)
 

@@ -12,14 +12,14 @@ BLOCK_BYTES = 2**23
 
 class LocalPath(PosixPath):
     def names(self) -> list[str]:
-        """Of the files and folders in it. Empty only if there are none, never because of an error."""
+        """The names of the folder's entries, or none if it is missing. Any other error is raised."""
         try:
             return os.listdir(self)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def files(self) -> list[str]:
-        """At any depth, by their paths from here."""
+        """The relative paths of all files under this folder, at any depth."""
         return [
             Path(folder, name).relative_to(self).as_posix()
             for folder, _, names in os.walk(self)
@@ -32,7 +32,7 @@ class LocalPath(PosixPath):
                 yield block
 
     def read_range(self, start: int, size: int) -> bytes:
-        """Less, where the file ends sooner."""
+        """Returns fewer bytes if the file ends sooner."""
         with self.open("rb") as file:
             file.seek(start)
             return file.read(size)
@@ -43,7 +43,7 @@ class LocalPath(PosixPath):
         flush(self.parent.parent)
 
     def create(self, text: str) -> None:
-        """Raises `FileExistsError` for all callers but the first."""
+        """Creates the file exclusively, and so raises `FileExistsError` for all callers but the first."""
         self.parent.mkdir(parents=True, exist_ok=True)
         with self.open("x", encoding="utf-8") as file:
             file.write(text)
@@ -51,7 +51,7 @@ class LocalPath(PosixPath):
             flush(path)
 
     def take(self, source: Path, names: Collection[str]) -> None:
-        """Brings files here from a folder on the same file system, for good."""
+        """Moves files here from a folder on the same file system, and flushes them to the disk."""
         folders = {self / folder for name in names for folder in Path(name).parents}
         for folder in folders:
             folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ class LocalPath(PosixPath):
                 (self / name).unlink()
 
     def remove_empty_folders(self) -> None:
-        """Those in it, and then itself."""
+        """Removes the empty folders under this one, and then this one if it is empty."""
         for folder, _, _ in os.walk(self, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)

@@ -9,7 +9,7 @@ from meshwright.spec import InputError
 Format = Literal["text", "json", "csv", "parquet", "arrow", "npy", "bin"]
 
 TEXT_EXTENSIONS = ("txt", "raw", "tokens")
-"""Those that data sets give to their plain text."""
+"""The extensions that data sets give to their plain text."""
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
@@ -51,7 +51,7 @@ def check_format(key: str, path: object) -> None:
 
 
 def may_hide_records(name: str) -> bool:
-    """Whether a name that stands for text could be that of records: `part-00000`, or `a.jsonl.bak`."""
+    """Whether a file that would be read as text may hold records, like `part-00000` or `a.jsonl.bak`."""
     extension = extension_of(name)
     return not extension or (
         extension != "txt" and not _FORMATS.keys().isdisjoint(name.lower().split(".")[1:])
@@ -59,7 +59,7 @@ def may_hide_records(name: str) -> bool:
 
 
 def side_files(paths: Collection[str]) -> set[str]:
-    """Those that say something about a data set's records, and hold none."""
+    """The paths that describe a data set and hold no records, such as a README or `dataset_info.json`."""
     named = [(path, *path.rpartition("/")[::2]) for path in paths]
     # The datasets library keeps its state, and what `map` returned, in the folder of the records.
     saved = {folder for _, folder, name in named if _SAVED.fullmatch(name)}

@@ -30,7 +30,7 @@ def locate(path: str | os.PathLike[str] | BucketPath) -> Location:
 
 @contextlib.contextmanager
 def staging_folder() -> Iterator[LocalPath]:
-    """A temporary folder for files on their way to or from a bucket. It sweeps up after killed processes."""
+    """A temporary folder for files on their way to a bucket. It first removes those of killed processes."""
     for other in Path(tempfile.gettempdir()).glob(f"{_STAGING}*"):
         with contextlib.suppress(OSError):
             if time.time() - other.stat().st_ctime > 10:  # A newer one may not be locked yet.

@@ -32,14 +32,14 @@ class Manifest:
     files: dict[str, int]
     """The size of each file that was written, by its path from the checkpoint's folder."""
     crc32: dict[str, int] = field(default_factory=dict)
-    """Of the same files."""
+    """The CRC-32 of each of those files."""
 
     @property
     def bytes(self) -> int:
         return sum(self.files.values())
 
     def write(self, folder: Location) -> None:
-        """With the format's version and a digest, so that damage to it shows."""
+        """Writes the manifest with the format's version, and with a digest by which damage is detected."""
         values = {"format": FORMAT, **dataclasses.asdict(self)}
         (folder / MANIFEST).write_whole(json.dumps({**values, "sha256": _digest(values)}, indent=1) + "\n")
 

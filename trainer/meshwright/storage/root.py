@@ -1,4 +1,4 @@
-"""Where things go when a job does not say."""
+"""The default locations of checkpoints, caches and Meshwright's own state."""
 
 import os
 from pathlib import Path
@@ -33,7 +33,7 @@ class StorageRoot:
         return self.path / "cache" / "data"
 
     def remember(self) -> None:
-        """Notes it in the home, where `meshwright cache` finds it."""
+        """Records this root in `home()`, where `meshwright cache` finds it."""
         write_whole(home() / _ROOT_FILE, f"{self.path}\n")
 
     def with_default_paths(self, spec: JobSpec, job_id: str) -> JobSpec:
@@ -46,7 +46,7 @@ class StorageRoot:
 
 
 def remembered_root() -> StorageRoot | None:
-    """That of the service that last started on this home."""
+    """The storage root of the service that last started on this home."""
     try:
         return StorageRoot((home() / _ROOT_FILE).read_text(encoding="utf-8").removesuffix("\n"))
     except FileNotFoundError:

@@ -12,9 +12,9 @@ from meshwright.storage.split_names import default_split, splits_of, usual_split
 def select(
     key: str, root: str, paths: Sequence[str], split: str | None, target: Callable[[str], str] = str
 ) -> tuple[list[str], list[str]]:
-    """The chosen of `paths`, which start from `root`, and a note on the splits.
+    """Selects the data among `paths`, which are relative to `root`. Also returns notes on the splits.
 
-    `target` gives the same for a link as for the file that it leads to.
+    `target` resolves a link, so that a link and its file are put in the same split.
     """
     sides = side_files(paths)
     data = [path for path in paths if path not in sides]

@@ -1,4 +1,4 @@
-"""A look for a job's data files that takes a moment, in folders of any size."""
+"""Checks that a job's data files exist, within a time limit, however large their folders are."""
 
 import contextlib
 import glob
@@ -19,11 +19,11 @@ _Sources = list[tuple[str, str, str | None]]
 
 
 def look_briefly(spec: JobSpec) -> None:
-    """As `check_sources`, but what cannot be told in time is left to the worker that prepares the job."""
+    """Like `check_sources`, but what takes too long is left to the worker that prepares the job."""
     sources = local_sources(spec)
     if len(sources) <= _MOST_PLAIN_FILES and not any(_needs_a_walk(path) for _, path, _ in sources):
         problem = _problem(sources)
-    else:  # Only a process can be ended in the middle of a walk.
+    else:  # Walk in a child process, which a timer can end in the middle of the walk.
         command = [sys.executable, "-P", "-m", __name__]
         output = subprocess.run(command, input=json.dumps(sources).encode(), stdout=subprocess.PIPE).stdout
         problem = json.loads(output or "null")
@@ -36,7 +36,7 @@ def _needs_a_walk(path: str) -> bool:
 
 
 def _problem(sources: _Sources) -> str | None:
-    with contextlib.suppress(StorageError):  # The worker meets it again, and is retried.
+    with contextlib.suppress(StorageError):  # The worker will hit the same error, and is retried.
         try:
             for source in sources:
                 find_files(*source)

@@ -1,4 +1,4 @@
-"""From the paths, folders, globs and URLs in a job to files."""
+"""Expands the paths, folders, globs and URLs in a job to lists of files."""
 
 import collections
 import errno
@@ -74,7 +74,7 @@ def local_sources(spec: JobSpec) -> list[tuple[str, str, str | None]]:
 
 
 def matching(pattern: str, paths: Iterable[str]) -> list[str]:
-    """Those that the glob names, or that lie under a folder which it names, in order."""
+    """The `paths` that match the glob or lie under a folder that does, in order."""
     wanted, ranked = [part for part in pattern.split("/") if part], {}
     for path in paths:
         parts = path.split("/")
@@ -124,7 +124,7 @@ def _local_files(source: str) -> tuple[Path, list[Path]]:
 
 
 def _walk(starts: Sequence[Path], with_hidden: bool = False) -> Iterator[Path]:
-    """In order. Each folder is entered once, by its own path if that is here, and no link leads back up."""
+    """The files in order. It enters a folder once, preferring its real path, and follows no link upward."""
     found, entered = [], set[Path]()
     pending = collections.deque(sorted(enumerate(starts), key=lambda start: start[1].is_symlink()))
     while pending:
@@ -152,7 +152,7 @@ def _is_a_loop(path: Path) -> bool:
 
 
 def _each_once(key: str, files: Sequence[Path]) -> list[Path]:
-    """Of several paths to one file, the first that is no link stays."""
+    """Removes duplicate paths to one file. The first that is not a link stays."""
     kept: dict[tuple[int, int] | Path, Path] = {}
     for file in sorted(files, key=Path.is_symlink):
         if not (os.path.exists(file) and stat.S_ISREG((status := file.stat()).st_mode)):

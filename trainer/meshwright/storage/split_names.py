@@ -15,7 +15,7 @@ _WORD_AND_FILLER = re.compile(rf"({'|'.join(_WORDS)})(?:set|data|dataset|split)"
 
 
 def splits_of(paths: Sequence[str]) -> dict[str, str | None]:
-    """For each, `train`, `validation`, `test` or None. A saved `DatasetDict` may have other names too."""
+    """Each path's split: `train`, `validation`, `test` or None. A saved `DatasetDict` may have others."""
     if not re.search("train|val|dev|test|h[eo]ld", "/".join(paths), re.I):
         return dict.fromkeys(paths)
     parts = {path: path.split("/") for path in paths}
@@ -43,12 +43,12 @@ def splits_of(paths: Sequence[str]) -> dict[str, str | None]:
 
 
 def usual_split(name: str) -> str | None:
-    """`validation` for `dev`, and the like."""
+    """The standard name of a split, such as `validation` for `dev`, or None if it has none."""
     return _WORDS.get(name.lower())
 
 
 def default_split(key: str, present: Collection[str]) -> str:
-    """The one that `key` takes of a data set's splits. It may not be there."""
+    """The split that `key`, such as `data.eval`, uses by default. It need not be among those `present`."""
     if key == "data.train":
         return "train"
     return next((name for kind in ("validation", "test") for name in present if _whole(name) == kind), "test")
@@ -72,7 +72,7 @@ def _any_word(name: str) -> str | None:
 
 
 def _words(name: str) -> list[str]:
-    """Without filler: `myTestSet-01` has `my` and `test`."""
+    """The words in a name, without filler: `myTestSet-01` has `my` and `test`."""
     spaced = re.sub(
         r"\b(held|hold) out\b", r"\1out", " ".join(re.findall(r"[A-Z]*[a-z]+|[A-Z]+", name)).lower()
     )

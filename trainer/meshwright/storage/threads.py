@@ -9,6 +9,6 @@ _Result = TypeVar("_Result")
 
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = 16) -> list[_Result]:
-    """After an error, the items that have not been begun are dropped."""
+    """Maps `work` over `items` in threads. After an error, the items that have not begun are dropped."""
     with ThreadPoolExecutor(threads, thread_name_prefix="storage") as pool:
         return list(pool.map(work, items))

@@ -7,12 +7,12 @@ from meshwright.planner.compiled.hlo import Instruction, Shape, integers
 
 _OTHER_KERNELS = re.compile(r"tpu_custom_call|mosaic_gpu|triton|__onednn|__cudnn|__cublas")
 
-# How many products of the scores' size each kernel makes: with the queries' width, and with the values'.
+# Each kernel's number of score-sized matrix products: over the queries' width, and over the values'.
 _SPLASH_PRODUCTS = {"fwd": (1, 1), "dq": (2, 1), "dkv": (2, 2)}
 
 
 def flops_of(instruction: Instruction, operands: list[Shape]) -> float | None:
-    """None for a kernel whose work cannot be told from its shapes."""
+    """The instruction's FLOPs, or None for a kernel whose work cannot be told from its shapes."""
     match instruction.opcode:
         case "dot":
             return _dot(operands[0], instruction.shapes[0], instruction.attribute("lhs_contracting_dims"))
@@ -62,7 +62,7 @@ def _dot(left: Shape, result: Shape, contracted: str) -> float:
 
 
 def _convolution(instruction: Instruction, image: Shape, kernel: Shape, result: Shape) -> float:
-    """The TPU compiler writes a dot's further dimensions as windows that lie mostly on padding or holes."""
+    """Counts only taps that hit real input. The TPU compiler writes some dots as mostly padded windows."""
     labels = re.split("_|->", instruction.attribute("dim_labels"))
     inputs, weights, outputs = (
         dict(zip(names, shape.sizes, strict=True))

@@ -19,7 +19,7 @@ _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
 
 @dataclass(frozen=True)
 class _Sum:
-    """A number, plus the value that a slot of the loop's tuple has at the start of the trip."""
+    """The value `number`, plus element `slot` of the loop's state at the start of the trip, if any."""
 
     number: int
     slot: int | None = None
@@ -46,7 +46,7 @@ class Scalars:
         return values
 
     def invariants(self, loop: Instruction, start: Value) -> tuple[Value, ...]:
-        """The loop's tuple on any trip, and after the last: `start`, without what the body changes."""
+        """The loop's state on any trip and after the last: `start`, with None for what the body changes."""
         if loop.name not in self._fixed_slots:
             slots = tuple(_Sum(0, slot) for slot in range(len(loop.shapes)))
             after = self._result(loop, "body", [slots])
@@ -55,7 +55,7 @@ class Scalars:
         return tuple(_element(start, slot) if is_fixed else None for slot, is_fixed in enumerate(fixed))
 
     def trip_count(self, loop: Instruction, start: Value) -> int | None:
-        """None, unless it is stated, or the loop steps a counter from one constant to another."""
+        """The trip count, if XLA states it or a counter steps from one constant to another. Else None."""
         if stated := re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?\}', loop.attributes):
             return int(stated[1] or 0)
         state = tuple(value or _Sum(0, slot) for slot, value in enumerate(self.invariants(loop, start)))

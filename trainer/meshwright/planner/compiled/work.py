@@ -14,7 +14,7 @@ from meshwright.planner.compiled.flops import flops_of
 from meshwright.planner.compiled.hlo import Computation, Instruction, Module, integers, parse
 from meshwright.planner.compiled.trip_counts import Scalars, Value
 
-# What a device sends on a ring of `n`, for each byte of its operands.
+# The bytes that a device sends on a ring of `n` devices, for each byte of its operands.
 _SENT = {
     "all-gather": lambda n: n - 1,
     "reduce-scatter": lambda n: (n - 1) / n,
@@ -29,7 +29,7 @@ _BRANCHES = ("true_computation", "false_computation", "branch_computations")
 @dataclass(frozen=True)
 class Work:
     flops: float = 0.0
-    """Of dots, convolutions and attention kernels."""
+    """The FLOPs of dots, convolutions and attention kernels."""
     by_kind: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """The bytes that a device sends by each opcode, such as `all-gather`, if collectives run on rings."""
     unknown_loops: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ BytesMoved = Callable[[Instruction, Computation, Module], float]
 
 
 def count_work(compiled: jax.stages.Compiled) -> Work:
-    """Each loop counts its trip count times over. A conditional has the most FLOPs and bytes of any branch.
+    """Multiplies a loop's body by its trip count. A conditional has the most FLOPs and bytes of any branch.
 
     >>> count_work(jax.jit(lambda x: x @ x).lower(jnp.ones((10, 10))).compile()).flops
     2000.0
@@ -91,7 +91,7 @@ class _Walk:
             return self._loop(instruction, operands[0])
         if instruction.opcode == "conditional":
             branches = zip(self._module.called(instruction, *_BRANCHES), operands[1:], strict=True)
-            return _dearest([self.computation(branch, [operand]) for branch, operand in branches])
+            return _worst_case([self.computation(branch, [operand]) for branch, operand in branches])
         if instruction.opcode in _CALLERS:
             called = self._module.called(instruction, "calls", "to_apply", "called_computations")
             work = _total([self.computation(computation, operands) for computation in called])
@@ -130,7 +130,10 @@ class _Walk:
 
 
 def _is_continued(collective: Instruction, within: Computation) -> bool:
-    """The TPU compiler repeats a collective in each fusion that it overlaps, even inside a later loop."""
+    """Whether it is a repeat. The TPU compiler repeats a collective in each fusion that it overlaps.
+
+    That fusion may even be inside a later loop.
+    """
     targets = {instruction.attribute("custom_call_target") for instruction in within}
     if "AsyncCollectiveStart" in targets:
         return False
@@ -138,7 +141,7 @@ def _is_continued(collective: Instruction, within: Computation) -> bool:
 
 
 def _group_size(collective: Instruction) -> int | None:
-    """None where no groups are given, which stands for all devices."""
+    """The size of a replica group. None if no groups are given, which means all devices."""
     groups = collective.attributes.partition(", replica_groups=")[2]
     if listed := re.match(r"\{\{([\d,]+)\}", groups):
         return len(integers(listed[1]))
@@ -176,7 +179,7 @@ def _times(work: Work, count: int) -> Work:
     )
 
 
-def _dearest(branches: list[Work]) -> Work:
+def _worst_case(branches: list[Work]) -> Work:
     busiest = max(branches, key=lambda branch: branch.collective_bytes)
     return dataclasses.replace(
         _total(branches),

@@ -1,6 +1,6 @@
 """Sums that a loop only adds to, such as the gradient of a recurrent net's weights.
 
-Each device can keep its own part of such a sum, so that the parts travel once, after the last trip.
+Each device can keep its own partial sum, so that the devices reduce it once, after the last trip.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Accumulator:
 def find_accumulators(jaxpr: ClosedJaxpr, graph: Graph) -> list[Accumulator]:
     readers, visits = graph.readers(), list(_visits(jaxpr, graph.frame))
     sums = {visit.op for eqn, visit in visits if sums_in_parts(eqn)}
-    # A custom rule is written for whole sums.
+    # A custom derivative rule expects reduced values, so no value inside one may stay a partial sum.
     customs = (frame for eqn, visit in visits if "custom" in eqn.primitive.name for frame in visit.frames)
     sealed = {value for frame in customs for value in frame.values.values()}
     makers = {value: number for number, op in enumerate(graph.ops) for value in graph.results_of(op)}
@@ -38,7 +38,7 @@ def find_accumulators(jaxpr: ClosedJaxpr, graph: Graph) -> list[Accumulator]:
         return inside[0] if is_plain else None
 
     def size(value: int) -> list[int]:
-        """A term that is broadcast on its way is left alone."""
+        """The sorted shape. Comparing these excludes a term that is broadcast on its way to the carry."""
         return sorted(graph.values[value].shape)
 
     def terms(value: int, loop: int) -> Iterator[int]:

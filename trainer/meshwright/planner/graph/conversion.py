@@ -1,4 +1,4 @@
-"""From a jaxpr to a graph, through calls, loops and branches."""
+"""Converts a jaxpr to a graph, including its calls, loops and branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from meshwright.planner.graph.trip_counts import Constants, trip_count
 DEFAULT_TRIPS = 5
 
 PLACEMENTS = frozenset({"sharding_constraint", "reshard", "mesh_cast", "device_put"})
-"""A function's own wishes about where arrays lie, which a plan replaces."""
+"""The primitives by which a function sets its own shardings. A plan replaces those."""
 
 _IDENTITIES = PLACEMENTS | {
     "layout_constraint",
@@ -35,16 +35,16 @@ _COLLECTIVES = frozenset({"psum", "psum_invariant", "pmax", "pmin", "all_gather"
 
 
 def read(jaxpr: ClosedJaxpr, default_trips: int = DEFAULT_TRIPS, will_run: bool = True) -> Graph:
-    """Unless it `will_run`, a `shard_map` over one device is read as a plain call."""
-    reader = _Reader(default_trips, will_run)
-    graph = reader.graph
-    graph.inputs = [reader.new_value(variable) for variable in jaxpr.jaxpr.invars]
-    graph.frame, graph.outputs = reader.call(jaxpr, graph.inputs, 0, hoists=True)
+    """Converts `jaxpr`. If the graph will not be run, a `shard_map` over one device is a plain call."""
+    converter = _Converter(default_trips, will_run)
+    graph = converter.graph
+    graph.inputs = [converter.new_value(variable) for variable in jaxpr.jaxpr.invars]
+    graph.frame, graph.outputs = converter.call(jaxpr, graph.inputs, 0, hoists=True)
     graph.scopes[0].end = len(graph.ops)
     return graph
 
 
-class _Reader:
+class _Converter:
     def __init__(self, default_trips: int, will_run: bool) -> None:
         self.graph, self._constants = Graph(), Constants()
         self._default_trips, self._will_run = default_trips, will_run
@@ -59,7 +59,7 @@ class _Reader:
     def call(
         self, jaxpr: ClosedJaxpr, arguments: Sequence[int], scope: int, hoists: bool = False
     ) -> tuple[Frame, list[int]]:
-        """`hoists` says that only `jit`s lie around it, so that its constants can become arguments."""
+        """Inlines a call. With `hoists`, only `jit`s enclose it, so its constants can become arguments."""
         inner = jaxpr.jaxpr
         frame = Frame(dict(zip(inner.invars, arguments, strict=True)), ends=[None] * len(inner.outvars))
         for variable, array in zip(inner.constvars, jaxpr.consts, strict=True):
@@ -158,7 +158,7 @@ class _Reader:
     def _enter(
         self, scope: int, operands: Sequence[int], variables: Sequence[Any], carried: Sequence[int]
     ) -> tuple[list[int | None], list[int]]:
-        """Each operand may change its layout once, on the way in."""
+        """Copies operands into a loop or branch, which lets each change its layout once, on entry."""
         graph, values = self.graph, list(map(self.new_value, variables))
         uses: list[int | None] = []
         for index, (outer, inner) in enumerate(zip(operands, values, strict=True)):
@@ -172,7 +172,7 @@ class _Reader:
         return uses, values
 
     def _leave(self, scope: int, frame: Frame, results: Sequence[int], places: Sequence[int]) -> None:
-        """Writing into one value is what holds a carry to one layout, and makes branches agree."""
+        """Stores results in shared values. That keeps a carry in one layout, and makes branches agree."""
         for index, (result, place) in enumerate(zip(results, places, strict=True)):
             op = self.graph.add_copy("leave", Kind.STORE, scope, result, place)
             op.serves, op.source = scope, self.graph.scopes[scope].source

@@ -1,4 +1,4 @@
-"""Which dimensions of a graph go together."""
+"""Groups the dimensions of a graph's values into classes that operations line up."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ class Sets:
 
 
 def dimension_classes(graph: Graph) -> list[tuple[Any, ...]]:
-    """For each dimension of each value, a class that all share which some chain of operations lines up.
+    """A class for each dimension of each value. Dimensions share one if a chain of operations aligns them.
 
     In a transformer the classes are the batch, the sequence, the width, the heads and so on.
     """
@@ -48,9 +48,9 @@ def dimension_classes(graph: Graph) -> list[tuple[Any, ...]]:
 def successors(
     graph: Graph, inputs: Sequence[tuple[str, ...]], outputs: Sequence[tuple[str, ...]]
 ) -> dict[int, int]:
-    """From each output that is like an input, as new weights or gradients are, to that input.
+    """Maps each output that resembles an input, as updated weights and gradients do, to that input.
 
-    `inputs` and `outputs` are paths in the pytrees. Among equals, the one whose path ends most alike wins.
+    `inputs` and `outputs` are pytree paths. Of several such inputs, the longest common path suffix wins.
     """
     classes = dimension_classes(graph)
 

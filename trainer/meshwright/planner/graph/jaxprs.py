@@ -42,7 +42,7 @@ def inner_jaxprs(eqn: JaxprEqn) -> list[ClosedJaxpr]:
 
 
 def in_place_of(old: Any, new: ClosedJaxpr) -> Any:
-    """`new`, closed or not as `old` is."""
+    """`new` as a `ClosedJaxpr` or a bare `Jaxpr`, to match `old`."""
     return new if isinstance(old, ClosedJaxpr) else new.jaxpr
 
 
@@ -59,7 +59,7 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 
 def sums_in_parts(eqn: JaxprEqn) -> bool:
-    """Whether it is a sum that runs on any share of its operands to give a share or a term of its result."""
+    """Whether it is a sum that can run on shards, and give a shard or a partial sum of its result."""
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated", "reduce_sum"):
         return False
     result: Any = eqn.outvars[0].aval
@@ -81,7 +81,7 @@ def mapped_meshes(jaxpr: ClosedJaxpr) -> Iterator[Any]:
 
 
 def pruned(jaxpr: ClosedJaxpr, outputs: Sequence[bool] | None = None) -> ClosedJaxpr:
-    """Without the equations that `outputs` do not need. All inputs stay."""
+    """Removes the equations that `outputs` do not need. All inputs stay."""
     wanted = [True] * len(jaxpr.out_avals) if outputs is None else outputs
     inner = jaxpr.jaxpr
     opened = inner.replace(constvars=(), invars=[*inner.constvars, *inner.invars])

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from meshwright.hardware import Precision
 
 Labels = tuple[int | None, ...]
-"""For each dimension of an array, the operation's label that runs along it. None must stay whole."""
+"""A label for each dimension of an array, like a subscript in `einsum`. None means it cannot be split."""
 
 
 class Kind(enum.Enum):
@@ -36,13 +36,13 @@ class Signature:
     kind: Kind = Kind.LIGHT
     flops: float = 0.0
     efficiency: float = 1.0
-    """Its speed beside that of a plain matrix product."""
+    """The operation's FLOP/s, relative to that of a plain matrix product."""
     scratch: Callable[[Sequence[int]], float] | None = None
-    """From the number of ways that each label is split to the bytes that a device needs while it runs."""
+    """Gives a device's scratch bytes, from the number of ways that each label is split."""
     sums: bool = True
-    """If not, a result is the same on all devices along a label that it lacks."""
+    """Whether splitting a label that a result lacks leaves partial sums. If false, it leaves replicas."""
     uneven: bool = False
-    """Whether only the first operand must divide. Another that does not is then whole on each device."""
+    """Whether a split need divide only the first operand. Any other that it does not divide is replicated."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,15 @@ class Op:
     name: str
     signature: Signature
     sizes: tuple[int, ...]
-    """For each label, a number that its ways must divide."""
+    """For each label, the size that the number of its shards must divide."""
     scope: int
     operands: list[int]
-    """Uses, as are `results`."""
+    """Indices into `Graph.uses`, as are `results`."""
     results: list[int]
     precision: Precision = "bf16"
     source: Any = None
     serves: int | None = None
-    """For `PASS` and `STORE`, the loop or branch that it is an edge of."""
+    """For `PASS` and `STORE`, the scope of the loop or branch that the value enters or leaves."""
 
 
 @dataclass
@@ -99,7 +99,7 @@ class Scope:
 
 @dataclass
 class Visit:
-    """One equation, in one place where its jaxpr is called."""
+    """The graph's record of one equation, at one call site of its jaxpr."""
 
     uses: list[int | None]
     frames: list["Frame"] = field(default_factory=list)
@@ -157,7 +157,7 @@ class Graph:
         return self.ops[-1]
 
     def add_copy(self, name: str, kind: Kind, scope: int, source: int, target: int) -> Op:
-        """One of the two may be a stack of the other."""
+        """Adds a copy from `source` to `target`. Either may have an extra leading dimension, as in a scan."""
         ranks = [len(self.values[value].shape) for value in (source, target)]
         operand, result = ((None,) * (rank - min(ranks)) + tuple(range(min(ranks))) for rank in ranks)
         return self.add_op(name, Signature([operand], [result], kind), scope, [source], [target])
@@ -169,7 +169,7 @@ class Graph:
         return [self.uses[use].value for use in op.results]
 
     def readers(self) -> list[list[Op]]:
-        """For each value."""
+        """The operations that read each value."""
         readers: list[list[Op]] = [[] for _ in self.values]
         for use in self.uses:
             if not use.is_result:

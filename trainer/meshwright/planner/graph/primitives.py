@@ -1,6 +1,6 @@
 """How the dimensions of each JAX primitive line up.
 
-A rule that is wrong costs only speed, but for products and sums, which may run on each device's share.
+A wrong rule costs only speed, except for products and sums, which the plan may run shard by shard.
 """
 
 import functools
@@ -14,7 +14,7 @@ from meshwright.planner.graph.nodes import Kind, Labels, Signature
 
 Shape = tuple[int, ...]
 Rule = Callable[[list[Shape], list[Shape], Any], Signature]
-"""From the shapes of the operands and of the results, and the primitive's parameters."""
+"""Gives a signature from the shapes of the operands and results, and the primitive's parameters."""
 
 _ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
@@ -57,7 +57,7 @@ def _at(rank: int, labels: Iterable[tuple[int, int | None]]) -> Labels:
 
 
 def _where_equal(operands: list[Shape], results: list[Shape], _: Any = None) -> Signature:
-    """Each array's leading dimensions that are as long as the first result's go together."""
+    """For elementwise primitives: aligns each dimension with the first result's, if their sizes match."""
 
     def labels(shape: Shape) -> Labels:
         return tuple(i if results[0][i : i + 1] == (size,) else None for i, size in enumerate(shape))
@@ -105,7 +105,7 @@ def _transpose(operands: list[Shape], results: list[Shape], params: Any) -> Sign
 
 
 def _reshape(operands: list[Shape], results: list[Shape], params: Any) -> Signature:
-    """Two dimensions go together if as many elements come before each, so that their blocks start alike."""
+    """Aligns two dimensions if the sizes before each have the same product, so their shards start alike."""
 
     def starts(shape: Shape, order: Sequence[int]) -> dict[int, int]:
         return {math.prod(shape[i] for i in order[:n]): i for n, i in enumerate(order) if shape[i] > 1}
@@ -197,13 +197,13 @@ def _scatter(operands: list[Shape], results: list[Shape], params: Any, adds: boo
     batching = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     (table, indices, rows), window = operands[:3], numbers.update_window_dims
     parts = _indexing(table, indices, rows, window, numbers.inserted_window_dims, batching)
-    # Only sums can be made in parts, each from some of the rows.
+    # Only a scatter that adds can split its rows, since each device then holds a partial sum.
     kept = [tuple(label if adds or label in parts[0] else None for label in part) for part in parts]
     return Signature(kept, kept[:1], Kind.LOOKUP)
 
 
 def _random_draw(operands: list[Shape], results: list[Shape], _: Any) -> Signature:
-    """Any part of an array of random bits can be made alone."""
+    """Each device can generate its own shard of an array of random bits."""
     return Signature([_all_but(len(operands[0]))], [_all_but(len(results[0]))])
 
 

@@ -55,7 +55,7 @@ class Constants:
 
 
 def trip_count(eqn: JaxprEqn, operands: Sequence[int], constants: Constants) -> int | None:
-    """None if it depends on an argument or on a large array, or if the loop seems not to end."""
+    """The loop's trip count. None if it depends on an argument or a large array, or seems endless."""
     test, body = (_without_effects(eqn.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
     of_test, of_body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     tested = needed_inputs(test, [True])
@@ -91,12 +91,12 @@ def trip_count(eqn: JaxprEqn, operands: Sequence[int], constants: Constants) -> 
 
 
 def _call(jaxpr: ClosedJaxpr, given: list[Any]) -> list[Any]:
-    """What is None is never read."""
+    """Runs `jaxpr`. Arguments that are None are never read, so 0 stands in for them."""
     return jaxpr_as_fun(jaxpr)(*(0 if array is None else array for array in given))
 
 
 def _without_effects(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """A `debug.print` in a loop has no result, and so no say in when the loop ends."""
+    """Drops the equations with no result, such as `debug.print`. They cannot affect when a loop ends."""
     eqns = [eqn for eqn in jaxpr.eqns if eqn.outvars]
     effects = {effect for eqn in eqns for effect in eqn.effects}
     return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns, effects=effects), jaxpr.consts)

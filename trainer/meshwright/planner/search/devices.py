@@ -20,7 +20,7 @@ _AXIS_NAMES = ("x", "y")
 
 
 class Devices:
-    """They are looked up on first use, so that a decorator opens no backend at import."""
+    """The devices are looked up on first use, so that a decorator opens no backend at import."""
 
     def __init__(
         self, mesh: Mesh | None, devices: Sequence[Any] | None, hardware: Any, limit: int | None
@@ -49,9 +49,9 @@ class Devices:
         return self._given is not None
 
     def within(self, mesh: Mesh | AbstractMesh | None) -> "Devices":
-        """A mesh that the caller's code already uses stands in for one that was not given.
+        """Adopts the mesh that the caller's code already uses, unless a mesh was given.
 
-        Under `jit` it has no devices.
+        Under `jit`, the caller's mesh is abstract and has no devices.
         """
         if mesh is None or self.mesh is not None:
             return self
@@ -127,7 +127,7 @@ class Devices:
         return as_auto(Mesh(grid, _AXIS_NAMES[: len(shape)]))
 
     def from_lead(self, choice: Choice) -> Choice:
-        """CPUs are measured and free memory varies, so hosts may plan differently. The first one decides."""
+        """Broadcasts process 0's choice. Hosts may plan differently, as CPU rates and free memory vary."""
         if jax.process_count() == 1 or self._processes < jax.process_count():
             return choice
         rank = len(choice.shape) if self.mesh else len(_AXIS_NAMES)
@@ -140,7 +140,7 @@ class Devices:
 
 
 def callers_mesh(arrays: Sequence[Any]) -> Mesh | AbstractMesh | None:
-    """That of `jax.set_mesh`, or else the one that is part of a tracer's type."""
+    """The mesh of `jax.set_mesh`, or else the explicit mesh in a tracer's type."""
     if not (context := jax.sharding.get_abstract_mesh()).empty:
         return context if is_tracing() else jax.sharding.get_mesh()
     meshes = (jax.typeof(array).sharding.mesh for array in arrays if isinstance(array, jax.core.Tracer))

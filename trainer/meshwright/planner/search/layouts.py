@@ -7,7 +7,7 @@ import numpy as np
 
 from meshwright.planner.cost.estimate import Costs, Estimate
 from meshwright.planner.cost.layout_space import Choice
-from meshwright.planner.search.solver import AxisProblem, kinship
+from meshwright.planner.search.solver import AxisProblem, node_groups
 
 _ROUNDS = 2
 _MOST_PEAKS = 6
@@ -22,7 +22,7 @@ def mesh_shapes(devices: int) -> list[tuple[int, ...]]:
 
 
 def search(costs: Costs, shapes: Sequence[tuple[int, ...]], limit: int | None) -> list[Estimate]:
-    """One layout for each shape, best first. The one that splits nothing is among them too."""
+    """The best layout for each mesh shape, and the layout that splits nothing, sorted best first."""
     searcher = _Search(costs, limit or math.inf)
     whole = costs.estimate(costs.space.whole(shapes[0]))
     if math.prod(shapes[0]) <= 1 or costs.space.slots <= 1:
@@ -40,14 +40,14 @@ def search(costs: Costs, shapes: Sequence[tuple[int, ...]], limit: int | None) -
 
 class _Search:
     def __init__(self, costs: Costs, limit: float) -> None:
-        self._costs, self._limit, self._kin = costs, limit, kinship(costs.space)
+        self._costs, self._limit, self._groups = costs, limit, node_groups(costs.space)
         self._lines: dict[int, Choice] = {}
 
     def rank(self, estimate: Estimate) -> tuple[float, float]:
         return max(estimate.peak_bytes, self._limit), estimate.seconds
 
     def best(self, shape: tuple[int, ...]) -> Estimate:
-        """Solves the axes in turn. It starts once from nothing split, and once from the best on one axis."""
+        """Solves one mesh axis at a time, starting from no split and from the best one-axis layout."""
         costs, axes = self._costs, [axis for axis, size in enumerate(shape) if size > 1]
         if (devices := math.prod(shape)) not in self._lines:
             self._lines[devices] = self._solve(costs.space.whole((devices,)), 0, self._limit)
@@ -69,8 +69,8 @@ class _Search:
         return best
 
     def _solve(self, choice: Choice, axis: int, limit: float) -> Choice:
-        """Memory is limited only at those moments at which an answer has gone over."""
-        problem, moments, tried = AxisProblem(self._costs, self._kin, choice, axis), set(), []
+        """Solves one axis. It adds a memory constraint only where an earlier solution peaked over `limit`."""
+        problem, moments, tried = AxisProblem(self._costs, self._groups, choice, axis), set(), []
         for _ in range(_MOST_PEAKS):
             tried.append(estimate := self._costs.estimate(problem.solve()))
             if estimate.peak_bytes <= limit or estimate.peak_moment in moments:

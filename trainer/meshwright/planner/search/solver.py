@@ -1,4 +1,4 @@
-"""The best choice for one mesh axis while the others stay, as an integer program."""
+"""An integer program that chooses the layout along one mesh axis, while the other axes stay fixed."""
 
 import collections
 import itertools
@@ -13,17 +13,17 @@ _MOST_NODES = 400
 # Every host must find the same plan, so the solver is limited by work and never by time.
 _OPTIONS = {"mip_rel_gap": 2e-3, "node_limit": 200}
 _SCALE = 1e4
-# Holding an argument costs this share of the time to read it, so that ties go to the layout that holds least.
-_RENT = 0.01
+# Storing an argument costs this share of the time to read it, so ties go to the layout that stores least.
+_STORAGE_COST = 0.01
 
 Terms = dict[int, float]
-"""A sum of the program's variables, each with its factor."""
+"""A linear expression: the coefficient of each variable, by its index."""
 
 
-def kinship(space: Space) -> np.ndarray:
-    """Numbers the nodes. In a large graph, those with like surroundings share a number and so a choice.
+def node_groups(space: Space) -> np.ndarray:
+    """A group number for each node. In a large graph, nodes with like neighbours share a group and a layout.
 
-    That makes a hundred written-out layers as quick to solve as a few.
+    That makes a hundred unrolled layers as quick to solve as a few.
     """
     if (space.slot_sizes.max(axis=1) > 1).sum() <= _MOST_NODES:
         return np.arange(space.nodes)
@@ -31,19 +31,19 @@ def kinship(space: Space) -> np.ndarray:
     own: list[set[Hashable]] = [set() for _ in range(space.nodes)]
     for op, node in zip(ops, space.op_node.tolist(), strict=True):
         own[node].add((op.name, op.scope, op.signature.flops))
-    kin = _numbered(
+    groups = _numbered(
         (frozenset(names), sizes.tobytes()) for names, sizes in zip(own, space.slot_sizes, strict=True)
     )
     tables = np.hstack([space.use_dimension[edges], space.value_dimension[space.use_value[edges]]])
     ways = _numbered(zip(map(np.ndarray.tobytes, tables), space.is_result[edges].tolist(), strict=True))
     ends = space.op_node[space.use_op[edges]].tolist(), space.value_node[space.use_value[edges]].tolist()
     for _ in range(2):
-        near: list[set[Hashable]] = [{number} for number in kin]
+        near: list[set[Hashable]] = [{number} for number in groups]
         for way, op_node, value_node in zip(ways, *ends, strict=True):
-            near[op_node].add((way, 0, kin[value_node]))
-            near[value_node].add((way, 1, kin[op_node]))
-        kin = _numbered(map(frozenset, near))
-    return np.array(kin)
+            near[op_node].add((way, 0, groups[value_node]))
+            near[value_node].add((way, 1, groups[op_node]))
+        groups = _numbered(map(frozenset, near))
+    return np.array(groups)
 
 
 def _numbered(items: Iterable[Hashable]) -> list[int]:
@@ -52,18 +52,21 @@ def _numbered(items: Iterable[Hashable]) -> list[int]:
 
 
 class AxisProblem:
-    """There is a variable for each slot of a node, and one for each pair of slots along an edge."""
+    """The integer program. A slot is a dimension that a node can be split along, or 0 for no split.
 
-    def __init__(self, costs: Costs, kin: np.ndarray, choice: Choice, axis: int) -> None:
-        self._costs, self._kin, self._choice, self._axis = costs, kin, choice, axis
+    There is a variable for each slot of a group of nodes, and one for each pair of slots along an edge.
+    """
+
+    def __init__(self, costs: Costs, groups: np.ndarray, choice: Choice, axis: int) -> None:
+        self._costs, self._groups, self._choice, self._axis = costs, groups, choice, axis
         space = costs.space
         self._count = 0
         self._rows: list[tuple[Terms, float, float]] = []
         self._spent: dict[int, Terms] = collections.defaultdict(lambda: collections.defaultdict(float))
         self._pairs: dict[tuple[int, int], dict[tuple[int, int], int]] = {}
 
-        allowed = np.ones((kin.max() + 1, space.slots), bool)
-        np.logical_and.at(allowed, kin, choice.allowed(axis))
+        allowed = np.ones((groups.max() + 1, space.slots), bool)
+        np.logical_and.at(allowed, groups, choice.allowed(axis))
         self._slots = [{slot: self._new() for slot in np.flatnonzero(row).tolist()} for row in allowed]
         self._integers = self._count
         self._rows += [(dict.fromkeys(slots.values(), 1.0), 1, 1) for slots in self._slots]
@@ -75,7 +78,7 @@ class AxisProblem:
             for s, t in itertools.product(np.flatnonzero(allowed.any(axis=0)).tolist(), repeat=2)
         }
         edges = space.edges
-        ends = kin[space.op_node[space.use_op[edges]]], kin[space.value_node[space.use_value[edges]]]
+        ends = groups[space.op_node[space.use_op[edges]]], groups[space.value_node[space.use_value[edges]]]
         self._ends = list(zip(ends[0].tolist(), ends[1].tolist(), strict=True))
         self._add_compute()
         self._add_storage()
@@ -85,7 +88,7 @@ class AxisProblem:
         self._excess = self._new()
 
     def limit_memory(self, moment: int, limit: float) -> None:
-        """Going over is allowed at a high price, so that what cannot fit comes as near as it can."""
+        """Adds a soft memory limit at `moment`, so that a program that cannot fit comes as near as it can."""
         space, lifetimes = self._costs.space, self._costs.lifetimes
         values, edges, ops = np.split(
             lifetimes.held_at(moment), np.cumsum([len(space.value_node), len(space.edges)])
@@ -93,10 +96,10 @@ class AxisProblem:
         terms: Terms = collections.defaultdict(float, {self._excess: -1.0})
         for slot, trial in enumerate(self._trials):
             held = np.bincount(
-                self._kin[space.value_node], values * lifetimes.value_bytes(trial), len(self._slots)
+                self._groups[space.value_node], values * lifetimes.value_bytes(trial), len(self._slots)
             )
             held += np.bincount(
-                self._kin[space.op_node], ops * lifetimes.scratch_bytes(trial), len(self._slots)
+                self._groups[space.op_node], ops * lifetimes.scratch_bytes(trial), len(self._slots)
             )
             for group in np.flatnonzero(held).tolist():
                 if slot in self._slots[group]:
@@ -122,7 +125,7 @@ class AxisProblem:
             shape=(len(terms), self._count),
         )
         constraint = optimize.LinearConstraint(matrix, lower, upper)
-        # Without a limit on memory, the relaxed program's answer is nearly always whole already.
+        # Without a memory limit, the linear relaxation's solution is nearly always integral already.
         found = optimize.milp(objective, constraints=constraint).x
         if found is None or np.abs(found - found.round())[: self._integers].max() > 1e-6:
             is_integer = np.arange(self._count) < self._integers
@@ -132,14 +135,14 @@ class AxisProblem:
         if found is None:
             return self._choice
         best = np.array([max(slots, key=lambda slot: found[slots[slot]]) for slots in self._slots])
-        return self._choice.with_axis(self._axis, best[self._kin])
+        return self._choice.with_axis(self._axis, best[self._groups])
 
     def _new(self) -> int:
         self._count += 1
         return self._count - 1
 
     def _pair(self, first: int, second: int) -> dict[tuple[int, int], int]:
-        """The variables that are 1 when the two groups have these two slots."""
+        """For each pair of slots, the variable that is 1 when the groups `first` and `second` take them."""
         if (pair := self._pairs.get((first, second))) is not None:
             return pair
         left, right = self._slots[first], self._slots[second]
@@ -157,21 +160,23 @@ class AxisProblem:
         return pair
 
     def _add_compute(self) -> None:
-        costs, groups = self._costs, len(self._slots)
-        places = np.array(costs.accounts)[costs.op_scope] * groups + self._kin[costs.space.op_node]
+        costs, count = self._costs, len(self._slots)
+        places = np.array(costs.accounts)[costs.op_scope] * count + self._groups[costs.space.op_node]
         for slot, trial in enumerate(self._trials):
             seconds = np.bincount(places, costs.op_seconds(trial) * costs.scope_runs[costs.op_scope])
             for place in np.flatnonzero(seconds).tolist():
-                account, group = divmod(place, groups)
+                account, group = divmod(place, count)
                 if slot in self._slots[group]:
                     self._spent[account][self._slots[group][slot]] += seconds[place]
 
     def _add_storage(self) -> None:
-        space, price = self._costs.space, _RENT / self._costs.machine.memory_bandwidth
+        space, price = self._costs.space, _STORAGE_COST / self._costs.machine.memory_bandwidth
         given = np.array([*space.graph.inputs, *space.graph.constants], np.int64)
         for slot, trial in enumerate(self._trials):
             held = space.value_bytes[given] / trial.ways(trial.of_values(given))
-            for group, size in zip(self._kin[space.value_node[given]].tolist(), held.tolist(), strict=True):
+            for group, size in zip(
+                self._groups[space.value_node[given]].tolist(), held.tolist(), strict=True
+            ):
                 if slot in self._slots[group]:
                     self._spent[0][self._slots[group][slot]] += size * price
 
@@ -205,8 +210,8 @@ class AxisProblem:
     def _add_branches(self) -> None:
         costs = self._costs
         for first, branches in sorted(costs.rivals.items(), reverse=True):
-            dearest = self._new()
-            self._spent[costs.accounts[costs.space.graph.scopes[first].parent]][dearest] = self._unit
+            slowest = self._new()
+            self._spent[costs.accounts[costs.space.graph.scopes[first].parent]][slowest] = self._unit
             for branch in branches:
                 terms = {variable: seconds / self._unit for variable, seconds in self._spent[branch].items()}
-                self._rows.append((terms | {dearest: -1.0}, -np.inf, 0))
+                self._rows.append((terms | {slowest: -1.0}, -np.inf, 0))

@@ -17,7 +17,7 @@ from obstore.store import MemoryStore
 
 from meshwright.data import Batch, cached_rows, open_splits, read_ahead, reader
 from meshwright.data.batches import Feed, mixed
-from meshwright.data.rate_limit import Pace
+from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.read_ahead import ReadAhead
 from meshwright.data.skip_steps import Positions
 from meshwright.sharding import make_mesh
@@ -28,7 +28,7 @@ from tests.trainer.data.corpora import data_job, opened
 from tests.trainer.hub.folders import chats, write_lines, write_tokenizer
 
 CACHE = "s3://memory/cache"
-UNPACED = 10**9
+UNLIMITED = 10**9
 
 
 class Bucket:
@@ -93,8 +93,8 @@ def ahead_of(rows, batch_size, count, asked=None):
             asked.append(batch)
         return list(range(batch * batch_size, (batch + 1) * batch_size))
 
-    rows.hold_index(pace := Pace(UNPACED))
-    return contextlib.closing(ReadAhead(rows, pace, numbers_of, count))
+    rows.hold_index(limiter := RateLimiter(UNLIMITED))
+    return contextlib.closing(ReadAhead(rows, limiter, numbers_of, count))
 
 
 def letter_of(rows):
@@ -169,14 +169,14 @@ def test_few_pieces_are_read_exactly_and_neighbours_or_many_share_requests(bucke
 def test_requests_in_flight_are_bounded_and_each_waits_for_its_turn(bucket, letters, monkeypatch):
     monkeypatch.setattr(reader, "REQUESTS_AT_ONCE", 3)
     (rows, _), go_on, turns = letters, threading.Event(), []
-    rows.hold_index(pace := Pace())
-    monkeypatch.setattr(pace, "reserve", lambda is_waited_for: turns.append(is_waited_for) or 0)
+    rows.hold_index(limiter := RateLimiter())
+    monkeypatch.setattr(limiter, "reserve", lambda is_waited_for: turns.append(is_waited_for) or 0)
     bucket.reads.clear()
     bucket.before = lambda _: go_on.wait(60)
 
     wait_until(lambda: not reading_threads())
 
-    with contextlib.closing(reader.Reader(pace)) as source:
+    with contextlib.closing(reader.Reader(limiter)) as source:
         requested = rows.request(range(10), source)
         wait_until(lambda: len(bucket.reads) >= 3)
         assert len(reading_threads()) == len(bucket.reads) == 3
@@ -269,7 +269,7 @@ def fail(*_):
     tried.set()
     raise OSError(errno.EIO, "down")
 BucketPath.read_range = fail
-reader.Reader(rate_limit.Pace()).request([ranges.Range(BucketPath("s3", "a", "b"), 0, 1)])
+reader.Reader(rate_limit.RateLimiter()).request([ranges.Range(BucketPath("s3", "a", "b"), 0, 1)])
 tried.wait()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -14,15 +14,15 @@ _CALL_SECONDS = 2
 _SILENCE_SECONDS = 20
 
 
-class Lookout:
+class HeadMonitor:
     def __init__(self) -> None:
         context = ray.get_runtime_context()
         self._address, self._node = context.gcs_address, ray.NodeID.from_hex(context.get_node_id())
         self._head = internal_kv_get_gcs_client()
         self._closed = threading.Event()
         self.loss: str | None = None
-        """What has become of the head, in a sentence. Once set it stays, since our part in Ray is over."""
-        self._thread = threading.Thread(target=self._watch, name="lookout", daemon=True)
+        """A sentence on how the head was lost. It is never cleared, since this process cannot rejoin Ray."""
+        self._thread = threading.Thread(target=self._watch, name="head-monitor", daemon=True)
         self._thread.start()
 
     def close(self) -> bool:
@@ -44,7 +44,7 @@ class Lookout:
                 self.loss = f"Ray's head at {self._address} {what}."
 
     def _ask(self) -> tuple[str, bool] | None:
-        """What is wrong, and whether waiting cannot mend it."""
+        """Pings the head. Returns None if it is healthy, or else the problem and whether it is permanent."""
         # Ray aborts this process if a call that is under way reaches a new head. So the first try is short,
         # and a head that is gone is noticed before another can have started.
         for seconds in (_FIRST_CALL_SECONDS, _CALL_SECONDS):

@@ -1,22 +1,22 @@
 import pytest
 
 from meshwright.data import open_splits
-from meshwright.data.rate_limit import Pace
+from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.tokenizing import Share
 from tests.trainer.jobs import tiny_job
 
 
 class Host:
-    """Asks as fast as its pace allows, by a clock of its own."""
+    """Asks as fast as its limiter allows, by a clock of its own."""
 
     def __init__(self, **settings):
         self.now, self.notices = 0.0, []
-        self.pace = Pace(report=self.notices.append, clock=lambda: self.now, **settings)
+        self.limiter = RateLimiter(report=self.notices.append, clock=lambda: self.now, **settings)
 
     def requests_in(self, seconds, is_waited_for):
         end, count = self.now + seconds, 0
         while self.now < end:
-            self.now, count = self.now + self.pace.reserve(is_waited_for), count + 1
+            self.now, count = self.now + self.limiter.reserve(is_waited_for), count + 1
         return count
 
 
@@ -41,6 +41,6 @@ def test_the_rate_doubles_in_twenty_minutes_only_if_batches_wait_for_it_and_the_
 
 
 def test_a_hosts_pace_is_its_share_of_the_jobs_rate():
-    pace = open_splits(tiny_job().replace("data", reads_per_second=1), Share(0, 1000)).pace
+    limiter = open_splits(tiny_job().replace("data", reads_per_second=1), Share(0, 1000)).limiter
 
-    assert [pace.reserve(False), pace.reserve(False)] == [0, pytest.approx(1000, rel=0.1)]
+    assert [limiter.reserve(False), limiter.reserve(False)] == [0, pytest.approx(1000, rel=0.1)]
