@@ -172,11 +172,10 @@ class AxisProblem:
     def _add_storage(self) -> None:
         space, price = self._costs.space, _STORAGE_COST / self._costs.machine.memory_bandwidth
         given = np.array([*space.graph.inputs, *space.graph.constants], np.int64)
+        groups = self._groups[space.value_node[given]].tolist()
         for slot, trial in enumerate(self._trials):
             held = space.value_bytes[given] / trial.ways(trial.of_values(given))
-            for group, size in zip(
-                self._groups[space.value_node[given]].tolist(), held.tolist(), strict=True
-            ):
+            for group, size in zip(groups, held.tolist(), strict=True):
                 if slot in self._slots[group]:
                     self._spent[0][self._slots[group][slot]] += size * price
 
