@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import transformers
 
-from meshwright.data.files import BadRecord, Reading
+from meshwright.data.files import BadRecord, RecordOptions
 from meshwright.data.masking import transcript_ids
 from meshwright.data.records import Examples
 from meshwright.hub.tokenizer import Tokenizer, byte_tokenizer_files
@@ -121,7 +121,7 @@ def test_each_answer_is_trained_on_once_in_the_context_that_transformers_gives_i
     template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
     # transformers shows today's date, and we show a fixed one.
     ours, theirs = tokenizers_for(re.sub(r"strftime_now\([^)]*\)", "'a day'", template), tmp_path)
-    examples, refusals = Examples(ours, Reading(), collections.Counter()), collections.Counter()
+    examples, refusals = Examples(ours, RecordOptions(), collections.Counter()), collections.Counter()
     for record, features in CHATS:
         answers = rendered(theirs, record)
         try:

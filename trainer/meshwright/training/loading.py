@@ -9,7 +9,9 @@ from meshwright.task.definition import Task
 def load_feeds(spec: JobSpec, task: Task, splits: Splits | None) -> tuple[Feed, Feed | None]:
     """The feed for training, and the one for evaluation if there is any."""
     if splits is not None:
-        held_out = splits.held_out and Feed.of(splits.held_out, spec.training.batch_size, pace=splits.pace)
-        return Feed.of(splits.train, mixture=splits.mixture, pace=splits.pace), held_out or None
+        held_out = splits.held_out and Feed.of(
+            splits.held_out, spec.training.batch_size, limiter=splits.limiter
+        )
+        return Feed.of(splits.train, mixture=splits.mixture, limiter=splits.limiter), held_out or None
     assert task.batch is not None
     return Feed(task.batch, task.rows), task.eval_batch and Feed(task.eval_batch, task.eval_rows)
