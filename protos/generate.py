@@ -8,7 +8,9 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+from typing import Any
 
+from meshwright.families.table import FAMILIES, PRESETS
 from meshwright.spec import JobSpec
 
 ROOT = Path(__file__).absolute().parent
@@ -29,8 +31,22 @@ def generate() -> dict[Path, str]:
             check=True,
         )
         files = {PACKAGE / path.name: path.read_text() for path in (Path(folder) / PACKAGE).iterdir()}
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **JobSpec.model_json_schema()}
-    return {**files, PACKAGE / "job.schema.json": json.dumps(schema, indent=2) + "\n"}
+    return {**files, PACKAGE / "job.schema.json": json.dumps(job_schema(), indent=2) + "\n"}
+
+
+def job_schema() -> dict[str, Any]:
+    """`model` takes the keys of every built-in family, and any key beside a family of the user's own."""
+    schema = JobSpec.model_json_schema()
+    model = schema["$defs"]["ModelSpec"]
+    for family in FAMILIES.values():
+        own = family.model_json_schema()
+        schema["$defs"] = own["$defs"] | schema["$defs"]
+        model["properties"] |= own["properties"] | model["properties"]
+    model["properties"]["family"]["examples"] = list(FAMILIES)
+    model["properties"]["preset"]["examples"] = list(PRESETS)
+    model["if"] = {"properties": {"family": {"pattern": ":"}}, "required": ["family"]}
+    model["else"] = {"propertyNames": {"enum": list(model["properties"])}}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
 def main() -> None:

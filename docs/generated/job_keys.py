@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from meshwright.families.table import PRESETS
 from meshwright.hardware import CHIPS
 from meshwright.spec import JobSpec
 from meshwright.spec.mistakes import section_in
+
+_TABLES = {"accelerator": list(CHIPS), "preset": list(PRESETS)}
 
 
 def parts(section: type[BaseModel] = JobSpec, path: str = "") -> Iterator[str]:
@@ -36,5 +39,5 @@ def _default(field: FieldInfo) -> str:
 
 def _choices(name: str, kinds: tuple[object, ...]) -> str:
     literals = [kind for kind in kinds if typing.get_origin(kind) is typing.Literal]
-    values = list(CHIPS) if name == "accelerator" else [v for kind in literals for v in typing.get_args(kind)]
+    values = _TABLES.get(name) or [value for kind in literals for value in typing.get_args(kind)]
     return " One of " + ", ".join(f"`{value}`" for value in values) + "." if len(values) > 1 else ""

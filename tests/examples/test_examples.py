@@ -36,7 +36,7 @@ def train(name, directory):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.parent.name)
 def test_every_job_file_is_accepted(path):
     spec = resolve_resources(load_job(path))
-    assert spec.open_model_keys or resolve(spec).resources.devices == 4
+    assert spec.leaves_open("vocab_size") or resolve(spec).resources.devices == 4
 
 
 @pytest.mark.slow

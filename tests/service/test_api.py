@@ -136,3 +136,7 @@ def test_the_published_schema_takes_what_the_service_takes(served):
     jsonschema.validate(served.finished().spec(), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(document(training={"step": 1}), schema)
+    for model in ({"family": "gemma3", "global_layers": [1]}, {"family": "mine:Mine", "taps": 3}):
+        jsonschema.validate(document() | {"model": model}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(document() | {"model": {"family": "llama", "layer": 2}}, schema)

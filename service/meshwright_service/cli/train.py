@@ -60,7 +60,7 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
                 case Notice(text):
                     display.note(text)
                 case Output(text):
-                    (tell if spec.model else display.note)(text)
+                    (display.note if spec.runs_user_code else tell)(text)
                 case Result():
                     result = event
                 case Finished(step, stopped=True) if directory:  # Only the lead hears where that is.
@@ -81,9 +81,11 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
 def _describe(spec: ResolvedJob) -> str:
     resources = spec.resources
     mesh = ", ".join(f"{axis} {size}" for axis, size in spec.mesh.sizes.items())
-    if spec.model:
-        lora = f"{spec.model.lora_count:,} LoRA parameters beside " if spec.model.lora else ""
-        work = f"Training {lora}{spec.model.parameter_count:,} parameters in {spec.training.precision}"
+    if model := spec.known_model:
+        lora = f"{model.lora_count:,} LoRA parameters beside " if model.lora else ""
+        work = f"Training {lora}{model.parameter_count:,} parameters in {spec.training.precision}"
+    elif spec.model:  # Only the workers import a user's own family.
+        work = f"Training {spec.model.family} in {spec.training.precision}"
     elif spec.task:
         work = f"Training {spec.task.entry}"
     else:

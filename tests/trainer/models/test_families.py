@@ -11,8 +11,8 @@ import meshwright as mw
 from meshwright.data import Batch, open_splits
 from meshwright.events import Step
 from meshwright.hub.tensors import tensors_of
-from meshwright.ops.attention import declaration, splash, xla
 from meshwright.objectives import load_task
+from meshwright.ops.attention import declaration, splash, xla
 from meshwright.training.planning.plan import plan_job
 from tests.trainer.hub.folders import SIZE, chats, write_lines, write_tokenizer
 from tests.trainer.jobs import (

@@ -103,7 +103,7 @@ class Phi3(Family):
         if kind not in ("longrope", "su", "yarn"):  # Early configs call LongRoPE by the other two names.
             refuse(f"{name}.rope_type", kind, "Use default or longrope.")
         # The length at the top level wins, as in transformers.
-        long = {ours: config.get(theirs) or given.get(theirs) for ours, theirs in _LONG_ROPE.items()}
+        long: Config = {ours: config.get(theirs) or given.get(theirs) for ours, theirs in _LONG_ROPE.items()}
         try:
             original = long["original_length"]
             factor = max(given.get("factor") or config["max_position_embeddings"] / original, 1)

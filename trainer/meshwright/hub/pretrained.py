@@ -50,7 +50,8 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
     if not asked.has_sizes:  # A settled model was accepted once.
         check_model_effects(asked, published)
     revision = None if os.path.isabs(asked.pretrained) else folder.name
-    model, notes = load_family(ModelSpec(**published.model_dump() | given | {"revision": revision})), []
+    keys = published.model_dump() | given | {"revision": revision}
+    model, notes = load_family(ModelSpec.model_validate(keys)), []
     if "dropout" not in given and (rates := dropouts_in(config)):
         notes = [f"Its config.json has {', '.join(rates)}. Dropout is off here unless you set model.dropout."]
     return Pretrained(model, files, notes)
@@ -108,15 +109,15 @@ def _with_template(spec: JobSpec, tokenizer: Tokenizer) -> Tokenizer:
 
 
 def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
-    """The job with its `open_model_keys` decided, and notes on them."""
+    """The job with every `model` key decided, and notes on them."""
     notes: list[str] = []
     spec = inherit(spec)
     if spec.model and spec.model.pretrained:
         pretrained = open_pretrained(spec.model)
         spec, notes = spec.model_copy(update={"model": pretrained.model}), pretrained.notes
     elif spec.model:
-        spec = spec.model_copy(update={"model": load_family(spec.model)})
-        if "vocab_size" in spec.open_model_keys and (spec.tokenizer != BYTES or spec.checkpoint.start_from):
+        spec = spec.with_family()
+        if spec.leaves_open("vocab_size") and (spec.tokenizer != BYTES or spec.checkpoint.start_from):
             spec = spec.replace("model", vocab_size=open_tokenizer(spec).size)
     if spec.model and spec.checkpoint.start_from:  # A task's checkpoint gives no keys, so the defaults hold.
         spec = spec.replace("model", **{key: value for key, value in spec.model if value is not None})

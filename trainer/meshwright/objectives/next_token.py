@@ -1,12 +1,12 @@
 """Predicts each token from the tokens before it in its document."""
 
 import math
-from typing import Any
 
 import jax
 
 from meshwright import ops
 from meshwright.data import Batch
+from meshwright.layers import Decoder
 from meshwright.objectives.objective import Objective
 from meshwright.spec.objective import ObjectiveSpec
 from meshwright.task.definition import Loss
@@ -14,9 +14,9 @@ from meshwright.task.definition import Loss
 _LARGEST_EXPONENT = 700.0
 
 
-def _loss(settings: ObjectiveSpec, model: Any, batch: Batch, keys: jax.Array | None) -> Loss:
+def _loss(settings: ObjectiveSpec, model: Decoder, batch: Batch, keys: jax.Array | None) -> Loss:
     z_loss = 0.0 if keys is None else settings.z_loss
-    total = ops.cross_entropy(model(batch, keys), model._table, batch.targets, batch.weights, z_loss=z_loss)
+    total = ops.cross_entropy(model(batch, keys), model.output_table, batch.targets, batch.weights, z_loss)
     return Loss(total, batch.weights.sum())
 
 

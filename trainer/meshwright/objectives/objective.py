@@ -8,12 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from meshwright.families import Attention
+from meshwright.families.architecture import LORA
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference.pretrained import pretrained_arrays
-from meshwright.models import FAMILIES, Initializer
-from meshwright.models.projections import LORA
-from meshwright.ops.attention.kernels import AttentionSizes
-from meshwright.ops.loss import LossSizes
+from meshwright.layers import Decoder
+from meshwright.ops.attention import AttentionKernel
+from meshwright.ops.kernel import Kernel
+from meshwright.ops.loss import LossKernel
 from meshwright.spec import JobSpec
 from meshwright.spec.objective import ObjectiveSpec
 from meshwright.task.definition import Loss, Task
@@ -30,26 +32,30 @@ class Objective:
     """What a batch holds, and the loss on it. `Traits` describes the first and last fields."""
 
     padding_row: Callable[[int], Any]
-    loss: Callable[[ObjectiveSpec, Any, Any, jax.Array | None], Loss]
+    loss: Callable[[ObjectiveSpec, Decoder, Any, jax.Array | None], Loss]
     """Takes the job's settings, the model, a batch and a key for each row. Evaluation passes no keys."""
     eval_metrics: Callable[[float, float | None], dict[str, float]]
 
     def task(self, spec: JobSpec) -> Task:
-        assert spec.model is not None
-        assert spec.data is not None
-        config, length = spec.model, spec.data.sequence_length
+        config, data = spec.known_model, spec.data
+        assert config is not None
+        assert data is not None
+        architecture, length = config.architecture(), data.sequence_length
 
         def row_flops(batch: Any) -> Any:
-            seen = None if batch is None else _mean_keys_seen(batch, config.sliding_window)
-            return length * config.flops_per_token(length, seen)
+            seen = None if batch is None else functools.partial(_mean_keys_seen, batch)
+            return length * architecture.flops_per_token(length, seen)
 
-        def kernel_sizes(dtype: str) -> list[Any]:
-            window = config.sliding_window if (config.sliding_window or length) < length else None
-            heads = (config.heads, config.kv_heads, config.head_width)
-            return [AttentionSizes(length, *heads, dtype, window), LossSizes(config.width, dtype)]
+        def kernels(dtype: str) -> list[Kernel]:
+            attentions = (
+                AttentionKernel(length, x.heads, x.kv_heads, x.head_width, dtype, _within(x.window, length))
+                for x in architecture.parts()
+                if isinstance(x, Attention)
+            )
+            return [*dict.fromkeys(attentions), LossKernel(config.width, dtype, spec.objective.z_loss)]
 
         return _TaskWithTraits(
-            init=lambda key: FAMILIES[config.family](config, Initializer(jax.random.key_data(key)[-1])),
+            init=lambda key: Decoder(architecture, jax.random.key_data(key)[-1]),
             loss=functools.partial(self.loss, spec.objective),
             eval_loss=lambda model, batch, _: self.loss(spec.objective, model, batch, None),
             trainable=(lambda path: path.endswith(LORA)) if config.lora else None,
@@ -62,16 +68,20 @@ class Objective:
                 adapters=LORA if config.lora else (),
                 padding_row=self.padding_row,
                 row_flops=row_flops,
-                kernel_sizes=kernel_sizes,
+                kernels=None if spec.runs_user_code else kernels,
                 pretrained=_pretrained if config.pretrained else None,
                 eval_metrics=self.eval_metrics,
             ),
         )
 
 
+def _within(window: int | None, length: int) -> int | None:
+    return window if window and window < length else None
+
+
 def _pretrained(spec: JobSpec, state: Any) -> dict[str, Callable[[], Any]]:
-    assert spec.model is not None
-    return pretrained_arrays(PretrainedWeights(spec.model), state)
+    assert spec.known_model is not None
+    return pretrained_arrays(PretrainedWeights(spec.known_model), state)
 
 
 def _mean_keys_seen(batch: Any, window: int | None) -> Any:

@@ -5,9 +5,9 @@ import os
 import re
 from dataclasses import dataclass
 
+from meshwright.compile_cache.toolchain import FLAG_VARIABLES
 from meshwright.hardware import Chip
 
-FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 VMEM_OPTION = "xla_tpu_scoped_vmem_limit_kib"
 _DEFAULT_VMEM_KIB = 16 * 1024
 

@@ -37,13 +37,12 @@ def check_change(
     remedy = f"Change it back, or {otherwise}."
     if before.kind != after.kind:
         raise InputError(f"{after.kind}: the job was trained as a {before.kind}. {remedy}")
-    old, new = without_credentials([before.model_dump(), after.model_dump()])
-    unknown = _unknown_model_keys(before, after)
-    keys = [("model", key) for key in old["model"] or () if key not in unknown | FREE_MODEL_KEYS]
+    old, new = without_credentials([spec.model_dump(mode="json") for spec in (before, after)])
+    keys = [("model", key) for key in changed_model_keys(before, after) if key not in FREE_MODEL_KEYS]
     may_have_moved = all(
         spec.model and os.path.isabs(spec.model.pretrained or "") for spec in (before, after)
     )
-    if not may_have_moved and "pretrained" not in after.open_model_keys:
+    if not may_have_moved and not after.leaves_open("pretrained"):
         keys.append(("model", "pretrained"))
     keys += _FIXED_KEYS
     # A task that names no optimizer may have its own, which shows only once it is loaded.
@@ -69,7 +68,7 @@ def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
     """A sentence for each key that may change on a resume, and that changes what is learnt."""
     # A manifest holds no credentials, and a new password makes no other run.
     old, new = with_real_keys(without_credentials([_settings(before), _settings(after)]))
-    if "dropout" in _unknown_model_keys(before, after):
+    if "dropout" not in changed_model_keys(before, after):
         old["model"] = new["model"]
     if after.training.precision == "auto":  # The checkpoint's is kept.
         old["training"]["precision"] = "auto"
@@ -88,10 +87,8 @@ def check_weights_fit(before: JobSpec, after: JobSpec) -> None:
     """Compares the shapes of two models. A task's arrays are compared as they are restored."""
     if not (before.model and after.model):
         return
-    keys = [("model", key) for key in before.model.shape_keys]
-    if before.model.lora:
-        keys.append(("model", "lora"))
-    if differences := _differences(before.model_dump(), after.model_dump(), keys):
+    keys = [("model", key) for key in (*after.model.shape_keys, *(["lora"] if before.model.lora else []))]
+    if differences := _differences(before.model_dump(mode="json"), after.model_dump(mode="json"), keys):
         raise InputError(f"{differences} Leave it out, or use another checkpoint.start_from.")
 
 
@@ -107,10 +104,20 @@ def late_skips(before: JobSpec, after: JobSpec, step: int) -> list[str]:
     ]
 
 
-def _unknown_model_keys(before: JobSpec, after: JobSpec) -> set[str]:
+def changed_model_keys(before: JobSpec, after: JobSpec) -> list[str]:
+    """Leaves out the keys that either job has yet to decide."""
+    if not (before.model and after.model):
+        return []
+    old, new = before.model.model_dump(mode="json"), after.model.model_dump(mode="json")
     # Once a model is settled, a key that it still leaves out, such as `lora`, is off.
-    is_settled = before.model and before.model.is_filled_in
-    return after.open_model_keys | (set() if is_settled else before.open_model_keys)
+    unsure = [after] if before.model.is_filled_in else [before, after]
+    # A family may have gained a key since. It has changed only if it differs from its default.
+    keys = old | after.model.model_dump(exclude_defaults=True)
+    return [
+        key
+        for key in keys
+        if old.get(key) != new.get(key) and not any(job.leaves_open(key) for job in unsure)
+    ]
 
 
 def _settings(spec: JobSpec) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The choices that depend on a job's hardware, as far as they can be made without the planner."""
 
 from meshwright.hardware import cpu_has_bf16
-from meshwright.spec.changes import FREE_MODEL_KEYS
+from meshwright.spec.changes import FREE_MODEL_KEYS, changed_model_keys
 from meshwright.spec.job import JobSpec
 from meshwright.spec.meshes import plain_mesh
 from meshwright.spec.resolved import ResolvedJob
@@ -57,12 +57,12 @@ def same_work(before: JobSpec, after: JobSpec) -> bool:
     A key that `after` leaves open counts as unchanged. So do the sizes that an elastic job may shrink to.
     """
     # Until a model's sizes are read, the place that they come from stands for them.
-    ignored = after.open_model_keys | (FREE_MODEL_KEYS if after.known_model else {"dropout"})
+    if set(changed_model_keys(before, after)) - (FREE_MODEL_KEYS if after.known_model else {"dropout"}):
+        return False
 
     def work(job: JobSpec) -> object:
         return (
             job.resources.model_dump(exclude={"min_hosts", "min_slices"}),
-            job.model and job.model.model_dump(mode="json", exclude=ignored),
             job.task,
             job.data and job.data.sequence_length if after.data and after.data.has_length else bool(job.data),
             job.parallelism.mode,
@@ -77,10 +77,10 @@ def _choices(spec: JobSpec) -> object:
 
 
 def _is_small(spec: ResolvedJob) -> bool:
-    """Whether a generous estimate of its memory is small. Only the planner can tell a task's size."""
-    if not (spec.model and spec.data):
+    """Whether a generous estimate of its memory is small. Only the planner can tell that of a user's code."""
+    if spec.runs_user_code or not (spec.known_model and spec.data):
         return False
-    model, length = spec.model, spec.data.sequence_length
+    model, length = spec.known_model, spec.data.sequence_length
     rows = spec.training.batch_size // spec.mesh.batch_shards // spec.microbatches
     for_token = 8 * model.width + model.heads * (4 * model.head_width + 2 * length) + 5 * model.mlp_width
     return 24 * model.parameter_count + 4 * model.layers * rows * length * for_token < _SMALL_BYTES

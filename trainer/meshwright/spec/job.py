@@ -1,6 +1,6 @@
 """The job file's schema. Each key's docstring is its entry in the reference and in the JSON Schema."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
 
@@ -22,7 +22,7 @@ from meshwright.schema.fields import (
 from meshwright.spec.code import EntrySpec, EnvironmentSpec
 from meshwright.spec.data import BYTES, DataSpec
 from meshwright.spec.mesh_axes import MeshSpec
-from meshwright.spec.model import parse_model
+from meshwright.spec.model import load_family, parse_model
 from meshwright.spec.objective import ObjectiveSpec
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
@@ -203,7 +203,7 @@ class JobSpec(Section):
             unused["data"] = {"sequence_length"}
         if self.task:  # The task may have an optimizer of its own, beside which only the given keys matter.
             unused["optimizer"] = _left_out(self.optimizer)
-        unused["model"] = dict.fromkeys(self.open_model_keys, True)
+        unused["model"] = {key: True for key, _ in self.model or () if self.leaves_open(key)}
         if self.model and self.checkpoint.start_from and not self.known_model:
             parts = {key: _left_out(part) for key, part in self.model if isinstance(part, Section)}
             unused["model"] = parts | unused["model"]
@@ -217,6 +217,10 @@ class JobSpec(Section):
         """A copy with some keys of one section changed. The values are not checked."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
+    def with_family(self) -> Self:
+        """The job with its `model` as its family's class. This imports a user's own family."""
+        return self.model_copy(update={"model": load_family(self.model)}) if self.model else self
+
     @property
     def kind(self) -> Literal["model", "task", "script"]:
         return "script" if self.script else "task" if self.task else "model"
@@ -224,7 +228,7 @@ class JobSpec(Section):
     @property
     def runs_user_code(self) -> bool:
         """Such a job is rehearsed while it is prepared, always traced, and blamed for its exceptions."""
-        return self.model is None
+        return self.model is None or self.model.is_users_own
 
     @property
     def inherits_tokenizer(self) -> bool:
@@ -235,14 +239,13 @@ class JobSpec(Section):
         """The one that the job names. If it `inherits_tokenizer`, the checkpoint's comes first."""
         return (self.data and self.data.tokenizer) or (self.model and self.model.pretrained) or BYTES
 
-    @property
-    def open_model_keys(self) -> set[str]:
-        """Those that a checkpoint, a pretrained model, a tokenizer or a user's family decides in a worker."""
-        if self.model is None:
-            return set()
+    def leaves_open(self, key: str) -> bool:
+        """Whether a checkpoint, a pretrained model, a tokenizer or a user's family decides a `model` key."""
+        if self.model is None or key in self.model.model_fields_set:
+            return False
         if self.checkpoint.start_from or self.model.awaits_config or not isinstance(self.model, Family):
-            return _left_out(self.model)
-        return _left_out(self.model) & {"vocab_size"} if self.tokenizer != BYTES else set()
+            return True
+        return key == "vocab_size" and self.tokenizer != BYTES
 
     @property
     def known_model(self) -> Family | None:

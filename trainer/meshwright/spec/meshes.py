@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 
+from meshwright.families import Family
 from meshwright.schema.divisors import divisors, nearest
 from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.job import JobSpec
 from meshwright.spec.mesh_axes import BATCH_AXES, CROSS_SLICE_AXIS, MESH_AXES, MODEL_AXES, MeshSpec
-from meshwright.spec.model import ModelSpec
 
 _MOST_BF16_TERMS = 32
 # Where a mesh does not divide these logical axes, they are replicated.
@@ -46,7 +46,7 @@ def check_batch(spec: JobSpec, shards: int) -> None:
         )
 
 
-def sizes_to_divide(model: ModelSpec | None, axis: str, others: Mapping[str, int] = {}) -> dict[str, int]:
+def sizes_to_divide(model: Family | None, axis: str, others: Mapping[str, int] = {}) -> dict[str, int]:
     """The model's sizes that a mesh axis must divide, by label, once the axes in `others` have split them."""
     sizes = {}
     for logical in MESH_AXES[axis].splits:
@@ -118,13 +118,13 @@ def vocabulary_shards(spec: JobSpec, mesh: MeshSpec, microbatches: int) -> int:
 
     The devices then gather each other's tokens in place of the table, which pays where the tokens are fewer.
     """
-    if not (spec.model and spec.data) or spec.resources.chip.platform != "gpu":
+    if not ((model := spec.known_model) and spec.data) or spec.resources.chip.platform != "gpu":
         return 1
     shards = mesh.shards("embed")
-    if any(size % shards for size in spec.model.sizes_of(["embed"]).values()):
+    if any(size % shards for size in model.sizes_of(["embed"]).values()):
         return 1
     rows = spec.training.batch_size // (mesh.batch_shards // shards) // microbatches
-    return shards if rows * spec.data.sequence_length * mesh.shards("vocab") <= spec.model.vocab_size else 1
+    return shards if rows * spec.data.sequence_length * mesh.shards("vocab") <= model.vocab_size else 1
 
 
 def sums_gradients_in_f32(spec: JobSpec, mesh: MeshSpec) -> bool:

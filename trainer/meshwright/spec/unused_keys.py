@@ -67,7 +67,7 @@ def unused_by_optimizer(optimizer: OptimizerSpec) -> dict[str, str]:
 def _in_job(spec: JobSpec) -> Iterator[Unused]:
     yield from unused_in("optimizer", spec.optimizer, unused_by_optimizer(spec.optimizer))
     if model := spec.model:
-        yield from _in_model(model, None if "family" in spec.open_model_keys else model)
+        yield from _in_model(model, None if spec.leaves_open("family") else model)
     if spec.data:
         yield from _in_data(spec, spec.data)
 

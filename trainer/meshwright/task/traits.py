@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.data import Batch
+from meshwright.ops.kernel import Kernel
 from meshwright.spec import JobSpec
 
 
@@ -28,8 +29,8 @@ class Traits:
     """From a sequence length to an empty row of the job's `data`. It gives a batch's shapes and types."""
     row_flops: Callable[[Any], Any] | None = None
     """From a batch, or None for one document a row, to a row's mean FLOPs. Default: the planner's count."""
-    kernel_sizes: Callable[[str], list[Any]] | None = None
-    """From the compute type's name to the sizes of each kernel call. Default: found by tracing."""
+    kernels: Callable[[str], list[Kernel]] | None = None
+    """From the compute type's name to each kernel that the loss calls. Default: found by tracing."""
     pretrained: Callable[[JobSpec, Any], dict[str, Callable[[], Any]]] | None = None
     """From the job that all hosts agreed on and the abstract state to a loader for each pretrained array."""
     eval_metrics: Callable[[float, float | None], dict[str, float]] | None = None

@@ -12,6 +12,7 @@ from flax import nnx
 from flax.core import meta
 from jax.sharding import PartitionSpec
 
+from meshwright.ops.target import active_target
 from meshwright.ops.weights import as_gathered, gather_share
 from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in

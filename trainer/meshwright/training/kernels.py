@@ -12,11 +12,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from meshwright.compile_cache.by_job import OWN_SOURCE
+from meshwright.compile_cache.toolchain import FLAG_VARIABLES
 from meshwright.hardware.local import read_system_file
 from meshwright.ops.attention import AttentionKernel, cudnn
 from meshwright.ops.kernel import Kernel, choose, noting_uses
-from meshwright.ops.loss import LossKernel
-from meshwright.compile_cache.toolchain import FLAG_VARIABLES
 from meshwright.ops.verification import KernelRefusedError, verify
 from meshwright.storage import home
 from meshwright.training.program import Program
@@ -29,8 +28,8 @@ class WrongKernelError(Exception):
 def kernel_uses(program: Program) -> list[Kernel]:
     """The sizes of each kernel call. A task that declares them spares a restart the trace."""
     task = program.task
-    if task.traits.kernel_sizes:
-        return task.traits.kernel_sizes(np.dtype(program.target(program.layout).dtype).name)
+    if task.traits.kernels:
+        return task.traits.kernels(np.dtype(program.target(program.layout).dtype).name)
     with noting_uses() as uses:
         program.trace_step()
         if task.eval_loss and (task.eval_batch or program.spec.data):

@@ -35,6 +35,11 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
 
         report_plan(spec, assignment.compile, channel.report, assignment.links)
         return
+    if spec.model and spec.model.is_users_own:  # Its module may use JAX as it is imported.
+        with own_imports():
+            from meshwright.worker.rehearsal import use_virtual_devices
+
+        use_virtual_devices(spec)
     rank, hosts = (assignment.group.rank, assignment.group.size) if assignment.group else (0, 1)
     if rank:
         help_tokenize(spec, Share(rank, hosts, only_helps=True))

@@ -33,7 +33,7 @@ def agree_on_job(
         return [spec.document(), start and start.encode()]
 
     document, encoded = agree("main", lambda: [_this_host(), fingerprint_of(splits)], decide)
-    return ResolvedJob.model_validate(document), _decode(encoded, start)
+    return ResolvedJob.model_validate(document).with_family(), _decode(encoded, start)
 
 
 def claim_directory(

@@ -6,12 +6,12 @@ from meshwright.data.splits import usual_length
 from meshwright.events import FailureCode, Notice, Planned, Report
 from meshwright.hardware.links import MeasuredLink
 from meshwright.hub.pretrained import settle_model
-from meshwright.objectives import load_task
 from meshwright.launch.planning import check_plannable
+from meshwright.objectives import load_task
 from meshwright.spec import InputError, JobSpec, ResolvedJob, resolve
 from meshwright.spec.choices import carry_over, needs_plan
-from meshwright.task.entry import find_entry
 from meshwright.task.definition import Task
+from meshwright.task.entry import find_entry
 from meshwright.training.optimizers import settle_optimizer
 from meshwright.training.planning.plan import plan_job
 from meshwright.worker.compiling import open_compiler, with_compiled_figures
@@ -28,13 +28,13 @@ _OPEN_LENGTH = (
 def report_plan(spec: JobSpec, compile: bool, report: Report, links: Sequence[MeasuredLink] = ()) -> None:
     """It reads no data. From a checkpoint it reads only the keys that `start_from` inherits."""
     check_plannable(spec)
+    use_virtual_devices(spec)
     if spec.model:
         spec, _ = settle_model(spec)
     if spec.data and not spec.data.has_length:
         if not all(path.startswith("builtin:") or path.endswith(".txt") for _, path in spec.data.paths):
             report(Notice(_OPEN_LENGTH.format(usual_length(spec))))
         spec = spec.replace("data", sequence_length=usual_length(spec))
-    use_virtual_devices(spec)
     devices = open_compiler(spec) if compile else None
     task = load_task(spec)
     spec = settle_optimizer(spec, task)
@@ -47,8 +47,7 @@ def try_out(
     preparation: Preparation, force: bool, report: Report, links: Sequence[MeasuredLink] = ()
 ) -> ResolvedJob:
     """Plans the job and rehearses the user's code, on no accelerator."""
-    spec = preparation.spec
-    use_virtual_devices(spec)
+    use_virtual_devices(spec := preparation.spec)
     if spec.script:
         find_entry("script", spec.script)
         return resolve(spec)

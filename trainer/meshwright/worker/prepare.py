@@ -57,8 +57,8 @@ def prepare(spec: JobSpec, splits: Splits | None, from_step: int | None) -> Prep
         return Preparation(spec, None, [])
     preparation = check_start(newest_start(spec, from_step), spec, splits)
     check_decay(preparation.spec)
-    if preparation.start is None and spec.model and spec.model.pretrained:
-        PretrainedWeights(spec.model)  # It checks the files' headers.
+    if preparation.start is None and spec.known_model and spec.known_model.pretrained:
+        PretrainedWeights(spec.known_model)  # It checks the files' headers.
     return replace(preparation, notes=[*(splits.notes if splits else ()), *preparation.notes])
 
 

@@ -100,6 +100,7 @@ def _train(
     share = Share(jax.process_index(), jax.process_count(), report=report)
     # A job that an earlier release prepared may leave open the keys that were added since.
     if assignment.is_prepared and not open_keys(spec):
+        spec = spec.with_family()
         splits, task = open_splits(spec, share), load_task(spec)
         preparation = check_start(newest_start(spec, assignment.from_step), spec, splits)
         spec = preparation.spec
@@ -125,7 +126,7 @@ def _train(
 
 def _prove_kernels(program: Program, report: Report) -> None:
     is_accelerator = program.spec.resources.chip.platform != "cpu"
-    uses = kernel_uses(program) if is_accelerator or program.task.traits.kernel_sizes else []
+    uses = kernel_uses(program) if is_accelerator or program.task.traits.kernels else []
     if is_accelerator:
         mark(Stage.LOADING, part=1)
         try:
