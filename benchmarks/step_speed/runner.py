@@ -52,7 +52,7 @@ class Runner(contextlib.ExitStack):
         self._ranks = [self._start(contestant, work, rank, port) for rank in range(work.spec.mesh.fsdp)]
 
     def introduction(self, work: Work) -> dict[str, Any]:
-        about, model = self._answers()[0], work.spec.model
+        about, model = self._answers()[0], work.spec.known_model
         if model and about["parameters"] not in (None, model.parameter_count):
             raise ContestantFailed(
                 f"It has {about['parameters']:,} parameters, and not {model.parameter_count:,}."

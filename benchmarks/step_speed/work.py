@@ -11,6 +11,7 @@ from meshwright.data import open_splits
 from meshwright.data.batches import Feed
 from meshwright.hardware import local_chips
 from meshwright.spec import InputError, ResolvedJob, load_job, resolve, resolve_resources
+from meshwright.spec.model import load_family
 
 _BATCHES = 16
 
@@ -61,7 +62,7 @@ def prepare(job: str, precision: str, processes: int, document_tokens: int | Non
     assert spec.data is not None
     # A token counts half of its own key, as in the causal half of a square.
     seen = float(batch["positions"].mean()) + 0.5
-    flops = model.architecture().flops_per_token(spec.data.sequence_length, lambda window: seen)
+    flops = load_family(model).architecture().flops_per_token(spec.data.sequence_length, lambda window: seen)
     return Work(spec, folder / "rows.npz", bool(document_tokens), flops)
 
 
