@@ -66,7 +66,7 @@ generate: $(HERE)/.installed-dev
 bench: $(HERE)/.installed-dev
 	$(BIN)/python -m benchmarks $(if $(PARTS),--parts $(PARTS))
 
-# One file that tests and times Meshwright on a GPU machine with no network. docs/gpu-kit.md describes it.
+# One file that tests and times Meshwright on a GPU machine with no network. docs/guides/gpu-kit.md describes it.
 kit: $(HERE)/.created
 	$(BIN)/python -m benchmarks.kit.pack dist/meshwright-kit.pyz
 

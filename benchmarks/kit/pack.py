@@ -1,4 +1,4 @@
-"""Packs the kit for an offline GPU machine into one file that Python runs. docs/gpu-kit.md describes it."""
+"""Packs the kit for an offline GPU machine into one file that Python runs. See docs/guides/gpu-kit.md."""
 
 import argparse
 import shutil

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from meshwright.families.table import PRESETS
+from meshwright.families.config import ModelSpec
+from meshwright.families.table import FAMILIES, PRESETS
 from meshwright.hardware import CHIPS
 from meshwright.spec import JobSpec
 from meshwright.spec.mistakes import section_in
@@ -27,6 +28,22 @@ def parts(section: type[BaseModel] = JobSpec, path: str = "") -> Iterator[str]:
             yield f"| `{name}` | {_default(field)} | {field.description}{_choices(name, kinds)} |\n"
     for name, kind in nested.items():
         yield from parts(kind, f"{path}{name}.")
+        if kind is ModelSpec:
+            yield from _families()
+
+
+def _families() -> Iterator[str]:
+    yield "\n### The families' own keys\n\n"
+    yield "These go in `model`. A shared key is listed where its default differs.\n\n"
+    yield "| family | key | default | meaning |\n|---|---|---|---|\n"
+    for family_name, family in FAMILIES.items():
+        for name, field in family.model_fields.items():
+            shared = ModelSpec.model_fields.get(name)
+            if not shared or (shared.default, shared.default_factory) != (
+                field.default,
+                field.default_factory,
+            ):
+                yield f"| `{family_name}` | `{name}` | {_default(field)} | {field.description or ''} |\n"
 
 
 def _default(field: FieldInfo) -> str:

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -12,11 +13,16 @@ import httpx
 import psutil
 import pytest
 from jax.profiler import ProfileData
+from safetensors.numpy import load_file
 
+from meshwright.inference.export import export
 from meshwright_client import JobError
 from tests.end_to_end.processes import Serve, agent_of, survivors, tiny_job, wait_past, write_job
 from tests.service.command_line import COMMAND, meshwright, objects, one_line
 from tests.service.fakes import document, wait_for, write_files
+from tests.trainer.families.test_own_family import EXAMPLE, settled
+from tests.trainer.jobs import attempt
+from tests.trainer.models.test_export import opened
 from tests.trainer.worker.test_tensorboard import scalars
 
 pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("shared-service")]
@@ -51,6 +57,42 @@ def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
     assert logged == [(step["step"], step["loss"]) for step in steps]
     job.delete(checkpoints=True)
     assert list((serve.home / "checkpoints").glob(job.id)) == []
+
+
+@pytest.mark.slow
+def test_a_family_of_ones_own_is_planned_tuned_with_lora_on_two_hosts_exported_and_sampled(serve, tmp_path):
+    text = "one two three. " * 200
+    (tmp_path / "text.txt").write_text(text)
+    attempt(settled({"checkpoint.directory": str(tmp_path / "run"), "model.vocab_size": 256}))
+    export(opened(tmp_path / "run", "lfm2:Lfm2"), tmp_path / "base")
+    spec = tiny_job(60, data={"train": str(tmp_path / "text.txt")}) | {
+        "model": {"family": "lfm2:Lfm2", "pretrained": str(tmp_path / "base"), "lora": {"rank": 4}},
+        "code": str(EXAMPLE),
+        "optimizer": {"learning_rate": 0.02},
+    }
+
+    assert serve.client.plan(spec).fits
+    job = serve.client.submit(spec)
+    status = job.wait(300)
+
+    assert (status.state, status.reason, math.prod(status.mesh.values())) == ("succeeded", None, 2)
+    assert status.plan.flops > 0
+    losses = [row.loss for row in job.metrics()]
+    assert losses[-1] < losses[0] / 2
+    assert losses[0] < math.log(256) - 0.5  # Random weights begin there.
+
+    def command(*words):
+        own = ("--family", "lfm2:Lfm2", "--code", EXAMPLE, "--json")
+        return objects(meshwright(*words, *own, MESHWRIGHT_HOME=serve.home))[0]
+
+    command("export", job.id, tmp_path / "tuned")
+    for source in (job.id, tmp_path / "tuned"):
+        sample = command("sample", source, "--prompt", text[:8], "--temperature", "0", "--max-tokens", "8")
+        assert sample["text"] == text[8:16]
+    base, tuned = (load_file(tmp_path / name / "model.safetensors") for name in ("base", "tuned"))
+    changed = {name for name in base if (base[name] != tuned[name]).any()}
+    assert "model.layers.0.conv.in_proj.weight" in changed
+    assert not changed & {"model.layers.0.conv.conv.weight", "model.embed_tokens.weight"}
 
 
 @pytest.mark.slow

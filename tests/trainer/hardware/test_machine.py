@@ -1,4 +1,4 @@
-"""Expected rates are worked out by hand from the figures in docs/hardware.md."""
+"""Expected rates are worked out by hand from the figures in docs/reference/hardware.md."""
 
 import math
 

@@ -146,8 +146,8 @@ class MLP(Part):
     is_mixer = False
 
     width: int
-    activation: str = "silu"
-    """The name of a function in `jax.nn`. Its `gelu` is the approximation by tanh."""
+    activation: str | Callable[[Any], Any] = "silu"
+    """An elementwise function, or the name of one in `jax.nn`. Its `gelu` is the approximation by tanh."""
     gated: bool = True
     bias: bool = False
 

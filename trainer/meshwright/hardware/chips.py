@@ -1,4 +1,4 @@
-"""The table of accelerators. docs/hardware.md gives each figure's source, and says which are assumed."""
+"""The table of accelerators. docs/reference/hardware.md gives each figure's source, or says it is assumed."""
 
 import re
 from dataclasses import dataclass, replace

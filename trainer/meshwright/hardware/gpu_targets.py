@@ -1,7 +1,7 @@
 """Describes a GPU to XLA's compiler, for compiling on a machine that has none.
 
 The figures are those of the chips' files in XLA's `xla/backends/gpu/target_config/specs`. It has none
-for the L4 and the L40S, whose sources are in docs/hardware.md.
+for the L4 and the L40S, whose sources are in docs/reference/hardware.md.
 """
 
 from typing import NamedTuple

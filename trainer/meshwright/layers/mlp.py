@@ -11,7 +11,8 @@ class MLPLayer(Layer):
     part: MLP
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        activation = getattr(jax.nn, self.part.activation)
+        given = self.part.activation
+        activation = given if callable(given) else getattr(jax.nn, given)
         if not self.part.gated:
             return self.project("down", ops.activate(activation, self.project("up", x)))
         gate, up = self.project("gate", x), self.project("up", x)

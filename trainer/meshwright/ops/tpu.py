@@ -1,4 +1,4 @@
-"""What a job's step is tuned with on each generation of TPU. docs/hardware.md gives the sources."""
+"""What a job's step is tuned with on each generation of TPU. docs/reference/hardware.md gives the sources."""
 
 import dataclasses
 import os

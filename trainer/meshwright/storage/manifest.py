@@ -1,4 +1,4 @@
-"""The file that commits a checkpoint. docs/checkpoints.md describes the format."""
+"""The file that commits a checkpoint. docs/reference/checkpoints.md describes the format."""
 
 import dataclasses
 import hashlib

@@ -29,7 +29,7 @@ class Loss:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Your own model, as a job's `task.entry` returns it. docs/your-own-code.md has examples."""
+    """Your own model, as a job's `task.entry` returns it. docs/guides/your-own-code.md has examples."""
 
     init: Callable[[jax.Array], Any]
     """From a random key to the model, which is any pytree."""

@@ -1,4 +1,4 @@
-"""The options that a step is compiled with on each kind of chip. docs/hardware.md gives their source."""
+"""The step's compiler options on each kind of chip. docs/reference/hardware.md gives their source."""
 
 import os
 import re

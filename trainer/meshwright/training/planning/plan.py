@@ -21,7 +21,7 @@ DOUBT = 0.1
 """Within this share of the limit, on either side, only the compiler can tell whether a job fits."""
 
 GPU_RANGE = (0.75, 1.3)
-"""Published runs on H100s take between these multiples of the estimate. docs/benchmarks.md has them."""
+"""The published runs on H100s in docs/reference/benchmarks.md take these multiples of the estimate."""
 
 _MOST_ALTERNATIVES = 4
 

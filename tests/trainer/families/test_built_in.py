@@ -1,0 +1,94 @@
+"""Every built-in family's keys, and published sizes. tests/peers compares the numbers with transformers."""
+
+import json
+
+import pytest
+
+from meshwright.families.table import FAMILIES
+from meshwright.hub.config import config_of, model_of
+from meshwright.spec import InputError, check_change, parse_job
+from meshwright.spec.choices import same_work
+from tests.service.command_line import meshwright, objects
+from tests.trainer.hub.folders import model_with
+from tests.trainer.jobs import tiny_document
+
+
+def sizes(kind, layers, width, heads, kv_heads, mlp_width, **others):
+    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
+    values = dict(zip(names, (layers, width, heads, kv_heads), strict=True))
+    return {"model_type": kind, "intermediate_size": mlp_width} | values | others
+
+
+# The multimodal checkpoint's config leaves most of its text model to the defaults.
+GEMMA_4B = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+PUBLISHED = {
+    "gemma-3-1b": (sizes("gemma3_text", 26, 1152, 4, 1, 6912, vocab_size=262144), 999_885_952),
+    "gemma-3-4b": ({"model_type": "gemma3", "text_config": GEMMA_4B}, 3_880_263_168),
+    "OLMo-2-7B": (sizes("olmo2", 32, 4096, 32, 32, 11008, vocab_size=100352), 7_298_617_344),
+    "SmolLM3-3B": (sizes("smollm3", 36, 2048, 16, 4, 11008, vocab_size=128256), 3_075_098_624),
+    "Phi-3-mini": (sizes("phi3", 32, 3072, 32, 32, 8192, vocab_size=32064), 3_821_079_552),
+}
+
+
+def job_with(**model):
+    return parse_job(tiny_document({"model": model}))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_gives_the_published_count(name):
+    config, count = PUBLISHED[name]
+    assert model_of(config).parameter_count == count
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+@pytest.mark.parametrize("name", ["gemma-3-4b", "Phi-3-mini"])
+def test_a_plan_needs_only_the_config(name, tmp_path):
+    config, count = PUBLISHED[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = {
+        "model": {"pretrained": str(tmp_path)},
+        "data": {"train": "builtin:random", "sequence_length": 2048},
+        "training": {"steps": 1, "batch_size": 16},
+        "resources": {"accelerator": "h100", "devices_per_host": 8},
+    }
+    (tmp_path / "job.json").write_text(json.dumps(job))
+
+    [plan] = objects(meshwright("plan", tmp_path / "job.json", "--json"))
+
+    assert plan["fits"]
+    assert plan["flops"] * 8 > 6 * 0.9 * count * 16 * 2048
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_exported_config_reads_back_as_the_same_model(family):
+    model = model_with(family=family, layers=7, max_length=64)
+    assert (
+        model_of(json.loads(json.dumps(config_of(model, "float32", {})))).model_dump() == model.model_dump()
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "error"),
+    [
+        ({"global_layers": [1]}, "model.global_layers: llama has no such setting. It is for gemma3"),
+        ({"family": "gemma3", "global_layers": [4]}, "model.global_layers: there is no layer 4. Use 0 to 3"),
+        ({"family": "olmo2", "sliding_window": 4}, "model.sliding_window: olmo2 has no such setting"),
+        ({"family": "phi3", "rotary_fraction": 0.1}, "model.rotary_fraction: it rotates 3 of 32"),
+        ({"family": "gemma"}, "model.family: 'gemma' is not known. Use .*gemma3.* or module:Name"),
+        ({"family": "smollm3", "layers": 10**6}, "model.layers: must be less than or equal to 1024"),
+    ],
+)
+def test_a_wrong_key_is_named(model, error):
+    with pytest.raises(InputError, match=error):
+        job_with(**model)
+
+
+def test_a_resume_compares_a_familys_own_keys_once_they_are_known():
+    trained = parse_job(job_with(family="gemma3", global_layers=[1]).document())
+    stored = trained.replace("model", pretrained="org/model")
+
+    assert check_change(stored, job_with(pretrained="org/model")) == []
+    assert same_work(stored, job_with(pretrained="org/model"))
+    with pytest.raises(InputError, match=r"model.global_layers: the job was trained with \[1\]"):
+        check_change(trained, job_with(family="gemma3", global_layers=[2]))
