@@ -54,7 +54,7 @@ def test_checking_a_job_imports_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "error"),
     [
-        ({"model.family": "absent:Lfm2"}, "model.family: there is no module absent. Give its folder as code"),
+        ({"model.family": "absent:Lfm2"}, "model.family: there is no module absent. Set code to the folder"),
         ({"model.family": "lfm2:Convolution"}, "lfm2 has no subclass of Family that is called Convolution"),
         ({"model.tap": 2}, "model.tap: unknown key. Did you mean taps"),
         ({"model.attention_layers": [2]}, "model.attention_layers: there is no layer 2"),

@@ -114,10 +114,8 @@ def write_rope(theta: float, scaling: RopeScaling | None) -> Config:
 
 def window_of_all_layers(config: Config, first: Any) -> Any:
     """For a family whose layers are all alike. Without `layer_types`, windows begin at the layer `first`."""
-    layers, listed = (
-        config["num_hidden_layers"],
-        layers_of_type(config, "sliding_attention", "full_attention"),
-    )
+    layers = config["num_hidden_layers"]
+    listed = layers_of_type(config, "sliding_attention", "full_attention")
     sliding = len(listed) if listed is not None else max(layers - first, 0) if isinstance(first, int) else -1
     if config["sliding_window"] and sliding not in (0, layers):
         name = "max_window_layers" if listed is None else "layer_types"

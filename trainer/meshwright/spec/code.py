@@ -1,5 +1,7 @@
 """The sections for a job that runs the user's own code."""
 
+import functools
+import importlib
 import re
 from typing import Annotated, Any
 
@@ -13,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from meshwright.schema.errors import InputError
 from meshwright.schema.fields import Section, Text
 from meshwright.spec.argument_keys import with_real_keys, with_spelt_keys
 
@@ -23,6 +26,21 @@ _LONGEST_VARIABLE = 2**17 - 2
 """Linux starts no process with a longer name and value."""
 
 _Argument = Annotated[JsonValue, BeforeValidator(with_spelt_keys), AfterValidator(with_real_keys)]
+
+
+def import_named(key: str, entry: str) -> Any:
+    """What `module:name` names, or None if the module has no such name. The service never calls this."""
+    module, _, path = entry.partition(":")
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # The module is there, and one that it imports is not.
+        raise InputError(
+            f"{key}: there is no module {module}. Set code to the folder that holds it, or name "
+            "its package in environment.pip."
+        ) from None
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), found)
 
 
 class EntrySpec(Section):

@@ -9,16 +9,7 @@ from meshwright.families.config import ModelSpec
 from meshwright.hardware import CHIPS, Chip
 from meshwright.hardware.custom import check_definition, define_chip, find_definition, is_built_in
 from meshwright.schema.divisors import divisors
-from meshwright.schema.fields import (
-    Count,
-    Integer,
-    Natural,
-    NonNegative,
-    Positive,
-    Section,
-    Size,
-    Text,
-)
+from meshwright.schema.fields import Count, Integer, Natural, NonNegative, Positive, Section, Size, Text
 from meshwright.spec.code import EntrySpec, EnvironmentSpec
 from meshwright.spec.data import BYTES, DataSpec
 from meshwright.spec.mesh_axes import MeshSpec

@@ -1,6 +1,5 @@
 """From the `model` section's keys to its family's class, and the checks that all families share."""
 
-import pkgutil
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,7 +9,7 @@ from meshwright.families.config import OPTIONAL_KEYS, ModelSpec
 from meshwright.families.table import FAMILIES, PRESETS
 from meshwright.schema.divisors import divisors, nearest
 from meshwright.schema.errors import InputError, one_of
-from meshwright.spec.code import ENTRY
+from meshwright.spec.code import ENTRY, import_named
 from meshwright.spec.mistakes import first_mistake
 
 _OWN_KEYS = {key for family in FAMILIES.values() for key in family.model_fields} - set(ModelSpec.model_fields)
@@ -52,13 +51,7 @@ def load_family(model: ModelSpec) -> Family:
 
 
 def import_family(name: str) -> type[Family]:
-    module, _, attribute = name.partition(":")
-    try:
-        found = getattr(pkgutil.resolve_name(f"{module}:"), attribute, None)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # The module is there, and one that it imports is not.
-        raise InputError(f"model.family: there is no module {module}. Give its folder as code.") from None
+    found, (module, _, attribute) = import_named("model.family", name), name.partition(":")
     if not (isinstance(found, type) and issubclass(found, Family)):
         raise InputError(f"model.family: {module} has no subclass of Family that is called {attribute}.")
     return found

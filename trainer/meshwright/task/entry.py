@@ -1,12 +1,11 @@
 """Imports the function that a job's `task` or `script` names."""
 
-import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.code import EntrySpec
+from meshwright.spec.code import EntrySpec, import_named
 from meshwright.task.definition import Task, as_task
 
 
@@ -25,18 +24,7 @@ def users_task(spec: JobSpec, entry: EntrySpec) -> Task:
 
 def find_entry(section: str, entry: EntrySpec) -> Callable[..., Any]:
     """Imports the function, and checks that it takes the arguments."""
-    module, _, path = entry.entry.partition(":")
-    try:
-        found: Any = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # The module is there, and one that it imports is not.
-        raise InputError(
-            f"{section}.entry: there is no module {module}. Set code to the folder that holds it, or name "
-            "its package in environment.pip."
-        ) from None
-    for name in path.split("."):
-        found = getattr(found, name, None)
+    found, (module, _, path) = import_named(f"{section}.entry", entry.entry), entry.entry.partition(":")
     if not callable(found):
         raise InputError(f"{section}.entry: the module {module} has no function {path}.")
     try:
