@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from meshwright.schema.divisors import divisors
-from meshwright.storage import Checkpoint, Manifest
+from meshwright.storage import Checkpoint
 from meshwright.storage.checkpoint import ARRAYS
 
 if sys.version_info >= (3, 14):
@@ -60,19 +60,17 @@ def metadata_file(name: str) -> str:
     return f"{ARRAYS}/{name}/.zarray"
 
 
-def stored_chunk(checkpoint: Checkpoint, manifest: Manifest, name: str) -> Shape:
-    return tuple(json.loads(checkpoint.read(manifest, metadata_file(name)))["chunks"])
+def stored_chunk(checkpoint: Checkpoint, name: str) -> Shape:
+    return tuple(json.loads(checkpoint.read(metadata_file(name)))["chunks"])
 
 
 def encode(values: np.ndarray) -> bytes:
     return zstd.compress(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data, level=1)
 
 
-def read_chunk(
-    checkpoint: Checkpoint, manifest: Manifest, file: str, box: Region, targets: dict[Region, np.ndarray]
-) -> None:
+def read_chunk(checkpoint: Checkpoint, file: str, box: Region, targets: dict[Region, np.ndarray]) -> None:
     """Verifies and decodes the chunk for the region `box`, and copies its values into the `targets`."""
-    content = zstd.decompress(checkpoint.read(manifest, file))
+    content = zstd.decompress(checkpoint.read(file))
     for region, target in targets.items():
         values = np.frombuffer(content, target.dtype).reshape([len(span) for span in box])
         target[within(box, region)] = values[within(region, box)]

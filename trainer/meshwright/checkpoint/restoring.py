@@ -1,7 +1,7 @@
 """Restores onto any mesh. Each host reads only its own shards, and every value is checked."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,15 +10,7 @@ import jax.numpy as jnp
 from meshwright.checkpoint import chunks, conversion, shards, streaming
 from meshwright.checkpoint.agreement import on_every_host
 from meshwright.checkpoint.checksum import Checksums, checksums
-from meshwright.storage import (
-    ArrayRecord,
-    Checkpoint,
-    CheckpointError,
-    LocalPath,
-    Manifest,
-    StorageError,
-    reaching,
-)
+from meshwright.storage import ArrayRecord, Checkpoint, CheckpointError, LocalPath, StorageError, reaching
 from meshwright.storage.checkpoint import ARRAYS, CHUNK
 from meshwright.storage.threads import in_parallel
 
@@ -37,47 +29,45 @@ def restore_arrays(
     """
     is_shared = any(not array.sharding.is_fully_addressable for array in like.values())
     together: Callable[[Callable[[], Any]], Any] = on_every_host if is_shared else lambda work: work()
-    arrays, manifest, unchecked = together(lambda: _read(checkpoint, like, prefix))
-    sums = sum_up(arrays)
+    arrays, unchecked = together(lambda: _read(checkpoint, like, prefix))
+    sums, records = sum_up(arrays), checkpoint.manifest().arrays
 
     def compare() -> None:
         # The manifest's checksums come from the saving devices. Replicas are read separately, so check each.
         for name, checksum in sums.items():
-            if {int(shard.data) for shard in checksum.addressable_shards} - {manifest.arrays[name].checksum}:
+            if {int(shard.data) for shard in checksum.addressable_shards} - {records[name].checksum}:
                 with reaching("checkpoint"):
-                    checkpoint.check(manifest, unchecked)  # If a file is damaged, this names it.
+                    checkpoint.check(unchecked)  # If a file is damaged, this names it.
                 raise checkpoint.damage(f"{name} does not match its checksum")
 
     together(compare)
     return {
-        name: conversion.from_stored(arrays[name], manifest.arrays[name])
+        name: conversion.from_stored(arrays[name], records[name])
         if x.size
         else jnp.zeros(x.shape, x.dtype, device=x.sharding)
         for name, x in like.items()
     }
 
 
-def _read(
-    checkpoint: Checkpoint, like: Shapes, prefix: str
-) -> tuple[dict[str, jax.Array], Manifest, list[str]]:
+def _read(checkpoint: Checkpoint, like: Shapes, prefix: str) -> tuple[dict[str, jax.Array], list[str]]:
     """Also returns the files that Orbax read unverified. Verifying those first would read them twice."""
     wanted = {name: conversion.abstract_stored(array) for name, array in like.items() if array.size}
     with reaching("checkpoint"):
         manifest = checkpoint.manifest()
         _check_arrays(checkpoint, {n: r for n, r in manifest.arrays.items() if n.startswith(prefix)}, like)
         metadata = {chunks.metadata_file(name) for name in wanted}
-        checkpoint.check(manifest, [n for n in manifest.files if not (CHUNK.fullmatch(n) or n in metadata)])
-        shapes = in_parallel(functools.partial(chunks.stored_chunk, checkpoint, manifest), wanted)
+        checkpoint.check([n for n in manifest.files if not (CHUNK.fullmatch(n) or n in metadata)])
+        shapes = in_parallel(functools.partial(chunks.stored_chunk, checkpoint), wanted)
         grids = dict(zip(wanted, shapes, strict=True))
         if not isinstance(checkpoint.path, LocalPath):
-            return streaming.download(checkpoint, manifest, wanted, grids), manifest, []
+            return streaming.download(checkpoint, wanted, grids), []
         unchecked = sorted({file for name, x in wanted.items() for file in _own_files(name, x, grids[name])})
         try:
-            return shards.read(checkpoint.path / ARRAYS, wanted, is_part=bool(prefix)), manifest, unchecked
+            return shards.read(checkpoint.path / ARRAYS, wanted, is_part=bool(prefix)), unchecked
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:
-            checkpoint.check(manifest, unchecked)  # Raises if the cause is a damaged file.
+            checkpoint.check(unchecked)  # Raises if the cause is a damaged file.
             raise StorageError(f"checkpoint: cannot read {checkpoint.path}: {error!r}") from error
 
 
@@ -89,16 +79,13 @@ def _own_files(name: str, like: jax.ShapeDtypeStruct, chunk: chunks.Shape) -> It
 def _check_arrays(checkpoint: Checkpoint, records: dict[str, ArrayRecord], like: Shapes) -> None:
     saved = {name: f"{record.dtype}{record.shape}" for name, record in records.items()}
     wanted = {name: f"{conversion.dtype_name(array)}{list(array.shape)}" for name, array in like.items()}
+    names = sorted(saved | wanted, key=lambda name: (not name.startswith("parameters."), name))
     differences = [
         f"{name} is {saved.get(name, 'absent')} there, and {wanted.get(name, 'absent')} here"
-        for name in _weights_first(saved.keys() | wanted.keys())
+        for name in names
         if saved.get(name) != wanted.get(name)
     ]
     if (more := len(differences) - _MOST_DIFFERENCES) > 0:
         differences[_MOST_DIFFERENCES:] = [f"and {more} more"]
     if differences:
         raise CheckpointError(f"{checkpoint.path} does not fit this model: {'; '.join(differences)}.")
-
-
-def _weights_first(names: Collection[str]) -> list[str]:
-    return sorted(names, key=lambda name: (not name.startswith("parameters."), name))

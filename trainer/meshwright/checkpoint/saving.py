@@ -1,6 +1,7 @@
 """Asynchronous saves. Each host writes its own shards, and then the lead commits them with a manifest."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -33,7 +34,7 @@ class _Failure(NamedTuple):
 
     message: str
     seconds: float
-    """Since the first try at this step began."""
+    """The time since the first try to save this step began."""
 
 
 class Saver:
@@ -68,29 +69,23 @@ class Saver:
             self._step, self._began = step, time.monotonic()
         stored = to_stored(arrays)
         sums, strays = checksums_and_strays(stored, self._sum_up)
-        if strays:  # As where a GPU adds in a different order on each replica.
+        if strays:  # This happens if a GPU adds in a different order on each replica.
             self._report(Notice(f"The copies of {strays[0]} differ at step {step}, so the first is saved."))
             stored |= {name: first_copy(stored[name]) for name in strays}
             sums, _ = checksums_and_strays(stored)
-        for name in not_finite({name: x for name, x in stored.items() if name not in self._unbounded}):
-            raise NotFiniteError(name, step)
+        if names := not_finite({name: x for name, x in stored.items() if name not in self._unbounded}):
+            raise NotFiniteError(names[0], step)
         records = {
             name: ArrayRecord(list(x.shape), dtype_name(x), sums.get(name, 0)) for name, x in arrays.items()
         }
         checkpoint = self._claim.checkpoint(step)
-        describe = functools.partial(
-            Manifest,
-            step,
-            without_credentials(self._spec.document()),
-            data_position,
-            self._data_fingerprint,
-            records,
-        )
-        conclude = functools.partial(self._conclude, checkpoint, describe)
+        document = without_credentials(self._spec.document())
+        manifest = Manifest(step, document, data_position, self._data_fingerprint, records, files={})
+        conclude = functools.partial(self._conclude, checkpoint, manifest)
         self._pending = self._committer.submit(agree, "save", self._begin(checkpoint, stored), conclude)
 
     def wants_to_retry(self) -> bool:
-        """Whether the last save failed long enough ago. Hosts may find so at different steps."""
+        """Whether the last save failed long enough ago. It may turn true at different steps on each host."""
         return self._pending is None and self._failure is not None and time.monotonic() >= self._retry_at
 
     def check(self) -> None:
@@ -122,7 +117,7 @@ class Saver:
             self.wait()
 
     def _begin(self, checkpoint: Checkpoint, arrays: dict[str, jax.Array]) -> Callable[[], Files | str]:
-        """Copies this host's shards. The result writes them, and gives their files or why it could not."""
+        """Copies this host's shards. Returns a function that writes them and gives the files or an error."""
         host, cleanup = jax.process_index(), contextlib.ExitStack()
         attachments = {} if host else self._attachments()
         try:
@@ -130,7 +125,11 @@ class Saver:
             if isinstance(checkpoint.path, LocalPath) and not self._claim.exists():
                 raise OSError(f"{self._claim.path} is no longer there")
             draft = cleanup.enter_context(checkpoint.drafting(host))
-            finish = _begin_arrays(checkpoint, draft, arrays)
+            if isinstance(checkpoint.path, LocalPath):
+                finish_draft, upload = shards.begin_writing(draft / ARRAYS, arrays), None
+            else:
+                finish_draft = shards.begin_describing(draft / ARRAYS, arrays)
+                upload = streaming.begin_upload(checkpoint, arrays)
         except (OSError, ValueError) as error:
             cleanup.close()
             return functools.partial(_reason, error)
@@ -138,7 +137,8 @@ class Saver:
         def write() -> Files | str:
             try:
                 with cleanup:
-                    uploaded = finish()
+                    finish_draft()
+                    uploaded = upload() if upload else {}
                     for name, content in attachments.items():
                         (draft / name).parent.mkdir(parents=True, exist_ok=True)
                         (draft / name).write_bytes(content)
@@ -152,14 +152,13 @@ class Saver:
         return write
 
     def _conclude(
-        self, checkpoint: Checkpoint, describe: Callable[..., Manifest], results: list[Files | str]
+        self, checkpoint: Checkpoint, manifest: Manifest, results: list[Files | str]
     ) -> _Failure | None:
-        """On the lead, once every host has stopped writing."""
+        """Adds the hosts' files to `manifest` and commits it. The lead runs this once all have written."""
         reasons = [result for result in results if isinstance(result, str)]
         files = sorted(item for result in results if isinstance(result, dict) for item in result.items())
-        manifest = describe(
-            {name: size for name, (size, _) in files}, {name: crc for name, (_, crc) in files}
-        )
+        sizes, crcs = {name: size for name, (size, _) in files}, {name: crc for name, (_, crc) in files}
+        manifest = dataclasses.replace(manifest, files=sizes, crc32=crcs)
         if not reasons:
             try:
                 self._claim.commit(manifest)
@@ -188,25 +187,6 @@ class Saver:
             self._kept = sorted({*self._kept, newest.step})
             self._report(Notice(f"Cannot remove old checkpoints for now: {_reason(error)}."))
         return self._kept
-
-
-def _begin_arrays(
-    checkpoint: Checkpoint, draft: LocalPath, arrays: dict[str, jax.Array]
-) -> Callable[[], Files]:
-    """The result finishes the draft, and gives the files that it put in the checkpoint itself."""
-    upload: Callable[[], Files] = dict
-    if isinstance(checkpoint.path, LocalPath):
-        write = shards.begin_writing(draft / ARRAYS, arrays)
-    else:
-        grids = {name: streaming.chunk_of(array) for name, array in arrays.items()}
-        write = shards.begin_describing(draft / ARRAYS, arrays, grids)
-        upload = streaming.begin_upload(checkpoint, arrays)
-
-    def finish() -> Files:
-        write()
-        return upload()
-
-    return finish
 
 
 def _reason(error: BaseException) -> str:

@@ -16,7 +16,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from meshwright.checkpoint.chunks import Shape
+from meshwright.checkpoint.streaming import chunk_of
 
 # Replicas share the writing of an array only where that does not make tiny files.
 _LEAST_SHARED_BYTES = 2**22
@@ -35,10 +35,9 @@ def begin_writing(folder: Path, arrays: dict[str, jax.Array]) -> Callable[[], No
     )
 
 
-def begin_describing(
-    folder: Path, arrays: dict[str, jax.Array], grids: dict[str, Shape]
-) -> Callable[[], None]:
-    """Like `begin_writing`, but writes only metadata. `grids` has the shape of the caller's own chunks."""
+def begin_describing(folder: Path, arrays: dict[str, jax.Array]) -> Callable[[], None]:
+    """Like `begin_writing`, but writes only the metadata for the chunks that `streaming` uploads."""
+    grids = {name: chunk_of(array) for name, array in arrays.items()}
     finish_metadata = _begin(folder, arrays, replica_id=_NO_REPLICA, use_replica_parallel=False)
 
     def finish() -> None:

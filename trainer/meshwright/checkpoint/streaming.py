@@ -14,7 +14,7 @@ import numpy as np
 
 from meshwright.checkpoint import chunks
 from meshwright.checkpoint.chunks import Region, Shape
-from meshwright.storage import Checkpoint, Manifest
+from meshwright.storage import Checkpoint
 from meshwright.storage.checkpoint import Files
 from meshwright.storage.threads import in_parallel
 
@@ -48,7 +48,13 @@ def chunk_of(array: jax.Array) -> Shape:
 
 def begin_upload(checkpoint: Checkpoint, arrays: dict[str, jax.Array]) -> Callable[[], Files]:
     """Returns once this host's shards are copied off the devices. Call the result to upload them."""
-    copies = [(name, shard.index, _begin_copy(shard.data)) for name, shard in _own_shards(arrays)]
+    own = _own_devices(tuple(_Array(n, x.shape, x.dtype.itemsize, x.sharding) for n, x in arrays.items()))
+    copies = [
+        (name, shard.index, _begin_copy(shard.data))
+        for name, array in arrays.items()
+        for shard in array.addressable_shards
+        if (name, shard.device) in own
+    ]
     pieces: dict[str, np.ndarray] = {}
     for name, index, copy in copies:
         values, region = np.asarray(copy), chunks.region_of(index, arrays[name].shape)
@@ -68,7 +74,7 @@ def begin_upload(checkpoint: Checkpoint, arrays: dict[str, jax.Array]) -> Callab
 
 
 def download(
-    checkpoint: Checkpoint, manifest: Manifest, like: dict[str, jax.ShapeDtypeStruct], grids: dict[str, Shape]
+    checkpoint: Checkpoint, like: dict[str, jax.ShapeDtypeStruct], grids: dict[str, Shape]
 ) -> dict[str, jax.Array]:
     """Reads each chunk of this host's shards once. A complete array moves from host memory to the devices."""
     largest = max((math.prod(grids[name]) * x.dtype.itemsize for name, x in like.items()), default=1)
@@ -89,7 +95,7 @@ def download(
         for region, shard in shards.items():
             for chunk in chunks.overlapping(name, region, grids[name]):
                 targets[chunk][region] = shard
-        read = functools.partial(chunks.read_chunk, checkpoint, manifest)
+        read = functools.partial(chunks.read_chunk, checkpoint)
         return _Download(name, shards, [pool.submit(read, *chunk, parts) for chunk, parts in targets.items()])
 
     try:
@@ -108,16 +114,6 @@ def download(
 def threads_for(chunk_bytes: int) -> int:
     """Large chunks get fewer threads. In a checkpoint saved to a folder, each chunk is a whole shard."""
     return min(max(_MOVING_BYTES // chunk_bytes, 1), _THREADS)
-
-
-def _own_shards(arrays: dict[str, jax.Array]) -> list[tuple[str, Any]]:
-    own = _own_devices(tuple(_Array(n, x.shape, x.dtype.itemsize, x.sharding) for n, x in arrays.items()))
-    return [
-        (name, shard)
-        for name, array in arrays.items()
-        for shard in array.addressable_shards
-        if (name, shard.device) in own
-    ]
 
 
 @functools.lru_cache(1)

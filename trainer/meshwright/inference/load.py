@@ -141,12 +141,12 @@ def _trained(checkpoint: Checkpoint, family: str | None) -> SavedModel:
 
 class _CheckpointWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._manifest = checkpoint, checkpoint.manifest()
+        self._checkpoint = checkpoint
 
     def each_layer(self, name: str) -> Iterator[np.ndarray]:
         stored = f"parameters.{name}"
-        shape = self._manifest.arrays[stored].shape
-        chunk = chunks.stored_chunk(self._checkpoint, self._manifest, stored)
+        shape = self._checkpoint.manifest().arrays[stored].shape
+        chunk = chunks.stored_chunk(self._checkpoint, stored)
         if not name.startswith("layers"):
             yield self._read(stored, tuple(map(range, shape)), chunk)
             return
@@ -163,7 +163,7 @@ class _CheckpointWeights:
             with tempfile.TemporaryFile() as file:
                 values = np.memmap(file, np.float32, "w+", 0, shape)
         in_parallel(
-            lambda part: chunks.read_chunk(self._checkpoint, self._manifest, *part, {region: values}),
+            lambda part: chunks.read_chunk(self._checkpoint, *part, {region: values}),
             chunks.overlapping(name, region, chunk),
             streaming.threads_for(4 * math.prod(chunk)),
         )

@@ -62,7 +62,7 @@ class Checkpoint:
     def drafting(self, host: int) -> Iterator[LocalPath]:
         """An empty folder in which one host writes its files before it publishes them.
 
-        For a bucket it is a temporary one, which gets all but the arrays' values.
+        For a bucket, it is a temporary local folder. The arrays' values bypass it, and are streamed.
         """
         if not isinstance(self.path, LocalPath):
             with staging_folder() as folder:
@@ -76,28 +76,26 @@ class Checkpoint:
             shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, draft: LocalPath, names: Collection[str]) -> Files:
-        """Puts files in place."""
+        """Moves the named files from the draft into the checkpoint, and returns their sizes and CRCs."""
         measures = in_parallel(lambda name: _measure((draft / name).blocks()), names)
         self.path.take(draft, names)
         return dict(zip(names, measures, strict=True))
 
-    def read(self, manifest: Manifest, name: str) -> bytes:
-        """A file's content, checked. `OSError` means that it could not be read, and may be whole."""
-        return b"".join(self._checked_blocks(manifest, name))
+    def read(self, name: str) -> bytes:
+        """Reads a file and checks it against the manifest. An `OSError` does not mean that it is damaged."""
+        return b"".join(self._checked_blocks(name))
 
-    def check(self, manifest: Manifest, names: Iterable[str]) -> None:
-        """As `read`, for many files, of which nothing is kept."""
-        in_parallel(lambda name: sum(map(len, self._checked_blocks(manifest, name))), names)
+    def check(self, names: Iterable[str]) -> None:
+        """Checks many files as `read` does, without keeping their content."""
+        in_parallel(lambda name: sum(map(len, self._checked_blocks(name))), names)
 
     def attachment(self, name: str) -> bytes | None:
         """A file that was saved beside the arrays, checked. None if there was none of that name."""
-        manifest = self.manifest()
-        return self.read(manifest, name) if name in manifest.files else None
+        return self.read(name) if name in self.manifest().files else None
 
     def verify(self) -> None:
         """Reads every file. Raises `DamageError` for the first that is not as it was written."""
-        manifest = Manifest.read(self.path)
-        self.check(manifest, manifest.files)
+        self.check(Manifest.read(self.path).files)
 
     def delete(self) -> None:
         """Removes what a save wrote, whole or not. A file that someone else put here stays."""
@@ -105,11 +103,12 @@ class Checkpoint:
         with contextlib.suppress(CheckpointError):
             listed = self.manifest().files
         self.path.remove([MANIFEST])
-        # Going by what is here, and not by the manifest's text, no name can lead out of the folder.
+        # The names come from a listing, so a path in a crafted manifest cannot lead out of the folder.
         self.path.remove([name for name in self.path.files() if name in listed or _OURS.fullmatch(name)])
         self.path.remove_empty_folders()
 
-    def _checked_blocks(self, manifest: Manifest, name: str) -> Iterator[bytes]:
+    def _checked_blocks(self, name: str) -> Iterator[bytes]:
+        manifest = self.manifest()
         if name not in manifest.files or name.startswith("/") or ".." in name.split("/"):
             raise self.damage(f"{name} was never written")
         size = crc = 0
