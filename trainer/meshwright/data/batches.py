@@ -146,28 +146,19 @@ class Feed:
             return [row_at(batch * size + index) for share in distinct for index in share]
 
         def load(number: int) -> Any:
-            blocks = dict(zip(distinct, blocks_of(number), strict=True))
+            rows: Iterator[Any] = iter(ahead.take() if ahead else numbers_of(number))
+            collate = _stacked if ahead else self._checked
+            blocks = {share: collate([next(rows) for _ in share]) for share in distinct}
             return jax.tree.map_with_path(place, first, *(blocks[share] for share in shares.values()))
 
         dataset = grain.MapDataset.range(count).map(load).to_iter_dataset(_PREFETCH)
-        reading = self._reading(numbers_of, count, len(distinct[0]))
-        with reading as blocks_of, contextlib.closing(iter(dataset)) as batches:
-            yield from batches
-
-    @contextlib.contextmanager
-    def _reading(
-        self, numbers_of: Callable[[int], list[int]], count: int, block: int
-    ) -> Iterator[Callable[[int], list[Any]]]:
-        """Yields a function from a batch to this host's rows, in arrays of `block`. Call it in order."""
-
-        def in_blocks(rows: list[Any]) -> list[list[Any]]:
-            return [rows[first : first + block] for first in range(0, len(rows), block)]
-
-        if self.cached is None:
-            yield lambda batch: list(map(self._checked, in_blocks(numbers_of(batch))))
-            return
-        with contextlib.closing(ReadAhead(self.cached, self.limiter, numbers_of, count)) as ahead:
-            yield lambda _: list(map(_stacked, in_blocks(ahead.take())))
+        ahead = None if self.cached is None else ReadAhead(self.cached, self.limiter, numbers_of, count)
+        try:
+            with contextlib.closing(iter(dataset)) as batches:
+                yield from batches
+        finally:
+            if ahead:
+                ahead.close()
 
 
 def _stacked(rows: list[Batch]) -> Batch:

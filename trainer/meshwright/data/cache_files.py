@@ -43,9 +43,6 @@ class Entry:
             return cls(path, header) if size == header["bytes"] else None
         return None
 
-    def read(self, section: str, dtype: np.dtype, first: int, count: int) -> np.ndarray:
-        return read_array(self.path, self.header[section], dtype, first, count)
-
 
 def read_array(path: Location, offset: int, dtype: np.dtype, first: int, count: int) -> np.ndarray:
     try:

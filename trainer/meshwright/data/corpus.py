@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 import numpy as np
 
-from meshwright.data.cache_files import FORMAT, HEADER_BYTES, Entry, read_array
+from meshwright.data.cache_files import FORMAT, Entry
 from meshwright.data.cached_rows import CachedRows, Source
 from meshwright.data.digests import content_digests, digest
 from meshwright.data.eviction import keep_to_limit
@@ -49,11 +49,6 @@ class PackedRows(CachedRows):
         if cut:
             sentences.append(f"Records cut short at data.sequence_length: {cut:,}.")
         return " ".join(sentences + [f"{what}: {count:,}." for what, count in self.facts["remarks"].items()])
-
-    def tokens_of(self, piece: tuple[int, int, int]) -> np.ndarray:
-        """`piece` is `(part, places, start)`. A token that is not trained on has the bit `UNTRAINED` set."""
-        (path, dtype), places, start = self.parts[piece[0]], *piece[1:]
-        return read_array(path, HEADER_BYTES, dtype, start, places + 1)
 
     def chunks(self) -> Iterator[Chunk]:
         """Its documents, in the order of the files."""

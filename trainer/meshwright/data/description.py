@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from meshwright.data.cache_files import HEADER_BYTES, read_array
 from meshwright.data.corpus import PackedRows
 from meshwright.data.parts import UNTRAINED
 from meshwright.data.splits import Splits
@@ -90,7 +91,8 @@ def examples_of(spec: JobSpec, splits: Splits) -> Iterator[ShownExample]:
     for rows in splits.train_sources:
         for chunk in rows.chunks():
             for part, _, start, places in chunk.kept.tolist():
-                stored = rows.tokens_of((part, min(places, LONGEST_EXAMPLE - 1), start)).astype(np.int64)
+                (path, dtype), count = rows.parts[part], min(places + 1, LONGEST_EXAMPLE)
+                stored = read_array(path, HEADER_BYTES, dtype, start, count).astype(np.int64)
                 is_trained = stored < UNTRAINED
                 is_trained[0] = False
                 yield ShownExample(tokenizer, stored & (UNTRAINED - 1), is_trained)

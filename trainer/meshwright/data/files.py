@@ -84,22 +84,16 @@ class DataFile:
             return self.content[start : start + size]
         return self.path.read_range(start, size)
 
-    def open_raw(self, advance: Callable[[int], None] | None = None) -> io.RawIOBase:
-        """Opens the file without decompressing it. `advance` is called with the size of each read."""
-        return _Reader(self, advance)
-
-    def open(self, advance: Callable[[int], None] | None = None) -> io.BufferedReader:
+    def open(self, advance: Callable[[int], None]) -> io.BufferedReader:
         """Opens the file, and decompresses it if its first bytes are a compression format's magic number."""
         size = 2**23 if isinstance(self.path, BucketPath) else 2**20
-        stream = io.BufferedReader(self.open_raw(advance), min(size, self.size + 16))
-        decompress = self.decompressor()
-        opened: Any = io.BufferedReader(decompress(stream), 2**20) if decompress else stream
-        return opened
-
-    def decompressor(self) -> Callable[[Any], Any] | None:
+        stream = io.BufferedReader(RawReader(self, advance), min(size, self.size + 16))
         may_look_like_anything = self.format == "bin" and not is_compressed(self.path.name)
         head = b"" if may_look_like_anything else self.read_range(0, 8)
-        return next((function for magic, function in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+        for magic, decompress in _DECOMPRESSORS.items():
+            if head.startswith(magic):
+                return io.BufferedReader(decompress(stream), 2**20)
+        return stream
 
     def has_changed(self) -> bool:
         if isinstance(self.path, BucketPath):
@@ -109,8 +103,10 @@ class DataFile:
         return DataFile.local(self.path, self.options).version != self.version
 
 
-class _Reader(io.RawIOBase):
-    def __init__(self, file: DataFile, advance: Callable[[int], None] | None) -> None:
+class RawReader(io.RawIOBase):
+    """Reads a file without decompressing it. `advance` is called with the size of each read."""
+
+    def __init__(self, file: DataFile, advance: Callable[[int], None]) -> None:
         self._file, self._advance, self._position = file, advance, 0
 
     def readable(self) -> bool:
@@ -127,6 +123,5 @@ class _Reader(io.RawIOBase):
         block = self._file.read_range(self._position, len(buffer))
         buffer[: len(block)] = block
         self._position += len(block)
-        if self._advance:
-            self._advance(len(block))
+        self._advance(len(block))
         return len(block)

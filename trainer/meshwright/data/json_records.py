@@ -115,12 +115,9 @@ def _parse(line: bytes, number: int) -> Any:
     except UnicodeDecodeError:
         raise BadRecord(number, NOT_UTF8) from None
     except json.JSONDecodeError as error:
-        raise BadRecord(number, _invalid(error)) from None
+        problem = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+        there = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+        place = repr(there) if there else "the end"
+        raise BadRecord(number, f"this is not valid JSON: {problem}, at {place}.") from None
     except (RecursionError, ValueError):
         raise BadRecord(number, _TOO_DEEP) from None
-
-
-def _invalid(error: json.JSONDecodeError) -> str:
-    problem = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-    there = error.doc[error.pos : error.pos + 30].partition("\n")[0]
-    return f"this is not valid JSON: {problem}, at {repr(there) if there else 'the end'}."

@@ -37,6 +37,7 @@ KINDS = {
     "input_ids": Kind(("input_ids",), ID_COMPANIONS),
 }
 """The kinds of record, each named after the field that is trained on."""
+_FIELDS = [name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)]
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ class Layout:
 def layout_of(names: Collection[str], options: RecordOptions) -> Layout:
     stored = {name.strip().lower(): name for name in names} | {name: name for name in names}
     asked = dict(options.fields)
-    usual = [name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)]
-    usual = [name for name in usual if _REPLACED_BY.get(name) not in asked]
+    usual = [name for name in _FIELDS if _REPLACED_BY.get(name) not in asked]
     found = {
         name: stored[other]
         for name in usual
@@ -92,8 +92,7 @@ def check_columns(names: Collection[str], options: RecordOptions) -> None:
 
 def columns_to_read(names: Collection[str], options: RecordOptions) -> list[str]:
     """The table's columns that are used. If its kind is unknown, all of them, so the error can list them."""
-    known = {name for kind in KINDS.values() for name in (*kind.needs, *kind.takes)}
-    known |= {*_PREFERENCES, *(name for others in _OTHER_NAMES.values() for name in others)}
+    known = {*_FIELDS, *_PREFERENCES, *(name for others in _OTHER_NAMES.values() for name in others)}
     asked = {options.text_field, *(column for _, column in options.fields)}
     with contextlib.suppress(Unfit):
         if not (layout := layout_of(names, options)).has_unused_answers and layout.kind == "text":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meshwright.data.cache_files import Entry
+from meshwright.data.cache_files import Entry, read_array
 from meshwright.data.packing import CHUNK, PLACED
 from meshwright.data.parts import DOCUMENT, SEQUEL
 
@@ -51,7 +51,7 @@ def chunks_of(parts: Sequence[Entry], selection: Selection) -> Iterator[Chunk]:
     for number, part in enumerate(parts):
         position, record_start, count = 0, 0, part.header["documents"]
         for first in range(0, count, CHUNK):
-            table = part.read("table", DOCUMENT, first, min(CHUNK, count - first))
+            table = read_array(part.path, part.header["table"], DOCUMENT, first, min(CHUNK, count - first))
             first_answers, ends = table["first_answer"] & (SEQUEL - 1), position + np.cumsum(table["length"])
             starts, position, is_text = ends - table["length"], int(ends[-1]), first_answers == 0
             # All examples of one chat go into the same split as its first.

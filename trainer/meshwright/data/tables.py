@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from meshwright.data.files import BadRecord, DataFile
+from meshwright.data.files import BadRecord, DataFile, RawReader
 from meshwright.data.record_kinds import columns_to_read
 
 _ROWS_AT_ONCE = 256
@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 256
 
 def group_sizes(file: DataFile) -> list[int]:
     """The bytes of each of a Parquet file's row groups, before compression."""
-    with _parquet(file, None) as table:
+    with _parquet(file, lambda _: None) as table:
         return [table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)]
 
 
@@ -40,7 +40,7 @@ def read_arrow(file: DataFile, advance: Callable[[int], None]) -> Iterator[tuple
 
     with _sound("Arrow"):
         if file.read_range(0, 6) == b"ARROW1":
-            reader = pyarrow.ipc.open_file(io.BufferedReader(file.open_raw(advance)))
+            reader = pyarrow.ipc.open_file(io.BufferedReader(RawReader(file, advance)))
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pyarrow.ipc.open_stream(file.open(advance))
@@ -109,12 +109,12 @@ def _same(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _parquet(file: DataFile, advance: Callable[[int], None] | None) -> Iterator[Any]:
+def _parquet(file: DataFile, advance: Callable[[int], None]) -> Iterator[Any]:
     import pyarrow.parquet
 
     with (
         _sound("Parquet"),
-        pyarrow.parquet.ParquetFile(file.open_raw(advance), buffer_size=2**22, pre_buffer=False) as table,
+        pyarrow.parquet.ParquetFile(RawReader(file, advance), buffer_size=2**22, pre_buffer=False) as table,
     ):
         yield table
 

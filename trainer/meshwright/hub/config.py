@@ -24,7 +24,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
 }
 """Settings that change the result in any family, with the values that we compute, besides null."""
-_DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
+DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -57,10 +57,6 @@ def model_of(config: Config, asked: ModelSpec | None = None) -> Family:
     except ValidationError as failure:
         error = failure.errors()[0]
         refuse(keys.get(name := str(error["loc"][0]), name), error["input"])
-
-
-def dropouts_in(config: Config) -> list[str]:
-    return [f"{name} {config[name]}" for name in _DROPOUTS if config.get(name)]
 
 
 def config_of(model: Family, dtype: str, original: Config) -> Config:

@@ -8,7 +8,7 @@ from pathlib import Path
 from meshwright.families import Family
 from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
-from meshwright.hub.config import dropouts_in, model_of
+from meshwright.hub.config import DROPOUTS, model_of
 from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from meshwright.hub.inheritance import Inheritance, inherit, inheritance_of
 from meshwright.hub.tokenizer import Tokenizer
@@ -37,8 +37,8 @@ class Pretrained:
 def open_pretrained(asked: ModelSpec) -> Pretrained:
     """The keys that were given beside `pretrained` stay, unless they contradict its weights."""
     assert asked.pretrained is not None
-    folder = fetching.fetch(_KEY, asked.pretrained, asked.revision, (CONFIG, GENERATION))
-    if CONFIG not in (files := fetching.read_files(_KEY, folder, (CONFIG, GENERATION))):
+    folder = fetching.fetch(_KEY, asked.pretrained, asked.revision, _SETTINGS)
+    if CONFIG not in (files := fetching.read_files(_KEY, folder, _SETTINGS)):
         is_adapter = (folder / "adapter_config.json").exists()
         advice = "It is an adapter: export it merged." if is_adapter else "Use what `save_pretrained` writes."
         raise InputError(f"{_KEY}: {asked.pretrained} has no {CONFIG}. {advice}")
@@ -52,7 +52,8 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
     revision = None if os.path.isabs(asked.pretrained) else folder.name
     keys = published.model_dump() | given | {"revision": revision}
     model, notes = load_family(ModelSpec.model_validate(keys)), []
-    if "dropout" not in given and (rates := dropouts_in(config)):
+    rates = [f"{name} {config[name]}" for name in DROPOUTS if config.get(name)]
+    if rates and "dropout" not in given:
         notes = [f"Its config.json has {', '.join(rates)}. Dropout is off here unless you set model.dropout."]
     return Pretrained(model, files, notes)
 

@@ -26,7 +26,7 @@ class ChatError(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], date: datetime = TRAINING_DATE) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], date: datetime) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _raise, "strftime_now": date.strftime, **special_tokens}

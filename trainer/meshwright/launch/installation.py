@@ -20,20 +20,18 @@ def own_imports() -> Iterator[None]:
     except (Exception, SystemExit) as error:  # Libraries that do not match may raise anything.
         said = f"{type(error).__name__}: {error}".strip().replace("\n", " ").rstrip(".")
         raise BrokenInstallation(
-            f"Meshwright's libraries do not import: {said}. Installed: {installed_versions()}. "
+            f"Meshwright's libraries do not import: {said}. Installed: {_installed_versions()}. "
             "Install Meshwright again, with `--constraint constraints.txt` for the versions that it was "
             "tested with. If a job sets environment.pip or environment.variables, check those first."
         ) from error
 
 
-def installed_versions() -> str:
+def _installed_versions() -> str:
     """Reads the versions from the packages' metadata, without importing them."""
-    versions = (f"{name} {_version(package)}" for name, package in _PACKAGES.items())
-    return ", ".join([f"Python {platform.python_version()}", *versions])
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "missing"
+    versions = [f"Python {platform.python_version()}"]
+    for name, package in _PACKAGES.items():
+        try:
+            versions.append(f"{name} {importlib.metadata.version(package)}")
+        except importlib.metadata.PackageNotFoundError:
+            versions.append(f"{name} missing")
+    return ", ".join(versions)

@@ -50,8 +50,10 @@ class WorkerProcess:
         self._redactor = Redactor.of_job(assignment.spec, environment, secrets)
         self._input_lock = threading.Lock()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self._orders, self._output, self._events, pipes = _open_pipes(ours, theirs)
-            self._child = start(_with_pool(environment, assignment), pipes)
+            self._orders, orders = _open_pipe("wb", ours, theirs)
+            self._output, output = _open_pipe("rb", ours, theirs)
+            self._events, events = _open_pipe("rb", ours, theirs)
+            self._child = start(_with_pool(environment, assignment), Pipes(orders, output, events))
             ours.pop_all()
         self.pid = self._child.pid
         self._follower = threading.Thread(target=self._follow, daemon=True)
@@ -132,18 +134,12 @@ def _plain(text: str) -> str:
     return _TERMINAL_CODES.sub("", text)
 
 
-def _open_pipes(
-    ours: contextlib.ExitStack, theirs: contextlib.ExitStack
-) -> tuple[IO[bytes], IO[bytes], IO[bytes], Pipes]:
-    """This process's ends of the pipes for orders, output and events, and then the worker's."""
-    files, ends = [], []
-    for mode in ("wb", "rb", "rb"):
-        reader, writer = os.pipe()
-        own, other = (reader, writer) if mode == "rb" else (writer, reader)
-        theirs.callback(os.close, other)
-        files.append(ours.enter_context(os.fdopen(own, mode)))
-        ends.append(other)
-    return files[0], files[1], files[2], Pipes(*ends)
+def _open_pipe(mode: str, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[IO[bytes], int]:
+    """Returns this process's end of a new pipe, opened in `mode`, and the descriptor of the worker's end."""
+    reader, writer = os.pipe()
+    own, other = (reader, writer) if mode == "rb" else (writer, reader)
+    theirs.callback(os.close, other)
+    return ours.enter_context(os.fdopen(own, mode)), other
 
 
 def _with_pool(environment: Mapping[str, str], assignment: Assignment) -> dict[str, str]:

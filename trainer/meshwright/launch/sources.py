@@ -11,7 +11,9 @@ class Sources:
 
     def __init__(self, loading_since: float) -> None:
         """A file written after `loading_since` may have been read before that, so it counts as changed."""
-        files = (vars(module).get("__file__") for module in list(sys.modules.values()) if _is_module(module))
+        # `sys.modules` may hold anything, and a lazy module loads if inspected, so take only plain ones.
+        modules = (module for module in list(sys.modules.values()) if type(module) is type(sys))
+        files = (vars(module).get("__file__") for module in modules)
         self._files = [sys.executable, *(file for file in files if isinstance(file, str))]
         self._folders = list(sys.path)
         self._known = self._look()
@@ -31,8 +33,3 @@ class Sources:
             with contextlib.suppress(OSError):
                 packages.update(name for name in os.listdir(folder) if name.endswith((".dist-info", ".pth")))
         return files, packages
-
-
-def _is_module(value: object) -> bool:
-    """True only for a plain module. `sys.modules` may hold anything, and a lazy module loads if inspected."""
-    return type(value) is type(sys)

@@ -7,8 +7,8 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import multiprocessing.connection
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -85,7 +85,7 @@ class Standbys:
                 connection = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
                 with self._address(early) as address:
                     connection.connect(address)
-                while not _has_message(connection):
+                while not multiprocessing.connection.wait([connection], _TICK_SECONDS):
                     if not may_wait():
                         return None
                     self._end_if_frozen(early)
@@ -183,9 +183,3 @@ def _modules_in(code: str | None) -> list[str]:
         for entry in entries
         if entry.suffix in (".py", ".pyc", ".so") or (entry / "__init__.py").exists()
     ]
-
-
-def _has_message(connection: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(connection, select.POLLIN)
-    return bool(poll.poll(_TICK_SECONDS * 1000))

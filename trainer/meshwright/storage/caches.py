@@ -44,25 +44,19 @@ class Limit:
 
     def bytes_at(self, place: Path | BucketPath) -> float:
         if text := os.environ.get(self.variable, "").strip():
-            return self._parse(text) * GB
+            with contextlib.suppress(ValueError):
+                if (size := float(text)) >= 0:
+                    return size * GB
+            raise InputError(
+                f"{self.variable}: expected gigabytes, such as {self.default_gb} or 0.5, or inf for no "
+                f"limit, got {text[:80]!r}."
+            )
         disk = 0
         if isinstance(place, Path):
             with contextlib.suppress(OSError):
                 disk = shutil.disk_usage(next(filter(os.path.exists, (place, *place.parents)), ".")).total
         # A mounted bucket may say that its size is 0.
         return min(self.default_gb * GB, self.disk_share * disk or math.inf)
-
-    def _parse(self, text: str) -> float:
-        try:
-            size = float(text)
-        except ValueError:
-            size = math.nan
-        if not size >= 0:
-            raise InputError(
-                f"{self.variable}: expected gigabytes, such as {self.default_gb} or 0.5, or inf for no "
-                f"limit, got {text[:80]!r}."
-            )
-        return size
 
 
 def least_recently_used(files: Sequence[CachedFile], limit: float) -> list[CachedFile]:
@@ -86,16 +80,10 @@ def list_files(folder: Path | BucketPath) -> list[CachedFile]:
     if isinstance(folder, BucketPath):
         found = (each for each in folder.objects() if each.path.parent == folder)
         return [CachedFile(each.path.name, each.size, each.modified) for each in found]
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        return []
     files = []
-    for name in names:
-        try:
-            status = os.lstat(folder / name)
-        except FileNotFoundError:  # Another process has just renamed or removed it.
-            continue
-        if stat.S_ISREG(status.st_mode):
-            files.append(CachedFile(name, status.st_size, status.st_mtime))
+    with contextlib.suppress(FileNotFoundError):
+        for name in os.listdir(folder):
+            with contextlib.suppress(FileNotFoundError):  # Another process has just renamed or removed it.
+                if stat.S_ISREG((status := os.lstat(folder / name)).st_mode):
+                    files.append(CachedFile(name, status.st_size, status.st_mtime))
     return files

@@ -15,13 +15,12 @@ from meshwright.storage.sources import find_files, local_sources
 _LOOKING_SECONDS = 2.0
 _MOST_PLAIN_FILES = 100
 
-_Sources = list[tuple[str, str, str | None]]
-
 
 def look_briefly(spec: JobSpec) -> None:
     """Like `check_sources`, but what takes too long is left to the worker that prepares the job."""
     sources = local_sources(spec)
-    if len(sources) <= _MOST_PLAIN_FILES and not any(_needs_a_walk(path) for _, path, _ in sources):
+    is_plain = (glob.escape(path) == path and not os.path.isdir(path) for _, path, _ in sources)
+    if len(sources) <= _MOST_PLAIN_FILES and all(is_plain):
         problem = _problem(sources)
     else:  # Walk in a child process, which a timer can end in the middle of the walk.
         command = [sys.executable, "-P", "-m", __name__]
@@ -31,11 +30,7 @@ def look_briefly(spec: JobSpec) -> None:
         raise InputError(problem)
 
 
-def _needs_a_walk(path: str) -> bool:
-    return glob.escape(path) != path or os.path.isdir(path)
-
-
-def _problem(sources: _Sources) -> str | None:
+def _problem(sources: list[tuple[str, str, str | None]]) -> str | None:
     with contextlib.suppress(StorageError):  # The worker will hit the same error, and is retried.
         try:
             for source in sources:
