@@ -23,7 +23,7 @@ def test_the_service_finds_damage_keeps_a_directory_to_one_job_and_deletes_it(se
     job = served.finished(Started(0), checkpoint={"directory": str(directory.path)})
     (claim := directory.claim(job=job.id)).start_from(None)
     for step, text in {1: "123456789", 2: "123456788", 3: "123456789"}.items():
-        (claim.checkpoint(step).arrays / "w" / "0").write_whole(text)
+        (claim.checkpoint(step).path / "arrays" / "w" / "0").write_whole(text)
         claim.commit(Manifest(step, {}, 0, "", {}, {"arrays/w/0": 9}, {"arrays/w/0": 0xCBF43926}))
     (claim.checkpoint(3).path / "manifest.json").write_whole("{}")
 

@@ -170,7 +170,7 @@ def test_draws_follow_the_seed_and_stay_among_the_likeliest(folder):
 
 def test_an_export_passes_over_a_damaged_checkpoint_with_a_warning(run, tmp_path):
     newest = CheckpointDirectory(copy := shutil.copytree(run, tmp_path / "run")).starting_point()
-    (newest.arrays / "parameters.final_norm" / "0").write_bytes(b"other")
+    (newest.path / "arrays" / "parameters.final_norm" / "0").write_bytes(b"other")
     warnings = []
 
     step = with_model(str(copy), lambda saved: export(saved, tmp_path / "out") or saved.step, warnings.append)

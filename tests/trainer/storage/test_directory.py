@@ -22,8 +22,8 @@ def directory(tmp_path):
 
 
 def manifest_at(claim, step, spec=None):
-    claim.checkpoint(step).arrays.mkdir(parents=True)
-    (claim.checkpoint(step).arrays / "data").write_text("values")
+    (claim.checkpoint(step).path / "arrays").mkdir(parents=True)
+    (claim.checkpoint(step).path / "arrays" / "data").write_text("values")
     return Manifest(step, spec or {}, 8 * step, "text", {}, {"arrays/data": 6})
 
 
@@ -72,7 +72,7 @@ def test_a_host_that_was_cut_off_neither_commits_nor_deletes(directory):
 
 def test_pruning_spares_other_peoples_files_and_set_aside_checkpoints(directory):
     first = run(directory, 0, 10, 20, 90)
-    notes = first.checkpoint(10).arrays / "notes.txt"
+    notes = first.checkpoint(10).path / "arrays" / "notes.txt"
     notes.write_text("mine")
 
     run(directory, 20, 30, 40).prune(keep=2)

@@ -152,7 +152,7 @@ def test_a_job_outlives_the_store_and_resumes_from_it_on_another_mesh(server, tm
 
     newest = CheckpointDirectory(run).starting_point()
     newest.verify()
-    newest.arrays.remove(["step/0"])
+    newest.path.remove(["arrays/step/0"])
     again = attempt(after)
     assert again[0] == Notice(f"{newest.path} is damaged: arrays/step/0 is missing. It is set aside.")
     assert losses_of(again) == resumed

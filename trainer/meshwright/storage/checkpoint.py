@@ -40,10 +40,6 @@ class Checkpoint:
     step: int
     path: Location
 
-    @property
-    def arrays(self) -> Location:
-        return self.path / ARRAYS
-
     def is_committed(self) -> bool:
         return MANIFEST in self.path.names()
 
