@@ -51,7 +51,7 @@ class PackedRows(CachedRows):
         return " ".join(sentences + [f"{what}: {count:,}." for what, count in self.facts["remarks"].items()])
 
     def chunks(self) -> Iterator[Chunk]:
-        """Its documents, in the order of the files."""
+        """Yields the corpus's documents in chunks, in the order of the files."""
         return chunks_of(in_parallel(lambda part: _written(part[0]), self.parts), self._selection)
 
 

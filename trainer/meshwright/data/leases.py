@@ -54,13 +54,13 @@ class Lease:
     time: float = 0.0
     """When it was last written."""
     process: str = ""
-    """Empty once it is released."""
+    """The identity of the process that holds the lease. It is empty once the lease is released."""
     corpora: dict[str, Origin] = field(default_factory=dict)
-    """By the digest of their content and tokenizer."""
+    """The leased corpora, keyed by the digest of their content and tokenizer."""
     job: str = ""
     """The checkpoint directory of a job that goes on after this process."""
     is_scheduled: bool = False
-    """Whether a service may have that job wait for hosts."""
+    """Whether a service runs that job, which may then be waiting for hosts with no process alive."""
     is_finished: bool = False
     """Whether that job has taken its last step."""
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 @dataclass(frozen=True)
 class Mixture:
-    """A job with one source has a mixture of one."""
+    """The proportions in which a run draws rows from its sources. A single source is a mixture too."""
 
     sizes: tuple[int, ...]
     """The number of rows in each source."""

@@ -38,7 +38,7 @@ class Pending:
 
 
 class Reader:
-    """Requests begin in the order in which they were asked for."""
+    """A pool of threads that fetch byte ranges. Requests begin in the order in which they were made."""
 
     def __init__(self, limiter: RateLimiter) -> None:
         self._limiter = limiter

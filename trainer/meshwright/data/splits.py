@@ -118,7 +118,7 @@ def length_for(spec: JobSpec, share: Share) -> int:
 
 
 def usual_length(spec: JobSpec) -> int:
-    """As `length_for`, for plain text. Only learnt positions cannot run past the context."""
+    """The default length for plain text. It is capped only for a model with learnt position embeddings."""
     assert spec.data is not None
     length = spec.data.sequence_length
     return min(length, (spec.model and load_family(spec.model).architecture().most_positions) or length)

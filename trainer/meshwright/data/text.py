@@ -1,4 +1,4 @@
-"""Reading text as people save it."""
+"""Reads text files in any Unicode encoding, and cuts long texts into pieces for the tokenizer."""
 
 import io
 import json

@@ -29,7 +29,7 @@ _LISTING_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Share:
-    """This host's place among those that tokenize."""
+    """This host's rank among those that tokenize. One that `only_helps` does just its own share."""
 
     rank: int = 0
     hosts: int = 1

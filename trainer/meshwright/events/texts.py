@@ -6,7 +6,7 @@ from typing import Any
 LONGEST_LINE = 16 * 1024
 MOST_LOG_BYTES = 32 * 2**20
 LINE_OVERHEAD_BYTES = 64
-"""A line counts for this much more than its text, or empty lines would be free."""
+"""Added to each line's size, so that empty lines count toward `MOST_LOG_BYTES` too."""
 
 _ROOM_FOR_A_NOTE = 64
 

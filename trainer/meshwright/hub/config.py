@@ -1,4 +1,4 @@
-"""Between `config.json`, as transformers 4 and 5 write it, and the `model` section."""
+"""Converts between `config.json`, as transformers 4 and 5 write it, and the `model` section."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def model_of(config: Config, asked: ModelSpec | None = None) -> Family:
-    """Of the built-in family that reads this config, or of the user's own if `asked` names one."""
+    """Reads a config with the built-in family for its `model_type`, or the user's if `asked` names one."""
     is_own = asked is not None and asked.is_users_own
     families = {asked.family: import_family(asked.family)} if asked and is_own else FAMILIES
     by_type = {kind: name for name, family in families.items() for kind in _classes(family.hugging_face)}
@@ -60,7 +60,7 @@ def model_of(config: Config, asked: ModelSpec | None = None) -> Family:
 
 
 def config_of(model: Family, dtype: str, original: Config) -> Config:
-    """In the words that both transformers 4 and 5 read. `original` is the pretrained model's, if any."""
+    """Builds a config that transformers 4 and 5 both read. `original` is the pretrained model's, if any."""
     names = model.hugging_face
     config: Config = {"architectures": [names.class_name], "model_type": names.model_type}
     config |= {theirs: getattr(model, ours) for ours, theirs in names.keys.items()}

@@ -55,7 +55,7 @@ class Listing:
 
     commit: str
     files: dict[str, list[Any]]
-    """The size and the checksum of each."""
+    """The size and the checksum of each file, by its path."""
     subsets: list[dict[str, Any]]
     """The `configs` of its card."""
 
@@ -78,7 +78,7 @@ def list_data_set(key: str, source: SourceSpec) -> Listing:
     card = HubPath(key, repository, commit, _CARD).downloaded if _CARD in files else None
     try:
         subsets = ((card and hub.metadata_load(card)) or {}).get("configs") or []
-    except Exception as error:  # YAML's own, or the library's.
+    except Exception as error:  # Both YAML and huggingface_hub raise errors of their own.
         raise InputError(f"{key}: the card of {HUB}{repository} cannot be read: {error}") from None
     return Listing(commit, files, [subset for subset in subsets if isinstance(subset, dict)])
 

@@ -28,14 +28,14 @@ _SETTINGS = (CONFIG, GENERATION)
 @dataclass(frozen=True)
 class Pretrained:
     model: Family
-    """With every key decided, and at one commit."""
+    """The model's settings, with every key decided and the revision pinned to a commit."""
     files: dict[str, bytes]
     """Its `config.json` and `generation_config.json`."""
     notes: list[str]
 
 
 def open_pretrained(asked: ModelSpec) -> Pretrained:
-    """The keys that were given beside `pretrained` stay, unless they contradict its weights."""
+    """Reads a pretrained model's config. Keys in `asked` override it, but may not change a shape."""
     assert asked.pretrained is not None
     folder = fetching.fetch(_KEY, asked.pretrained, asked.revision, _SETTINGS)
     if CONFIG not in (files := fetching.read_files(_KEY, folder, _SETTINGS)):
@@ -47,7 +47,7 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
     for key in published.shape_keys:
         if key in given and given[key] != (value := published.model_dump(mode="json")[key]):
             raise InputError(f"model.{key}: {asked.pretrained} has {value}, not {given[key]}. Leave it out.")
-    if not asked.has_sizes:  # A settled model was accepted once.
+    if not asked.has_sizes:  # A model with its sizes filled in has passed this check before.
         check_model_effects(asked, published)
     revision = None if os.path.isabs(asked.pretrained) else folder.name
     keys = published.model_dump() | given | {"revision": revision}
@@ -59,7 +59,7 @@ def open_pretrained(asked: ModelSpec) -> Pretrained:
 
 
 def open_tokenizer(spec: JobSpec, source: Inheritance | None = None) -> Tokenizer:
-    """With the job's own chat template, if any. `source` is its `inheritance_of`, if the caller has that."""
+    """Opens the job's tokenizer with its chat template. Pass `source` to save reading the checkpoint."""
     inherited = _saved_tokenizer(source or inheritance_of(spec)) if spec.inherits_tokenizer else None
     return _with_template(spec, inherited or _named_tokenizer(spec))
 
@@ -84,7 +84,7 @@ def check_tokenizer_fits(source: Inheritance, spec: JobSpec) -> None:
 
 
 def _saved_tokenizer(source: Inheritance) -> Tokenizer | None:
-    """None for a task that read no text."""
+    """The tokenizer that a checkpoint was trained with, or None for a task that read no text."""
     if source.files or source.spec.model:
         return Tokenizer({name: file for name, file in source.files.items() if name not in _SETTINGS})
     if source.spec.data is None:
@@ -127,7 +127,7 @@ def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
 
 
 def model_files(spec: JobSpec) -> dict[str, bytes]:
-    """All that goes with the weights, so that a checkpoint is enough to export, sample or start from."""
+    """The tokenizer and config files that a checkpoint needs to be exported, sampled or started from."""
     if spec.data is None:
         return {}
     settings: dict[str, bytes] = {}

@@ -27,7 +27,7 @@ class StoredTensor:
     shape: list[int]
 
     def read(self, rows: slice, *others: slice) -> np.ndarray:
-        """In its own type, which must be in `FLOATS`. Whole rows are fetched, in blocks, and then cut."""
+        """Reads a slice in the stored dtype, one of `FLOATS`. Whole rows are fetched, and then cut."""
         dtype, wanted = FLOATS[self.dtype], range(self.shape[0])[rows]
         row_bytes = dtype.itemsize * math.prod(self.shape[1:])
         step = max(1, _BLOCK_BYTES // row_bytes)

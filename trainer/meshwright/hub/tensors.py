@@ -9,7 +9,7 @@ from meshwright.schema.errors import InputError
 
 @dataclass(frozen=True)
 class Tensor:
-    """Its parts lie side by side along their outputs. A name with `{}` stands for one in each layer."""
+    """A stored tensor, which joins `parts` along their outputs. `{}` in its name is the layer's number."""
 
     name: str
     parts: list[Parameter]
@@ -17,7 +17,7 @@ class Tensor:
 
     @property
     def flat_shape(self) -> list[int]:
-        """As a matrix, or a vector."""
+        """The shape with the inputs and the outputs each flattened, which gives a matrix or a vector."""
         inputs = self.parts[0].inputs.values()
         shape = [math.prod(inputs)] if inputs else []
         shape.append(sum(math.prod(part.outputs.values()) for part in self.parts))
@@ -25,7 +25,7 @@ class Tensor:
 
     @property
     def shape(self) -> list[int]:
-        """In the file. Projections and vectors are flat there, and any other weight has its own shape."""
+        """The shape in the file. Projections and vectors are flat there, and other weights keep theirs."""
         first = self.parts[0]
         return list(first.shape) if first.inputs and not first.is_projection else self.flat_shape
 
@@ -35,7 +35,7 @@ class Tensor:
 
 
 def tensors_of(model: Family) -> list[Tensor]:
-    """The embedding's comes first."""
+    """The tensors that transformers saves for this model. The embedding comes first."""
     names, found = model.hugging_face, dict[object, Tensor]()
     for parameter in model.architecture().parameters():
         ours = parameter.name.partition(".")[2] if parameter.layers else parameter.name

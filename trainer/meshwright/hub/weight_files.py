@@ -13,13 +13,13 @@ from meshwright.spec import InputError
 from meshwright.storage.threads import in_parallel
 
 LARGEST_DOWNLOAD = 20 * 10**9
-"""Free space is not enough to go by: a pod is evicted at a limit that its disk does not show."""
+"""Downloads have a fixed cap, because a pod is evicted at a limit that its free disk space does not show."""
 
 _KEY = "model.pretrained"
 
 
 class WeightFiles:
-    """It downloads none of them unless it is asked to."""
+    """A pretrained model's safetensors files. None is downloaded until `download` is called."""
 
     def __init__(self, model: ModelSpec) -> None:
         assert model.pretrained is not None

@@ -43,7 +43,7 @@ class PretrainedWeights:
         return not self._files.on_hub
 
     def download_if_small(self, note_progress: Callable[[], None] = lambda: None) -> None:
-        """For a host that needs every weight. In Hugging Face's cache, the files serve its next job too."""
+        """Downloads the files to Hugging Face's cache if they fit. Call it if a host needs every weight."""
         if self.is_on_disk or not self._files.has_room():
             return
         for name in self._files.on_hub:
@@ -62,7 +62,7 @@ class PretrainedWeights:
         return bool(part.layers) + (len(part.inputs) if tensor.is_transposed else 0)
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        """In f32. `index` may cut only the first of a weight's inputs and the first of its outputs."""
+        """Reads a slice in f32. `index` may cut only the weight's first input and its first output."""
         tensor, part = self._parts[name]
         if not part.layers:
             return self._read(tensor, part, 0, index).astype(np.float32, order="C")
@@ -71,7 +71,7 @@ class PretrainedWeights:
         return np.stack(values, dtype=np.float32)
 
     def each_layer(self, name: str) -> Iterator[np.ndarray]:
-        """Whole, and in the file's own type."""
+        """Yields each layer of a stacked weight, or else the whole weight, in the file's dtype."""
         tensor, part = self._parts[name]
         for layer in part.layers or [0]:
             yield self._read(tensor, part, layer, (slice(None),) * len(part.shape))
@@ -112,7 +112,7 @@ class PretrainedWeights:
 
 
 def _is_copy(head: StoredTensor, table: StoredTensor) -> bool:
-    """Of files on the Hub it compares a few rows: a head that was trained apart differs in all of them."""
+    """Whether the head equals the embedding. On the Hub a few rows do: an untied head differs in all."""
     if head.shape != table.shape or head.dtype not in FLOATS:
         return False
     rows = table.shape[0]

@@ -15,7 +15,7 @@ class AmbientGroup:
     """How many of the group's processes share this machine."""
 
     def own_gpus(self, visible: int, wanted: int | None) -> list[int]:
-        """Which of the `visible` GPUs to open. Left alone, JAX opens one a process."""
+        """Which of the `visible` GPUs this process opens. By default, JAX would open only one."""
         count = wanted or max(visible // self.local_size, 1)
         # With too few to share out, the launcher has already given each process its own.
         first = self.local_rank * count if visible >= self.local_size * count else 0
@@ -23,7 +23,7 @@ class AmbientGroup:
 
 
 def ambient_group(environment: Mapping[str, str] = os.environ) -> AmbientGroup | None:
-    """None for a process on its own, which includes a batch script that does not use `srun`."""
+    """The launcher's group, or None for a lone process, such as a batch script that does not use `srun`."""
     group = None
     if "OMPI_COMM_WORLD_SIZE" in environment:
         names = ("SIZE", "LOCAL_RANK", "LOCAL_SIZE")

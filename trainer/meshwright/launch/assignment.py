@@ -58,7 +58,7 @@ class Assignment:
     logged_step: int | None = None
     """The last of the earlier attempts' steps that the service has heard of."""
     links: tuple[MeasuredLink, ...] = ()
-    """For the planner. They are not in the spec, where new figures would count as other hardware."""
+    """Measured links for the planner. In the spec, a new measurement would look like other hardware."""
 
     def encode(self) -> str:
         return json.dumps({"protocol": PROTOCOL, **dataclasses.asdict(self)})

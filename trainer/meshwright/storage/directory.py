@@ -38,7 +38,7 @@ EVERY_CHECKPOINT = "."
 
 
 class CheckpointDirectory:
-    """Its methods raise `OSError` where the files cannot be reached."""
+    """A job's checkpoints, across its attempts. Methods raise `OSError` if the files cannot be reached."""
 
     def __init__(self, path: str | os.PathLike[str] | Location) -> None:
         self.path = locate(path)
@@ -175,7 +175,7 @@ class CheckpointDirectory:
 
 @dataclass(frozen=True)
 class Claim:
-    """One attempt's right to write."""
+    """An attempt's right to write checkpoints, which lasts until a later attempt claims the directory."""
 
     directory: CheckpointDirectory
     number: int

@@ -55,7 +55,7 @@ def _is_in(split: str, path: str, own: str | None) -> bool:
 
 
 def _checked(key: str, root: str, paths: Sequence[str], data: list[str]) -> list[str]:
-    """The files to read if there are no splits. Among plain text, notes are text like any other."""
+    """The files to read if there are no splits. If all data is plain text, a README is read too."""
     names = {path: path.rpartition("/")[2] for path in data}
     for path in data:
         check_format(key, f"{root}/{path}")

@@ -39,7 +39,7 @@ class Start:
         return dataclasses.replace(found, is_borrowed=self.is_borrowed, weights_only=self.weights_only)
 
     def encode(self) -> list[Any]:
-        """As JSON's types."""
+        """Converts it to JSON's types, so that the lead can send it to the other hosts."""
         places = [self.checkpoint.step, str(self.checkpoint.path), self.directory and str(self.directory)]
         return [*places, self.warnings, self.is_borrowed, self.weights_only, self.fork_step]
 
@@ -60,7 +60,7 @@ def start_in(directory: CheckpointDirectory, step: int | None = None) -> Start |
 
 
 def start_at(path: Location) -> Start | None:
-    """`path` is one checkpoint, or a job's directory."""
+    """The checkpoint at `path`, or the newest if `path` is a job's directory. None if it is neither."""
     if MANIFEST in path.names():
         return Start(Checkpoint(Manifest.read(path).step, path), None)
     return start_in(directory) if (directory := CheckpointDirectory(path)).attempts() else None
