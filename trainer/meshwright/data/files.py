@@ -87,7 +87,7 @@ class DataFile:
     def open(self, advance: Callable[[int], None]) -> io.BufferedReader:
         """Opens the file, and decompresses it if its first bytes are a compression format's magic number."""
         size = 2**23 if isinstance(self.path, BucketPath) else 2**20
-        stream = io.BufferedReader(RawReader(self, advance), min(size, self.size + 16))
+        stream: io.BufferedReader = io.BufferedReader(RawReader(self, advance), min(size, self.size + 16))
         may_look_like_anything = self.format == "bin" and not is_compressed(self.path.name)
         head = b"" if may_look_like_anything else self.read_range(0, 8)
         for magic, decompress in _DECOMPRESSORS.items():
