@@ -1,6 +1,6 @@
 """The time and memory of a training step, on any mesh and in any number of microbatches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -61,7 +61,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class StepEstimate:
-    """For one device."""
+    """The cost of one step on one device."""
 
     memory: dict[str, int]
     unsplit_bytes: int
@@ -85,7 +85,7 @@ class StepEstimate:
 class StepCosts:
     """Estimates a step on any mesh, from its graph for the whole batch on one device."""
 
-    def __init__(self, graph: Graph, roles: Roles, machine: Machine, deferred: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, roles: Roles, machine: Machine, deferred: Collection[int]) -> None:
         self.graph, self._space, self._roles = graph, Space(graph), roles
         self._costs = Costs(self._space, machine, roles.new_state, deferred)
         self._propagation = Propagation(self._space, roles.batch)
@@ -140,15 +140,14 @@ class StepCosts:
         runs, compute = runs * is_counted[costs.op_scope], compute * is_counted
 
         # Each microbatch sends only its own rows of an activation, but all of a weight.
-        parts = np.where(self._has_rows[space.use_value[space.edges]], shares, 1)
-        widening = 1 + self._is_narrow_sum * variant.sums_in_f32
-        share = widening[space.use_value[space.edges]] / parts
-        counts = runs[space.use_op[space.edges]] * costs.sending_edges(moves) * costs.edge_rate.min(axis=0)
+        parts = np.where(self._has_rows[space.edge_value], shares, 1)
+        widening = np.where(self._is_narrow_sum, 2 if variant.sums_in_f32 else 1, 1)
+        share = widening[space.edge_value] / parts
+        counts = runs[space.edge_op] * costs.sending_edges(moves) * costs.edge_rate.min(axis=0)
         seconds = moves.seconds * counts * share / EFFICIENCY
         model_bits = sum(1 << index for index, axis in enumerate(mesh) if axis in MODEL_AXES)
         can_hide = (moves.axes & model_bits == 0) & (parts == 1) & (machine.chip.platform != "cpu")
-        scopes = costs.op_scope[space.use_op[space.edges]]
-        hideable = np.bincount(scopes, (seconds * can_hide).sum(axis=0), len(compute))
+        hideable = np.bincount(costs.edge_scope, (seconds * can_hide).sum(axis=0), len(compute))
         hidden = np.minimum(hideable * (1 - _NEVER_HIDDEN), compute).sum()
         sizes = costs.lifetimes.sizes(in_turn, moves.copy_bytes * share)
         sizes[: len(widening)] *= widening
@@ -158,8 +157,8 @@ class StepCosts:
         carried_bytes = round(sizes[self._carries].sum())
         if variant.is_offloaded:
             sizes[self._carries] = 0
-        is_under_way = self._is_sum[space.use_value[space.edges]] & (machine.chip.platform == "gpu")
-        under_way = np.bincount(scopes, moves.copy_bytes * share * is_under_way, len(compute))
+        is_under_way = self._is_sum[space.edge_value] & (machine.chip.platform == "gpu")
+        under_way = np.bincount(costs.edge_scope, moves.copy_bytes * share * is_under_way, len(compute))
         streams = _STREAMS_UNDER_WAY * stream if variant.sequence_shards > 1 else 0
         in_loops = _GRADIENTS_UNDER_WAY * under_way + streams
         memory, unsplit_bytes = self._memory(sizes, at_once, microbatches, in_loops)

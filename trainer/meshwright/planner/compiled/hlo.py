@@ -45,10 +45,6 @@ class Instruction:
         found = re.search(rf", {key}=(?:\{{([^}}]*)\}}|([^,\s]+))", self.attributes)
         return (found[1] or found[2] or "").strip('"') if found else ""
 
-    def called(self, *keys: str) -> list[str]:
-        """The computations that these attributes name."""
-        return [name for key in keys for name in _NAME.findall(self.attribute(key))]
-
 
 @dataclass(frozen=True)
 class Computation:
@@ -71,7 +67,8 @@ class Module:
     devices: int
 
     def called(self, instruction: Instruction, *keys: str) -> list[Computation]:
-        return [self.computations[name] for name in instruction.called(*keys)]
+        """The computations that these attributes of the instruction name."""
+        return [self.computations[name] for key in keys for name in _NAME.findall(instruction.attribute(key))]
 
 
 def parse(text: str) -> Module:
@@ -85,7 +82,8 @@ def parse(text: str) -> Module:
             entry = current if header[1] else entry
         elif current and (found := _INSTRUCTION.match(line)):
             is_root, name, result, opcode, rest = found.groups()
-            bodies[current][name] = Instruction(name, opcode, _shapes(result), *_split_at_closing(rest))
+            shapes = tuple(Shape(dtype, integers(sizes)) for dtype, sizes in _ARRAY.findall(result))
+            bodies[current][name] = Instruction(name, opcode, shapes, *_split_at_closing(rest))
             if is_root:
                 roots[current] = name
     if not entry:
@@ -97,10 +95,6 @@ def parse(text: str) -> Module:
 
 def integers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"-?\d+", text)))
-
-
-def _shapes(text: str) -> tuple[Shape, ...]:
-    return tuple(Shape(dtype, integers(sizes)) for dtype, sizes in _ARRAY.findall(text))
 
 
 def _split_at_closing(text: str) -> tuple[str, str]:

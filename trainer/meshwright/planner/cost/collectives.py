@@ -42,10 +42,8 @@ class Network:
 
     def moves(self, for_ops: Choice, for_values: Choice | None = None) -> Moves:
         space, sizes = for_ops.space, for_ops.sizes
-        edges = space.edges
-        used = for_ops.of_uses(edges)
-        stored = (for_values or for_ops).of_values(space.use_value[edges])
-        before, after = np.where(space.is_result[edges], (used, stored), (stored, used))
+        used, stored = for_ops.of_uses(space.edges), (for_values or for_ops).of_values(space.edge_value)
+        before, after = np.where(space.is_result[space.edges], (used, stored), (stored, used))
         masks = np.stack(
             [
                 (before == PARTIAL) & (after >= 0),
@@ -55,7 +53,7 @@ class Network:
             ]
         ) & (sizes > 1)
         scatter, reduce, exchange, gather = np.where(masks, sizes, 1).prod(axis=1)
-        whole = space.value_bytes[space.use_value[edges]]
+        whole = space.value_bytes[space.edge_value]
         # An axis that needs only a local slice is applied first, so that less is sent.
         held = whole / for_ops.ways(np.where(before == WHOLE, after, before))
         summed = held / scatter
@@ -69,14 +67,14 @@ class Network:
         return Moves(axes, sent, seconds, axes.any(axis=0) * whole / for_ops.ways(used), identity)
 
 
-def shared_moves(graph: Graph, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a group number and a scope for each edge. The collectives of one group merge into one.
+def shared_moves(graph: Graph, edges: np.ndarray) -> np.ndarray:
+    """Returns a group number for each edge. The collectives of one group merge into one.
 
     The compiler gathers an array once for all its readers, and adds up partial sums before it reduces them.
     """
     readers, outputs = graph.readers(), set(graph.outputs)
     numbers: dict[Hashable, int] = {}
-    shares, scopes = [], []
+    shares = []
     for edge in edges.tolist():
         use = graph.uses[edge]
         value, scope = use.value, graph.ops[use.op].scope
@@ -84,8 +82,7 @@ def shared_moves(graph: Graph, edges: np.ndarray) -> tuple[np.ndarray, np.ndarra
             value = graph.results_of(adder)[0]
         key = (value, scope, use.is_result, graph.values[use.value].shape)
         shares.append(numbers.setdefault(key, len(numbers)))
-        scopes.append(scope)
-    return np.array(shares, np.int64), np.array(scopes, np.int64)
+    return np.array(shares, np.int64)
 
 
 def _sole_adder(readers: list[Op], scope: int) -> Op | None:

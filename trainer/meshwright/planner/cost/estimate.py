@@ -18,11 +18,10 @@ EFFICIENCY = 0.85
 
 @dataclass(frozen=True)
 class Estimate:
-    """For one device and one call."""
+    """The cost of one call on one device."""
 
     choice: Choice
     compute_seconds: float
-    flops: float
     moves: Moves
     counts: np.ndarray
     """`[kinds, edges]`: how often each collective runs. It is 0 if merged, or in a cheaper branch."""
@@ -30,12 +29,8 @@ class Estimate:
     peak_moment: int
 
     @property
-    def collective_bytes(self) -> int:
-        return round((self.moves.bytes * self.counts).sum())
-
-    @property
     def seconds(self) -> float:
-        """With no collective hidden behind compute."""
+        """The time of the call, if no collective overlaps with compute."""
         return self.compute_seconds + float((self.moves.seconds * self.counts).sum()) / EFFICIENCY
 
 
@@ -55,10 +50,10 @@ class Costs:
         self.network = functools.cache(functools.partial(Network, machine))
         self.scope_runs = np.array([scope.runs for scope in graph.scopes])
         self.op_scope = np.array([op.scope for op in graph.ops], np.int64)
-        self.edge_share, self.edge_scope = shared_moves(graph, space.edges)
+        self.edge_share, self.edge_scope = shared_moves(graph, space.edges), self.op_scope[space.edge_op]
         self.edge_rate = np.ones((len(KINDS), len(space.edges)))
         """How often each kind of collective runs, for each run of its edge."""
-        is_deferred = space.is_result[space.edges] & np.isin(space.use_op[space.edges], list(deferred))
+        is_deferred = space.is_result[space.edges] & np.isin(space.edge_op, list(deferred))
         trips = np.array([max(scope.trips, 1) for scope in graph.scopes])[self.edge_scope]
         self.edge_rate[KINDS.index("all-reduce"), is_deferred] = 1 / trips[is_deferred]
 
@@ -103,7 +98,6 @@ class Costs:
         return Estimate(
             choice,
             compute_seconds=float(op_seconds @ runs[self.op_scope]),
-            flops=float(self.flops / choice.ways(choice.of_ops()) @ runs[self.op_scope]),
             moves=moves,
             counts=sends * runs[self.edge_scope] * self.edge_rate,
             peak_bytes=round(profile.max()),

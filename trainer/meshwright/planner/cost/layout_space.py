@@ -69,6 +69,7 @@ class Space:
         is_same = (self.use_dimension == self.value_dimension[self.use_value]).all(axis=1)
         self.edges = np.flatnonzero(~is_same | (self.op_node[self.use_op] != self.value_node[self.use_value]))
         """The uses at which an array may have to move."""
+        self.edge_op, self.edge_value = self.use_op[self.edges], self.use_value[self.edges]
 
     @property
     def nodes(self) -> int:

@@ -8,6 +8,8 @@ import numpy as np
 from meshwright.planner.cost.layout_space import Choice, Space
 from meshwright.planner.graph.nodes import Graph, Kind
 
+_FUSES_OPERANDS = ("dot_general", "conv_general_dilated")
+
 
 class Lifetimes:
     """When each buffer is live. A moment is an operation's index, and a buffer lives in `[start, end)`.
@@ -51,10 +53,9 @@ class Lifetimes:
         self.is_held[[value for value in overwritten if value not in graph.inputs]] = False
 
         moments = np.arange(last)
-        edge_ops = space.use_op[space.edges]
-        self.start = np.concatenate([start, edge_ops, moments])
-        self.end = np.concatenate([end, until[edge_ops], moments + 1])
-        self._scratched = [number for number, op in enumerate(graph.ops) if op.signature.scratch]
+        self.start = np.concatenate([start, space.edge_op, moments])
+        self.end = np.concatenate([end, until[space.edge_op], moments + 1])
+        self._scratch = {i: op.signature.scratch for i, op in enumerate(graph.ops) if op.signature.scratch}
 
     def value_bytes(self, choice: Choice) -> np.ndarray:
         return self.is_held * self._space.value_bytes / choice.ways(choice.of_values())
@@ -62,11 +63,9 @@ class Lifetimes:
     def scratch_bytes(self, choice: Choice) -> np.ndarray:
         ops = self._space.graph.ops
         scratch, labels = np.zeros(len(ops)), choice.of_ops()
-        for number in self._scratched:
-            op = ops[number]
-            assert op.signature.scratch is not None
-            is_split = labels[:, number, None] == np.arange(len(op.sizes))
-            scratch[number] = op.signature.scratch(np.where(is_split, choice.sizes, 1).prod(axis=0).tolist())
+        for number, bytes_for in self._scratch.items():
+            is_split = labels[:, number, None] == np.arange(len(ops[number].sizes))
+            scratch[number] = bytes_for(np.where(is_split, choice.sizes, 1).prod(axis=0).tolist())
         return scratch
 
     def sizes(self, choice: Choice, copy_bytes: np.ndarray) -> np.ndarray:
@@ -146,6 +145,3 @@ def _fusion(graph: Graph, fuses_shared: bool) -> tuple[np.ndarray, list[frozense
             if is_fused[value]:
                 roots[value] = sources
     return is_fused, roots
-
-
-_FUSES_OPERANDS = ("dot_general", "conv_general_dilated")

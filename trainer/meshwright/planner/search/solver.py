@@ -34,9 +34,9 @@ def node_groups(space: Space) -> np.ndarray:
     groups = _numbered(
         (frozenset(names), sizes.tobytes()) for names, sizes in zip(own, space.slot_sizes, strict=True)
     )
-    tables = np.hstack([space.use_dimension[edges], space.value_dimension[space.use_value[edges]]])
+    tables = np.hstack([space.use_dimension[edges], space.value_dimension[space.edge_value]])
     ways = _numbered(zip(map(np.ndarray.tobytes, tables), space.is_result[edges].tolist(), strict=True))
-    ends = space.op_node[space.use_op[edges]].tolist(), space.value_node[space.use_value[edges]].tolist()
+    ends = space.op_node[space.edge_op].tolist(), space.value_node[space.edge_value].tolist()
     for _ in range(2):
         near: list[set[Hashable]] = [{number} for number in groups]
         for way, op_node, value_node in zip(ways, *ends, strict=True):
@@ -77,8 +77,7 @@ class AxisProblem:
             (s, t): network.moves(self._trials[s], self._trials[t])
             for s, t in itertools.product(np.flatnonzero(allowed.any(axis=0)).tolist(), repeat=2)
         }
-        edges = space.edges
-        ends = groups[space.op_node[space.use_op[edges]]], groups[space.value_node[space.use_value[edges]]]
+        ends = groups[space.op_node[space.edge_op]], groups[space.value_node[space.edge_value]]
         self._ends = list(zip(ends[0].tolist(), ends[1].tolist(), strict=True))
         self._add_compute()
         self._add_storage()
