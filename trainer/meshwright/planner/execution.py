@@ -14,7 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.ops.kernel import Pass, fused
 from meshwright.planner.cost.layout_space import PARTIAL, WHOLE, Choice
-from meshwright.planner.graph.accumulators import Accumulator
 from meshwright.planner.graph.conversion import PLACEMENTS
 from meshwright.planner.graph.jaxprs import (
     bind,
@@ -44,21 +43,17 @@ class Executor:
     That is because loops, branches and custom derivatives are kept, and only their bodies are traced again.
     """
 
-    def __init__(
-        self, jaxpr: ClosedJaxpr, choice: Choice, mesh: Mesh, accumulators: Sequence[Accumulator]
-    ) -> None:
+    def __init__(self, jaxpr: ClosedJaxpr, choice: Choice, mesh: Mesh, accumulators: dict[int, int]) -> None:
         self._jaxpr, self._graph, self.mesh = jaxpr, choice.space.graph, mesh
         self._values, self._uses, self._ops = choice.of_values(), choice.of_uses(), choice.of_ops()
         self._deferred: dict[int, Parts] = {}
         self._carries: dict[int, Parts] = {}
-        for accumulator in accumulators:
-            for number in accumulator.terms:
-                (use,) = self._graph.ops[number].results
-                stored = self._values[:, self._graph.uses[use].value]
-                if (waits := (self._uses[:, use] == PARTIAL) & (stored == WHOLE)).any():
-                    parts = self._deferred[number] = tuple(np.where(waits, choice.shape, 1).tolist())
-                    carry = accumulator.carry
-                    self._carries[carry] = np.broadcast_shapes(self._carries.get(carry, ()), parts)
+        for number, carry in accumulators.items():
+            (use,) = self._graph.ops[number].results
+            stored = self._values[:, self._graph.uses[use].value]
+            if (waits := (self._uses[:, use] == PARTIAL) & (stored == WHOLE)).any():
+                parts = self._deferred[number] = tuple(np.where(waits, choice.shape, 1).tolist())
+                self._carries[carry] = np.broadcast_shapes(self._carries.get(carry, ()), parts)
 
     def sharding(self, value: int) -> NamedSharding:
         return NamedSharding(self.mesh, self._spec(self._values[:, value], value))

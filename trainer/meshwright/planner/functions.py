@@ -142,7 +142,7 @@ class Parallelized:
             graph.frame.ends[output] = op.operands[0]
 
         accumulators = find_accumulators(jaxpr, graph)
-        costs = Costs(Space(graph), devices.machine, deferred=[op for x in accumulators for op in x.terms])
+        costs = Costs(Space(graph), devices.machine, deferred=accumulators)
         ranked = search(costs, devices.shapes(), devices.limit)
         best = costs.estimate(devices.from_lead(ranked[0].choice))
         is_split = bool(best.choice.slots.any())

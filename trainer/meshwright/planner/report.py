@@ -113,8 +113,7 @@ def loops_of(graph: Graph) -> tuple[Loop, ...]:
 
 
 def unknown_primitives(graph: Graph) -> tuple[str, ...]:
-    ops = (graph.ops[number] for number in graph.unknown)
-    return tuple(dict.fromkeys(f"{op.name} at {_place(op.source)}" for op in ops))
+    return tuple(dict.fromkeys(f"{op.name} at {_place(op.source)}" for op in graph.unknown))
 
 
 def size_text(size: float) -> str:

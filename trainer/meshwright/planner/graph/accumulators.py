@@ -4,7 +4,6 @@ Each device can keep its own partial sum, so that the devices reduce it once, af
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -16,14 +15,8 @@ _ADDS = ("add", "add_any")
 _LINEAR = (*_ADDS, "transpose", "convert_element_type")
 
 
-@dataclass(frozen=True)
-class Accumulator:
-    carry: int
-    terms: tuple[int, ...]
-    """The operations whose results go nowhere but into the carry."""
-
-
-def find_accumulators(jaxpr: ClosedJaxpr, graph: Graph) -> list[Accumulator]:
+def find_accumulators(jaxpr: ClosedJaxpr, graph: Graph) -> dict[int, int]:
+    """Maps each operation whose result is only added to a loop's carry to that carry."""
     readers, visits = graph.readers(), list(_visits(jaxpr, graph.frame))
     sums = {visit.op for eqn, visit in visits if sums_in_parts(eqn)}
     # A custom derivative rule expects reduced values, so no value inside one may stay a partial sum.
@@ -53,15 +46,15 @@ def find_accumulators(jaxpr: ClosedJaxpr, graph: Graph) -> list[Accumulator]:
             elif op.scope == loop and op.name in _LINEAR:
                 pending += [operand for operand in graph.operands_of(op) if size(operand) == size(value)]
 
-    found = []
+    found: dict[int, int] = {}
     for leave in graph.ops:
         if leave.name != "leave" or graph.scopes[leave.scope].kind == "branch":
             continue
         (value,) = (carry,) = graph.results_of(leave)
         while (op := sole_reader(value, leave.scope)) and op.name in _ADDS:
             (value,) = graph.results_of(op)
-        if op is leave and (added := tuple(terms(value, leave.scope))):
-            found.append(Accumulator(carry, added))
+        if op is leave:
+            found |= dict.fromkeys(terms(value, leave.scope), carry)
     return found
 
 

@@ -11,7 +11,6 @@ from meshwright.hardware import Precision
 from meshwright.ops.kernel import fused
 from meshwright.ops.weights import GATHERED
 from meshwright.planner.graph.jaxprs import called_parameter, closed, scan_counts
-from meshwright.planner.graph.kernels import declared_signature
 from meshwright.planner.graph.nodes import Frame, Graph, Kind, Scope, Visit
 from meshwright.planner.graph.primitives import replicated, shapes_of, signature_of
 from meshwright.planner.graph.trip_counts import Constants, trip_count
@@ -103,16 +102,16 @@ class _Converter:
         if flow := {"while": self._while, "scan": self._scan, "cond": self._cond}.get(name):
             return flow(eqn, operands, scope)
 
-        signature = declared_signature(eqn) if eqn.primitive is fused else signature_of(eqn)
-        if signature is None:
-            graph.unknown.append(len(graph.ops))
+        signature = signature_of(eqn)
         results = list(map(self.new_value, eqn.outvars))
         name = eqn.params["declared"].name if eqn.primitive is fused else name
         op = graph.add_op(name, signature or replicated(eqn), scope, operands, results)
         op.source = eqn.source_info
         if op.signature.flops:
             op.precision = _precision(eqn)
-        if signature is not None:
+        if signature is None:
+            graph.unknown.append(op)
+        else:
             self._constants.derive(eqn, operands, results)
         return Visit(list(op.operands), op=len(graph.ops) - 1), results
 

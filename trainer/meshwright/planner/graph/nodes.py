@@ -129,7 +129,7 @@ class Graph:
     outputs: list[int] = field(default_factory=list)
     constants: dict[int, Any] = field(default_factory=dict)
     """The closed-over arrays that can be passed in as arguments."""
-    unknown: list[int] = field(default_factory=list)
+    unknown: list[Op] = field(default_factory=list)
     """The operations that have no rule, and so run whole on every device."""
 
     def add_value(self, shape: Sequence[int], dtype: Any, is_stack: bool = False) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from meshwright.ops.kernel import Pass, fused
 from meshwright.planner.graph.nodes import Kind, Labels, Signature
 
 Shape = tuple[int, ...]
@@ -26,7 +27,6 @@ _ELEMENTWISE = """
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi
     threefry2x32 xor zeta
 """
-
 
 GROUP_LABEL = 2
 """The label of a convolution's output features, along which its groups lie."""
@@ -56,7 +56,7 @@ def _at(rank: int, labels: Iterable[tuple[int, int | None]]) -> Labels:
     return tuple(map(dict(labels).get, range(rank)))
 
 
-def _where_equal(operands: list[Shape], results: list[Shape], _: Any = None) -> Signature:
+def _where_equal(operands: list[Shape], results: list[Shape], _: Any) -> Signature:
     """For elementwise primitives: aligns each dimension with the first result's, if their sizes match."""
 
     def labels(shape: Shape) -> Labels:
@@ -214,6 +214,26 @@ def _leading(operands: list[Shape], results: list[Shape], _: Any) -> Signature:
     return Signature([operand], [result])
 
 
+def _kernel(operands: list[Shape], _: list[Shape], params: Any) -> Signature:
+    """Reads a kernel's declaration, since its insides are opaque. A label is an index in `Kernel.splits`."""
+    declared: Pass = params["declared"]
+    kernel, chosen = declared.kernel, declared.implementation
+    labels = {letter: label for label, letter in enumerate(kernel.splits)}
+    # The first operand that has a letter gives its length. So attention's heads are the queries' heads.
+    letters, dimensions = "".join(declared.operands), sum(operands, ())
+    lengths = [dimensions[letters.index(letter)] for letter in kernel.splits]
+
+    def scratch(ways: Sequence[int]) -> float:
+        return declared.scratch(kernel, *(length / way for length, way in zip(lengths, ways, strict=True)))
+
+    inputs = [tuple(map(labels.get, each)) for each in declared.operands]
+    outputs = [tuple(map(labels.get, each)) for each in declared.results]
+    flops = chosen.flops(kernel, *lengths) * declared.work
+    return Signature(
+        inputs, outputs, Kind.HEAVY, flops, chosen.efficiency, scratch, declared.sums, declared.uneven
+    )
+
+
 _RULES: dict[str, Rule] = {
     name: rule
     for names, rule in (
@@ -244,6 +264,7 @@ _RULES: dict[str, Rule] = {
         ("scatter-add scatter-sub scatter_add scatter_sub", functools.partial(_scatter, adds=True)),
         ("random_bits random_split", _random_draw),
         ("random_wrap random_unwrap bitcast_convert_type", _leading),
+        (fused.name, _kernel),
     )
     for name in names.split()
 }

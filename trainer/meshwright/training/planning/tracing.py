@@ -59,7 +59,7 @@ class TracedJob:
         """The primitives that the planner has no rule for, unless they touch only single numbers."""
         graph = self._costs(self._first_remat).graph
         names = set()
-        for op in (graph.ops[number] for number in graph.unknown):
+        for op in graph.unknown:
             if any(graph.values[graph.uses[use].value].shape for use in op.operands + op.results):
                 names.add(op.name)
         return sorted(names)
@@ -142,8 +142,7 @@ class TracedJob:
             new_state=graph.outputs[:count],
             batches=self._rows // self._spec.training.batch_size,
         )
-        deferred = [op for found in find_accumulators(jaxpr, graph) for op in found.terms]
-        return StepCosts(graph, roles, self.machine(self._spec), deferred)
+        return StepCosts(graph, roles, self.machine(self._spec), find_accumulators(jaxpr, graph))
 
 
 def machine_of(spec: JobSpec) -> Machine:
