@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from meshwright.ops.target import active_planning, planning
 from meshwright.planner.cost.estimate import Costs
@@ -23,7 +23,7 @@ from meshwright.planner.graph.nodes import Graph, Kind
 from meshwright.planner.report import Plan, collectives_of, loops_of, size_text, unknown_primitives
 from meshwright.planner.search.devices import Devices, callers_mesh
 from meshwright.planner.search.layouts import search
-from meshwright.sharding.layout import names_in
+from meshwright.sharding.layout import restricted
 from meshwright.sharding.placement import place, retype
 from meshwright.sharding.rewriting import NO_MESH
 from meshwright.sharding.trees import Leaf, is_array, is_tracing
@@ -54,9 +54,8 @@ def parallelize(
         raise ValueError(f"memory_limit: {memory_limit!r} is not a number of bytes. Use one like 16 * 2**30.")
     if not _is_positive(default_trips, numbers.Integral):
         raise ValueError(f"default_trips: {default_trips!r} is not a count. Use 1 or more.")
-    return Parallelized(
-        fn, Devices(mesh, devices, hardware, memory_limit and int(memory_limit)), int(default_trips)
-    )
+    limit = None if memory_limit is None else int(memory_limit)
+    return Parallelized(fn, Devices.of(mesh, devices, hardware, limit), int(default_trips))
 
 
 class Parallelized:
@@ -72,7 +71,7 @@ class Parallelized:
         if active_planning() or jax.sharding.get_abstract_mesh().manual_axes:
             return self._fn(*args, **kwargs)
         program, arrays = self._program(args, kwargs)
-        if not (plan := program.plan).fits and self._devices.is_limit_given:
+        if not (plan := program.plan).fits and self._devices.given_limit is not None:
             raise ValueError(
                 f"memory_limit: no layout fits in {size_text(plan.limit_bytes or 0)} a device. The smallest "
                 f"takes {size_text(plan.peak_bytes)}. Raise the limit, or use more devices."
@@ -99,7 +98,7 @@ class Parallelized:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf for leaf in leaves if _is_traced(leaf)]
         kinds = tuple(_type_of(leaf) if _is_traced(leaf) else _Static(leaf) for leaf in leaves)
-        mesh = callers_mesh(arrays) if is_tracing() or not self._devices.are_given else None
+        mesh = callers_mesh(arrays) if is_tracing() or self._devices.given is None else None
         key = (structure, kinds, mesh, jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)
         try:
             program = self._programs.get(key)
@@ -200,13 +199,7 @@ class _Program:
         function, explicit = jax.jit(self.executor.__call__), getattr(self.mesh, "explicit_axes", ())
         if not explicit:
             return function
-        specs = (
-            PartitionSpec(
-                *(tuple(x for x in names_in(part) if x in explicit) or None for part in result.spec)
-            )
-            for result in self.result_shardings
-        )
-        results = [NamedSharding(self.mesh, spec) for spec in specs]
+        results = [NamedSharding(self.mesh, restricted(x.spec, explicit)) for x in self.result_shardings]
         return jax.sharding.auto_axes(function, out_sharding=results)
 
     def run(self, arrays: list[Any]) -> list[Any]:

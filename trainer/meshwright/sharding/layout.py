@@ -27,6 +27,11 @@ def names_in(part: Any) -> tuple[str, ...]:
     return (part,) if isinstance(part, str) else tuple(part or ())
 
 
+def restricted(spec: PartitionSpec, mesh_axes: Sequence[str]) -> PartitionSpec:
+    """`spec` without the splits over any other mesh axis."""
+    return PartitionSpec(*(tuple(x for x in names_in(part) if x in mesh_axes) or None for part in spec))
+
+
 @dataclass(frozen=True)
 class Layout:
     """How arrays with logical axes lie on a mesh.
@@ -100,14 +105,11 @@ class Layout:
             return x
         context = jax.sharding.get_abstract_mesh()
         mesh = self.mesh if context.empty else context
-
-        def over(names: Sequence[str]) -> NamedSharding:
-            parts = (tuple(name for name in names_in(part) if name in names) or None for part in spec)
-            return NamedSharding(mesh, PartitionSpec(*parts))
-
         if mesh.explicit_axes:
-            x = jax.sharding.reshard(x, over(mesh.explicit_axes))
-        return jax.lax.with_sharding_constraint(x, over(mesh.auto_axes)) if mesh.auto_axes else x
+            x = jax.sharding.reshard(x, NamedSharding(mesh, restricted(spec, mesh.explicit_axes)))
+        if mesh.auto_axes:
+            x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, restricted(spec, mesh.auto_axes)))
+        return x
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
@@ -41,18 +42,20 @@ def make_mesh(
     if all(size is None for size in given.values()):
         given = {CROSS_SLICE_AXIS: slices, axes_splitting("embed")[0]: -1}
     sizes = _complete(dict.fromkeys(MESH_AXES) | given, devices)
-    devices, shape = devices[: math.prod(sizes.values())], list(sizes.values())
-    if slices == 1:
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    elif sizes[CROSS_SLICE_AXIS] % slices:
+    if sizes[CROSS_SLICE_AXIS] % slices:
         raise ValueError(
             f"{CROSS_SLICE_AXIS}: only this axis crosses slices, so it must be a multiple of {slices}."
         )
-    else:
-        across = [slices if name == CROSS_SLICE_AXIS else 1 for name in sizes]
-        within = [size // parts for size, parts in zip(shape, across, strict=True)]
-        grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    grid = device_grid(list(sizes.values()), devices[: math.prod(sizes.values())], slices)
     return Mesh(grid, tuple(sizes), axis_types=(_AXIS_TYPES[mode],) * len(sizes))
+
+
+def device_grid(shape: Sequence[int], devices: Sequence[Any], slices: int) -> np.ndarray:
+    """Arranges the devices so that later axes have faster links, and only the first axis crosses slices."""
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    within, across = [shape[0] // slices, *shape[1:]], [slices] + [1] * (len(shape) - 1)
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
 
 
 def count_slices(devices: Sequence[Any]) -> int:
@@ -64,10 +67,7 @@ def count_slices(devices: Sequence[Any]) -> int:
 
 def as_auto(mesh: Any) -> Any:
     """The same devices and names, with the compiler in charge. Arrays pass between the two without a copy."""
-    types = (AxisType.Auto,) * len(mesh.axis_names)
-    if isinstance(mesh, AbstractMesh):
-        return mesh.update(axis_types=types)
-    return Mesh(mesh.devices, mesh.axis_names, axis_types=types)
+    return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
 def platform_of(mesh: Mesh | AbstractMesh) -> str:

@@ -1,5 +1,6 @@
 """The devices that a function is planned for."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -7,24 +8,29 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.experimental import mesh_utils, multihost_utils
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh
 
-from meshwright.hardware import Machine, Platform, chip_of_device_kind, find_chip
+from meshwright.hardware import Chip, Machine, Platform, chip_of_device_kind, find_chip
 from meshwright.planner.cost.layout_space import Choice
-from meshwright.planner.search.layouts import mesh_shapes
-from meshwright.sharding.mesh import as_auto, count_slices
+from meshwright.sharding.mesh import as_auto, count_slices, device_grid
 from meshwright.sharding.trees import is_tracing
 
 _AXIS_NAMES = ("x", "y")
 
 
+@dataclasses.dataclass(frozen=True)
 class Devices:
     """The devices are looked up on first use, so that a decorator opens no backend at import."""
 
-    def __init__(
-        self, mesh: Mesh | None, devices: Sequence[Any] | None, hardware: Any, limit: int | None
-    ) -> None:
+    mesh: Any
+    given: Sequence[Any] | None
+    given_chip: Chip | None
+    given_limit: int | None
+
+    @classmethod
+    def of(cls, mesh: Any, devices: Any, hardware: Any, limit: int | None) -> "Devices":
+        """Checks the arguments of `parallelize`."""
         if mesh is not None and not isinstance(mesh, Mesh):
             raise TypeError(f"mesh: expected a jax.sharding.Mesh, got {type(mesh).__name__}.")
         if devices is not None and mesh is not None:
@@ -34,19 +40,9 @@ class Devices:
         if not isinstance(hardware, str | os.PathLike | None):
             raise TypeError(f"hardware: expected a chip's name or file, got {type(hardware).__name__}.")
         try:
-            self._chip = None if hardware is None else find_chip(hardware)
+            return cls(mesh, devices, None if hardware is None else find_chip(hardware), limit)
         except ValueError as error:
             raise ValueError(f"hardware: {error}") from None
-        self.mesh: Any = mesh
-        self._given, self._hardware, self._limit = devices, hardware, limit
-
-    @property
-    def is_limit_given(self) -> bool:
-        return self._limit is not None
-
-    @property
-    def are_given(self) -> bool:
-        return self._given is not None
 
     def within(self, mesh: Mesh | AbstractMesh | None) -> "Devices":
         """Adopts the mesh that the caller's code already uses, unless a mesh was given.
@@ -55,16 +51,14 @@ class Devices:
         """
         if mesh is None or self.mesh is not None:
             return self
-        devices = Devices(None, None, self._hardware, self._limit)
-        devices.mesh = mesh
-        return devices
+        return dataclasses.replace(self, mesh=mesh, given=None)
 
     @functools.cached_property
     def all(self) -> list[Any]:
         if self.mesh is not None:
             is_concrete = isinstance(self.mesh, Mesh)
             return list(self.mesh.devices.flat) if is_concrete else jax.devices()[: self.mesh.size]
-        return jax.devices() if self._given is None else list(self._given)
+        return jax.devices() if self.given is None else list(self.given)
 
     @property
     def _processes(self) -> int:
@@ -77,7 +71,7 @@ class Devices:
     @functools.cached_property
     def machine(self) -> Machine:
         devices, kind = self.all, self.all[0].device_kind
-        if (chip := self._chip or chip_of_device_kind(self.platform, kind)) is None:
+        if (chip := self.given_chip or chip_of_device_kind(self.platform, kind)) is None:
             raise ValueError(
                 f"hardware: {kind} is not in the table. Name a chip that is like it, or a chip file."
             )
@@ -92,9 +86,9 @@ class Devices:
 
     @functools.cached_property
     def limit(self) -> int | None:
-        if self._limit is not None:
-            return self._limit
-        if self._chip is None and self.platform == "gpu":
+        if self.given_limit is not None:
+            return self.given_limit
+        if self.given_chip is None and self.platform == "gpu":
             own = next(device for device in self.all if device.process_index == jax.process_index())
             if pool := (own.memory_stats() or {}).get("bytes_limit"):
                 return pool
@@ -102,29 +96,22 @@ class Devices:
 
     def only_one(self) -> "Devices":
         own = next(device for device in self.all if device.process_index == jax.process_index())
-        return Devices(None, [own], self._hardware, self._limit)
+        return dataclasses.replace(self, mesh=None, given=[own])
 
     def shapes(self) -> list[tuple[int, ...]]:
         if self.mesh is not None:
             return [self.mesh.axis_sizes]
-        slices = count_slices(self.all)
-        return [shape for shape in mesh_shapes(len(self.all)) if shape[0] % slices == 0]
+        count, slices = len(self.all), count_slices(self.all)
+        pairs = [(size, count // size) for size in range(2, count) if count % size == 0]
+        return [shape for shape in [(count,), *pairs] if shape[0] % slices == 0]
 
     def make_mesh(self, shape: tuple[int, ...], is_split: bool) -> Mesh:
         """With nothing split, one device does the work, unless other processes need the result too."""
         if self.mesh is not None:
             return as_auto(self.mesh)
-        devices, slices = self.all, count_slices(self.all)
         if not is_split and self._processes == 1:
-            return Mesh(np.array(devices[:1]), _AXIS_NAMES[:1])
-        if slices == 1:
-            grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-        else:
-            within, across = (shape[0] // slices, *shape[1:]), (slices, 1)[: len(shape)]
-            grid = mesh_utils.create_hybrid_device_mesh(
-                within, across, devices, allow_split_physical_axes=True
-            )
-        return as_auto(Mesh(grid, _AXIS_NAMES[: len(shape)]))
+            return Mesh(np.array(self.all[:1]), _AXIS_NAMES[:1])
+        return as_auto(Mesh(device_grid(shape, self.all, count_slices(self.all)), _AXIS_NAMES[: len(shape)]))
 
     def from_lead(self, choice: Choice) -> Choice:
         """Broadcasts process 0's choice. Hosts may plan differently, as CPU rates and free memory vary."""

@@ -17,10 +17,6 @@ _MARGIN = 0.99
 _START_SECONDS = {"cpu": 1e-4, "gpu": 2e-5, "tpu": 5e-6}
 
 
-def mesh_shapes(devices: int) -> list[tuple[int, ...]]:
-    return [(devices,), *((size, devices // size) for size in range(2, devices) if devices % size == 0)]
-
-
 def search(costs: Costs, shapes: Sequence[tuple[int, ...]], limit: int | None) -> list[Estimate]:
     """The best layout for each mesh shape, and the layout that splits nothing, sorted best first."""
     searcher = _Search(costs, limit or math.inf)
