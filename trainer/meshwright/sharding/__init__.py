@@ -4,13 +4,12 @@ from meshwright.sharding.annotations import Weight
 from meshwright.sharding.choice import Rules, shardings_for
 from meshwright.sharding.description import describe
 from meshwright.sharding.init import init_sharded
-from meshwright.sharding.layout import Axes, Layout, constrain
+from meshwright.sharding.layout import Layout, constrain
 from meshwright.sharding.mesh import make_mesh
 from meshwright.sharding.placement import reshard, shard_batch
 from meshwright.sharding.vmap import sharded_vmap
 
 __all__ = [
-    "Axes",
     "Layout",
     "Rules",
     "Weight",

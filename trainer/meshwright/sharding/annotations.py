@@ -7,9 +7,6 @@ from flax.core import meta
 
 from meshwright.sharding.layout import Axes
 
-# Ours, and then NNX's own key under each name that it has had.
-_METADATA_KEYS = ("axes", "out_sharding", "sharding_names", "sharding")
-
 
 class Weight(nnx.Param):
     """A parameter that names its logical axes: `Weight(array, axes=("embed", "mlp"))`.
@@ -25,8 +22,8 @@ def is_box(node: Any) -> bool:
 
 def axes_of(box: Any) -> Axes | None:
     if isinstance(box, nnx.Variable):
-        metadata = box.get_metadata()
-        names = next((metadata[key] for key in _METADATA_KEYS if metadata.get(key) is not None), None)
+        metadata = box.get_metadata()  # `axes` is our key, and `out_sharding` is NNX's own.
+        names = metadata.get("out_sharding") if metadata.get("axes") is None else metadata["axes"]
     else:
         names = getattr(box, "names", None)
     names = getattr(names, "spec", names)

@@ -21,6 +21,8 @@ from meshwright.sharding.placement import place, retype
 from meshwright.sharding.rewriting import NO_MESH, all_equations
 from meshwright.sharding.trees import Leaf, is_array, is_tracing
 
+_NUMBERS = (bool, int, float, complex)
+
 
 def sharded_vmap(
     fn: Callable[..., Any],
@@ -53,16 +55,16 @@ def sharded_vmap(
             run = functools.partial(compiled, as_auto(chosen), inputs, False)
             if context.explicit_axes or any(jax.typeof(x).sharding.mesh.explicit_axes for x in arrays):
                 with jax.sharding.use_abstract_mesh(chosen.abstract_mesh):
-                    return jax.sharding.auto_axes(run, out_sharding=PartitionSpec())(arrays).whole()
-            return run(arrays).whole()
+                    outputs, results = jax.sharding.auto_axes(run, out_sharding=PartitionSpec())(arrays)
+            else:
+                outputs, results = run(arrays)
+            return outputs.fill(results)
         chosen = mesh or (_all_devices() if context.empty else jax.sharding.get_mesh())
         auto = as_auto(chosen)
         with jax.set_mesh(None):
             placed = [_onto(auto, array, axis) for array, axis in zip(arrays, inputs.axes, strict=True)]
-            result = compiled(auto, inputs, auto.is_multi_process, placed)
-        if chosen != auto:
-            result = jax.tree.map(lambda x: retype(x, chosen), result)
-        return result.whole()
+            outputs, results = compiled(auto, inputs, auto.is_multi_process, placed)
+        return outputs.fill(results if chosen == auto else [retype(x, chosen) for x in results])
 
     return mapped
 
@@ -83,6 +85,7 @@ class _Static:
         return cls((type(value), value), value)
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Structure:
     """A tree without its arrays, and the axis that each array is mapped along."""
@@ -115,16 +118,6 @@ class _Structure:
         )
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["structure"])
-@dataclass(frozen=True)
-class _Result:
-    structure: _Structure
-    arrays: list[Any]
-
-    def whole(self) -> Any:
-        return self.structure.fill(self.arrays)
-
-
 def _run(
     fn: Callable[..., Any],
     out_axes: Any,
@@ -133,7 +126,7 @@ def _run(
     inputs: _Structure,
     gather: bool,
     arrays: list[jax.Array],
-) -> _Result:
+) -> tuple[_Structure, list[jax.Array]]:
     arrays = [
         x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, inputs.axes, strict=True)
     ]
@@ -148,39 +141,33 @@ def _run(
     if any(jax.typeof(constant).sharding.mesh.explicit_axes for constant in program.consts):
         raise ValueError("fn closes over an array on an Explicit mesh. Pass it in, with None in in_axes.")
 
-    layout = Layout.of(mesh).with_axes(batch=tuple(mesh.axis_names))
-    platform = platform_of(mesh)
     if is_coupled:
+        layout = Layout.of(mesh).with_axes(batch=tuple(mesh.axis_names))
         # Unmapped inputs are replicated, so that the batch is the only split that XLA meets.
         arrays = [layout.pin(x, _spec(mesh, axis)) for x, axis in zip(arrays, inputs.axes, strict=True)]
         program = ClosedJaxpr(program.jaxpr, [layout.pin(x, PartitionSpec()) for x in program.consts])
-        results = call_meshless(program, arrays, functools.partial(guarded, layout=layout, platform=platform))
+        wrap = functools.partial(guarded, layout=layout, platform=platform_of(mesh))
+        results = call_meshless(program, arrays, wrap)
     else:
-        results = _by_shares(program, mesh, platform, inputs, outputs, arrays, size)
+        results = _by_shares(program, mesh, inputs, outputs, arrays, size)
     results = [
         x if axis is None else jnp.moveaxis(x[:size], 0, axis)
         for x, axis in zip(results, outputs.axes, strict=True)
     ]
     if gather:
         results = jax.lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))
-    return _Result(outputs, results)
+    return outputs, results
 
 
 def _by_shares(
-    program: ClosedJaxpr,
-    mesh: Any,
-    platform: str,
-    inputs: _Structure,
-    outputs: _Structure,
-    arrays: list[jax.Array],
-    size: int,
+    program: ClosedJaxpr, mesh: Any, inputs: _Structure, outputs: _Structure, arrays: list[Any], size: int
 ) -> list[jax.Array]:
     """Each device runs `program` on its share. The results have rows of padding after the first `size`."""
     if padding := -size % mesh.size:
         # Padding repeats the last input, because `fn` might never terminate on a made-up one.
         filled = np.minimum(np.arange(size + padding), size - 1)
         arrays = [x if axis is None else x[filled] for x, axis in zip(arrays, inputs.axes, strict=True)]
-    wrap = functools.partial(guarded, layout=Layout.of(NO_MESH), platform=platform)
+    wrap = functools.partial(guarded, layout=Layout.of(NO_MESH), platform=platform_of(mesh))
     return jax.shard_map(
         lambda constants, arrays: call_meshless(ClosedJaxpr(program.jaxpr, constants), arrays, wrap),
         mesh=mesh,
@@ -238,9 +225,6 @@ def _trace(
     return trace_meshless(many, *shapes), found[0]
 
 
-_NUMBERS = (bool, int, float, complex)
-
-
 def _check_sizes(tree: Any, inputs: _Structure, arrays: list[Any]) -> None:
     paths = [path for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf)]
     sizes: dict[int, str] = {}
@@ -260,10 +244,9 @@ def _mesh_of(arrays: list[Any]) -> AbstractMesh | None:
 
 
 def _onto(mesh: Mesh, array: Any, axis: int | None) -> Any:
-    is_split = axis is not None and array.shape[axis] % mesh.size == 0
-    spec = (
-        PartitionSpec(*[None] * ((axis or 0) % array.ndim), mesh.axis_names) if is_split else PartitionSpec()
-    )
+    spec = PartitionSpec()
+    if axis is not None and array.shape[axis] % mesh.size == 0:
+        spec = PartitionSpec(*[None] * (axis % array.ndim), mesh.axis_names)
     return place(Leaf((), array), NamedSharding(mesh, spec))
 
 
