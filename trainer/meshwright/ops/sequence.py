@@ -37,9 +37,3 @@ def with_joined_gradient(x: jax.Array) -> jax.Array:
     same = jax.custom_vjp(lambda x: x)
     same.defvjp(lambda x: (x, None), lambda _, gradient: (layout.pin(gradient, whole),))
     return same(x)
-
-
-def whole_length(x: jax.Array) -> int:
-    """Of the sequence that `x` has been split along."""
-    target = active_target()
-    return x.shape[1] * (target.layout.size(target.sequence_axes) if is_manual() else 1)

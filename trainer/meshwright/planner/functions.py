@@ -18,15 +18,15 @@ from meshwright.planner.execution import Executor
 from meshwright.planner.graph.accumulators import find_accumulators
 from meshwright.planner.graph.conversion import DEFAULT_TRIPS, read
 from meshwright.planner.graph.dimensions import successors
-from meshwright.planner.graph.jaxprs import keeps_order, mapped_meshes, pruned
+from meshwright.planner.graph.jaxprs import keeps_order, pruned
 from meshwright.planner.graph.nodes import Graph, Kind
 from meshwright.planner.report import Plan, collectives_of, loops_of, size_text, unknown_primitives
 from meshwright.planner.search.devices import Devices, callers_mesh
 from meshwright.planner.search.layouts import search
 from meshwright.sharding.layout import restricted
 from meshwright.sharding.placement import place, retype
-from meshwright.sharding.rewriting import NO_MESH
-from meshwright.sharding.trees import Leaf, is_array, is_tracing
+from meshwright.sharding.rewriting import NO_MESH, all_equations
+from meshwright.sharding.trees import Leaf, is_array, is_tracing, type_of
 
 
 def parallelize(
@@ -91,13 +91,13 @@ class Parallelized:
         program, arrays = self._program(args, kwargs)
         with jax.set_mesh(None):
             return program.jitted.lower(
-                *(list(map(_type_of, part)) for part in (program.given_constants, arrays))
+                *(list(map(type_of, part)) for part in (program.given_constants, arrays))
             )
 
     def _program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["_Program", list[Any]]:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf for leaf in leaves if _is_traced(leaf)]
-        kinds = tuple(_type_of(leaf) if _is_traced(leaf) else _Static(leaf) for leaf in leaves)
+        kinds = tuple(type_of(leaf) if _is_traced(leaf) else _Static(leaf) for leaf in leaves)
         mesh = callers_mesh(arrays) if is_tracing() or self._devices.given is None else None
         key = (structure, kinds, mesh, jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)
         try:
@@ -125,7 +125,8 @@ class Parallelized:
             )
         jaxpr = pruned(jaxpr)
         # JAX takes one mesh for a whole program, so a `shard_map` inside decides the mesh.
-        devices = devices.within(next((x for x in mapped_meshes(jaxpr) if isinstance(x, Mesh)), None))
+        meshes = (eqn.params["mesh"] for eqn in all_equations(jaxpr) if eqn.primitive.name == "shard_map")
+        devices = devices.within(next((x for x in meshes if isinstance(x, Mesh)), None))
         given_mesh = devices.mesh
         devices = devices.only_one() if keeps_order(jaxpr) else devices
         graph = read(jaxpr, self._default_trips)
@@ -221,11 +222,6 @@ def _is_positive(number: Any, kind: Any) -> bool:
 
 def _is_traced(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, bool | int | float | complex)
-
-
-def _type_of(array: Any) -> jax.ShapeDtypeStruct:
-    kind = jax.typeof(array)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
 def _place(array: Any, sharding: Any) -> Any:

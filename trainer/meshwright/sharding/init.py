@@ -13,7 +13,7 @@ from meshwright.sharding.choice import Chooser, Rules
 from meshwright.sharding.guards import guarded, with_local_sums
 from meshwright.sharding.mesh import as_auto, platform_of
 from meshwright.sharding.placement import place, retype
-from meshwright.sharding.trees import Leaf, Skeleton
+from meshwright.sharding.trees import Leaf, Skeleton, type_of
 
 Specs = list[PartitionSpec]
 
@@ -48,10 +48,7 @@ class ShardedInit:
         """Is called with `compile`. A cache can replace it, to return a stored program instead."""
         # An init function is written for one device, so whatever the mesh's mode, the compiler lays it out.
         self._auto = as_auto(mesh)
-        self._input_shapes = [
-            jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
-            for x in self._inputs.arrays
-        ]
+        self._input_shapes = list(map(type_of, self._inputs.arrays))
         traces = []
 
         def probe(arrays: list[jax.Array]) -> list[jax.Array]:

@@ -42,6 +42,12 @@ def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def type_of(array: Any) -> jax.ShapeDtypeStruct:
+    """The shape and type that `jit` would see, without the sharding."""
+    kind = jax.typeof(array)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+
 def is_tracing() -> bool:
     """Whether the caller is inside `jit`, `grad` or the like."""
     with take_current_trace() as trace:

@@ -19,7 +19,7 @@ from meshwright.sharding.mesh import as_auto, platform_of
 from meshwright.sharding.meshless import call_meshless, trace_meshless
 from meshwright.sharding.placement import place, retype
 from meshwright.sharding.rewriting import NO_MESH, all_equations
-from meshwright.sharding.trees import Leaf, is_array, is_tracing
+from meshwright.sharding.trees import Leaf, is_array, is_tracing, type_of
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -217,9 +217,7 @@ def _trace(
         return [next(unmapped if axis is None else mapped) for axis in found[0].axes]
 
     shapes = [
-        jax.ShapeDtypeStruct(
-            x.shape if axis is None else (rows, *x.shape[1:]), x.dtype, weak_type=jax.typeof(x).weak_type
-        )
+        type_of(x) if axis is None else type_of(x).update(shape=(rows, *x.shape[1:]))
         for x, axis in zip(arrays, inputs.axes, strict=True)
     ]
     return trace_meshless(many, *shapes), found[0]

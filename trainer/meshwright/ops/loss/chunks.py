@@ -60,10 +60,8 @@ def chunked_loss(
         else:
             left, right = cpu.transposed(cotangent) if platform == "cpu" else cotangent.T, x
         table_gradient += jnp.matmul(left, right, preferred_element_type=jnp.float32)
-        return table_gradient, (
-            loss,
-            cpu.matmul(cotangent, table) if platform == "cpu" else cotangent @ table,
-        )
+        matmul = cpu.matmul if platform == "cpu" else jnp.matmul
+        return table_gradient, (loss, matmul(cotangent, table))
 
     shape = table.shape[::-1] if is_transposed else table.shape
     start = jnp.zeros(shape, jnp.float32) if with_gradients else None

@@ -21,17 +21,13 @@ class Estimate:
     """The cost of one call on one device."""
 
     choice: Choice
-    compute_seconds: float
+    seconds: float
+    """The time that it takes if no collective overlaps with compute."""
     moves: Moves
     counts: np.ndarray
     """`[kinds, edges]`: how often each collective runs. It is 0 if merged, or in a cheaper branch."""
     peak_bytes: int
     peak_moment: int
-
-    @property
-    def seconds(self) -> float:
-        """The time of the call, if no collective overlaps with compute."""
-        return self.compute_seconds + float((self.moves.seconds * self.counts).sum()) / EFFICIENCY
 
 
 class Costs:
@@ -95,11 +91,12 @@ class Costs:
         spent = spent + np.bincount(self.edge_scope, edge_seconds, scopes)
         runs = self.scope_runs * self.counted(spent * self.scope_runs)
         profile = self.lifetimes.profile(self.lifetimes.sizes(choice, moves.copy_bytes))
+        counts = sends * runs[self.edge_scope] * self.edge_rate
         return Estimate(
             choice,
-            compute_seconds=float(op_seconds @ runs[self.op_scope]),
+            seconds=float(op_seconds @ runs[self.op_scope] + (moves.seconds * counts).sum() / EFFICIENCY),
             moves=moves,
-            counts=sends * runs[self.edge_scope] * self.edge_rate,
+            counts=counts,
             peak_bytes=round(profile.max()),
             peak_moment=int(profile.argmax()),
         )

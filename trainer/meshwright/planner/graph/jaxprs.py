@@ -1,6 +1,6 @@
 """What the planner needs of jaxprs, in the same form for every supported JAX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -69,15 +69,6 @@ def sums_in_parts(eqn: JaxprEqn) -> bool:
 def keeps_order(jaxpr: ClosedJaxpr) -> bool:
     """Whether it has ordered callbacks, which JAX runs on one device only."""
     return any("Ordered" in type(effect).__name__ for effect in jaxpr.effects)
-
-
-def mapped_meshes(jaxpr: ClosedJaxpr) -> Iterator[Any]:
-    """The mesh of each `shard_map`."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "shard_map":
-            yield eqn.params["mesh"]
-        for inner in inner_jaxprs(eqn):
-            yield from mapped_meshes(inner)
 
 
 def pruned(jaxpr: ClosedJaxpr, outputs: Sequence[bool] | None = None) -> ClosedJaxpr:

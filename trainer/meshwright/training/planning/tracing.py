@@ -40,7 +40,6 @@ class TracedJob:
         self._rows = max(spec.training.batch_size, 2 if task.traits.has_independent_rows else 1)
         self._first_remat = {"auto": "none", "offload": "full"}.get(spec.training.remat, spec.training.remat)
         self._uses: list[Kernel] = []
-        self._device = jax.local_devices(backend="cpu")[:1]
         self._programs = functools.cache(self._program)
         self._costs = functools.cache(self._trace)
         self.specs, self.allows = functools.cache(self._specs), functools.cache(self._allows)
@@ -121,7 +120,7 @@ class TracedJob:
     def _program(self, remat: str) -> Program:
         training = {"remat": remat, "microbatch_size": None, "batch_size": self._rows}
         spec = ResolvedJob.candidate(self._spec, MeshSpec(), **training)
-        return Program(spec, make_mesh(devices=self._device), self._task)
+        return Program(spec, make_mesh(devices=jax.local_devices(backend="cpu")[:1]), self._task)
 
     def _trace(self, remat: str) -> StepCosts:
         program = self._programs(remat)
