@@ -10,6 +10,6 @@ from meshwright.ops.target import active_target
 def activate(function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
     """XLA's CPU backend would write out each term of the derivative. They are quicker to compute again."""
     target = active_target()
-    return (jax.checkpoint(function) if (target.platform, target.remat) == ("cpu", "none") else function)(
-        *inputs
-    )
+    if (target.platform, target.remat) == ("cpu", "none"):
+        function = jax.checkpoint(function)
+    return function(*inputs)

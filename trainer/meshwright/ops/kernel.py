@@ -36,18 +36,18 @@ _uses: ContextVar[list["Kernel"] | None] = ContextVar("uses", default=None)
 class Implementation:
     name: str
     function: Callable[..., Any]
-    """`Kernel.on_device` calls it."""
+    """Computes on one device's share of the arrays. `Kernel.on_device` calls it."""
     flops: Cost
-    """Of the forward pass."""
+    """The FLOPs of the forward pass."""
     backward: float
     """The FLOPs of the backward pass, as a multiple of the forward pass's."""
     efficiency: float
     """Its speed, as a fraction of a plain matrix product's."""
     forward_scratch: Cost
-    """The bytes that a device needs beside the operands and results, as is `backward_scratch`."""
+    """This and `backward_scratch` give the bytes that a device needs beside the operands and results."""
     backward_scratch: Cost
     saved_bytes: Callable[[Any], float] = lambda _: 4
-    """What the backward pass keeps beside the operands and the result, for each vector of the result."""
+    """The bytes that are saved for the backward pass beside the operands and result, per result vector."""
     saves_a_copy: bool = False
     """Whether it keeps its result a second time, in another order."""
     objection: Callable[[float, Any], str | None] = lambda *_: None
@@ -76,9 +76,9 @@ class Kernel(abc.ABC):
     splits: ClassVar[str]
     """The dimensions along which devices can share the work."""
     tolerance: ClassVar[float]
-    """For the result's relative error in a trial."""
+    """The largest relative error that a trial allows in the result."""
     width: int
-    """`Target.refused` remembers a refusal by it."""
+    """`Target.refused` records the width at which an implementation failed to compile."""
 
     @abc.abstractmethod
     def implementations(self, target: Target) -> Sequence[Implementation]:
@@ -90,7 +90,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def in_passes(self, chosen: Implementation, will_run: bool, *arrays: jax.Array) -> jax.Array:
-        """The same on whole operands, for the planner. It and its gradient are traced as `Pass`es."""
+        """Computes on whole operands, for the planner. The call and its gradient are traced as `Pass`es."""
 
     @abc.abstractmethod
     def reference(self, *arrays: jax.Array) -> jax.Array:
@@ -98,7 +98,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def trials(self, chosen: Implementation, platform: Platform) -> Iterator[Trial]:
-        """What the start-up check runs on a device of that platform."""
+        """The cases that the start-up check runs on a device of that platform."""
 
     @staticmethod
     def stand_ins(compute_capability: float) -> Sequence[contextlib.AbstractContextManager[None]]:
@@ -156,7 +156,7 @@ class Pass:
     work: float = 1
     """Its FLOPs, as a multiple of the forward pass's."""
     sums: bool = True
-    """As in the planner's `Signature`, and so is `uneven`."""
+    """This and `uneven` mean what they do in the planner's `Signature`."""
     uneven: bool = False
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:

@@ -31,7 +31,7 @@ def join_sequence(x: jax.Array) -> jax.Array:
 
 
 def with_joined_gradient(x: jax.Array) -> jax.Array:
-    """Has the gradient gathered once. The compiler would gather it for each product that reads it."""
+    """Gathers the gradient of `x` once. The compiler would gather it for each product that reads it."""
     layout = active_target().layout
     whole = PartitionSpec(layout.mesh_axes("batch") or None)
     same = jax.custom_vjp(lambda x: x)

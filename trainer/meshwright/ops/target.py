@@ -29,7 +29,7 @@ class Target:
     layout: Layout
     platform: Platform
     dtype: DTypeLike | None = None
-    """What to compute in. None is each weight's own type."""
+    """The type to compute in. With None, each product uses its weight's own type."""
     remat: str = "none"
     rounds_operands: bool = False
     """Whether products round their operands to bf16, while results stay in `dtype`. Tasks use it."""
@@ -44,9 +44,9 @@ class Target:
     stacks_in_bf16: bool = False
     """Whether the layers' gradients stay in bf16 until the optimizer reads them."""
     compute_capability: float = 0.0
-    """Of a GPU."""
+    """The GPU's generation, such as 9.0 for Hopper. It is 0 on other chips."""
     tuning: Tuning = field(default_factory=Tuning)
-    """Of a TPU. Whoever sets it must compile with its options."""
+    """The settings for a TPU's kernels. Whoever sets them must compile with their `compiler_options`."""
     refused: frozenset[tuple[str, int]] = frozenset()
     """The name of each implementation that failed to compile on the chip, and the width at which it did."""
 
@@ -121,5 +121,5 @@ def active_target() -> Target:
 
 
 def compute_capability_of(device: jax.Device) -> float:
-    """0 for a device that is no GPU."""
+    """Returns 0 for a device that is not a GPU."""
     return float(getattr(device, "compute_capability", 0))

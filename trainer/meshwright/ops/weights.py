@@ -20,6 +20,7 @@ def gather(weight: Weight, dtype: DTypeLike) -> jax.Array:
     if target.platform == "gpu" and axes[1:] and axes[-1] == "embed" and layout.shards("embed") > 1:
         # A GPU gathers along the major dimension. Left alone, XLA transposes the whole stack for that.
         value = with_layout_constraint(value, MemoryLayout(tuple(range(value.ndim))))
+    # Each weight is gathered where it is used. Gathering all of them first is no faster on CPU hosts.
     value = as_gathered(value.astype(dtype))
     if is_manual():
         return gather_share(value, target.split_of(weight), layout.table["batch"])
@@ -52,7 +53,7 @@ def gather_share(share: jax.Array, split: list[tuple[str, ...]], over: tuple[str
 
 @jax.custom_vjp
 def with_gradient_of(source: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, whose gradient goes to `source`. The two are one array, held or moved in different types.
+    """Returns `value`, but sends its gradient to `source`. The two are the same array in different types.
 
     Nothing reads `source`, so the compiler drops what makes it, and keeps only its backward pass.
     """

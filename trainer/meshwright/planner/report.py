@@ -26,7 +26,7 @@ class Collective:
     axes: tuple[str, ...]
     array: str
     bytes: int
-    """What a device sends each time."""
+    """The bytes that one device sends each time."""
     count: int
     """How often it runs in one call."""
     source: str
@@ -57,7 +57,7 @@ class Plan:
     loops: tuple[Loop, ...]
     replicated: tuple[str, ...]
     """The primitives that the planner does not know, which every device runs whole."""
-    keeps_order: bool = False
+    keeps_order: bool
     """Whether ordered callbacks hold it to one device."""
 
     @property

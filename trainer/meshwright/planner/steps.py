@@ -50,7 +50,7 @@ class Variant:
 
     microbatches: int = 1
     sequence_shards: int = 1
-    """Into how many parts the sequence splits the saved residual streams."""
+    """The number of parts that each saved residual stream is split into along the sequence."""
     is_offloaded: bool = False
     """Whether the saved residual streams are in the host's memory."""
     splits_vocabulary: bool = False

@@ -71,7 +71,8 @@ class Chooser:
         except re.error as error:
             raise ValueError(f"The rule {key!r} is not a regular expression: {error}.") from None
         axes = tuple(axes or ())
-        for name in (name for part in axes[axes[:1] == (...,) :] for name in names_in(part)):
+        parts = axes[1:] if axes[:1] == (...,) else axes
+        for name in (name for part in parts for name in names_in(part)):
             if name not in self.layout.table:
                 raise ValueError(f"The rule {key!r} names {name!r}. Use one of {sorted(self.layout.table)}.")
         return pattern, axes
@@ -106,7 +107,7 @@ class Chooser:
 
     def _ruled_spec(self, leaf: Leaf, rule: str, axes: tuple[Any, ...]) -> PartitionSpec:
         shape, at_the_end = leaf.value.shape, axes[:1] == (...,)
-        axes = axes[at_the_end:]
+        axes = axes[1:] if at_the_end else axes
         where = f"{leaf.label}, of shape {shape}: the rule {rule!r}"
         if len(axes) > len(shape):
             raise ValueError(f"{where} is for {len(axes)} dimensions. Put a rule for this array before it.")

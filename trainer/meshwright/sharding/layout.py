@@ -93,7 +93,7 @@ class Layout:
         return PartitionSpec(*parts)
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
-        """With no arguments, a copy on every device."""
+        """With no arguments, it gives the sharding that replicates an array on every device."""
         return NamedSharding(self.mesh, self.spec(axes, shape))
 
     def constrain(self, x: jax.Array, axes: Axes) -> jax.Array:

@@ -15,7 +15,7 @@ Replacement = Callable[..., Any]
 """Computes an equation's one result from its operands. The result must keep its type."""
 
 Rule = Callable[[JaxprEqn, AbstractMesh], Replacement | None]
-"""It is given each equation and the context mesh there. None leaves the equation as it is."""
+"""A rule takes an equation and the context mesh there. It returns None to leave the equation as it is."""
 
 NO_MESH = AbstractMesh((), ())
 

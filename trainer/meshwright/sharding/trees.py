@@ -106,7 +106,8 @@ def _walk(node: Any, path: tuple[str, ...], box: Any, optax_depth: int, seen: se
         return child is not node and (is_box(child) or _is_optax_state(child))
 
     for keys, child in jax.tree.leaves_with_path(node, is_leaf=stops_at):
-        parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys[is_box(node) :])
+        named = keys[1:] if is_box(node) else keys
+        parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in named)
         if stops_at(child):
             yield from _walk(child, path + parts, box, optax_depth, seen)
         elif is_array(child):

@@ -108,7 +108,7 @@ def backward(
 
 
 def workspace_bytes(tokens: float, heads: float, width: int, is_grouped: bool) -> float:
-    """Of the backward pass. XLA gives cuDNN no total of tokens, so each slot counts as a whole row.
+    """The backward pass's workspace. XLA gives cuDNN no total of tokens, so each slot counts as a whole row.
 
     It holds the queries' gradient in f32, a sum for each softmax, and with grouped queries the keys' and
     values' gradients for every query head.

@@ -166,7 +166,7 @@ def _slots(sizes: AttentionKernel, rows: float, heads: float) -> int:
 
 
 def _packed_forward(sizes: AttentionKernel, rows: float, heads: float) -> float:
-    """A further call's result, before it is merged into the first one's."""
+    """The bytes of a later cuDNN call's result, before it is merged into the first call's."""
     return rows * sizes.length * heads * (2 * sizes.width + 4 * _slots(sizes, rows, heads))
 
 

@@ -78,7 +78,7 @@ def _number_documents(segment_ids: jax.Array, slots: int) -> _Numbers:
 
 
 def _visible(numbers: jax.Array, slots: int, window: int | None) -> cudnn.Visible:
-    """Puts document number `n` in slot `n`. Documents whose number is no slot's are left out."""
+    """Puts document number `n` in slot `n`. Documents with a number outside the slots are left out."""
     length = numbers.shape[1]
     is_inside = numbers[:, None, :] == jnp.arange(slots)[:, None]
     lengths = is_inside.sum(axis=2, dtype=jnp.int32)

@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
         return -(-length // (count * _ALIGNMENT)) * _ALIGNMENT
 
     def visited_share(self, length: int, window: int | None) -> float:
-        """Of all pairs of tokens, those that lie in a tile which a row of one document visits."""
+        """The share of all pairs of tokens whose score is computed, if the row is one document."""
         side = self.side(length)
         reach = -(-((window or length) - 1) // side)
         return sum(min(index, reach) + 1 for index in range(-(-length // side))) * side**2 / length**2
@@ -75,7 +75,7 @@ class _Walk(NamedTuple):
         return jax.lax.dynamic_update_slice_in_dim(array, tile.astype(array.dtype), index * self.side, axis=1)
 
     def operands(self, arrays: _Arrays, own: Any, seen: Any, is_diagonal: bool) -> tuple[_Arrays, Visible]:
-        """Of the queries in tile `own` and the keys in tile `seen`."""
+        """The operands and the mask for the queries in tile `own` and the keys in tile `seen`."""
         query, key, value = arrays
         places = jnp.arange(self.side)
         mask = seen * self.side + places >= self.tile(self.earliest, own)[:, :, None]

@@ -39,7 +39,7 @@ def attend(
 
 
 def visited_share(length: int, window: int | None) -> float:
-    """Of all pairs of tokens, those whose score is computed."""
+    """The share of all pairs of tokens whose score is computed."""
     return sum((q.stop - q.start) * (k.stop - k.start) for q, k in _blocks(length, window)) / length**2
 
 

@@ -64,6 +64,7 @@ def chunked_loss(
         return table_gradient, (loss, matmul(cotangent, table))
 
     shape = table.shape[::-1] if is_transposed else table.shape
+    # This whole f32 gradient is in the step's peak on a TPU. Scattering it by rows does not lower that peak.
     start = jnp.zeros(shape, jnp.float32) if with_gradients else None
     table_gradient, (losses, x_gradient) = jax.lax.scan(
         visit, start, (in_chunks(x), in_chunks(targets), in_chunks(weights))

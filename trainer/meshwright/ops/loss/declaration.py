@@ -17,7 +17,7 @@ from meshwright.ops.weights import gather_share, with_gradient_of
 from meshwright.sharding import Weight
 
 LOSS = "cross-entropy"
-"""The name of its pass in the planner's graph. The second operand is the output table."""
+"""The name of the loss's pass in the planner's graph. The second operand is the output table."""
 
 # On a GPU, reading and writing the logits takes as long as their products would at this width.
 _GPU_SOFTMAX_WIDTH = 700
@@ -88,7 +88,7 @@ class LossKernel(Kernel):
 
     def in_passes(self, chosen: Implementation, will_run: bool, *arrays: jax.Array) -> jax.Array:
         def one_pass(gradients: int, *arrays: jax.Array) -> list[jax.Array]:
-            """The loss, and so many gradients: none, that of `x`, or the table's too."""
+            """Returns the loss and the first `gradients` of these: the gradient of `x`, and the table's."""
 
             def function(split: Split, *arrays: jax.Array) -> list[jax.Array]:
                 vocab, operands = _split_vocabulary(split, *arrays)

@@ -72,7 +72,7 @@ class Scalars:
             return None
         if after.number * sign <= 0:
             return None
-        end = test.right.number + sign * (test.direction in ("LE", "GE"))
+        end = test.right.number + sign if test.direction in ("LE", "GE") else test.right.number
         return len(range(first.number + test.left.number, end, after.number))
 
     def _result(self, instruction: Instruction, key: str, arguments: list[Value]) -> Value:

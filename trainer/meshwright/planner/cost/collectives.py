@@ -7,6 +7,7 @@ import numpy as np
 
 from meshwright.hardware import Machine
 from meshwright.planner.cost.layout_space import PARTIAL, WHOLE, Choice
+from meshwright.planner.graph.accumulators import LINEAR
 from meshwright.planner.graph.nodes import Graph, Kind, Op
 
 KINDS = ("reduce-scatter", "all-reduce", "all-to-all", "all-gather")
@@ -20,14 +21,14 @@ class Moves:
     """The collectives in one run of each edge of a `Space`. Arrays are `[kinds, edges]`."""
 
     axes: np.ndarray
-    """A bit for each mesh axis."""
+    """The mesh axes that the collective runs over, with one bit for each."""
     bytes: np.ndarray
-    """What a device sends."""
+    """The bytes that one device sends."""
     seconds: np.ndarray
     copy_bytes: np.ndarray
-    """`[edges]`: the operation's own copy of the array, where it needs one."""
+    """`[edges]`: the size of the operation's own copy of the array, or 0 if it needs none."""
     identity: np.ndarray
-    """`[edges]`: equal for edges that go between the same two layouts."""
+    """`[edges]`: a number that is equal for edges that go between the same two layouts."""
 
 
 class Network:
@@ -88,4 +89,4 @@ def shared_moves(graph: Graph, edges: np.ndarray) -> np.ndarray:
 def _sole_adder(readers: list[Op], scope: int) -> Op | None:
     if len(readers) != 1 or readers[0].scope != scope or readers[0].signature.kind is not Kind.LIGHT:
         return None
-    return readers[0] if readers[0].name in ("add", "add_any", "transpose", "convert_element_type") else None
+    return readers[0] if readers[0].name in LINEAR else None

@@ -13,7 +13,7 @@ from meshwright.planner.graph.dimensions import Sets
 from meshwright.planner.graph.nodes import Graph, Kind, Op, Use
 
 WHOLE, PARTIAL = -1, -2
-"""In place of a dimension: every device has all of the array, or a term of the sum that makes it."""
+"""These stand in for a split dimension when each device has the whole array, or a partial sum of it."""
 
 
 class Space:
@@ -113,7 +113,7 @@ class Choice:
         return Choice(self.space, self.shape, changed)
 
     def ways(self, dimensions: np.ndarray) -> np.ndarray:
-        """Into how many parts arrays are split, from `[axes, arrays]` of dimensions."""
+        """The number of shards of each array. `dimensions[axis, array]` is what that mesh axis splits."""
         return np.where(dimensions >= 0, self.sizes, 1).prod(axis=0)
 
     def of_values(self, values: np.ndarray | slice = slice(None)) -> np.ndarray:

@@ -41,7 +41,7 @@ class Lifetimes:
             )
             for value in graph.operands_of(op):
                 for root in roots[value]:
-                    end[root] = max(end[root], until[moment] - in_place)
+                    end[root] = max(end[root], until[moment] - 1 if in_place else until[moment])
             for value in results:
                 if not is_made[value]:
                     is_stack = scope is not None and scope.kind == "scan" and op.name == "leave"

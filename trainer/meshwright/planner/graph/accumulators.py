@@ -12,7 +12,7 @@ from meshwright.planner.graph.jaxprs import inner_jaxprs, sums_in_parts
 from meshwright.planner.graph.nodes import Frame, Graph, Op, Visit
 
 _ADDS = ("add", "add_any")
-_LINEAR = (*_ADDS, "transpose", "convert_element_type")
+LINEAR = (*_ADDS, "transpose", "convert_element_type")
 
 
 def find_accumulators(jaxpr: ClosedJaxpr, graph: Graph) -> dict[int, int]:
@@ -43,7 +43,7 @@ def find_accumulators(jaxpr: ClosedJaxpr, graph: Graph) -> dict[int, int]:
             op = graph.ops[makers[value]]
             if op.scope == loop and makers[value] in sums:
                 yield makers[value]
-            elif op.scope == loop and op.name in _LINEAR:
+            elif op.scope == loop and op.name in LINEAR:
                 pending += [operand for operand in graph.operands_of(op) if size(operand) == size(value)]
 
     found: dict[int, int] = {}

@@ -29,7 +29,7 @@ _IDENTITIES = PLACEMENTS | {
     "pvary",
     "pcast",
 }
-# Over one device, these change nothing.
+# On a mesh of one device, these collectives change nothing.
 _COLLECTIVES = frozenset({"psum", "psum_invariant", "pmax", "pmin", "all_gather", "reduce_scatter"})
 
 

@@ -113,7 +113,7 @@ class Frame:
     values: dict[Any, int] = field(default_factory=dict)
     visits: list[Visit] = field(default_factory=list)
     ends: list[int | None] = field(default_factory=list)
-    """The use that takes each output, if one does."""
+    """For each output, the use that stores it in a carry, a stack or a result. None if there is none."""
 
 
 @dataclass

@@ -13,7 +13,7 @@ _ROUNDS = 2
 _MOST_PEAKS = 6
 # Estimates are rough, so a mesh of more axes has to win by this much.
 _MARGIN = 0.99
-# What it takes to start a program on many devices, and to wait for all.
+# The time that it takes to start a program on many devices, and to wait for all of them.
 _START_SECONDS = {"cpu": 1e-4, "gpu": 2e-5, "tpu": 5e-6}
 
 

@@ -13,7 +13,7 @@ from meshwright.spec.meshes import possible_meshes
 from meshwright.training.planning.tracing import TracedJob, limit_of
 
 HEADROOM = 0.95
-"""A way that needs more than this share of the limit is chosen only if all do, since estimates err."""
+"""Estimates err, so a candidate that needs more than this share of the limit is chosen only if all do."""
 
 ASSUMED_BYTES = 14 * 2**30
 """The memory that the choices assume for a GPU whose memory is not known."""

@@ -35,7 +35,7 @@ class Decision:
 
 
 def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> Decision:
-    """`spec` has its resources and its precision resolved. Of `links`, those that hold for it are used."""
+    """`spec` has its resources and its precision resolved. Only the `links` that apply to it are used."""
     traced, limit = TracedJob(spec, task, links), limit_of(machine_of(spec))
     if not (ranked := candidates(traced, spec)):
         check_batch(spec, spec.resources.devices)
