@@ -45,7 +45,7 @@ class ShardedInit:
         self._init_fn, self._mesh, self._inputs = init_fn, mesh, Skeleton(args)
         self.layout = chooser.layout
         self.compiled_by: Callable[[Callable[[], jax.stages.Compiled]], jax.stages.Compiled] = operator.call
-        """`run` passes `compile` to this function. A cache can replace it, to return a stored program instead."""
+        """`run` calls this with `compile`. A cache can replace it, to return a stored program instead."""
         # An init function is written for one device, so whatever the mesh's mode, the compiler lays it out.
         self._auto = as_auto(mesh)
         self._input_shapes = list(map(type_of, self._inputs.arrays))
