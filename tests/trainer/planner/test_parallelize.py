@@ -350,3 +350,12 @@ def test_two_processes_agree_on_one_plan_and_get_numpys_result():
     plans = [[line for line in report.splitlines() if line.startswith("plan")] for report in reports]
     assert plans[0] == plans[1]
     assert len(plans[0]) == 3
+
+
+def test_a_shard_map_inside_a_linear_solve_decides_the_mesh():
+    mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), ("own",)), jax.P("own")
+    double = jax.shard_map(lambda x: 2 * x, mesh=mesh, in_specs=spec, out_specs=spec)
+    halve = mw.parallelize(lambda b: jax.lax.custom_linear_solve(double, b, lambda _, b: b / 2))
+    ones = np.ones(16, np.float32)
+    assert halve.plan(ones).mesh == {"own": 8}
+    np.testing.assert_array_equal(halve(ones), ones / 2)
