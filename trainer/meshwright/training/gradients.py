@@ -15,7 +15,6 @@ from jax.sharding import PartitionSpec
 from meshwright.ops.target import active_target
 from meshwright.ops.weights import as_gathered, gather_share
 from meshwright.sharding import Layout, Weight
-from meshwright.sharding.layout import names_in
 from meshwright.sharding.trees import Skeleton
 from meshwright.spec import InputError
 from meshwright.spec.mesh_axes import MODEL_AXES, axes_splitting
@@ -59,10 +58,6 @@ class LossAndGradients:
     def _is_checked(self) -> bool:
         return not self.states.task.traits.places_arrays
 
-    @property
-    def own_collectives(self) -> bool:
-        return self.states.task.own_collectives
-
     def __call__(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
         """`inputs` are the batch and its keys."""
         function = with_bf16_products(self._in_mode) if active_target().rounds_operands else self._in_mode
@@ -71,8 +66,7 @@ class LossAndGradients:
         return function(model, inputs)
 
     def _in_mode(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
-        specs, mesh = self.states.specs, self.layout.mesh
-        rows = PartitionSpec(self.layout.mesh_axes("batch") or None)
+        specs = self.states.specs
         if self.mode == "manual":
             gradients = {name: specs[name] for name in self.states.trained if self.is_training}
             whole = PartitionSpec()
@@ -82,15 +76,13 @@ class LossAndGradients:
                 has_weights = any(isinstance(leaf.box, Weight) for leaf in self.states.model.leaves)
                 layout = layout_for_whole_batch(trace, layout, len(model), has_weights)
             on_device = dataclasses.replace(self, layout=layout)._on_device
-            mapped = jax.shard_map(
-                on_device, mesh=layout.mesh, in_specs=(specs, rows), out_specs=results, check_vma=False
-            )
-            result = mapped(model, inputs)
+            result = self._shard_map(on_device, layout, results)(model, inputs)
             if self._is_checked and result[1] and layout.shards("batch") > 1:
                 check_row_counts(trace, layout)
             return result
         if self.mode == "explicit":
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            rows = PartitionSpec(self.layout.mesh_axes("batch") or None)
+            with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
                 typed = (specs, jax.tree.map(lambda _: rows, inputs))
                 return jax.sharding.explicit_axes(self._differentiate, in_sharding=typed)(model, inputs)
         return self._differentiate(model, inputs)
@@ -110,10 +102,12 @@ class LossAndGradients:
         def on_device(model: State, inputs: Any) -> None:
             traces.append(jax.make_jaxpr(forward, return_shape=True)(model, inputs))
 
-        given = (self.states.specs, PartitionSpec(layout.mesh_axes("batch") or None))
-        mapped = jax.shard_map(on_device, mesh=layout.mesh, in_specs=given, out_specs=None, check_vma=False)
-        jax.eval_shape(mapped, model, inputs)
+        jax.eval_shape(self._shard_map(on_device, layout, None), model, inputs)
         return traces[0]
+
+    def _shard_map(self, function: Callable[..., Any], layout: Layout, results: Any) -> Callable[..., Any]:
+        given = (self.states.specs, PartitionSpec(layout.mesh_axes("batch") or None))
+        return jax.shard_map(function, mesh=layout.mesh, in_specs=given, out_specs=results, check_vma=False)
 
     def _differentiate(self, model: State, inputs: tuple[Any, jax.Array], share: float = 1.0) -> Result:
         def run(trained: State, inputs: Any) -> tuple[jax.Array, Result]:
@@ -133,7 +127,7 @@ class LossAndGradients:
         return sums._replace(gradients=gradients), changed
 
     def _on_device(self, model: State, inputs: tuple[Any, jax.Array]) -> Result:
-        """One device's part of manual mode. Devices with the same rows each count `share` of their loss."""
+        """What one device runs in manual mode. If n devices have the same rows, each counts 1/n of them."""
         layout, psum = self.layout, jax.lax.psum
         everywhere = tuple(name for name, size in layout.mesh.shape.items() if size > 1)
         share = layout.shards("batch") / layout.mesh.size
@@ -143,7 +137,7 @@ class LossAndGradients:
         # Along the axes that split a weight, the all-gather's transpose has made the sum already.
         gradients = {}
         for name, gradient in sums.gradients.items():
-            split = sum(self._split(name), ())
+            split = sum(self.states.split(name), ())
             gradients[name] = psum(gradient, tuple(axis for axis in everywhere if axis not in split))
         totals = jax.tree.map(lambda x: psum(x * share, everywhere), sums._replace(gradients={}))
         same_rows = tuple(name for name in everywhere if name not in layout.mesh_axes("batch"))
@@ -164,26 +158,26 @@ class LossAndGradients:
             return sums, changed if self.is_training else {}
 
         sees_shares = any(
-            any(axis in MODEL_AXES for axis in sum(self._split(name), ()))
-            and (self.own_collectives or isinstance(leaf.box, Weight))
-            for name, leaf in zip(self.states.names, self.states.model.leaves, strict=True)
+            any(axis in MODEL_AXES for axis in sum(self.states.split(name), ()))
+            and (self.states.task.own_collectives or isinstance(leaf.box, Weight))
+            for name, leaf in self.states.leaves.items()
         )
         check_trace(forward, model, inputs, self.layout.mesh_axes("batch"), sees_shares)
 
     def _gathered(self, model: State) -> State:
         """Outside auto mode, all-gathers each array that is not a `Weight`. Our operations gather those."""
         over = self.layout.mesh.axis_names
-        over = tuple(name for name in over if name not in MODEL_AXES or not self.own_collectives)
+        over = tuple(name for name in over if name not in MODEL_AXES or not self.states.task.own_collectives)
         given = {}
         for name, leaf in self.states.leaves.items():
-            array = model[name]
+            array, split = model[name], self.states.split(name)
             if not isinstance(leaf.box, Weight):
                 array = array if self.mode == "auto" else as_gathered(array)
                 if self.mode == "manual":
-                    array = gather_share(array, self._split(name), over)
+                    array = gather_share(array, split, over)
                 elif self.mode == "explicit":
                     batch = self.layout.table["batch"]
-                    kept = (tuple(axis for axis in axes if axis not in batch) for axes in self._split(name))
+                    kept = (tuple(axis for axis in axes if axis not in batch) for axes in split)
                     array = self.layout.pin(array, PartitionSpec(*(axes or None for axes in kept)))
             given[name] = array
         return given
@@ -194,7 +188,7 @@ class LossAndGradients:
             return tree
         for name, leaf in zip(given, Skeleton(tree).leaves, strict=True):
             if isinstance(weight := leaf.box, Weight):
-                split = tuple(self._split(name)[-len(weight.axes) :])
+                split = tuple(self.states.split(name)[-len(weight.axes) :])
                 heads = self.layout.mesh_axes("heads")
                 if "heads" in weight.axes and split[weight.axes.index("heads")] != heads:
                     raise InputError(
@@ -225,11 +219,6 @@ class LossAndGradients:
                     "with Task.trainable."
                 )
         return changed
-
-    def _split(self, name: str) -> list[tuple[str, ...]]:
-        """The mesh axes that split each dimension of an array."""
-        spec, rank = self.states.specs[name], self.states.abstract[name].ndim
-        return [names_in(part) for part in spec] + [()] * (rank - len(spec))
 
 
 def _is_partitioned(node: Any) -> bool:

@@ -21,7 +21,7 @@ from meshwright.training.state import State
 def starting_state(
     program: Program, claim: Claim, start: Start | None, report: Report
 ) -> tuple[State, Start | None]:
-    """The state, and the checkpoint that was restored. Later checkpoints are set aside only after that."""
+    """Returns the state and its checkpoint. Later checkpoints are set aside only once it is restored."""
     mark(Stage.RESTORING)
     state, start = _restore(program, start, report) if start else (_init(program), None)
 
@@ -79,8 +79,9 @@ def _next_to_try(start: Start, damage: DamageError) -> object:
 def _init(program: Program) -> State:
     state = program.init()
     if jax.process_count() > 1 and not program.task.traits.has_plain_init:
-        for name in checksums_and_strays(to_stored(state))[1]:
+        _, strays = checksums_and_strays(to_stored(state))
+        if strays:
             raise InputError(
-                f"Task.init: the hosts made different values for {name}. Draw them from the key."
+                f"Task.init: the hosts made different values for {strays[0]}. Draw them from the key."
             )
     return state

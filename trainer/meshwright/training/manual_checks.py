@@ -15,12 +15,14 @@ from meshwright.sharding import Layout
 from meshwright.sharding.rewriting import all_equations
 from meshwright.sharding.trees import is_key
 from meshwright.spec import InputError
+from meshwright.spec.mesh_axes import BATCH_AXES, MODEL_AXES
 from meshwright.training.dependence import COLLECTIVES, Draw, dependence
 from meshwright.training.state import State
 
 DISAGREEMENT = (
-    "Task.loss: in manual mode, devices that should agree do not. Sum what is split over tensor with "
-    "mw.contract or a psum, and state with a psum over data and fsdp. Or use auto mode."
+    "Task.loss: in manual mode, devices that should agree do not. "
+    f"Sum what is split over {' and '.join(MODEL_AXES)} with mw.contract or a psum, "
+    f"and state with a psum over {' and '.join(BATCH_AXES)}. Or use auto mode."
 )
 
 Trace = Callable[[Layout], tuple[ClosedJaxpr, Any]]
@@ -41,7 +43,7 @@ def check_trace(
     """Refuses state and random draws that are wrong in ways that comparing devices at run time can miss.
 
     `forward` gives one device's sums and changed state. `sees_shares` says that the loss is given arrays
-    that are split over `tensor`.
+    that are split over the model axes.
     """
 
     def follow(inputs: Any) -> tuple[dict[str, frozenset[str]], list[Draw]]:
@@ -103,12 +105,12 @@ def check_row_counts(trace: Trace, layout: Layout) -> None:
 
 
 def _sizes_and_numbers(jaxpr: ClosedJaxpr) -> list[Any]:
-    """The shapes and the literals of a computation, which is where a number of rows shows."""
+    """A computation's shapes and literals. If it depends on the number of rows, one of these changes."""
     return [str(x.val) if isinstance(x, Literal) else getattr(x.aval, "shape", None) for x in _atoms(jaxpr)]
 
 
 def layout_for_whole_batch(trace: Trace, layout: Layout, model_arrays: int, has_weights: bool) -> Layout:
-    """For a batch that each device holds whole: a layout in which a `psum` over rows counts each row once."""
+    """The layout for a batch that every device holds whole, so that a `psum` counts each row only once."""
     copies, (jaxpr, _) = with_copies(layout), trace(layout)
     # JAX cannot lower a callback in a program that has two meshes.
     calls_back = any(

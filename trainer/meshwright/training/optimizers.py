@@ -21,7 +21,7 @@ _NEWTON_SCHULZ_STEPS = 5
 
 
 def each_weight(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """`function` gets a trained array's path, the array in any `Weight` that it has, and its peers."""
+    """Maps `function(path, leaf, *leaves of others)` over `tree`, where a `Weight` counts as one leaf."""
 
     def is_weight(x: Any) -> bool:
         return isinstance(x, Weight) and x.get_raw_value() is not None
@@ -47,7 +47,7 @@ def is_matrix(path: str, x: Any) -> bool:
 
 
 def _as_matrices(path: str, x: Any) -> jax.Array:
-    """`[*layers, inputs, outputs]`, as the frameworks that do not stack layers or name heads see it."""
+    """Reshapes to `[*layers, inputs, outputs]`, so that each matrix is what a PyTorch model would have."""
     rank = len(x.axes) if isinstance(x, Weight) else x.ndim
     stack, own = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
     return x[...].reshape(*stack, math.prod(own[: _inputs(path, x)]), -1)
@@ -72,7 +72,7 @@ def _adafactor(_: OptimizerSpec) -> optax.GradientTransformation:
 
 
 def _muon(spec: OptimizerSpec) -> optax.GradientTransformation:
-    """Optax's own keeps constants in its state, which would become part of the checkpoint format."""
+    """Optax's Muon is not used, since its state has constants that would enter the checkpoint format."""
 
     def label(path: str, x: Any) -> str:
         names = x.axes if isinstance(x, Weight) else ()
@@ -115,7 +115,7 @@ STATE_NAMES = {
     "v_col": "column_moment",
     "trace": "momentum",
 }
-"""In checkpoints, for the fields of Optax's states."""
+"""The name that a checkpoint gives to each field of Optax's states."""
 
 
 def logged_rate(spec: JobSpec, task: Task, step: jax.Array) -> jax.Array:

@@ -51,7 +51,7 @@ class Program:
         )
         """0 if neither the devices nor the job's chip give one."""
         self.refused_kernels: frozenset[tuple[str, int]] = frozenset()
-        """As `Target.refused`. It must be set before anything is compiled."""
+        """The value for `Target.refused`. It must be set before anything is compiled."""
         self._step: jax.stages.Compiled | None = None
 
     def init(self, given: State | None = None) -> State:

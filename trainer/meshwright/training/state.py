@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from meshwright.checkpoint.names import array_name
 from meshwright.sharding.init import ShardedInit
+from meshwright.sharding.layout import names_in
 from meshwright.sharding.placement import place
 from meshwright.sharding.trees import Leaf, Skeleton
 from meshwright.spec import InputError
@@ -68,6 +69,11 @@ class StateLayout:
             state[name] = make()
         state |= {"step": place(Leaf((), jnp.int32(0)), self.shardings["step"])}
         return state | self._named_optimizer(Skeleton(self._optimizer_init(state).run()).arrays)
+
+    def split(self, name: str) -> list[tuple[str, ...]]:
+        """The mesh axes that split each dimension of one of the model's arrays."""
+        spec = self.specs[name]
+        return [names_in(part) for part in spec] + [()] * (self.abstract[name].ndim - len(spec))
 
     def trained_tree(self, arrays: State) -> Any:
         """The model as Optax sees it, with None for all that is not trained."""
