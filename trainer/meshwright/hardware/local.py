@@ -64,7 +64,7 @@ def unknown_accelerator() -> str | None:
 def visible_gpus() -> int:
     present = len(list(_DEV.glob("nvidia[0-9]*")))
     if not present and (_DEV / "dxg").exists():  # WSL has this one file for all GPUs, of any make.
-        present = len(_gpu_names().splitlines())
+        present = len(query_gpus("name").splitlines())
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not present:
         return present
     return 0 if listed in ("", "-1") else len(listed.split(","))
@@ -103,12 +103,13 @@ def _tpus() -> list[str]:
 def gpu_name() -> str:
     """The name of the first visible GPU. Empty if the driver does not say."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    return _gpu_names(f"--id={first}")
+    return query_gpus("name", f"--id={first}")
 
 
-def _gpu_names(*options: str) -> str:
-    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", *options]
+def query_gpus(fields: str, *options: str, timeout: float = 10) -> str:
+    """A line of comma-separated `fields` for each GPU. Empty if nvidia-smi is missing or fails."""
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options]
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=timeout).strip()
     except (OSError, subprocess.SubprocessError):
         return ""

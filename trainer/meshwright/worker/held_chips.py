@@ -4,14 +4,13 @@ import contextlib
 import glob
 import os
 import re
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from meshwright.hardware import Platform
+from meshwright.hardware.local import query_gpus
 from meshwright.hardware.pool import pool_fraction
 
 LONGEST_WAIT_SECONDS = 60.0
@@ -19,45 +18,34 @@ _PAUSE_SECONDS = 0.25
 _TPU_FILE = re.compile(r"/dev/(accel|vfio/)[0-9]+")
 
 
-class _GpuUse(NamedTuple):
-    number: int
-    used_mib: int
-    total_mib: int
-
-
 def wait_for_chips(platform: Platform, seconds: float = LONGEST_WAIT_SECONDS) -> str | None:
     """Returns what others still hold of this worker's chips, if anything. It opens none of them."""
     if platform == "tpu":
         return _wait_while(held_tpus, seconds)
     if platform == "gpu":
-        uses: list[_GpuUse] = []
+        uses = ""
 
         def look() -> str | None:
-            uses[:] = _gpu_uses()
-            # A worker has taken most of a GPU. Less, as a desktop takes, is not going to be given back.
+            nonlocal uses
+            uses = _gpu_uses()
+            # A worker takes most of a GPU. A smaller share, such as a desktop's, will not be given back.
             return _held_gpu(uses, 0.5)
 
         return _wait_while(look, seconds) or _held_gpu(uses, 1 - min(pool_fraction(os.environ), 0.9))
     return None
 
 
-def _gpu_uses() -> list[_GpuUse]:
-    """Of the visible GPUs."""
-    command = ["nvidia-smi", "--query-gpu=index,memory.used,memory.total", "--format=csv,noheader,nounits"]
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        command.append(f"--id={visible}")
-    try:
-        table = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):  # It has no figures for a part of a GPU (MIG).
-        return []
-    return [_GpuUse(*map(int, row)) for row in re.findall(r"^(\d+), (\d+), (\d+)$", table, re.MULTILINE)]
+def _gpu_uses() -> str:
+    """Each visible GPU's number, used MiB and total MiB. There are no figures for a part of a GPU (MIG)."""
+    options = [f"--id={visible}"] if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) else []
+    return query_gpus("index,memory.used,memory.total", *options, timeout=30)
 
 
-def _held_gpu(uses: list[_GpuUse], share: float) -> str | None:
+def _held_gpu(uses: str, share: float) -> str | None:
     """Describes the first GPU of whose memory more than `share` is taken."""
-    for number, used, total in uses:
-        if used > share * total:
-            return f"Another process holds {used / 1024:.1f} GiB of GPU {number}'s memory"
+    for number, used, total in re.findall(r"^(\d+), (\d+), (\d+)$", uses, re.MULTILINE):
+        if int(used) > share * int(total):
+            return f"Another process holds {int(used) / 1024:.1f} GiB of GPU {number}'s memory"
     return None
 
 
