@@ -27,11 +27,15 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 _DAY_MILLISECONDS = 86_400_000
 _waits = itertools.count()
 
+_SOURCE_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+# The source is hashed at import, so that the digest is of the code that runs, and not of a later upgrade.
+OWN_SOURCE = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCE_FILES)).hexdigest()
+
 
 def precompiled(
     name: str, job: ResolvedJob, mesh: Mesh, build: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
-    """What `build()` gives. That must follow from `name`, the job and the mesh alone."""
+    """Returns `build()`, or its cached result. That must depend only on `name`, the job and the mesh."""
     if (cache := CompileCache.current) is None:
         return build()
     platform, client = mesh.devices.flat[0].platform, distributed.global_state.client
@@ -122,14 +126,3 @@ def _digest(job: ResolvedJob, mesh: Mesh) -> str:
         OWN_SOURCE,
     )
     return hashlib.sha256(repr(made_from).encode()).hexdigest()
-
-
-def _hash_own_source() -> str:
-    digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
-
-
-# At import, so that it is of the code that runs, and not of an upgrade that came since.
-OWN_SOURCE = _hash_own_source()

@@ -180,14 +180,13 @@ def survey(folder: Path) -> list[CachedFile]:
         if match := _ENTRY.fullmatch(file.name):
             is_being_written = match[2] == "partial" and now - file.last_used < _WRITING_SECONDS
             if is_being_written or file.name in held:
-                files.append(dataclasses.replace(file, label=match[1], use=Use.IN_USE, last_used=now))
-            else:
-                files.append(dataclasses.replace(file, label=match[1]))
+                file = dataclasses.replace(file, use=Use.IN_USE, last_used=now)
+            files.append(dataclasses.replace(file, label=match[1]))
     return files
 
 
 def trim(folder: Path, limit: float) -> list[CachedFile]:
-    """Returns what it evicted."""
+    """Evicts the least recently used programs until the rest fit in `limit` bytes, and returns them."""
     return _remove(folder, least_recently_used(survey(folder), limit))
 
 

@@ -33,7 +33,7 @@ _GPU_VARIABLES = (*POOL_VARIABLES, "NVIDIA_TF32_OVERRIDE")
 
 @functools.cache
 def toolchain_tag(platform: Platform) -> str:
-    """Ends an entry's name, such as `-1a2b3c4d`. The devices must be open, so that the libraries are."""
+    """The suffix of entries' names, such as `-1a2b3c4d`. Open the devices first, to load their libraries."""
     description = describe_toolchain(platform)
     return f"-{zlib.crc32(description.encode()):08x}" if description else ""
 
@@ -54,9 +54,10 @@ def _cuda() -> list[str]:
     # The rest of the file says when and where the module was built, which differs from host to host.
     driver = re.search(r"\s(\d+(?:\.\d+)+)\s", read_system_file(_DRIVER))
     facts = {"driver": driver and driver[1], "nccl": _nccl_version()}
-    for query in _CUDA_QUERIES if lib.cuda_versions else ():
-        with contextlib.suppress(RuntimeError):  # The library is missing, so no program uses it.
-            facts[query] = getattr(lib.cuda_versions, query)()
+    if lib.cuda_versions:
+        for query in _CUDA_QUERIES:
+            with contextlib.suppress(RuntimeError):  # The library is missing, so no program uses it.
+                facts[query] = getattr(lib.cuda_versions, query)()
     facts |= {name: os.environ.get(name) for name in _GPU_VARIABLES}
     return [f"{name}={value}" for name, value in facts.items()]
 
