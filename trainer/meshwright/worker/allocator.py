@@ -19,6 +19,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """After something other than a step has needed a lot."""
+    """Gives freed memory back to the system, for use after a one-off peak such as a profile."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

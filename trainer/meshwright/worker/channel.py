@@ -33,7 +33,7 @@ class Channel:
         self._held: list[str] = []
 
     def stop_on_signals(self) -> None:
-        """For a job that can save first. Otherwise a signal ends the process as usual."""
+        """Makes SIGTERM and SIGINT ask the job to save and stop. Otherwise they end the process as usual."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._preempt)
 
@@ -66,7 +66,7 @@ class Channel:
         self._stop = self._preempted = True
 
     def _beat(self, seconds: float) -> None:
-        """A preemption is told at once, since a kill may follow."""
+        """Sends a heartbeat every `seconds`, and at once on a preemption, since a kill may follow."""
         told, due = False, 0.0
         while True:
             if time.monotonic() >= due or told != self._preempted:

@@ -39,7 +39,7 @@ _STAND_IN_NOTE = (
 
 
 def open_compiler(spec: JobSpec) -> list[Any]:
-    """Devices to compile for. It must come before JAX's first use."""
+    """Returns the devices to compile for. Call it before JAX's first use."""
     resources = spec.resources
     chip, count = resources.chip, resources.devices
     if chip.platform == "tpu":
@@ -87,27 +87,16 @@ def _open_gpu_compiler(resources: ResourcesSpec) -> list[Any]:
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
 
 
-def is_described_gpu(device: Any) -> bool:
-    return device.platform == "gpu" and device not in jax.devices()
-
-
 def compile_step(program: Program) -> jax.stages.Compiled:
-    """For the devices that `open_compiler` gave."""
-    resources = program.spec.resources
-    if not is_described_gpu(program.mesh.devices.flat[0]):
+    """Compiles for the devices that `open_compiler` gave. A GPU that is not here gets stand-in kernels."""
+    resources, device = program.spec.resources, program.mesh.devices.flat[0]
+    if device.platform != "gpu" or device in jax.devices():
         return compile_for(resources, program.trace_step().lower())
     with contextlib.ExitStack() as stack:
         for kernel in Kernel.__subclasses__():
             for stand_in in kernel.stand_ins(resources.chip.compute_capability):
                 stack.enter_context(stand_in)
         return compile_for(resources, program.trace_step().lower(), cudnn.STAND_IN_OPTIONS)
-
-
-def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    memory = compiled.memory_analysis()
-    assert memory is not None
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return held + memory.temp_size_in_bytes
 
 
 def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) -> JobPlan:
@@ -122,7 +111,10 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
         needed = found and round(float(found[1]) * 1024 ** " KMGT".index(found[2]))
         notes = (*plan.notes, f"The compiler refuses it: {error}")
         return plan.model_copy(update={"compiled_peak_bytes": needed, "compiled_fits": False, "notes": notes})
-    peak, work = peak_bytes(compiled), count_work(compiled)
+    memory, work = compiled.memory_analysis(), count_work(compiled)
+    assert memory is not None
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = held + memory.temp_size_in_bytes
     is_tpu = spec.resources.chip.platform == "tpu"  # Its compiler has checked the limit itself.
     figures: dict[str, Any] = {
         "compiled_peak_bytes": peak,

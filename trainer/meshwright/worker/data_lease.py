@@ -36,13 +36,13 @@ def leasing_data(spec: JobSpec, assignment: Assignment) -> Iterator[None]:
         yield
         if assignment.action == "prepare" and is_lead:  # A job that is refused reserves nothing.
             holder.reserve_for(job, is_scheduled)
-        # Never when a job stops, since another may be waiting for its chips.
+        # A job that was stopped evicts nothing, since another may be waiting for its chips.
         if is_lead and (assignment.action == "prepare" or holder.is_finished):
             keep_to_limit(root)
 
 
 def note_finished(spec: JobSpec) -> None:
-    """For a job that has taken its last step."""
+    """Records that the job has taken its last step, so that its data need not stay reserved."""
     if root := _root(spec):
         holder_of(root).note_finished()
 

@@ -1,4 +1,4 @@
-"""Through JAX's private modules, since it has no setting for the address of CPU collectives."""
+"""Sets the address of CPU collectives. JAX has no setting for that, so this uses its private modules."""
 
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax

@@ -46,7 +46,7 @@ class Host(NamedTuple):
 
 
 def allow_pinned_memory() -> None:
-    """It must come before the GPUs are opened. The user's own setting wins."""
+    """Raises XLA's limit on pinned memory, unless the user has set it. Call it before opening the GPUs."""
     gibibytes = int(_PINNED_SHARE * host_memory().total) // 2**30
     os.environ.setdefault(PINNED_LIMIT, str(max(gibibytes, _XLA_PINNED_LIMIT)))
 
@@ -141,7 +141,9 @@ def _unfinished_bytes(directory: CheckpointDirectory) -> int:
     """The size of saves that were cut short. It counts as free, since a save that fails removes them."""
     size = 0
     for save in directory.every_save():
-        for name in [] if save.is_committed() else save.path.files():
+        if save.is_committed():
+            continue
+        for name in save.path.files():
             with contextlib.suppress(FileNotFoundError):  # An attempt that was cut off may still be at work.
                 size += os.path.getsize(str(save.path / name))
     return size

@@ -2,7 +2,7 @@
 
     standby ─ warden ─ worker
 
-A warden is a worker's parent on behalf of the agent that asked, and needs the standby no more.
+A warden is the worker's parent process. It reports to the agent that asked, and can outlive the standby.
 """
 
 import contextlib
@@ -10,13 +10,13 @@ import gc
 import importlib
 import json
 import os
+import select
 import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
 
 from meshwright.launch.assignment import EVENTS_DESCRIPTOR
 from meshwright.launch.child import Pipes, die_with_parent, kill_group, process_state
@@ -34,7 +34,7 @@ _TICK_SECONDS = 0.5
 
 
 def stand_by(door: socket.socket, lock: int, lifeline: int) -> int:
-    """Returns when it is stale, or nobody needs it."""
+    """Forks workers until the code that it loaded has changed on disk, or nobody needs it."""
     os.write(lock, str(os.getpid()).encode())
     began = time.time()
     can_fork = _import_all()
@@ -46,8 +46,9 @@ def stand_by(door: socket.socket, lock: int, lifeline: int) -> int:
         with contextlib.suppress(TimeoutError), door.accept()[0] as connection:
             if sources.have_changed():
                 break
-            if not can_fork:
-                _decline(connection)
+            if not can_fork:  # The agent then starts a new process, which reports what is broken.
+                with contextlib.suppress(ConnectionError):
+                    connection.send(READY)
                 continue
 
             def leave_standby(connection: socket.socket = connection) -> int:
@@ -80,12 +81,6 @@ def _import_all() -> bool:
     return True
 
 
-def _decline(connection: socket.socket) -> None:
-    """The agent then starts a new process, which reports what is broken."""
-    with contextlib.suppress(ConnectionError):
-        connection.send(READY)
-
-
 def _ward(connection: socket.socket, lifeline: int) -> int:
     connection.send(READY)
     message, descriptors, _, _ = socket.recv_fds(connection, LONGEST_MESSAGE, len(Pipes._fields))
@@ -112,15 +107,10 @@ def _ward(connection: socket.socket, lifeline: int) -> int:
 
 
 def _end_with_agent(connection: socket.socket, lifeline: int, pid: int) -> None:
-    connection.settimeout(_TICK_SECONDS)
+    """Kills the worker when the agent ends or hangs up."""
     while process_state(lifeline) != "Z":
-        try:
-            connection.recv(1)
-        except TimeoutError:
-            continue
-        except OSError:
-            pass
-        break
+        if select.select([connection], [], [], _TICK_SECONDS)[0]:
+            break
     kill_group(pid)
 
 
@@ -142,12 +132,9 @@ def _work(variables: dict[str, str], pipes: Pipes) -> int:
 
 
 def _fork(run: Callable[[], int]) -> int:
-    if (pid := os.fork()) == 0:
-        _exit_after(run)
-    return pid
-
-
-def _exit_after(run: Callable[[], int]) -> NoReturn:
+    """Returns the id of a child process that calls `run` and exits with its result."""
+    if pid := os.fork():
+        return pid
     status = 1
     try:
         status = run()

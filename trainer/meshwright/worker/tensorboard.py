@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import math
 import threading
 import time
@@ -31,10 +30,8 @@ def also_to_tensorboard(report: Report, claim: Claim) -> Iterator[Report]:
         report(event)
         writer.hear(event)
 
-    try:
+    with contextlib.closing(writer):
         yield report_both
-    finally:
-        writer.close()
 
 
 class _Writer:
@@ -67,11 +64,11 @@ class _Writer:
             self._due.wait(self._pause)
             self._due.clear()
             is_last = self._is_closed
-            # Storage that stays away is for the next save to report.
+            # If the storage stays unreachable, the next save reports that.
             with contextlib.suppress(OSError):
-                if count := len(self._waiting):
-                    self._files.append(list(itertools.starmap(_encode, self._waiting.copy()))[:count])
-                    for _ in range(count):
+                if events := self._waiting.copy():
+                    self._files.append([_encode(moment, event) for moment, event in events])
+                    for _ in events:
                         self._waiting.popleft()
 
 
