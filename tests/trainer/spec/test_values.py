@@ -20,9 +20,9 @@ from meshwright.spec import (
     resolve_resources,
 )
 from meshwright.spec.documents import parse_document
-from meshwright.spec.loading import _keys
 from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.spec.meshes import check_mesh, plain_mesh, possible_meshes
+from meshwright.spec.mistakes import _keys
 from meshwright_client.documents import anchor_overrides, job_document, to_json
 
 SCRIPT = {"script": {"entry": "fits:main"}}
