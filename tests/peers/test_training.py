@@ -8,7 +8,7 @@ import transformers
 
 from meshwright.training.loop import run_steps
 from meshwright.training.requests import Requests
-from tests.peers.models import OWN_FAMILIES, some_quick, theirs, write_tiny
+from tests.peers.models import OWN_FAMILIES, SETTINGS, some_quick, theirs, write_tiny
 from tests.trainer.data.corpora import pieces
 from tests.trainer.jobs import MODES, batches_for, program_for
 from tests.trainer.models.test_export import from_folder
@@ -71,7 +71,7 @@ def test_adamw_gives_their_losses_and_gradient_norms(name, tmp_path):
     ("name", "mode"),
     [
         pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
-        for name in ("gemma3", "olmo2", "smollm3", "phi3", "phi3 with long rope", "lfm2")
+        for name in SETTINGS
         for mode in MODES
     ],
 )

@@ -72,6 +72,15 @@ def test_an_elastic_job_shrinks_to_a_size_that_divides_its_batch_and_grows_back_
     )
 
 
+def test_a_users_family_shrinks_only_to_a_size_that_needs_no_split_of_its_model(world):
+    world.restart(FakeCluster([cpu_node(name, 1) for name in "abcd"], embedded=False))
+    gang = world.run("a", hosts=4, resources={"min_hosts": 1}, model={"family": "mine:Mine"})
+    world.cluster.nodes.pop()
+    gang.lost[3] = "The node died."
+    gang.obey_kill()
+    assert len(world.start("a").gang.ranks) == 2
+
+
 def test_an_elastic_job_waits_for_more_than_a_size_that_it_does_not_fit_on(world):
     world.restart(FakeCluster([cpu_node(cpus=1)], embedded=False))
     gang = world.queue("a", sections={"resources": {"min_hosts": 1}})

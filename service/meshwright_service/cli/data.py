@@ -18,6 +18,7 @@ from meshwright.spec import InputError, JobSpec, load_job
 from meshwright.storage import StorageRoot, home
 from meshwright.worker.data_lease import reading_data
 from meshwright.worker.prepare import open_inputs
+from meshwright.worker.user_code import enter_code
 from meshwright_service.cli.display import JobDisplay
 from meshwright_service.cli.terminal import plain, say, say_json, say_table
 
@@ -27,6 +28,9 @@ _MARKS = ("\u27e6", "\u27e7")
 def data(job: Path, overrides: dict[str, Any], count: int, json_output: bool) -> None:
     spec = StorageRoot(home()).with_default_paths(load_job(job, overrides), f"data-{uuid.uuid4().hex[:8]}")
     os.environ.update(spec.environment.variables)
+    if spec.model and spec.model.is_users_own:  # The family is imported, and must not take an accelerator.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        enter_code(spec.code)
     with reading_data(spec):
         _show(spec, count, json_output)
 

@@ -36,7 +36,13 @@ class Source:
             if not (folder := Path(self.code).expanduser().absolute()).is_dir():
                 raise InputError(f"--code: {folder} is not a folder.")
             sys.path.insert(0, str(folder))
-        return with_model(_location(self.name), work, tell, self.family)
+        try:
+            return with_model(_location(self.name), work, tell, self.family)
+        except InputError as error:  # Here, flags take the place of a job's keys.
+            message = str(error).replace("model.family", "--family")
+            raise InputError(
+                re.sub(r"Set code to the folder.*", "Give its folder as --code.", message)
+            ) from None
 
 
 def export(source: Source, out: str, adapter: bool, dtype: str | None, json_output: bool) -> None:

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Sequence
 
 from meshwright.spec import Document, InputError, parse_job
-from meshwright.spec.meshes import plain_mesh
+from meshwright.spec.meshes import check_batch, plain_mesh
 from meshwright_service.cluster import Node
 from meshwright_service.scheduler.placement import Demand
 from meshwright_service.store import Job, Update
@@ -34,7 +34,10 @@ def find_sizes(update: Update, nodes: Sequence[Node]) -> None:
     spec, found = parse_job(document, may_be_prepared=True).replace("parallelism", mesh=None), []
     for size in map(full.on, counts):
         with contextlib.suppress(InputError):  # No mesh of this size divides the batch.
-            plain_mesh(spec.replace("resources", hosts=size.hosts, slices=size.slices))
+            smaller = spec.replace("resources", hosts=size.hosts, slices=size.slices)
+            if spec.model and spec.model.is_users_own:  # Only a worker knows how else it can be split.
+                check_batch(smaller, smaller.resources.devices)
+            plain_mesh(smaller)
             found.append(size.hosts)
     update.set_recovery(smaller_hosts=(*recovery.smaller_hosts, *found), sizes_checked_to=counts[-1])
 

@@ -92,7 +92,7 @@ def test_promtool_accepts_the_metrics_and_the_rules_and_they_fire_when_they_shou
 
 @pytest.mark.system
 def test_prometheus_scrapes_the_service_as_the_guide_says_and_answers_every_panel(served, job, tmp_path):
-    guide = (MONITORING.parents[1] / "docs" / "monitoring.md").read_text()
+    guide = (MONITORING.parents[1] / "docs/guides/monitoring.md").read_text()
     config = re.search(r"```yml\n(.*?)```", guide, re.S)[1].replace("scheme: https", "scheme: http")
     config = config.replace("train.example.com:7451", served.ports.dashboard_url.split("/")[2])
     (tmp_path / "prometheus.yml").write_text(

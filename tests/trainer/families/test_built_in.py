@@ -5,7 +5,7 @@ import json
 import pytest
 
 from meshwright.families.table import FAMILIES
-from meshwright.hub.config import config_of, model_of
+from meshwright.hub.config import check_export, config_of, model_of
 from meshwright.spec import InputError, check_change, parse_job
 from meshwright.spec.choices import same_work
 from tests.service.command_line import meshwright, objects
@@ -66,6 +66,14 @@ def test_an_exported_config_reads_back_as_the_same_model(family):
     assert (
         model_of(json.loads(json.dumps(config_of(model, "float32", {})))).model_dump() == model.model_dump()
     )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_optional_key_stops_an_export(family):
+    values = {"attention_bias": True, "mlp_bias": True, "sliding_window": 9, "rope_theta": 50}
+    for kind in ("linear", "llama3", "yarn"):
+        keys = values | {"rope_scaling": {"kind": kind, "factor": 2}}
+        check_export(model_with(family=family, **{key: keys[key] for key in FAMILIES[family].optional_keys}))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from meshwright.hardware import CHIPS, find_chip
 from meshwright.spec import InputError, parse_job
 from tests.service.fakes import document
 
-PAGE = (Path(__file__).parents[3] / "docs/guides/adding-a-chip.md").read_text(encoding="utf-8")
-(EXAMPLE,) = re.findall(r"```yml\n(.*?)```", PAGE, re.S)
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = (DOCS / "reference/hardware.md").read_text(encoding="utf-8")
+(EXAMPLE,) = re.findall(r"```yml\n(.*?)```", (DOCS / "guides/adding-a-chip.md").read_text("utf-8"), re.S)
 
 
 @pytest.fixture

@@ -107,6 +107,12 @@ def test_a_key_that_is_given_stays_unless_it_changes_a_shape(source, tmp_path):
             prepared(tmp_path, starting(source[0]) | {"model": model})
 
 
+def test_a_wrong_value_for_a_key_of_the_checkpoints_family_is_named(tmp_path):
+    saved(tmp_path / "source", {"model": {"family": "gemma3"}})
+    with pytest.raises(InputError, match=r"model\.query_width: must be greater than or equal to 1"):
+        prepared(tmp_path / "run", starting(tmp_path / "source") | {"model": {"query_width": 0}})
+
+
 def test_a_tokenizer_with_other_tokens_is_refused_and_one_with_the_same_is_not(source, tmp_path):
     borrow = starting(source[0]) | {"data.tokenizer": write_tokenizer(tmp_path / "words")}
     prepared(tmp_path / "new", borrow)

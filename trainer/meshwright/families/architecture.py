@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from meshwright.families.config import ModelSpec
 from meshwright.families.parts import Norm, Parameter, Part, Seen
+from meshwright.schema.errors import InputError
 
 STANDARD_DEVIATION = 0.02
 LORA = ("_lora_a", "_lora_b")
@@ -58,7 +60,24 @@ class Architecture:
     embedding_scale: float = 1.0
 
     def __post_init__(self) -> None:
+        if not self.pattern or any(isinstance(block, Sublayer) for block in self.pattern):
+            raise InputError("model.family: a pattern is a list of blocks, each a tuple of Sublayer.")
         object.__setattr__(self, "pattern", tuple(map(tuple, self.pattern)))  # JAX hashes it.
+
+    def check(self) -> None:
+        """Raises `InputError` for a family's mistakes. Two weights of one name would give a wrong model."""
+        for block in self._blocks():
+            sublayers = [each.name for each in block]
+            weights = [x.name for each in block for x in each.parameters(self.config.width)]
+            for name, count in Counter(sublayers + weights).items():
+                if count > 1 or (name in sublayers and not name.isidentifier()):
+                    raise InputError(f"model.family: in a block, {name!r} must be a Python name, used once.")
+            for part in (each.part for each in block if not isinstance(each.part, Hashable)):
+                raise InputError(f"model.family: declare {type(part).__name__} with @dataclass(frozen=True).")
+
+    def _blocks(self) -> Iterable[Block]:
+        """Each one once. The scheduler checks many meshes, so this must be quick for a long pattern."""
+        return {id(block): block for block in self.pattern[: self.config.layers]}.values()
 
     @property
     def most_positions(self) -> int | None:
@@ -125,8 +144,8 @@ class Architecture:
 
     def sizes_of(self, logical_axes: Collection[str]) -> dict[str, int]:
         """The sizes that a mesh must divide to split these axes, by name: `{"model.heads": 6}`."""
-        found = {}
-        for each in self.parameters():
+        found, width = {}, self.config.width
+        for each in (x for block in self._blocks() for sublayer in block for x in sublayer.parameters(width)):
             for axis, size in (*each.inputs.items(), *each.outputs.items()):
                 if axis in logical_axes and (key := _KEYS_OF_AXES.get(axis)):
                     is_key = getattr(self.config, key) == size

@@ -28,6 +28,14 @@ class Family(ModelSpec):
     def architecture(self) -> Architecture: ...
 
     @classmethod
+    def names(cls) -> HuggingFace:
+        """Its `hugging_face`, with the optional keys that have the same name in `config.json`."""
+        if not hasattr(cls, "hugging_face"):
+            raise InputError(f"model.family: to import or export, {cls.__name__} needs a hugging_face.")
+        same = {key: key for key in cls.optional_keys if not key.startswith("rope_")}
+        return replace(cls.hugging_face, keys={**same, **cls.hugging_face.keys})
+
+    @classmethod
     def from_hf(cls, config: Config) -> Config:
         """Our keys from `config.json`, beyond those that `hugging_face.keys` only renames."""
         return read_rope(config)

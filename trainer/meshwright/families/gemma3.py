@@ -40,12 +40,7 @@ class Gemma3(Family):
     hugging_face = HuggingFace(
         "gemma3_text",
         "Gemma3ForCausalLM",
-        keys=KEYS
-        | {
-            "attention_bias": "attention_bias",
-            "sliding_window": "sliding_window",
-            "query_width": "query_pre_attn_scalar",
-        },
+        keys=KEYS | {"query_width": "query_pre_attn_scalar"},
         defaults={
             "num_hidden_layers": 26,
             "hidden_size": 2304,

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from meshwright.families import KEYS, MLP, Architecture, Family, HuggingFace, Norm, Sublayer
+from meshwright.families import MLP, Architecture, Family, HuggingFace, Norm, Sublayer
 
 _LLAMA_3 = {"kv_heads": 8, "vocab_size": 128256, "rope_theta": 5e5, "max_length": 131072}
 _LARGE = _LLAMA_3 | {"head_width": 128, "tie_embeddings": False, "rope_scaling": {"factor": 8.0}}
@@ -16,12 +16,7 @@ class Llama(Family):
         "llama3.1-8b": _LARGE | {"layers": 32, "width": 4096, "heads": 32, "mlp_width": 14336},
         "llama3.1-70b": _LARGE | {"layers": 80, "width": 8192, "heads": 64, "mlp_width": 28672},
     }
-    hugging_face = HuggingFace(
-        "llama",
-        "LlamaForCausalLM",
-        keys=KEYS | {"attention_bias": "attention_bias", "mlp_bias": "mlp_bias"},
-        defaults={"rms_norm_eps": 1e-6},
-    )
+    hugging_face = HuggingFace("llama", "LlamaForCausalLM", defaults={"rms_norm_eps": 1e-6})
 
     def architecture(self) -> Architecture:
         norm, mlp = Norm(self.norm_epsilon), MLP(self.mlp_width, bias=self.mlp_bias)

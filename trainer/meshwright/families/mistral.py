@@ -1,7 +1,7 @@
 """Mistral: Llama's block with a sliding window."""
 
 from meshwright.families import MLP, Architecture, Family, HuggingFace, Norm, Sublayer
-from meshwright.families.hugging_face import Config, read_rope, window_of_all_layers, write_rope
+from meshwright.families.hugging_face import Config, read_rope, window_of_all_layers
 
 
 class Mistral(Family):
@@ -20,6 +20,3 @@ class Mistral(Family):
     @classmethod
     def from_hf(cls, config: Config) -> Config:
         return read_rope(config) | {"sliding_window": window_of_all_layers(config, 0)}
-
-    def to_hf(self) -> Config:
-        return write_rope(self.rope_theta, self.rope_scaling) | {"sliding_window": self.sliding_window}

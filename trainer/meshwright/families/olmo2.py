@@ -1,6 +1,6 @@
 """OLMo 2: each part's norm comes after it, and queries and keys have norms that span all heads."""
 
-from meshwright.families import KEYS, MLP, TENSORS, Architecture, Family, HuggingFace, Norm, Sublayer
+from meshwright.families import MLP, TENSORS, Architecture, Family, HuggingFace, Norm, Sublayer
 
 
 class Olmo2(Family):
@@ -8,7 +8,6 @@ class Olmo2(Family):
     hugging_face = HuggingFace(
         "olmo2",
         "Olmo2ForCausalLM",
-        keys=KEYS | {"attention_bias": "attention_bias"},
         defaults={"max_position_embeddings": 2048},
         tensors=TENSORS
         | {

@@ -86,7 +86,7 @@ class Rotary:
 class Part(abc.ABC):
     """A mixer or a feed-forward. A subclass is a frozen dataclass, and equal parts share one stack."""
 
-    layer: ClassVar[str]
+    layer: ClassVar[str] = ""
     """`module:Name` of the `Layer` that computes it."""
     is_mixer: ClassVar[bool] = True
     """Whether a token's result depends on earlier tokens."""

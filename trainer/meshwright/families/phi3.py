@@ -93,11 +93,7 @@ class Phi3(Family):
         if not isinstance(given := config.get(name) or {}, dict):
             refuse(name, given)
         rope = config | given
-        keys = {
-            "rope_theta": rope.get("rope_theta"),
-            "rotary_fraction": rope.get("partial_rotary_factor"),
-            "sliding_window": config.get("sliding_window"),
-        }
+        keys = {"rope_theta": rope.get("rope_theta"), "rotary_fraction": rope.get("partial_rotary_factor")}
         if (kind := given.get("rope_type", given.get("type", "default"))) == "default":
             return keys
         if kind not in ("longrope", "su", "yarn"):  # Early configs call LongRoPE by the other two names.
@@ -113,11 +109,7 @@ class Phi3(Family):
         return keys | {"long_rope": long}
 
     def to_hf(self) -> Config:
-        config: Config = {
-            "rope_theta": self.rope_theta,
-            "partial_rotary_factor": self.rotary_fraction,
-            "sliding_window": self.sliding_window,
-        }
+        config: Config = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.rotary_fraction}
         if long := self.long_rope:
             values = long.model_dump(mode="json")
             rope = {theirs: values[ours] for ours, theirs in _LONG_ROPE.items()}

@@ -1,6 +1,6 @@
 """Qwen2 has Llama's block with biases on queries, keys and values. Qwen3 has norms on queries and keys."""
 
-from meshwright.families import KEYS, MLP, Architecture, Attention, Family, HuggingFace, Norm, Sublayer
+from meshwright.families import MLP, Architecture, Attention, Family, HuggingFace, Norm, Sublayer
 from meshwright.families.hugging_face import Config, read_rope, window_of_all_layers, write_rope
 
 _DEFAULTS = {"num_key_value_heads": 32, "rms_norm_eps": 1e-6, "sliding_window": 4096, "max_window_layers": 28}
@@ -19,8 +19,8 @@ class _Qwen(Family):
         return read_rope(config) | {"sliding_window": window}
 
     def to_hf(self) -> Config:
-        window = {"sliding_window": self.sliding_window, "use_sliding_window": bool(self.sliding_window)}
-        return write_rope(self.rope_theta, self.rope_scaling) | window | {"max_window_layers": 0}
+        window = {"use_sliding_window": bool(self.sliding_window), "max_window_layers": 0}
+        return write_rope(self.rope_theta, self.rope_scaling) | window
 
 
 class Qwen2(_Qwen):
@@ -33,12 +33,7 @@ class Qwen2(_Qwen):
 
 class Qwen3(_Qwen):
     optional_keys = ("attention_bias", "sliding_window", "rope_theta", "rope_scaling")
-    hugging_face = HuggingFace(
-        "qwen3",
-        "Qwen3ForCausalLM",
-        keys=KEYS | {"attention_bias": "attention_bias"},
-        defaults=_DEFAULTS | {"head_dim": 128},
-    )
+    hugging_face = HuggingFace("qwen3", "Qwen3ForCausalLM", defaults=_DEFAULTS | {"head_dim": 128})
 
     def architecture(self) -> Architecture:
         return self._with(self.attention(norm=Norm(self.norm_epsilon)))

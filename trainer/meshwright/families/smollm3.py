@@ -3,7 +3,6 @@
 from pydantic import Field
 
 from meshwright.families import (
-    KEYS,
     MLP,
     Architecture,
     Config,
@@ -34,7 +33,6 @@ class SmolLM3(Family):
     hugging_face = HuggingFace(
         "smollm3",
         "SmolLM3ForCausalLM",
-        keys=KEYS | {"attention_bias": "attention_bias", "mlp_bias": "mlp_bias"},
         defaults={"num_key_value_heads": 4, "max_position_embeddings": 32768, "no_rope_layer_interval": 4},
     )
 
@@ -72,6 +70,5 @@ class SmolLM3(Family):
     def to_hf(self) -> Config:
         return write_rope(self.rope_theta, self.rope_scaling) | {
             "no_rope_layers": [int(layer not in self.layers_without_rope) for layer in range(self.layers)],
-            "sliding_window": self.sliding_window,
             "use_sliding_window": bool(self.sliding_window),
         }

@@ -1,14 +1,16 @@
 """Converts between `config.json`, as transformers 4 and 5 write it, and the `model` section."""
 
+import json
 from typing import Any
 
 from pydantic import ValidationError
 
 from meshwright.families import Family, HuggingFace
-from meshwright.families.config import ModelSpec
+from meshwright.families.config import ModelSpec, RopeScaling
 from meshwright.families.hugging_face import Config, refuse
 from meshwright.families.table import FAMILIES
 from meshwright.schema.errors import InputError, one_of
+from meshwright.spec.changes import FREE_MODEL_KEYS
 from meshwright.spec.model import import_family
 
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -32,11 +34,11 @@ def model_of(config: Config, asked: ModelSpec | None = None) -> Family:
     """Reads a config with the built-in family for its `model_type`, or the user's if `asked` names one."""
     is_own = asked is not None and asked.is_users_own
     families = {asked.family: import_family(asked.family)} if asked and is_own else FAMILIES
-    by_type = {kind: name for name, family in families.items() for kind in _classes(family.hugging_face)}
+    by_type = {kind: name for name, family in families.items() for kind in _classes(family.names())}
     if not isinstance(kind := config.get("model_type"), str) or kind not in by_type:
         refuse("model_type", kind, f"Use {one_of(by_type)}, or a model.family of your own that reads it.")
     family = families[by_type[kind]]
-    names, keys = family.hugging_face, family.hugging_face.keys
+    names, keys = family.names(), family.names().keys
     if config.get("architectures") not in (None, [], [class_name := _classes(names)[kind]]):
         refuse("architectures", config["architectures"], f"Use a {class_name}.")
     if kind != names.model_type:
@@ -52,20 +54,44 @@ def model_of(config: Config, asked: ModelSpec | None = None) -> Family:
             raise InputError(f"model.pretrained: its config.json has no {name}.")
     values = {"family": by_type[kind]} | {ours: config.get(theirs) for ours, theirs in keys.items()}
     try:
-        shared = ModelSpec.model_validate(values)  # So that `from_hf` may count on the sizes.
+        # This goes first, so that `from_hf` may count on the sizes.
+        shared = ModelSpec.model_validate({key: values[key] for key in family.hugging_face.keys})
         return family.model_validate(values | family.from_hf(config | {keys["layers"]: shared.layers}))
     except ValidationError as failure:
         error = failure.errors()[0]
-        refuse(keys.get(name := str(error["loc"][0]), name), error["input"])
+        if (name := str(error["loc"][0])) not in family.model_fields:
+            raise InputError(
+                f"model.family: from_hf gives {name}, which the family has no field for."
+            ) from None
+        refuse(keys.get(name, name), error["input"])
 
 
 def config_of(model: Family, dtype: str, original: Config) -> Config:
     """Builds a config that transformers 4 and 5 both read. `original` is the pretrained model's, if any."""
-    names = model.hugging_face
+    names = model.names()
     config: Config = {"architectures": [names.class_name], "model_type": names.model_type}
     config |= {theirs: getattr(model, ours) for ours, theirs in names.keys.items()}
     config |= {name: original.get(name) for name in _TOKEN_IDS} | {"dtype": dtype, "torch_dtype": dtype}
     return config | {name: values[0] for name, values in names.fixed.items()} | model.to_hf()
+
+
+def check_export(model: Family) -> None:
+    """Refuses a model whose `config.json` would describe another one, as where `to_hf` forgets a key."""
+
+    def computation(model: Family) -> object:
+        if (scaling := model.rope_scaling) and scaling.kind == "linear":  # Its other keys have no effect.
+            model = model.model_copy(
+                update={"rope_scaling": RopeScaling(kind="linear", factor=scaling.factor)}
+            )
+        architecture = model.architecture()
+        return architecture.stacks(), architecture.final_norm, architecture.embedding_scale
+
+    again = model_of(json.loads(json.dumps(config_of(model, "float32", {}))), model)
+    lost = [
+        key for key, value in again if value != getattr(model, key) and key not in {*FREE_MODEL_KEYS, "lora"}
+    ]
+    if lost and computation(again) != computation(model):
+        raise InputError(f"model.family: its export would lose {lost[0]}. Write that in to_hf.")
 
 
 def _classes(names: HuggingFace) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 from meshwright.families.config import ORIGIN_KEYS, ModelSpec
 from meshwright.families.table import PRESETS
 from meshwright.spec import InputError, JobSpec
+from meshwright.spec.mistakes import naming_mistakes
 from meshwright.spec.model import parse_model, unused_keys_of
 from meshwright.spec.unused_keys import check_model_effects
 from meshwright.storage import CheckpointDirectory, DamageError, Start, locate, reaching, start_at, start_in
@@ -90,4 +91,5 @@ def _model(asked: ModelSpec, before: ModelSpec) -> ModelSpec:
     for key in ("lora", "rope_scaling"):
         if key in given and key in values and given[key].get("kind") in (None, values[key].get("kind")):
             given[key] = values[key] | given[key]
-    return parse_model(values | given)
+    with naming_mistakes(ModelSpec, "model"):
+        return parse_model(values | given)

@@ -36,7 +36,7 @@ class Tensor:
 
 def tensors_of(model: Family) -> list[Tensor]:
     """The tensors that transformers saves for this model. The embedding comes first."""
-    names, found = model.hugging_face, dict[object, Tensor]()
+    names, found = model.names(), dict[object, Tensor]()
     for parameter in model.architecture().parameters():
         ours = parameter.name.partition(".")[2] if parameter.layers else parameter.name
         if (theirs := names.tensors.get(ours)) is None:

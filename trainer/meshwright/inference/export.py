@@ -17,7 +17,7 @@ from meshwright.families import Parameter
 from meshwright.families.architecture import LORA
 from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
-from meshwright.hub.config import config_of
+from meshwright.hub.config import check_export, config_of
 from meshwright.hub.fetching import CONFIG, GENERATION, TOKENIZER, WEIGHTS, WEIGHTS_INDEX
 from meshwright.hub.pretrained import open_pretrained
 from meshwright.hub.tensors import Tensor, tensors_of
@@ -40,6 +40,7 @@ def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | Non
         if adapter:
             _write_adapter(saved, dtype, folder)
         else:
+            check_export(saved.spec)
             written = _write_shards(_in_type(_merged(saved), dtype), folder)
             files |= _settings(saved, written)
         for name, content in files.items():

@@ -129,14 +129,14 @@ def _trained(checkpoint: Checkpoint, family: str | None) -> SavedModel:
         raise InputError(
             f"SOURCE: {checkpoint.path} is of a task, not a built-in model. Read it with mw.restore."
         )
-    if family != job.model.family and (family or job.model.is_users_own):
-        raise InputError(f"--family: SOURCE has {job.model.family}. Give that, with its folder as --code.")
+    if job.model.is_users_own and family:  # The class may have moved since.
+        check_names(model := job.model.model_copy(update={"family": family}))
+    elif (model := job.model).is_users_own or family not in (None, model.family):
+        raise InputError(f"--family: SOURCE has {model.family}. Give that, with its folder as --code.")
     names = [name for name in manifest.files if name.startswith(f"{MODEL_FILES}/")]
     files = {name.removeprefix(f"{MODEL_FILES}/"): checkpoint.attachment(name) or b"" for name in names}
     place = functools.partial(restore_arrays, checkpoint, prefix="parameters")
-    return SavedModel(
-        load_family(job.model), files, _CheckpointWeights(checkpoint), place, job, checkpoint.step
-    )
+    return SavedModel(load_family(model), files, _CheckpointWeights(checkpoint), place, job, checkpoint.step)
 
 
 class _CheckpointWeights:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,11 +10,12 @@ import jax.numpy as jnp
 
 from meshwright import families, ops
 from meshwright.data import Batch
-from meshwright.families import Architecture
+from meshwright.families import Architecture, InputError
 from meshwright.layers.initializers import initial_weight
-from meshwright.layers.layer import Context, Weights
+from meshwright.layers.layer import Context, Layer, Weights
 from meshwright.layers.rotary import rotation_of
 from meshwright.sharding import Weight
+from meshwright.spec.code import import_named
 
 States = dict[str, Any]
 """What the mixers keep between tokens in sampling, by stack and then by sublayer."""
@@ -37,7 +37,11 @@ class Block(Weights):
         super().__init__(weights)
         self.sublayers = sublayers
         for each in sublayers:
-            layer = pkgutil.resolve_name(each.part.layer)
+            layer = each.part.layer and import_named(f"model.family: {each.name}", each.part.layer)
+            if not (isinstance(layer, type) and issubclass(layer, Layer)):
+                raise InputError(
+                    f"model.family: {type(each.part).__name__}.layer must name a Layer subclass."
+                )
             setattr(self, each.name, layer(each.part, _within(weights, each.name), lora_scale))
 
     def __call__(self, x: jax.Array, context: Context, dropout: _Dropout, states: States) -> jax.Array:

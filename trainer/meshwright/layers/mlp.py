@@ -3,7 +3,7 @@
 import jax
 
 from meshwright import ops
-from meshwright.families import MLP
+from meshwright.families import MLP, InputError
 from meshwright.layers.layer import Context, Layer
 
 
@@ -12,7 +12,8 @@ class MLPLayer(Layer):
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         given = self.part.activation
-        activation = given if callable(given) else getattr(jax.nn, given)
+        if (activation := given if callable(given) else getattr(jax.nn, given, None)) is None:
+            raise InputError(f"model.family: jax.nn has no activation {given}. Use one like silu or gelu.")
         if not self.part.gated:
             return self.project("down", ops.activate(activation, self.project("up", x)))
         gate, up = self.project("gate", x), self.project("up", x)

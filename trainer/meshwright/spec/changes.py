@@ -37,8 +37,8 @@ def check_change(
     remedy = f"Change it back, or {otherwise}."
     if before.kind != after.kind:
         raise InputError(f"{after.kind}: the job was trained as a {before.kind}. {remedy}")
-    old, new = without_credentials([spec.model_dump(mode="json") for spec in (before, after)])
-    keys = [("model", key) for key in changed_model_keys(before, after) if key not in FREE_MODEL_KEYS]
+    old, new = without_credentials([_stored(before), _stored(after)])
+    keys = [("model", key) for key in _known_changes(before, after) if key not in FREE_MODEL_KEYS]
     may_have_moved = all(
         spec.model and os.path.isabs(spec.model.pretrained or "") for spec in (before, after)
     )
@@ -68,7 +68,7 @@ def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
     """A sentence for each key that may change on a resume, and that changes what is learnt."""
     # A manifest holds no credentials, and a new password makes no other run.
     old, new = with_real_keys(without_credentials([_settings(before), _settings(after)]))
-    if "dropout" not in changed_model_keys(before, after):
+    if "dropout" not in _known_changes(before, after):
         old["model"] = new["model"]
     if after.training.precision == "auto":  # The checkpoint's is kept.
         old["training"]["precision"] = "auto"
@@ -88,7 +88,7 @@ def check_weights_fit(before: JobSpec, after: JobSpec) -> None:
     if not (before.model and after.model):
         return
     keys = [("model", key) for key in (*after.model.shape_keys, *(["lora"] if before.model.lora else []))]
-    if differences := _differences(before.model_dump(mode="json"), after.model_dump(mode="json"), keys):
+    if differences := _differences(_stored(before), _stored(after), keys):
         raise InputError(f"{differences} Leave it out, or use another checkpoint.start_from.")
 
 
@@ -105,19 +105,26 @@ def late_skips(before: JobSpec, after: JobSpec, step: int) -> list[str]:
 
 
 def changed_model_keys(before: JobSpec, after: JobSpec) -> list[str]:
-    """Leaves out the keys that either job has yet to decide."""
+    """Leaves out the keys that `after` has yet to decide."""
     if not (before.model and after.model):
         return []
-    old, new = before.model.model_dump(mode="json"), after.model.model_dump(mode="json")
-    # Once a model is settled, a key that it still leaves out, such as `lora`, is off.
-    unsure = [after] if before.model.is_filled_in else [before, after]
+    old, new = _stored(before)["model"], _stored(after)["model"]
     # A family may have gained a key since. It has changed only if it differs from its default.
     keys = old | after.model.model_dump(exclude_defaults=True)
-    return [
-        key
-        for key in keys
-        if old.get(key) != new.get(key) and not any(job.leaves_open(key) for job in unsure)
-    ]
+    return [key for key in keys if old.get(key) != new.get(key) and not after.leaves_open(key)]
+
+
+def _known_changes(before: JobSpec, after: JobSpec) -> list[str]:
+    """Only a worker has the class that can compare a family's own keys with their stored form."""
+    unchecked = (after.model and after.model.model_extra) or {}
+    # Once a model is settled, a key that it still leaves out, such as `lora`, is off.
+    is_settled = before.model and before.model.is_filled_in
+    changed = [key for key in changed_model_keys(before, after) if key not in unchecked]
+    return [key for key in changed if is_settled or not before.leaves_open(key)]
+
+
+def _stored(spec: JobSpec) -> dict[str, Any]:
+    return spec.model_dump(mode="json", exclude_none=True)
 
 
 def _settings(spec: JobSpec) -> dict[str, Any]:
@@ -129,7 +136,7 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
         "training": spec.training.model_dump(include={"batch_size", "precision"}),
         "optimizer": spec.optimizer.model_dump(exclude_none=True),
     }
-    if spec.task:
+    if spec.runs_user_code:
         settings |= {"code": spec.code, "environment": spec.environment.model_dump(include={"variables"})}
     if spec.data:
         weights = [getattr(entry, "weight", None) for entry in spec.data.train]
@@ -153,7 +160,7 @@ def _shown(value: Any) -> str:
 def _differences(old: dict[str, Any], new: dict[str, Any], keys: Iterable[tuple[str, str]]) -> str:
     sentences = []
     for section, key in keys:
-        was, now = ((values[section] or {}).get(key) for values in (old, new))
+        was, now = (values.get(section, {}).get(key) for values in (old, new))
         if was != now:
             sentences.append(f"{section}.{key}: the job was trained with {was}, and cannot go on with {now}.")
     return " ".join(sentences)

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from meshwright.schema.errors import InputError
 from meshwright.spec.documents import Document, anchor_paths, apply_overrides, read_document
 from meshwright.spec.job import JobSpec
-from meshwright.spec.mistakes import first_mistake
+from meshwright.spec.mistakes import naming_mistakes
 from meshwright.spec.resources import resolve_resources
 from meshwright.spec.unused_keys import check_effects
 from meshwright.spec.validation import check_job
@@ -29,10 +27,8 @@ def parse_job(document: Document, may_be_prepared: bool = False, before: JobSpec
     Nor is one that is resumed, for a value that it had `before`.
     """
     document = checked_copy(document, most_values=MOST_BYTES if may_be_prepared else MOST_VALUES)
-    try:
+    with naming_mistakes(JobSpec):
         spec = JobSpec.model_validate(document)
-    except ValidationError as failure:
-        raise InputError(first_mistake(failure, JobSpec)) from None
     check_job(spec)
     if not may_be_prepared:
         _check_new(spec, document, before)

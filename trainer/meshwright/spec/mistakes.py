@@ -1,5 +1,6 @@
 """One clear line for the first mistake that pydantic finds in a section."""
 
+import contextlib
 import difflib
 import typing
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from meshwright.schema.errors import one_of
+from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.credentials import hide_credentials
 from meshwright.spec.values import dotted
 
@@ -25,8 +26,16 @@ _PROBLEMS = {
 }
 
 
-def first_mistake(failure: ValidationError, root: type[BaseModel], *place: str) -> str:
-    """`root` is the section that was validated, and `place` its key in the job."""
+@contextlib.contextmanager
+def naming_mistakes(root: type[BaseModel], *place: str) -> Iterator[None]:
+    """Raises `InputError` in place of pydantic's. `root` is the section, and `place` its key in the job."""
+    try:
+        yield
+    except ValidationError as failure:
+        raise InputError(_first_mistake(failure, root, place)) from None
+
+
+def _first_mistake(failure: ValidationError, root: type[BaseModel], place: tuple[str, ...]) -> str:
     errors = [error for error in failure.errors() if error["type"] != "default_factory_not_called"]
     # A misspelt key also makes the right one missing, and the spelling is what helps.
     error = min(errors, key=lambda error: error["type"] != "extra_forbidden")

@@ -1,8 +1,7 @@
 """From the `model` section's keys to its family's class, and the checks that all families share."""
 
+import inspect
 from typing import Any
-
-from pydantic import ValidationError
 
 from meshwright.families import Attention, Family
 from meshwright.families.config import OPTIONAL_KEYS, ModelSpec
@@ -10,7 +9,7 @@ from meshwright.families.table import FAMILIES, PRESETS
 from meshwright.schema.divisors import divisors, nearest
 from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.code import ENTRY, import_named
-from meshwright.spec.mistakes import first_mistake
+from meshwright.spec.mistakes import naming_mistakes
 
 _OWN_KEYS = {key for family in FAMILIES.values() for key in family.model_fields} - set(ModelSpec.model_fields)
 
@@ -44,16 +43,16 @@ def load_family(model: ModelSpec) -> Family:
     family = FAMILIES.get(model.family) or import_family(model.family)
     for key in (model.model_extra or {}).keys() & _OWN_KEYS - family.model_fields.keys():
         raise InputError(f"model.{key}: {no_such_setting(model.family, key)}.")
-    try:
+    with naming_mistakes(family, "model"):
         return family.model_validate(model.model_dump(exclude_unset=True))
-    except ValidationError as failure:
-        raise InputError(first_mistake(failure, family, "model")) from None
 
 
 def import_family(name: str) -> type[Family]:
     found, (module, _, attribute) = import_named("model.family", name), name.partition(":")
     if not (isinstance(found, type) and issubclass(found, Family)):
         raise InputError(f"model.family: {module} has no subclass of Family that is called {attribute}.")
+    if inspect.isabstract(found):
+        raise InputError(f"model.family: {name} needs an architecture method.")
     return found
 
 
@@ -78,6 +77,8 @@ def no_such_setting(family: str, key: str) -> str:
         for name, other in FAMILIES.items()
         if key in (other.optional_keys if key in OPTIONAL_KEYS else other.model_fields)
     ]
+    if ":" in family:
+        return f"{family} has no such setting among its fields and optional_keys"
     return f"{family} has no such setting. It is for {one_of(users)}"
 
 
@@ -93,6 +94,7 @@ def check_model(model: Family) -> None:
             raise InputError(f"model.{key}: {no_such_setting(model.family, key)}.")
     model.check()
     architecture = model.architecture()
+    architecture.check()
     names = architecture.projection_names()
     for name in sorted(set((model.lora and model.lora.targets) or ()) - set(names)):
         raise InputError(f"model.lora.targets: {model.family} has no {name}. Use {one_of(names)}.")

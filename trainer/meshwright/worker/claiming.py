@@ -9,6 +9,7 @@ import jax
 
 from meshwright.checkpoint.agreement import agree, from_lead, on_every_host
 from meshwright.data import Splits, fingerprint_of
+from meshwright.events import Notice, Report
 from meshwright.launch import Assignment
 from meshwright.spec import InputError, JobSpec, ResolvedJob
 from meshwright.storage import Claim, Start, StorageError, reaching
@@ -43,6 +44,7 @@ def claim_directory(
     assignment: Assignment,
     last_claim: int,
     held: Callable[[], Collection[str]],
+    report: Report,
 ) -> tuple[Claim, Start | None]:
     """Also returns the checkpoint to go on from, since an earlier attempt may have saved one after `start`.
 
@@ -59,6 +61,8 @@ def claim_directory(
             if checked.spec.steps != job.steps:  # The next attempt counts the epochs' steps from there.
                 raise StorageError(f"checkpoint.directory: another run has just saved in {directory.path}.")
             newest = checked.start
+            for note in checked.notes:
+                report(Notice(note))
         return [claim.number, claim.token, newest and newest.encode()]
 
     number, token, encoded = from_lead(decide)

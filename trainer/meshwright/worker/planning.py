@@ -29,13 +29,13 @@ def report_plan(spec: JobSpec, compile: bool, report: Report, links: Sequence[Me
     """It reads no data. From a checkpoint it reads only the keys that `start_from` inherits."""
     check_plannable(spec)
     use_virtual_devices(spec)
+    devices = open_compiler(spec) if compile else None  # A user's family may use JAX as it is imported.
     if spec.model:
         spec, _ = settle_model(spec)
     if spec.data and not spec.data.has_length:
         if not all(path.startswith("builtin:") or path.endswith(".txt") for _, path in spec.data.paths):
             report(Notice(_OPEN_LENGTH.format(usual_length(spec))))
         spec = spec.replace("data", sequence_length=usual_length(spec))
-    devices = open_compiler(spec) if compile else None
     task = load_task(spec)
     spec = settle_optimizer(spec, task)
     decision = plan_job(carry_over(spec), task, links)

@@ -117,7 +117,7 @@ def _train(
     _prove_kernels(program, report)
     check_room(program, checkpoint_directory(job), start, assignment.force, report)
     # Every check comes first, since the claim shuts out an attempt that is still running.
-    claim, start = claim_directory(job, splits, start, assignment, last_claim, channel.held)
+    claim, start = claim_directory(job, splits, start, assignment, last_claim, channel.held, report)
     report(placement(program))
     is_lead = jax.process_index() == 0
     with also_to_tensorboard(report, claim) if is_lead else contextlib.nullcontext(report) as tell:
