@@ -28,7 +28,7 @@ from meshwright.training.initial_state import starting_state
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from meshwright.worker.prepare import prepare
 
 DEVICES = 4

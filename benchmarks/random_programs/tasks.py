@@ -16,12 +16,12 @@ from benchmarks.random_programs.checking import TOLERANCE
 from benchmarks.random_programs.program import Program as RandomProgram
 from benchmarks.random_programs.program import generate
 from meshwright.data.batches import Feed
-from meshwright.sharding.choice import MIN_BYTES
+from meshwright.sharding.choose_layout import MIN_BYTES
 from meshwright.spec import parse_job, resolve, resolve_resources
 from meshwright.training.evaluation import Evaluator
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 
 LAYOUTS = ("default", "rules")
 

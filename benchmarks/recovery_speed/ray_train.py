@@ -64,7 +64,7 @@ def train(config: dict[str, Any]) -> None:
     from meshwright.sharding import make_mesh
     from meshwright.training.loading import load_feeds
     from meshwright.training.program import Program
-    from meshwright.training.requests import Requests
+    from meshwright.training.save_and_stop import Requests
     from meshwright.worker.allocator import keep_freed_memory
     from meshwright.worker.group import join
 

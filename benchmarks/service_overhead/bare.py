@@ -12,7 +12,7 @@ from meshwright.spec import JobSpec, resolve
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import STEPS_IN_FLIGHT
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from meshwright.worker.allocator import keep_freed_memory
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from meshwright.training.loop import run_steps
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from tests.peers.models import OWN_FAMILIES, SETTINGS, some_quick, theirs, write_tiny
 from tests.trainer.data.corpora import pieces
 from tests.trainer.jobs import MODES, batches_for, program_for

@@ -17,8 +17,8 @@ from meshwright.spec import apply_overrides, parse_job, resolve, resolve_resourc
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
 from meshwright.training.run import run_attempt
+from meshwright.training.save_and_stop import Requests
 from meshwright.worker.prepare import checkpoint_directory, prepare
 
 SCRATCH = Path(os.environ["MESHWRIGHT_TEST_SCRATCH"])

@@ -11,7 +11,7 @@ from meshwright.spec import parse_job, resolve
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from meshwright.worker.group import join
 
 

@@ -16,7 +16,7 @@ from meshwright.spec import InputError
 from meshwright.spec.urls import check_location, is_url
 from meshwright.storage import BucketPath, Location, StorageRoot, home, locate, reaching
 from meshwright.storage.caches import CachedFile, Use, total_bytes
-from meshwright.storage.root import remembered_root
+from meshwright.storage.default_paths import remembered_root
 from meshwright_client.discovery import is_loopback
 from meshwright_service.cli.terminal import say, say_json, say_table, tell
 

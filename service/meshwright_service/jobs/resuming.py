@@ -6,7 +6,7 @@ import json
 from meshwright.events import Notice
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import Document, InputError, JobSpec, apply_overrides, check_change, parse_job
-from meshwright.spec.choices import same_work
+from meshwright.spec.default_choices import same_work
 from meshwright.storage import StorageRoot
 from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Capacity

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from meshwright.data.answers import turn_of
+from meshwright.data.answer_contexts import turn_of
 from meshwright.hub.chat_format import ChatFormats
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError

@@ -7,7 +7,7 @@ import pytest
 from meshwright.families.table import FAMILIES
 from meshwright.hub.config import check_export, config_of, model_of
 from meshwright.spec import InputError, check_change, parse_job
-from meshwright.spec.choices import same_work
+from meshwright.spec.default_choices import same_work
 from tests.service.command_line import meshwright, objects
 from tests.trainer.hub.folders import model_with
 from tests.trainer.jobs import tiny_document

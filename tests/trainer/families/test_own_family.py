@@ -16,7 +16,7 @@ from meshwright.families.olmo2 import Olmo2
 from meshwright.hub.config import check_export, config_of
 from meshwright.hub.pretrained import settle_model
 from meshwright.spec import InputError, check_change, parse_job, resolve, resolve_resources
-from meshwright.spec.choices import same_work
+from meshwright.spec.default_choices import same_work
 from tests.examples.test_docs import run
 from tests.service.command_line import meshwright, objects
 from tests.trainer.jobs import attempt, losses_of, program_for, text_files, tiny_document

@@ -1,6 +1,6 @@
 import pytest
 
-from meshwright.launch.ambient import ambient_group
+from meshwright.launch.slurm_and_mpi import ambient_group
 
 
 def slurm(tasks, nodes, local_rank):

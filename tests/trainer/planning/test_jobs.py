@@ -10,7 +10,7 @@ from meshwright.events import FailureCode, Notice, Planned
 from meshwright.objectives import load_task
 from meshwright.planner.compiled.work import count_work
 from meshwright.spec import JobPlan, apply_overrides, parse_job, resolve, resolve_resources
-from meshwright.spec.choices import carry_over, needs_plan
+from meshwright.spec.default_choices import carry_over, needs_plan
 from meshwright.training.planning.plan import plan_job
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.planning import settle

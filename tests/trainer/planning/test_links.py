@@ -7,7 +7,7 @@ import pytest
 from meshwright.hardware.links import MeasuredLink
 from meshwright.objectives import load_task
 from meshwright.spec import parse_job, resolve_resources
-from meshwright.spec.choices import carry_over
+from meshwright.spec.default_choices import carry_over
 from meshwright.training.planning.links import planned_links
 from meshwright.training.planning.plan import plan_job
 from meshwright.training.planning.tracing import machine_of

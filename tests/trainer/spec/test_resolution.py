@@ -14,7 +14,7 @@ from meshwright.spec import (
     resolve,
     resolve_resources,
 )
-from meshwright.spec.choices import needs_plan, same_work
+from meshwright.spec.default_choices import needs_plan, same_work
 from tests.trainer.jobs import tiny_document
 
 

@@ -11,7 +11,7 @@ from meshwright.sharding import make_mesh
 from meshwright.training.evaluation import Evaluator
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from meshwright.training.step import Outcome
 from tests.trainer.tasks.runs import task_job
 

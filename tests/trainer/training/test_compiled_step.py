@@ -9,7 +9,7 @@ import pytest
 from meshwright.checkpoint import restore_arrays
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.loop import run_steps
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from tests.trainer.jobs import attempt, batches_for, every_mode, program_for, tiny_job
 from tests.trainer.training.hlo import collectives, elements, shapes
 

@@ -13,7 +13,7 @@ from meshwright.checkpoint import conversion
 from meshwright.checkpoint.names import array_name, array_path
 from meshwright.checkpoint.restoring import restore_arrays
 from meshwright.sharding import Rules
-from meshwright.sharding.choice import Chooser
+from meshwright.sharding.choose_layout import Chooser
 from meshwright.sharding.mesh import as_auto, make_mesh
 from meshwright.sharding.placement import retype
 from meshwright.sharding.trees import Skeleton, is_key

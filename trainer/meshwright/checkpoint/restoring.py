@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from meshwright.checkpoint import chunks, conversion, shards, streaming
-from meshwright.checkpoint.agreement import on_every_host
 from meshwright.checkpoint.checksum import Checksums, checksums
+from meshwright.checkpoint.host_agreement import on_every_host
 from meshwright.storage import ArrayRecord, Checkpoint, CheckpointError, LocalPath, StorageError, reaching
 from meshwright.storage.checkpoint import ARRAYS, CHUNK
 from meshwright.storage.threads import in_parallel

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import jax
 
 from meshwright.checkpoint import shards, streaming
-from meshwright.checkpoint.agreement import agree
 from meshwright.checkpoint.checksum import Checksums, checksums
 from meshwright.checkpoint.conversion import dtype_name, to_stored
 from meshwright.checkpoint.finite import NotFiniteError, not_finite
+from meshwright.checkpoint.host_agreement import agree
 from meshwright.checkpoint.replicas import checksums_and_strays, first_copy
 from meshwright.events import Notice, Report, Saved
 from meshwright.events.progress import Stage, mark

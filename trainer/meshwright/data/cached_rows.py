@@ -13,11 +13,11 @@ import numpy as np
 
 from meshwright.data.cache_files import HEADER_BYTES, Entry
 from meshwright.data.packing import PIECE
-from meshwright.data.parts import UNTRAINED
 from meshwright.data.ranges import Range
 from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.reader import Pending, Reader
 from meshwright.data.rows import Batch, Rows
+from meshwright.data.token_parts import UNTRAINED
 from meshwright.storage import Location
 
 _INDEX_BYTES = 2**29

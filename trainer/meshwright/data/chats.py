@@ -5,10 +5,10 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from meshwright.data.answers import Turn, turn_of
-from meshwright.data.completeness import Completeness, IncompleteRendering
+from meshwright.data.answer_contexts import Turn, turn_of
 from meshwright.data.examples import Transcript
 from meshwright.data.messages import forms_of, is_answer
+from meshwright.data.template_checks import Completeness, IncompleteRendering
 from meshwright.hub.chat_format import ChatFormat, ChatFormats, escaped
 from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.tokenizer import Tokenizer

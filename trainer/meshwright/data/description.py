@@ -9,8 +9,8 @@ import numpy as np
 
 from meshwright.data.cache_files import HEADER_BYTES, read_array
 from meshwright.data.corpus import PackedRows
-from meshwright.data.parts import UNTRAINED
 from meshwright.data.splits import Splits
+from meshwright.data.token_parts import UNTRAINED
 from meshwright.events import Described
 from meshwright.hub.pretrained import open_tokenizer
 from meshwright.hub.tokenizer import Tokenizer

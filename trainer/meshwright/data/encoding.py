@@ -7,8 +7,8 @@ import numpy as np
 
 from meshwright.data.examples import Example, Ids, Pair, Skipped, Transcript
 from meshwright.data.masking import pair_ids, transcript_ids
-from meshwright.data.parts import SEQUEL, UNTRAINED, PartWriter
 from meshwright.data.text import BLOCK_CHARACTERS, in_pieces
+from meshwright.data.token_parts import SEQUEL, UNTRAINED, PartWriter
 from meshwright.hub.tokenizer import Tokenizer
 
 _BATCH_CHARACTERS = 2**20

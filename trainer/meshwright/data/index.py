@@ -12,8 +12,8 @@ import numpy as np
 
 from meshwright.data.cache_files import HEADER_BYTES, Entry, read_array, writing
 from meshwright.data.packing import CHUNK, PLACED, Packer, Rows, permuted
-from meshwright.data.parts import UNTRAINED
 from meshwright.data.selection import Selection, chunks_of
+from meshwright.data.token_parts import UNTRAINED
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.storage import Location
 

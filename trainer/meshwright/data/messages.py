@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from meshwright.data.bad_answers import is_bad_message
+from meshwright.data.answer_labels import is_bad_message
 from meshwright.data.examples import Unfit
 from meshwright.data.field_values import from_json, kind_of, listed
 from meshwright.hub.templates import Message

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright.data.bad_answers import RECORD_MARKS
+from meshwright.data.answer_labels import RECORD_MARKS
 from meshwright.data.examples import Unfit
 from meshwright.data.field_values import listed
 from meshwright.data.files import RecordOptions

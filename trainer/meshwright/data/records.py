@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from meshwright.data.bad_answers import is_bad_record
+from meshwright.data.answer_labels import is_bad_record
 from meshwright.data.chats import Chats
 from meshwright.data.examples import Example, Pair, Skipped, Unfit
 from meshwright.data.field_values import from_json, is_null, kind_of, spells_messages, text_from

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright.data.cache_files import Entry, read_array
 from meshwright.data.packing import CHUNK, PLACED
-from meshwright.data.parts import DOCUMENT, SEQUEL
+from meshwright.data.token_parts import DOCUMENT, SEQUEL
 
 CUT_SHORT = "cut short"
 

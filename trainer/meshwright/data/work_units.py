@@ -12,9 +12,9 @@ from meshwright.data import json_records, spreadsheets, tables, token_ids
 from meshwright.data.digests import digest
 from meshwright.data.encoding import Encoder
 from meshwright.data.files import DAMAGE, BadRecord, DataFile
-from meshwright.data.parts import PartWriter, writing_part
 from meshwright.data.records import Examples
 from meshwright.data.text import read_text
+from meshwright.data.token_parts import PartWriter, writing_part
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError
 from meshwright.storage import Location

@@ -10,7 +10,7 @@ from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
 from meshwright.hub.config import DROPOUTS, model_of
 from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
-from meshwright.hub.inheritance import Inheritance, inherit, inheritance_of
+from meshwright.hub.inherited_settings import Inheritance, inherit, inheritance_of
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.data import BYTES, is_plain_text

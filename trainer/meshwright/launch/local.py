@@ -6,9 +6,9 @@ import queue
 from collections.abc import Generator, Iterator
 
 from meshwright.events import Event, Exited, Failed, FailureCode, Finished, Notice, Progress, Started
-from meshwright.launch.ambient import ambient_group
 from meshwright.launch.assignment import Assignment, Group
 from meshwright.launch.process import WorkerProcess, describe_exit, free_port
+from meshwright.launch.slurm_and_mpi import ambient_group
 from meshwright.spec import InputError, JobSpec, resolve_resources
 from meshwright.spec.accelerators import platform_here
 

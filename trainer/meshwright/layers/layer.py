@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from meshwright import ops
 from meshwright.families import Norm, Rotary
 from meshwright.families.architecture import LORA
-from meshwright.ops.names import FEED_FORWARD, MIXER
+from meshwright.ops.remat_names import FEED_FORWARD, MIXER
 from meshwright.schema.errors import InputError
 from meshwright.sharding import Weight
 

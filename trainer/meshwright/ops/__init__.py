@@ -5,9 +5,9 @@ Activations are `[batch, sequence, ...]`, in the type that is computed in. A job
 
 from meshwright.ops.activation import activate
 from meshwright.ops.attention import attend
+from meshwright.ops.dropout_masks import dropout
 from meshwright.ops.linear import contract, contract_and_split, embed, gather_for_activations
 from meshwright.ops.loss import cross_entropy
-from meshwright.ops.noise import dropout
 from meshwright.ops.norm import normalize, rms_norm
 from meshwright.ops.rotary import Rotation, rotate, rotation
 from meshwright.ops.sequence import join_sequence, split_sequence

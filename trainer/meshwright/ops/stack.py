@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from meshwright.ops.names import ATTENDED, FEED_FORWARD, MIXER
+from meshwright.ops.remat_names import ATTENDED, FEED_FORWARD, MIXER
 from meshwright.ops.target import active_target
 from meshwright.ops.weights import with_gradient_of
 

@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from meshwright.sharding.choice import Chooser, Rules
+from meshwright.sharding.choose_layout import Chooser, Rules
 from meshwright.sharding.guards import guarded, with_local_sums
 from meshwright.sharding.mesh import as_auto, platform_of
 from meshwright.sharding.placement import place, retype

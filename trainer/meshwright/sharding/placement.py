@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from meshwright.sharding.choice import Chooser, Rules
+from meshwright.sharding.choose_layout import Chooser, Rules
 from meshwright.sharding.layout import Layout
 from meshwright.sharding.trees import Leaf, Skeleton, is_key, is_tracing
 

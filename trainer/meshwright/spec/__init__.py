@@ -2,7 +2,7 @@
 
 from meshwright.schema.errors import InputError
 from meshwright.spec.changes import check_change
-from meshwright.spec.choices import resolve
+from meshwright.spec.default_choices import resolve
 from meshwright.spec.documents import Document, anchor_paths, apply_overrides, parse_override, read_document
 from meshwright.spec.job import JobSpec
 from meshwright.spec.loading import load_job, parse_job

@@ -10,7 +10,7 @@ from meshwright.schema.errors import InputError
 from meshwright.spec.argument_keys import with_real_keys
 from meshwright.spec.credentials import without_credentials
 from meshwright.spec.job import JobSpec
-from meshwright.spec.values import Place, dotted
+from meshwright.spec.json_values import Place, dotted
 
 _FIXED_KEYS = (
     ("data", "eval_fraction"),

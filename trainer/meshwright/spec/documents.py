@@ -12,8 +12,8 @@ from meshwright.schema.errors import InputError
 from meshwright.schema.fields import LONGEST_TEXT
 from meshwright.spec.argument_keys import ARGS, spelt
 from meshwright.spec.data import BYTES
-from meshwright.spec.values import MOST_BYTES as MOST_BYTES
-from meshwright.spec.values import MOST_DEPTH, checked_copy, dotted
+from meshwright.spec.json_values import MOST_BYTES as MOST_BYTES
+from meshwright.spec.json_values import MOST_DEPTH, checked_copy, dotted
 from meshwright.spec.yaml_text import parse_yaml
 
 Document = dict[str, Any]

@@ -8,11 +8,11 @@ from typing import Any
 from meshwright.schema.errors import InputError
 from meshwright.spec.documents import Document, anchor_paths, apply_overrides, read_document
 from meshwright.spec.job import JobSpec
+from meshwright.spec.json_values import MOST_BYTES, MOST_VALUES, checked_copy, places_of_nuls, refuse
 from meshwright.spec.mistakes import naming_mistakes
 from meshwright.spec.resources import resolve_resources
 from meshwright.spec.unused_keys import check_effects
 from meshwright.spec.validation import check_job
-from meshwright.spec.values import MOST_BYTES, MOST_VALUES, checked_copy, places_of_nuls, refuse
 
 
 def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> JobSpec:

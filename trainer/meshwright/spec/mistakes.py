@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.credentials import hide_credentials
-from meshwright.spec.values import dotted
+from meshwright.spec.json_values import dotted
 
 _TAGS = ("[path]", "[entry]", "[key]")
 _PROBLEMS = {

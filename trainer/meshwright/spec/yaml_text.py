@@ -18,7 +18,7 @@ from ruamel.yaml.scanner import Scanner
 from meshwright.schema.errors import InputError
 from meshwright.spec.argument_keys import ARGS
 from meshwright.spec.job import JobSpec
-from meshwright.spec.values import (
+from meshwright.spec.json_values import (
     MOST_BYTES,
     MOST_DEPTH,
     MOST_DIGITS,

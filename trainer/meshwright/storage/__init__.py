@@ -2,14 +2,14 @@
 
 from meshwright.storage.buckets import BucketPath
 from meshwright.storage.checkpoint import Checkpoint
+from meshwright.storage.default_paths import StorageRoot, home
 from meshwright.storage.directory import CheckpointDirectory, Claim
 from meshwright.storage.errors import CheckpointError, DamageError, StorageError, reaching
 from meshwright.storage.folders import LocalPath
 from meshwright.storage.locations import Location, locate
 from meshwright.storage.manifest import ArrayRecord, Manifest
-from meshwright.storage.root import StorageRoot, home
 from meshwright.storage.sources import check_sources, find_files
-from meshwright.storage.start import Start, start_at, start_in
+from meshwright.storage.starting_checkpoint import Start, start_at, start_in
 
 __all__ = [
     "ArrayRecord",

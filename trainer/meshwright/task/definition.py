@@ -10,7 +10,7 @@ import numpy as np
 
 from meshwright.sharding import Rules
 from meshwright.spec import InputError
-from meshwright.task.near_misses import check_near_misses
+from meshwright.task.misspelt_attributes import check_near_misses
 from meshwright.task.traits import Traits
 
 

@@ -5,9 +5,9 @@ import itertools
 
 import jax
 
-from meshwright.checkpoint.agreement import from_lead
 from meshwright.checkpoint.conversion import to_stored
 from meshwright.checkpoint.finite import not_finite
+from meshwright.checkpoint.host_agreement import from_lead
 from meshwright.checkpoint.replicas import checksums_and_strays
 from meshwright.checkpoint.restoring import restore_arrays
 from meshwright.events import Notice, Report

@@ -11,7 +11,7 @@ import jax
 
 from meshwright.events.progress import Stage, mark, note_step
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from meshwright.training.state import State
 from meshwright.training.step import Outcome
 

@@ -16,7 +16,7 @@ from meshwright.sharding.rewriting import all_equations
 from meshwright.sharding.trees import is_key
 from meshwright.spec import InputError
 from meshwright.spec.mesh_axes import BATCH_AXES, MODEL_AXES
-from meshwright.training.dependence import COLLECTIVES, Draw, dependence
+from meshwright.training.device_dependence import COLLECTIVES, Draw, dependence
 from meshwright.training.state import State
 
 DISAGREEMENT = (

@@ -26,7 +26,7 @@ from meshwright.task.definition import Task
 from meshwright.training.compiler import compile_for
 from meshwright.training.gradients import LossAndGradients, Sums
 from meshwright.training.optimizers import logged_rate, make_optimizer
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 from meshwright.training.state import State, StateLayout
 from meshwright.training.step import Outcome, row_keys, sum_over_microbatches, train_step
 

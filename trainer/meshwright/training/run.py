@@ -24,7 +24,7 @@ from meshwright.training.loop import run_steps
 from meshwright.training.manual_checks import DISAGREEMENT
 from meshwright.training.metrics import Meter
 from meshwright.training.program import Program
-from meshwright.training.requests import Requests
+from meshwright.training.save_and_stop import Requests
 
 
 def run_attempt(

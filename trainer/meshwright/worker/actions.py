@@ -8,7 +8,7 @@ from meshwright.events.progress import Stage, mark
 from meshwright.launch import Assignment
 from meshwright.launch.installation import own_imports
 from meshwright.spec import JobSpec, resolve
-from meshwright.spec.choices import needs_plan
+from meshwright.spec.default_choices import needs_plan
 from meshwright.storage import check_sources
 from meshwright.worker.channel import Channel
 from meshwright.worker.prepare import open_inputs, prepare

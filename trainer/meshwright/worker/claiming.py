@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from meshwright.checkpoint.agreement import agree, from_lead, on_every_host
+from meshwright.checkpoint.host_agreement import agree, from_lead, on_every_host
 from meshwright.data import Splits, fingerprint_of
 from meshwright.events import Notice, Report
 from meshwright.launch import Assignment

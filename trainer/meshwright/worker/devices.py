@@ -10,7 +10,7 @@ import jax
 from meshwright.events import FailureCode
 from meshwright.hardware import chip_of_device_kind, local_platform
 from meshwright.launch import Group
-from meshwright.launch.ambient import ambient_group
+from meshwright.launch.slurm_and_mpi import ambient_group
 from meshwright.sharding.mesh import count_slices
 from meshwright.spec import JobSpec, Offer, resolve_resources
 from meshwright.spec.accelerators import describe_unknown, platform_here

@@ -10,7 +10,7 @@ from meshwright.compile_cache.by_hlo import cache_on_every_rank
 from meshwright.hardware import Platform
 from meshwright.hardware.local import visible_gpus
 from meshwright.launch import Group
-from meshwright.launch.ambient import ambient_group
+from meshwright.launch.slurm_and_mpi import ambient_group
 from meshwright.worker.gloo import keep_cpu_collectives_on
 
 _EAGER_SECONDS = 3.0

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from meshwright.checkpoint.agreement import agree
+from meshwright.checkpoint.host_agreement import agree
 from meshwright.checkpoint.streaming import BUFFER_BYTES
 from meshwright.events import FailureCode, Notice, Report
 from meshwright.hardware.local import read_system_file

@@ -9,7 +9,7 @@ from meshwright.hub.pretrained import settle_model
 from meshwright.launch.planning import check_plannable
 from meshwright.objectives import load_task
 from meshwright.spec import InputError, JobSpec, ResolvedJob, resolve
-from meshwright.spec.choices import carry_over, needs_plan
+from meshwright.spec.default_choices import carry_over, needs_plan
 from meshwright.task.definition import Task
 from meshwright.task.entry import find_entry
 from meshwright.training.optimizers import settle_optimizer

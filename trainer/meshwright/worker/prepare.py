@@ -10,7 +10,7 @@ from meshwright.data.splits import length_for
 from meshwright.data.stages import stage_after
 from meshwright.data.tokenizing import Share
 from meshwright.events import Notice
-from meshwright.hub.inheritance import borrowed_start, inheritance_in
+from meshwright.hub.inherited_settings import borrowed_start, inheritance_in
 from meshwright.hub.pretrained import check_tokenizer_fits, settle_model
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.spec import InputError, JobSpec, check_change

@@ -19,7 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 from meshwright.ops.attention import cudnn
 from meshwright.ops.attention.documents import document_numbers, document_starts
 from meshwright.ops.kernel import SHARED_WORK
-from meshwright.ops.names import ATTENDED
+from meshwright.ops.remat_names import ATTENDED
 
 MOST_SLOTS = 8
 MOST_ELEMENTS = 2**31

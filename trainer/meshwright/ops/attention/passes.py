@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.ops.kernel import Implementation, Kernel, Pass, Split
-from meshwright.ops.names import ATTENDED
+from meshwright.ops.remat_names import ATTENDED
 
 HEADS = "bshw"
 OPERANDS = (HEADS, HEADS, HEADS, "bs")

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from meshwright.ops.attention import cudnn
 from meshwright.ops.attention.cudnn import Visible
 from meshwright.ops.attention.documents import document_starts
-from meshwright.ops.names import ATTENDED
+from meshwright.ops.remat_names import ATTENDED
 
 _Arrays = Sequence[jax.Array]
 

@@ -17,7 +17,7 @@ from meshwright.planner.graph.conversion import read
 from meshwright.planner.graph.jaxprs import pruned
 from meshwright.planner.steps import Roles, StepCosts, StepEstimate, Variant
 from meshwright.sharding import make_mesh
-from meshwright.sharding.choice import Chooser
+from meshwright.sharding.choose_layout import Chooser
 from meshwright.spec import InputError, JobSpec, ResolvedJob
 from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocabulary_shards

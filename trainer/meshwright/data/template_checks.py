@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from meshwright.data.answers import Turn, turn_of
+from meshwright.data.answer_contexts import Turn, turn_of
 from meshwright.data.messages import REASONING, functions_of, has_parts, holds_data, text_of
 from meshwright.hub.chat_format import ChatFormat, texts_in
 from meshwright.hub.templates import ChatError, Message
