@@ -68,6 +68,15 @@ def test_an_exported_config_reads_back_as_the_same_model(family):
     )
 
 
+def test_long_rope_is_exported_as_it_is_published_unless_its_amplitude_is_another():
+    rope = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    model = model_of(PUBLISHED["Phi-3-mini"][0] | {"max_position_embeddings": 131072, "rope_scaling": rope})
+
+    assert config_of(model, "float32", {})["rope_scaling"] == rope
+    longer = config_of(model.model_copy(update={"max_length": 2**18}), "float32", {})
+    assert longer["rope_scaling"]["attention_factor"] == pytest.approx((1 + 5 / 12) ** 0.5)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_optional_key_stops_an_export(family):
     values = {"attention_bias": True, "mlp_bias": True, "sliding_window": 9, "rope_theta": 50}

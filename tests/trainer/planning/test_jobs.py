@@ -110,6 +110,16 @@ def test_a_gpu_of_unknown_memory_does_not_offload():
     assert decide(llama({"resources": {"accelerator": "gpu", "devices_per_host": 8}})).plan.remat == "full"
 
 
+def test_a_scan_with_several_blocks_offloads_each_ones_input_and_holds_no_more_gradients():
+    def peak(remat, **pattern):
+        model = {"family": "gemma3", "layers": 6, "width": 4096, "heads": 32, "vocab_size": 1024} | pattern
+        gpus = {"resources": {"accelerator": "h100", "devices_per_host": 8}, "parallelism.mesh.fsdp": 8}
+        return decide(llama(gpus | {"model": model, "training.remat": remat})).plan.peak_bytes
+
+    for remat in ("full", "offload"):
+        assert peak(remat, global_layers=[2, 5]) == pytest.approx(peak(remat, global_layers=[]), rel=0.04)
+
+
 def test_what_remat_keeps_on_gpus_is_split_along_the_sequence():
     gpus = {"resources": {"accelerator": "h100", "devices_per_host": 8}, "parallelism.mesh.tensor": 8}
     attention, full, offload = (

@@ -1,9 +1,14 @@
 """A task's MFU comes from the FLOPs that the planner counts. These jobs name a GPU and run on CPU devices."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import meshwright as mw
 from meshwright.objectives import load_task
 from meshwright.training.planning.plan import plan_job
+from meshwright.training.planning.tracing import TracedJob
 from tests.trainer.jobs import attempt
 from tests.trainer.tasks.runs import rows_of, task_job
 
@@ -27,6 +32,22 @@ def test_the_plan_and_the_steps_count_each_product_once_whatever_is_recomputed_o
     assert [row.step for row in rows] == [2, 4]
     for each in (plan, *rows):
         assert each.mfu == pytest.approx(FLOPS / each.step_seconds / (2 * PEAK), rel=1e-6, abs=0)
+
+
+def test_a_tasks_own_remat_and_its_optimizers_products_are_not_counted(tmp_path):
+    def loss(matrices, x, keys):
+        for matrix in matrices:
+            x = jax.checkpoint(lambda x, matrix: jnp.tanh(x @ matrix))(x, matrix)
+        return x.sum(), len(x)
+
+    task = mw.Task(
+        init=lambda key: [jnp.ones((16, 16))] * 3,
+        loss=loss,
+        batch=lambda rows: np.ones((len(rows), 4, 16), "f4"),
+    )
+    job = net_job(tmp_path, H100 | {"optimizer.name": "muon"})
+
+    assert TracedJob(job, task).useful_flops == FLOPS
 
 
 def test_a_task_that_the_planner_cannot_trace_trains_with_no_mfu(tmp_path):

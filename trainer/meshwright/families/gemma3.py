@@ -105,5 +105,7 @@ class Gemma3(Family):
         kinds = ["full" if layer in self.global_layers else "sliding" for layer in range(self.layers)]
         return write_rope(self.rope_theta, self.rope_scaling) | {
             "rope_local_base_freq": self.local_rope_theta,
+            # The first releases of transformers with Gemma 3 read this in place of `layer_types`.
+            "sliding_window_pattern": min(self.global_layers, default=self.layers) + 1,
             "layer_types": [f"{kind}_attention" for kind in kinds],
         }

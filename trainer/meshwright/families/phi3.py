@@ -36,10 +36,14 @@ class LongRope(Section):
     """One for each pair of rotated features."""
     long_factors: tuple[Positive, ...]
     """The same, for a document of more than `original_length` tokens."""
-    original_length: Size = 4096
+    original_length: Annotated[Size, Field(ge=2)] = 4096
     """The context length before stretching."""
     amplitude: Positive = 1.0
     """The rotated features are multiplied by it."""
+
+
+def _usual_amplitude(factor: float, original_length: int) -> float:
+    return math.sqrt(1 + math.log(factor) / math.log(original_length)) if factor > 1 else 1.0
 
 
 class Phi3(Family):
@@ -101,9 +105,8 @@ class Phi3(Family):
         # The length at the top level wins, as in transformers.
         long: Config = {ours: config.get(theirs) or given.get(theirs) for ours, theirs in _LONG_ROPE.items()}
         try:
-            original = long["original_length"]
-            factor = max(given.get("factor") or config["max_position_embeddings"] / original, 1)
-            long["amplitude"] = long["amplitude"] or math.sqrt(1 + math.log(factor) / math.log(original))
+            factor = given.get("factor") or config["max_position_embeddings"] / long["original_length"]
+            long["amplitude"] = long["amplitude"] or _usual_amplitude(factor, long["original_length"])
         except (TypeError, ValueError, ZeroDivisionError):
             refuse(name, given)
         return keys | {"long_rope": long}
@@ -114,5 +117,8 @@ class Phi3(Family):
             values = long.model_dump(mode="json")
             rope = {theirs: values[ours] for ours, theirs in _LONG_ROPE.items()}
             config["original_max_position_embeddings"] = rope.pop("original_max_position_embeddings")
+            factor = (self.max_length or 0) / long.original_length
+            if self.max_length and long.amplitude == _usual_amplitude(factor, long.original_length):
+                del rope["attention_factor"]  # transformers 4 refuses this key.
             config["rope_scaling"] = {"type": "longrope", **rope}
         return config

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from meshwright.ops.remat_names import ATTENDED, FEED_FORWARD, MIXER
+from meshwright.ops.remat_names import ATTENDED, BLOCK_INPUT, FEED_FORWARD, MIXER
 from meshwright.ops.target import active_target
 from meshwright.ops.weights import with_gradient_of
 
 Layer = TypeVar("Layer")
 
-_INPUT = "block_input"
 # A block's input is always kept.
 _POLICIES: dict[str, Any] = {
     # For GPUs, on which norms and activations take less time to compute again than to store and load.
@@ -23,7 +22,7 @@ _POLICIES: dict[str, Any] = {
     "full": None,
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
-        names_which_can_be_offloaded=[_INPUT],
+        names_which_can_be_offloaded=[BLOCK_INPUT],
         offload_src="device",
         offload_dst="pinned_host",
     ),
@@ -61,7 +60,7 @@ def apply_stacks(
 
             def block(x: jax.Array, layer: Any, stack: Layer = stack) -> jax.Array:
                 own = (array if copy is None else with_gradient_of(copy, array) for array, copy in layer)
-                return apply(jax.tree.unflatten(jax.tree.structure(stack), own), checkpoint_name(x, _INPUT))
+                return apply(jax.tree.structure(stack).unflatten(own), checkpoint_name(x, BLOCK_INPUT))
 
             recomputed = jax.checkpoint(block, prevent_cse=barriers, policy=_POLICIES[target.remat])
             x = (recomputed if is_recomputed else block)(x, layer)

@@ -118,8 +118,11 @@ class StepCosts:
         return any(old in untrained and new != old for old, new in pairs)
 
     @property
-    def total_flops(self) -> float:
-        return float(self._costs.flops @ self._costs.scope_runs[self._costs.op_scope]) / self._roles.batches
+    def model_flops(self) -> float:
+        """Those of the loss and its gradient, without what is recomputed and without the optimizer's."""
+        counts = [number < self._update and not op.is_recomputed for number, op in enumerate(self.graph.ops)]
+        flops = self._costs.flops * self._costs.scope_runs[self._costs.op_scope]
+        return float(flops[counts].sum()) / self._roles.batches
 
     def estimate(
         self, machine: Machine, mesh: Mapping[str, int], specs: Mapping[str, PartitionSpec], variant: Variant
@@ -159,6 +162,7 @@ class StepCosts:
             sizes[self._carries] = 0
         is_under_way = self._is_sum[space.edge_value] & (machine.chip.platform == "gpu")
         under_way = np.bincount(costs.edge_scope, moves.copy_bytes * share * is_under_way, len(compute))
+        under_way = under_way / [len(scope.block_inputs) or 1 for scope in self.graph.scopes]
         streams = _STREAMS_UNDER_WAY * stream if variant.sequence_shards > 1 else 0
         in_loops = _GRADIENTS_UNDER_WAY * under_way + streams
         memory, unsplit_bytes = self._memory(sizes, at_once, microbatches, in_loops)

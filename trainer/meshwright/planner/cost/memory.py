@@ -104,9 +104,10 @@ def early_casts(graph: Graph) -> list[EarlyCast]:
 
 
 def stacked_carries(graph: Graph) -> list[int]:
-    """The stacks in which a `scan` saves each iteration's carry."""
+    """The stacks in which a `scan` saves each iteration's carry, or the input of one of its later blocks."""
     stores = [op for op in graph.ops if op.signature.kind is Kind.STORE and op.serves is not None]
     carries = {graph.results_of(op)[0] for op in stores if op.name == "enter"}
+    carries.update(*(scope.block_inputs for scope in graph.scopes))
     ends = ((graph.operands_of(op)[0], graph.results_of(op)[0]) for op in stores if op.name == "leave")
     return [
         place

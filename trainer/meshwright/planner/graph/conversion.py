@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from meshwright.hardware import Precision
 from meshwright.ops.kernel import fused
+from meshwright.ops.remat_names import BLOCK_INPUT
 from meshwright.ops.weights import GATHERED
 from meshwright.planner.graph.jaxprs import called_parameter, closed, scan_counts
 from meshwright.planner.graph.nodes import Frame, Graph, Kind, Scope, Visit
@@ -68,7 +69,11 @@ class _Converter:
             return self._constant(atom, atom.val, False) if isinstance(atom, Literal) else frame.values[atom]
 
         for eqn in inner.eqns:
+            first = len(self.graph.ops)
             visit, results = self._equation(eqn, list(map(look_up, eqn.invars)), scope, hoists)
+            if "rematted_computation" in str(eqn.source_info.name_stack):  # `jax.checkpoint` names it so.
+                for op in self.graph.ops[first:]:
+                    op.is_recomputed = True
             frame.visits.append(visit)
             frame.values.update(zip(eqn.outvars, results, strict=True))
         return frame, list(map(look_up, inner.outvars))
@@ -91,6 +96,8 @@ class _Converter:
             whole = self.new_value(eqn.outvars[0])
             graph.add_copy(GATHERED, Kind.STORE, scope, operands[0], whole)
             return untouched, [whole]
+        if name == "name" and eqn.params["name"] == BLOCK_INPUT:
+            graph.scopes[scope].block_inputs.add(operands[0])
         is_identity = name in _IDENTITIES or (name in _COLLECTIVES and not self._will_run)
         if is_identity and shapes_of(eqn.invars) == shapes_of(eqn.outvars):
             return untouched, operands

@@ -78,6 +78,7 @@ class Op:
     source: Any = None
     serves: int | None = None
     """For `PASS` and `STORE`, the scope of the loop or branch that the value enters or leaves."""
+    is_recomputed: bool = False
 
 
 @dataclass
@@ -95,6 +96,8 @@ class Scope:
     source: Any = None
     start: int = 0
     end: int = 0
+    block_inputs: set[int] = field(default_factory=set)
+    """The values that enter a model's blocks. One trip of a scan may run several."""
 
 
 @dataclass

@@ -74,7 +74,7 @@ class TracedJob:
         """A step's FLOPs without remat: as the task declares them, or else as the planner counts them."""
         if self.traits.row_flops:
             return self._spec.training.batch_size * self.traits.row_flops(None)
-        return self._costs("none").total_flops
+        return self._costs("none").model_flops
 
     @property
     def changes_state(self) -> bool:
