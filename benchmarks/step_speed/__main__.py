@@ -26,6 +26,8 @@ def peers_for(work: Work, arguments: argparse.Namespace) -> dict[str, Contestant
     assert work.spec.model is not None
     platform, is_alone = local_platform(), arguments.processes == 1
     peers: dict[str, Contestant] = {}
+    if arguments.checkout:
+        peers["the other checkout"] = _OURS._replace(checkout=arguments.checkout.absolute())
     if arguments.torch_python and platform != "tpu":
         name = "PyTorch" if is_alone else "PyTorch FSDP2"
         peers |= {
@@ -94,6 +96,7 @@ def main() -> int:
     parser.add_argument("--torch-python", help="a Python that has PyTorch")
     parser.add_argument("--maxtext-python", help="a Python that has MaxText")
     parser.add_argument("--jax-python", default=sys.executable, help="a Python that has JAX and Optax")
+    parser.add_argument("--checkout", type=Path, help="another commit of Meshwright, to run as a peer")
     parser.add_argument("--only", nargs="+", default=[""], help="the peers with any of these in their names")
     # Without bf16 instructions, one of PyTorch's bf16 steps can take minutes.
     native = ["bf16"] if local_platform() != "cpu" else ["f32", "bf16"] if cpu_has_bf16() else ["f32"]

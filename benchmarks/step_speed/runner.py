@@ -33,6 +33,7 @@ class Contestant(NamedTuple):
     python: str
     module: str
     setting: str = ""
+    checkout: Path = _ROOT
 
 
 class ContestantFailed(Exception):
@@ -77,6 +78,8 @@ class Runner(contextlib.ExitStack):
             job, contestant.setting, platform, rows, work.is_packed, flops, rank, ranks, port, writing
         )
         variables = os.environ | _SETTINGS | {"JAX_PLATFORMS": _JAX_PLATFORMS[platform]}
+        if contestant.checkout != _ROOT:
+            variables["PYTHONPATH"] = str(contestant.checkout / "trainer")
         if ranks > 1:
             variables["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // ranks, 1))
         if platform == "gpu":
@@ -91,7 +94,7 @@ class Runner(contextlib.ExitStack):
             stderr=self._log,
             pass_fds=[writing],
             text=True,
-            cwd=_ROOT,
+            cwd=contestant.checkout,
             env=variables,
         )
         os.close(writing)

@@ -17,6 +17,7 @@ from meshwright.ops.attention import AttentionKernel
 from meshwright.ops.kernel import Kernel
 from meshwright.ops.loss import LossKernel
 from meshwright.spec import JobSpec
+from meshwright.spec.model import load_family
 from meshwright.spec.objective import ObjectiveSpec
 from meshwright.task.definition import Loss, Task
 from meshwright.task.traits import Traits
@@ -37,10 +38,10 @@ class Objective:
     eval_metrics: Callable[[float, float | None], dict[str, float]]
 
     def task(self, spec: JobSpec) -> Task:
-        config, data = spec.known_model, spec.data
-        assert config is not None
-        assert data is not None
-        architecture, length = config.architecture(), data.sequence_length
+        assert spec.model is not None
+        assert spec.data is not None
+        config, length = load_family(spec.model), spec.data.sequence_length
+        architecture = config.architecture()
 
         def row_flops(batch: Any) -> Any:
             seen = None if batch is None else functools.partial(_mean_keys_seen, batch)
@@ -80,8 +81,8 @@ def _within(window: int | None, length: int) -> int | None:
 
 
 def _pretrained(spec: JobSpec, state: Any) -> dict[str, Callable[[], Any]]:
-    assert spec.known_model is not None
-    return pretrained_arrays(PretrainedWeights(spec.known_model), state)
+    assert spec.model is not None
+    return pretrained_arrays(PretrainedWeights(load_family(spec.model)), state)
 
 
 def _mean_keys_seen(batch: Any, window: int | None) -> Any:
