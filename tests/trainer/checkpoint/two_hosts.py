@@ -42,7 +42,8 @@ def attempt(directory, steps, full=range(0), retry_seconds=0.001):
     try:
         splits, last = open_splits(spec), checkpoint_directory(spec).highest()
         spec, start = agree_on_job(spec, splits, newest_start(spec, None))
-        claim, start = claim_directory(spec, splits, start, Assignment("train", {}), last, tuple, print)
+        spec = spec.replace("checkpoint", directory=str(directory))  # As if one path led to two disks.
+        claim, start = claim_directory(spec, splits, start, Assignment("train", {}), last, tuple, report)
         report(run_attempt(program_for(spec), splits, claim, start, report, lambda: False))
     except (InputError, StorageError) as error:
         seen.append([type(error).__name__, str(error)])
