@@ -60,7 +60,8 @@ def apply_stacks(
 
             def block(x: jax.Array, layer: Any, stack: Layer = stack) -> jax.Array:
                 own = (array if copy is None else with_gradient_of(copy, array) for array, copy in layer)
-                return apply(jax.tree.structure(stack).unflatten(own), checkpoint_name(x, BLOCK_INPUT))
+                filled = jax.tree.unflatten(jax.tree.structure(stack), own)
+                return apply(filled, checkpoint_name(x, BLOCK_INPUT))
 
             recomputed = jax.checkpoint(block, prevent_cse=barriers, policy=_POLICIES[target.remat])
             x = (recomputed if is_recomputed else block)(x, layer)

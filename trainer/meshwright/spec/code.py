@@ -32,7 +32,7 @@ def import_named(key: str, entry: str) -> Any:
     """What `module:name` names, or None if the module has no such name. The service never calls this."""
     module, _, path = entry.partition(":")
     try:
-        found = importlib.import_module(module)
+        found: Any = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # The module is there, and one that it imports is not.
