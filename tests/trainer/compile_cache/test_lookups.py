@@ -196,7 +196,7 @@ def test_a_worker_evicts_the_programs_of_others_and_keeps_its_own_beyond_the_lim
     with as_worker():
         get_step("earlier")
     with as_worker():
-        assert get_step()(4.0) == 8.0
+        assert float(get_step()(4.0)) == 8.0  # Comparing an array would compile one more program.
     assert stored(tmp_path) == ["jit_double", "step"]
 
 
