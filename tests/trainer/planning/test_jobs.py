@@ -113,6 +113,7 @@ def test_a_gpu_of_unknown_memory_does_not_offload():
 def test_a_scan_with_several_blocks_offloads_each_ones_input_and_holds_no_more_gradients():
     def peak(remat, **pattern):
         model = {"family": "gemma3", "layers": 6, "width": 4096, "heads": 32, "vocab_size": 1024} | pattern
+        model["sliding_window"] = 8192  # All layers then do the same work.
         gpus = {"resources": {"accelerator": "h100", "devices_per_host": 8}, "parallelism.mesh.fsdp": 8}
         return decide(llama(gpus | {"model": model, "training.remat": remat})).plan.peak_bytes
 
