@@ -112,13 +112,13 @@ def test_a_gpu_of_unknown_memory_does_not_offload():
 
 def test_a_scan_with_several_blocks_offloads_each_ones_input_and_holds_no_more_gradients():
     def peak(remat, **pattern):
-        model = {"family": "gemma3", "layers": 6, "width": 4096, "heads": 32, "vocab_size": 1024} | pattern
-        model["sliding_window"] = 8192  # All layers then do the same work.
+        model = {"family": "gemma3", "layers": 12, "width": 4096, "heads": 32, "vocab_size": 1024} | pattern
         gpus = {"resources": {"accelerator": "h100", "devices_per_host": 8}, "parallelism.mesh.fsdp": 8}
         return decide(llama(gpus | {"model": model, "training.remat": remat})).plan.peak_bytes
 
+    # A trip of three blocks holds two more inputs, of 1/8 GiB each. All twelve take 1.5 GiB.
     for remat in ("full", "offload"):
-        assert peak(remat, global_layers=[2, 5]) == pytest.approx(peak(remat, global_layers=[]), rel=0.04)
+        assert 0 <= peak(remat, global_layers=[2, 5, 8, 11]) - peak(remat, global_layers=[]) < 0.3 * GIB
 
 
 def test_what_remat_keeps_on_gpus_is_split_along_the_sequence():
