@@ -96,6 +96,22 @@ def test_summing_gradients_in_f32_follows_the_cpu(monkeypatch, on_cpu, mode):
         assert_near(trajectory(program), on_cpu)
 
 
+@pytest.mark.parametrize(
+    ("mode", "lora"),
+    [("auto", None), ("explicit", {"rank": 2}), ("manual", None)],
+)
+@pytest.mark.slow
+def test_a_scan_with_several_blocks_follows_the_cpu(mode, lora):
+    model = {"model.family": "gemma3", "model.global_layers": [1, 3], "model.layers": 4, "model.lora": lora}
+    model |= {"model.sliding_window": 9, "model.dropout": 0.1, "training.steps": 3}
+
+    actual = trajectory(program_for(tiny_job(model | H100 | {"parallelism.mode": mode}, fsdp=2, tensor=2)))
+
+    expected = trajectory(program_for(tiny_job(model)))
+    np.testing.assert_allclose(actual.losses, expected.losses, atol=1e-4)
+    np.testing.assert_allclose(actual.gradient_norms, expected.gradient_norms, rtol=1e-4)
+
+
 def test_mfu_counts_only_the_keys_that_tokens_see(tmp_path):
     spec = tiny_job(H100 | {"training.steps": 1, "model.family": "mistral", "model.sliding_window": 9})
     (row,) = (

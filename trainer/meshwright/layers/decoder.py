@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from meshwright import families, ops
 from meshwright.data import Batch
 from meshwright.families import Architecture, InputError
+from meshwright.families.architecture import LORA
 from meshwright.layers.initializers import initial_weight
 from meshwright.layers.layer import Context, Layer, Weights
 from meshwright.layers.rotary import rotation_of
@@ -84,11 +85,15 @@ class Decoder(Weights):
         def apply(layer: tuple[Block, Any], x: jax.Array) -> jax.Array:
             return layer[0](x, context, dropout_in(layer[1]), {})
 
+        def is_trained(path: str) -> bool:
+            """A stack is a pair of a block and its layers' numbers."""
+            return path.startswith("[0]") and (not config.lora or any(suffix in path for suffix in LORA))
+
         x, context = self._embed(batch.tokens, batch.positions, batch.segment_ids, dropout_in(config.layers))
         for loop in self.architecture.loops():
             numbers = (jnp.array(stack.layers) if config.dropout else None for stack in loop)
             blocks = (getattr(self, stack.name) for stack in loop)
-            x = ops.apply_stacks(apply, list(zip(blocks, numbers, strict=True)), x)
+            x = ops.apply_stacks(apply, list(zip(blocks, numbers, strict=True)), x, is_trained)
         return ops.join_sequence(self.normalize("final_norm", self.architecture.final_norm, x))
 
     @property

@@ -29,12 +29,25 @@ _POLICIES: dict[str, Any] = {
 }
 
 
+@jax.custom_vjp
+def _finishing_gradients(inputs: Any) -> Any:
+    """The identity. The backward pass goes on only when all of the cotangents are computed."""
+    return inputs
+
+
+_finishing_gradients.defvjp(lambda x: (x, None), lambda _, dx: (jax.lax.optimization_barrier(dx),))
+
+
 def apply_stacks(
-    apply: Callable[[Layer, jax.Array], jax.Array], stacks: Sequence[Layer], x: jax.Array
+    apply: Callable[[Layer, jax.Array], jax.Array],
+    stacks: Sequence[Layer],
+    x: jax.Array,
+    is_trained: Callable[[str], bool] = lambda _: True,
 ) -> jax.Array:
     """One scan, each trip of which applies the next layer of each stack.
 
-    A stack is one layer whose arrays have a leading axis, of the same length in all.
+    A stack is one layer whose arrays have a leading axis, of the same length in all. `is_trained` says by its
+    path whether an array gets a gradient.
     """
     target = active_target()
     # A matrix's gradient is a bf16 sum, so a stack of them in f32 would hold nothing more. It goes to a bf16
@@ -63,6 +76,12 @@ def apply_stacks(
                 filled = jax.tree.unflatten(jax.tree.structure(stack), own)
                 return apply(filled, checkpoint_name(x, BLOCK_INPUT))
 
+            if len(stacks) > 1 and target.platform == "gpu":
+                # Otherwise the compiler delays the weights' gradients, and holds every block's activations.
+                paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(stack))
+                trained = {number: layer[number] for number, path in enumerate(paths) if is_trained(path)}
+                x, trained = _finishing_gradients((x, trained))
+                layer = [trained.get(number, pair) for number, pair in enumerate(layer)]
             recomputed = jax.checkpoint(block, prevent_cse=barriers, policy=_POLICIES[target.remat])
             x = (recomputed if is_recomputed else block)(x, layer)
         return x, None
