@@ -14,8 +14,8 @@ from benchmarks.pretrained_weights.model import write_model
 from meshwright.data import Batch
 from meshwright.hub.pretrained import settle_model
 from meshwright.hub.weights import PretrainedWeights
+from meshwright.inference import checkpoint_weights
 from meshwright.inference import export as exporting
-from meshwright.inference import load as saving
 from meshwright.inference.export import export
 from meshwright.inference.generate import Sampling, generate, prompt_tokens, sampling_mesh
 from meshwright.inference.load import with_model
@@ -87,7 +87,7 @@ def run(tmp_path_factory):
 def folder(run, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exporting, "SHARD_BYTES", 40_000)
-        patch.setattr(saving, "_LARGEST_IN_MEMORY", 5_000)
+        patch.setattr(checkpoint_weights, "_LARGEST_IN_MEMORY", 5_000)
         export(opened(run), out := tmp_path_factory.mktemp("export") / "model")
     return out
 

@@ -8,7 +8,7 @@ from meshwright import ops
 from meshwright.families import Experts
 from meshwright.layers import Context
 from meshwright.layers.experts import ExpertsLayer
-from meshwright.layers.initializers import initial_weight
+from meshwright.layers.initializers import initial_arrays
 from meshwright.objectives import balance, load_task
 from meshwright.sharding import Layout, make_mesh
 from meshwright.task.definition import Loss
@@ -59,7 +59,7 @@ def test_the_optimizer_leaves_the_bias_alone():
 
 def test_padding_is_not_routed_or_counted_and_the_router_stays_in_f32():
     part, random = Experts(count=4, active=2, width=8), np.random.default_rng(0)
-    weights = {each.name: initial_weight(each, 0) for each in part.parameters(16)}
+    weights = {each.name: initial_arrays(each, (each,), 0)[each.name] for each in part.parameters(16)}
     x, ids = (
         random.standard_normal((2, 5, 16)).astype(jax.numpy.bfloat16),
         np.array([[1, 1, 2, 0, 0], [1] * 5]),

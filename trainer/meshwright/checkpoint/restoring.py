@@ -1,7 +1,7 @@
 """Restores onto any mesh. Each host reads only its own shards, and every value is checked."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -20,16 +20,20 @@ _MOST_DIFFERENCES = 3
 
 
 def restore_arrays(
-    checkpoint: Checkpoint, like: Shapes, prefix: str = "", sum_up: Checksums = checksums
+    checkpoint: Checkpoint,
+    like: Shapes,
+    prefix: str = "",
+    sum_up: Checksums = checksums,
+    left_out: Collection[str] = (),
 ) -> dict[str, jax.Array]:
-    """Restores the arrays whose names begin with `prefix`. `like` gives their shapes, dtypes and shardings.
+    """Restores the arrays whose names begin with `prefix`, less those `left_out`, as `like` describes them.
 
     Every host that holds a shard must call this, and all raise the same error: `DamageError` if the values
     differ from those that were saved, and `StorageError` if they could not be read.
     """
     is_shared = any(not array.sharding.is_fully_addressable for array in like.values())
     together: Callable[[Callable[[], Any]], Any] = on_every_host if is_shared else lambda work: work()
-    arrays, unchecked = together(lambda: _read(checkpoint, like, prefix))
+    arrays, unchecked = together(lambda: _read(checkpoint, like, prefix, left_out))
     sums, records = sum_up(arrays), checkpoint.manifest().arrays
 
     def compare() -> None:
@@ -49,12 +53,15 @@ def restore_arrays(
     }
 
 
-def _read(checkpoint: Checkpoint, like: Shapes, prefix: str) -> tuple[dict[str, jax.Array], list[str]]:
+def _read(
+    checkpoint: Checkpoint, like: Shapes, prefix: str, left_out: Collection[str]
+) -> tuple[dict[str, jax.Array], list[str]]:
     """Also returns the files that Orbax read unverified. Verifying those first would read them twice."""
     wanted = {name: conversion.abstract_stored(array) for name, array in like.items() if array.size}
     with reaching("checkpoint"):
         manifest = checkpoint.manifest()
-        _check_arrays(checkpoint, {n: r for n, r in manifest.arrays.items() if n.startswith(prefix)}, like)
+        records = {n: r for n, r in manifest.arrays.items() if n.startswith(prefix) and n not in left_out}
+        _check_arrays(checkpoint, records, like)
         metadata = {chunks.metadata_file(name) for name in wanted}
         checkpoint.check([n for n in manifest.files if not (CHUNK.fullmatch(n) or n in metadata)])
         shapes = in_parallel(functools.partial(chunks.stored_chunk, checkpoint), wanted)

@@ -3,6 +3,7 @@
 from meshwright.events.encoding import decode, encode
 from meshwright.events.kinds import (
     Described,
+    Evaluated,
     Event,
     Exited,
     ExpertLoads,
@@ -17,6 +18,7 @@ from meshwright.events.kinds import (
     Progress,
     Report,
     Result,
+    Sampled,
     Saved,
     Started,
     Step,
@@ -25,6 +27,7 @@ from meshwright.events.kinds import (
 
 __all__ = [
     "Described",
+    "Evaluated",
     "Event",
     "Exited",
     "ExpertLoads",
@@ -39,6 +42,7 @@ __all__ = [
     "Progress",
     "Report",
     "Result",
+    "Sampled",
     "Saved",
     "Started",
     "Step",

@@ -109,6 +109,24 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Evaluated:
+    """The evaluation before a run's first update. Later ones are in a `Step`. From the lead."""
+
+    eval_loss: float
+    metrics: dict[str, float] = field(default_factory=dict)
+    """With the names that they have in a `Step`."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The answers to `training.sample_prompts` at an evaluation, even that of step 0. From the lead."""
+
+    step: int
+    prompts: list[str]
+    answers: list[str]
+
+
+@dataclass(frozen=True)
 class ExpertLoads:
     """The tokens that each expert got in a logged step. From the lead, after that `Step`.
 
@@ -130,6 +148,8 @@ class Saved:
     path: str
     bytes: int
     kept: list[int]
+    best: int | None = None
+    """Of those, the step with the lowest evaluation loss, if any was evaluated."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +187,10 @@ class Notice:
 
 @dataclass(frozen=True)
 class Finished:
-    """The state at `step` is saved. `stopped` means that steps remain. From every rank."""
+    """The state at `step` is saved. `stopped` means that the run is to go on. From every rank.
+
+    A run that `training.patience` ends is not stopped, though its `step` is before the last.
+    """
 
     step: int
     stopped: bool
@@ -205,6 +228,8 @@ Event = (
     | Placed
     | Started
     | Step
+    | Evaluated
+    | Sampled
     | ExpertLoads
     | Saved
     | Progress

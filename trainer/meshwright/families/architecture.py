@@ -1,5 +1,6 @@
 """A model as plain data, and what follows from that: its weights, their count, its FLOPs and its loops."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from meshwright.families.config import ModelSpec
 from meshwright.families.parts import Experts, Norm, Parameter, Part, Seen
+from meshwright.families.storage import CODE_TYPES, stored_arrays
 from meshwright.schema.errors import InputError
 
 STANDARD_DEVIATION = 0.02
@@ -146,6 +148,25 @@ class Architecture:
         """The weights that the optimizer updates."""
         parameters = self.lora_parameters() if self.config.lora else self.parameters()
         return {each.name for each in parameters if each.is_trained}
+
+    def storage_of(self, parameter: Parameter) -> str:
+        """`f32`, or for one of LoRA's frozen matrices or tables, what `model.lora.base` makes of it."""
+        lora = self.config.lora
+        if lora is None or lora.base == "auto" or parameter.name in self._trained:
+            return "f32"
+        if parameter.is_projection and parameter.is_adaptable:
+            return lora.base
+        if parameter.inputs and not parameter.layers:  # Quantizing a table costs the most accuracy.
+            return "bf16" if lora.base in CODE_TYPES else lora.base
+        return "f32"
+
+    def stored(self, parameter: Parameter) -> tuple[Parameter, ...]:
+        """The arrays that hold it in a job's state."""
+        return stored_arrays(parameter, self.storage_of(parameter))
+
+    @functools.cached_property
+    def _trained(self) -> set[str]:
+        return self.trained_names()
 
     def routers(self) -> list[tuple[int, str]]:
         """Each layer that has experts, in order, with the name of their sublayer: `(0, "layers.experts")`."""

@@ -82,6 +82,8 @@ class LoraSpec(Section):
     """The update is scaled by `alpha / rank`. Default: twice the rank."""
     targets: Annotated[tuple[Text, ...], Field(min_length=1, fail_fast=True)] | None = None
     """Of `query`, `key`, `value`, `output`, `gate`, `up` and `down`, or `q_proj` and so on. Default: all."""
+    base: Literal["auto", "f32", "bf16", "f16", "int8", "nf4"] = "auto"
+    """How the [frozen weights](models.md#frozen-weights) are stored. `auto` keeps their own type."""
 
     @field_validator("targets", mode="before")
     @classmethod

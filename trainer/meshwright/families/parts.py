@@ -39,6 +39,8 @@ class Parameter:
     """False for a projection that LoRA leaves alone."""
     is_trained: bool = True
     """False for a weight that the optimizer leaves alone."""
+    dtype: str = "float32"
+    """The type of its array. The architecture sets it."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -2,12 +2,14 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from meshwright.families import Family
 from meshwright.families.config import ModelSpec, overridden
+from meshwright.families.storage import FLOAT_TYPES
 from meshwright.hub import fetching
 from meshwright.hub.config import DROPOUTS, model_of
 from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
@@ -141,6 +143,26 @@ def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
         spec = spec.replace("model", **{key: value for key, value in spec.model if value is not None})
     check_job(spec)
     return spec, notes
+
+
+def with_base(spec: JobSpec, file_type: Callable[[Family], str], before: JobSpec | None = None) -> JobSpec:
+    """Decides `model.lora.base: auto`: as the checkpoint of `before` has it, or else as `file_type` says."""
+    if not (spec.model and (lora := spec.model.lora) and lora.base == "auto"):
+        return spec
+    base: str = "auto"
+    if before and before.model and before.model.lora:
+        base = before.model.lora.base
+    elif spec.model.pretrained and not (before or spec.checkpoint.start_from):
+        base = file_type(load_family(spec.model))
+    # A checkpoint whose job leaves the key open has f32.
+    return spec.replace("model", lora=lora.model_copy(update={"base": "f32" if base == "auto" else base}))
+
+
+def declared_type(model: Family) -> str:
+    """The type that a pretrained model's `config.json` gives its weights. A plan reads no more than that."""
+    config = fetching.parse(_KEY, open_pretrained(model).files, CONFIG)
+    declared = None if config.get("quantization_config") else config.get("dtype", config.get("torch_dtype"))
+    return next((name for name, dtype in FLOAT_TYPES.items() if dtype == declared), "f32")
 
 
 def model_files(spec: JobSpec) -> dict[str, bytes]:

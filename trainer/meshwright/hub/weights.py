@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from meshwright.families import Family, Parameter
 from meshwright.families.parts import Sizes
@@ -43,11 +44,18 @@ class PretrainedWeights:
             self._tensors = fused
         self._check(self._stored)
         self._parts = {part.name: (tensor, part) for tensor in self._tensors for part in tensor.parts}
-        self.names = list(self._parts)
+        self.architecture = model.architecture()
 
     @property
     def is_on_disk(self) -> bool:
         return not self._files.on_hub
+
+    @property
+    def matrix_type(self) -> str:
+        """The narrowest of `f32`, `bf16` and `f16` that holds all the tables and the adaptable matrices."""
+        matrices = (x for x in self._tensors if x.parts[0].inputs and x.parts[0].is_adaptable)
+        types = {self._stored[name].dtype.lower() for tensor in matrices for name in tensor.names}
+        return types.pop() if len(types) == 1 else "f32"
 
     def download_if_small(self, note_progress: Callable[[], None] = lambda: None) -> None:
         """Downloads the files to Hugging Face's cache if they fit. Call it if a host needs every weight."""
@@ -73,12 +81,12 @@ class PretrainedWeights:
             return None
         return bool(part.layers) + len(part.stacks) + (len(part.inputs) if tensor.is_transposed else 0)
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        """Reads a slice in f32. In a matrix, `index` may cut only the first input and the first output."""
+    def read(self, name: str, index: tuple[slice, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+        """Reads a slice. In a matrix, `index` may cut only the first input and the first output."""
         tensor, part = self._parts[name]
         cuts = index if part.layers else (slice(None), *index)
         spans = [span[cut] for span, cut in zip(_spans(part), cuts, strict=True)]
-        values, leading = np.empty([len(span) for span in spans], np.float32), 1 + len(part.stacks)
+        values, leading = np.empty([len(span) for span in spans], dtype), 1 + len(part.stacks)
 
         def fill(place: tuple[int, ...]) -> None:
             numbers = [span[at] for span, at in zip(spans, place, strict=False)]

@@ -1,19 +1,17 @@
 """A model outside a job: in a checkpoint, or in a Hugging Face folder."""
 
 import functools
-import math
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from meshwright.checkpoint import chunks, restore_arrays, streaming
+from meshwright.checkpoint import restore_arrays
 from meshwright.checkpoint.names import array_name
 from meshwright.families import Family
 from meshwright.families.config import ModelSpec
@@ -22,6 +20,7 @@ from meshwright.hub.chat_format import ChatFormats
 from meshwright.hub.pretrained import open_pretrained, tokenizer_files
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.hub.weights import PretrainedWeights
+from meshwright.inference.checkpoint_weights import CheckpointWeights
 from meshwright.inference.pretrained import pretrained_arrays
 from meshwright.layers import Decoder
 from meshwright.sharding.init import ShardedInit
@@ -30,10 +29,8 @@ from meshwright.spec.model import check_model, check_names, load_family
 from meshwright.spec.urls import check_location, is_url
 from meshwright.storage import Checkpoint, DamageError, locate, start_at
 from meshwright.storage.checkpoint import MODEL_FILES
-from meshwright.storage.threads import in_parallel
 
 _Result = TypeVar("_Result")
-_LARGEST_IN_MEMORY = 2**30
 
 
 class _Weights(Protocol):
@@ -86,7 +83,11 @@ class SavedModel:
 
 
 def with_model(
-    source: str, work: Callable[[SavedModel], _Result], warn: Callable[[str], None], family: str | None = None
+    source: str,
+    work: Callable[[SavedModel], _Result],
+    warn: Callable[[str], None],
+    family: str | None = None,
+    step: int | Literal["best"] | None = None,
 ) -> _Result:
     """`source` is a checkpoint, a job's directory, or a Hugging Face folder or name.
 
@@ -96,7 +97,7 @@ def with_model(
     check_location("SOURCE", source)
     is_path = not is_url(source) and (os.path.exists(source) or source.startswith((".", "/", "~")))
     source = os.path.abspath(os.path.expanduser(source)) if is_path else source
-    if not (start := (is_path or is_url(source)) and start_at(locate(source))):
+    if not (start := (is_path or is_url(source)) and start_at(locate(source), step)):
         if is_url(source) or (is_path and not any(Path(source).glob("*config.json"))):
             raise InputError(f"SOURCE: {source} holds neither a checkpoint nor a Hugging Face model.")
         try:
@@ -139,39 +140,6 @@ def _trained(checkpoint: Checkpoint, family: str | None) -> SavedModel:
     names = [name for name in manifest.files if name.startswith(f"{MODEL_FILES}/")]
     files = {name.removeprefix(f"{MODEL_FILES}/"): checkpoint.attachment(name) or b"" for name in names}
     place = functools.partial(restore_arrays, checkpoint, prefix="parameters")
-    return SavedModel(load_family(model), files, _CheckpointWeights(checkpoint), place, job, checkpoint.step)
-
-
-class _CheckpointWeights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-
-    def each_layer(self, name: str, stacks: int = 0) -> Iterator[np.ndarray]:
-        for layer in self._layers(name):
-            yield from layer.reshape(-1, *layer.shape[stacks:])
-
-    def _layers(self, name: str) -> Iterator[np.ndarray]:
-        stored = f"parameters.{name}"
-        shape = self._checkpoint.manifest().arrays[stored].shape
-        chunk = chunks.stored_chunk(self._checkpoint, stored)
-        if not name.startswith("layers"):
-            yield self._read(stored, tuple(map(range, shape)), chunk)
-            return
-        for first in range(0, shape[0], chunk[0]):
-            layers = range(first, min(first + chunk[0], shape[0]))
-            yield from self._read(stored, (layers, *map(range, shape[1:])), chunk)
-
-    def _read(self, name: str, region: chunks.Region, chunk: chunks.Shape) -> np.ndarray:
-        """A chunk may have a shard of every layer, so a large region is put together in a temporary file."""
-        shape = tuple(len(span) for span in region)
-        if 4 * math.prod(shape) <= _LARGEST_IN_MEMORY:
-            values = np.empty(shape, np.float32)
-        else:
-            with tempfile.TemporaryFile() as file:
-                values = np.memmap(file, np.float32, "w+", 0, shape)
-        in_parallel(
-            lambda part: chunks.read_chunk(self._checkpoint, *part, {region: values}),
-            chunks.overlapping(name, region, chunk),
-            streaming.threads_for(4 * math.prod(chunk)),
-        )
-        return values
+    spec = load_family(model)
+    weights = CheckpointWeights(checkpoint, spec.architecture())
+    return SavedModel(spec, files, weights, place, job, checkpoint.step)

@@ -8,7 +8,7 @@ and then trade columns over the mesh's links.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshwright.events.progress import Stage, mark
+from meshwright.families import Parameter
 from meshwright.hub.weights import PretrainedWeights
+from meshwright.inference.conversion import Loaders, Shapes, converting
 from meshwright.sharding.layout import names_in
 from meshwright.storage.threads import in_parallel
 
@@ -26,11 +28,9 @@ _ROUND_BYTES = 2**27
 """What a device receives in one trade, unless a single layer is more."""
 
 
-def pretrained_arrays(
-    weights: PretrainedWeights, like: Mapping[str, jax.ShapeDtypeStruct]
-) -> dict[str, Callable[[], jax.Array]]:
-    """For each weight, a function that puts it on this host's devices. All hosts call them in one order."""
-    parts = itertools.count(1)
+def pretrained_arrays(weights: PretrainedWeights, like: Shapes) -> Loaders:
+    """A loader for each array of `like` that stores one of the weights."""
+    architecture, parts = weights.architecture, itertools.count(1)
 
     def note_progress() -> None:
         mark(Stage.RESTORING, part=next(parts))
@@ -41,17 +41,29 @@ def pretrained_arrays(
     # Several hosts must decide alike, whatever each has in its cache.
     trades = not is_alone or not weights.is_on_disk
 
-    def place(name: str, array: jax.ShapeDtypeStruct) -> jax.Array:
-        if trades and (outer := weights.outer_dimension(name)) is not None:
-            trade = _Trade(array.shape, array.sharding, outer, weights.is_stacked(name), weights.stacks(name))
-            if trade.readers > 1:
-                return _traded(trade, functools.partial(weights.read, name), note_progress)
-        return _sliced(array, functools.partial(weights.read, name), note_progress)
+    def place(name: str, array: jax.ShapeDtypeStruct, layer: int | None = None) -> jax.Array:
+        """With a `layer`, `array` is a stack of that one alone."""
 
-    return {
-        f"parameters.{name}": functools.partial(place, name, like[f"parameters.{name}"])
-        for name in weights.names
-    }
+        def read(index: tuple[slice, ...]) -> np.ndarray:
+            index = index if layer is None else (slice(layer, layer + 1), *index[1:])
+            return weights.read(name, index, array.dtype)
+
+        if trades and (outer := weights.outer_dimension(name)) is not None:
+            stacking = weights.is_stacked(name), weights.stacks(name)
+            if (trade := _Trade(array.shape, array.dtype, array.sharding, outer, *stacking)).readers > 1:
+                return _traded(trade, read, note_progress)
+        return _sliced(array, read, note_progress)
+
+    def layers(matrix: Parameter, one: jax.ShapeDtypeStruct) -> Iterator[jax.Array]:
+        return (place(matrix.name, one, number) for number in range(len(matrix.layers or ())))
+
+    loaders = Loaders()
+    for each in architecture.parameters():
+        if (name := f"parameters.{each.name}") in like:
+            loaders[name] = functools.partial(place, each.name, like[name])
+        else:
+            loaders |= converting(architecture, each, like, functools.partial(layers, each))
+    return loaders
 
 
 _Read = Callable[[tuple[slice, ...]], np.ndarray]
@@ -75,6 +87,7 @@ class _Trade:
     """How one weight is shared out. A row is one index of its `outer` dimension, in one matrix."""
 
     shape: tuple[int, ...]
+    dtype: np.dtype
     sharding: NamedSharding
     outer: int
     """The dimension whose slices are contiguous in the file."""
@@ -125,7 +138,7 @@ class _Trade:
         """In one round. It divides their number, so that one program serves every round."""
         if not self.is_stacked:
             return 1
-        layer_bytes = 4 * math.prod(self.sharding.shard_shape(self.shape)[1:])
+        layer_bytes = self.dtype.itemsize * math.prod(self.sharding.shard_shape(self.shape)[1:])
         most = max(1, _ROUND_BYTES // layer_bytes)
         return max(count for count in range(1, min(most, self.shape[0]) + 1) if self.shape[0] % count == 0)
 
@@ -162,7 +175,7 @@ def _read_share(trade: _Trade, read: _Read, first_layer: int, number: int) -> np
     """The rows, at full width, of the device that is `number` in the order of `reading_spec`."""
     shard, reader = divmod(number, trade.readers)
     start, stop = reader * trade.share, min((reader + 1) * trade.share, trade.layers * trade.rows)
-    share = np.zeros((trade.share, *(trade.shape[dimension] for dimension in trade.inner)), np.float32)
+    share = np.zeros((trade.share, *(trade.shape[dimension] for dimension in trade.inner)), trade.dtype)
     *stack_shape, height = trade.row_shape
     *first_matrix, first_row = np.multiply(
         np.unravel_index(shard, trade.row_shards), trade.row_shape
@@ -212,6 +225,6 @@ def _program(trade: _Trade) -> tuple[Callable[..., jax.Array], Callable[..., jax
         check_vma=False,
     )
     return (
-        jax.jit(lambda: jnp.zeros(trade.shape, jnp.float32), out_shardings=trade.sharding),
+        jax.jit(lambda: jnp.zeros(trade.shape, trade.dtype), out_shardings=trade.sharding),
         jax.jit(on_each_device, out_shardings=trade.sharding, donate_argnums=0, keep_unused=True),
     )

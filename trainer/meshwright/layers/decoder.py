@@ -12,7 +12,7 @@ from meshwright import families, ops
 from meshwright.data import Batch
 from meshwright.families import MLP, Architecture, InputError
 from meshwright.families.architecture import Stack
-from meshwright.layers.initializers import initial_weight
+from meshwright.layers.initializers import initial_weights
 from meshwright.layers.layer import Context, Layer, Weights, within
 from meshwright.layers.rotary import rotation_of
 from meshwright.sharding import Weight
@@ -74,8 +74,7 @@ class Decoder(Weights):
     unembedding: Weight
 
     def __init__(self, architecture: Architecture, seed: jax.Array) -> None:
-        parameters = (*architecture.parameters(), *architecture.lora_parameters())
-        super().__init__(weights := {each.name: initial_weight(each, seed) for each in parameters})
+        super().__init__(weights := initial_weights(architecture, seed))
         self.architecture, lora = architecture, architecture.config.lora
         for name, block, _ in architecture.stacks():
             setattr(self, name, Block(block, within(weights, name), lora.alpha / lora.rank if lora else 0))

@@ -47,7 +47,7 @@ class ExpertsLayer(Layer):
         chosen = jnp.take_along_axis(scores, jnp.maximum(routes, 0), axis=2, mode="promise_in_bounds")
         if part.normalizes:
             chosen /= jnp.where(is_real, chosen.sum(axis=2, keepdims=True) + 1e-20, 1)
-        matrices = [ops.Matrices(getattr(self, name), self.factors(name)) for name in ("gate", "up", "down")]
+        matrices = [ops.Matrices(self.matrix(name), self.factors(name)) for name in ("gate", "up", "down")]
         y = ops.mix_experts(x, routes, chosen * part.scale, matrices, self.lora_scale)
         return y + self.shared(x, context) if part.shared else y
 

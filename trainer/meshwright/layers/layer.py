@@ -12,6 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from meshwright import ops
 from meshwright.families import Norm, Rotary
 from meshwright.families.architecture import LORA
+from meshwright.families.storage import CODES, SCALES
+from meshwright.ops.quantized import as_weight
 from meshwright.ops.remat_names import FEED_FORWARD, MIXER
 from meshwright.schema.errors import InputError
 from meshwright.sharding import Weight
@@ -70,7 +72,7 @@ class Layer(Weights):
 
     def project(self, name: str, x: jax.Array) -> jax.Array:
         """Multiplies by a projection, and adds its low-rank update and its bias where it has them."""
-        matrix = getattr(self, name)
+        matrix = self.matrix(name)
         y = ops.project(x, matrix, matrix.inputs, matrix.is_output, may_use_fp8=True)
         if factors := self.factors(name):
             inner = ops.contract(x, factors[0], matrix.inputs) * self.lora_scale
@@ -79,10 +81,16 @@ class Layer(Weights):
             y = y + self.weight(f"{name}_bias", y)
         return checkpoint_name(y, MIXER if self.part.is_mixer else FEED_FORWARD)
 
+    def matrix(self, name: str) -> Weight:
+        """A projection's weight. If it is stored quantized, this decodes it."""
+        if hasattr(self, name + CODES):
+            return as_weight(getattr(self, name + CODES), getattr(self, name + SCALES))
+        return getattr(self, name)
+
     def factors(self, name: str) -> tuple[Weight, ...]:
         """The two factors of a projection's low-rank update, or none."""
         return tuple(getattr(self, name + suffix) for suffix in LORA if hasattr(self, name + suffix))
 
     def weight(self, name: str, like: jax.Array) -> jax.Array:
         """The values of any other weight, in the type of `like`, and split as activations are."""
-        return ops.gather_for_activations(getattr(self, name), like.dtype)
+        return ops.gather_for_activations(self.matrix(name), like.dtype)

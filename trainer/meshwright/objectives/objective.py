@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from meshwright.families import MLP, Attention
 from meshwright.families.architecture import LORA
 from meshwright.hub.weights import PretrainedWeights
+from meshwright.inference.conversion import from_checkpoint
 from meshwright.inference.pretrained import pretrained_arrays
 from meshwright.layers import Decoder
 from meshwright.objectives import balance
@@ -84,6 +85,8 @@ class Objective:
                 expert_loads=functools.partial(balance.loads_by_layer, architecture) if has_experts else None,
                 expert_layers=tuple(layer for layer, _ in architecture.routers()),
                 pretrained=_pretrained if config.pretrained else None,
+                converted=functools.partial(from_checkpoint, architecture),
+                has_frozen_base=bool(config.lora),
                 eval_metrics=self.eval_metrics,
             ),
         )

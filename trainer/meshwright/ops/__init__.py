@@ -1,6 +1,6 @@
 """The operations that models are written on. They know the mesh and the chip, so that models need not.
 
-Activations are `[batch, sequence, ...]`, in the type that is computed in. A job's weights are f32.
+Activations are `[batch, sequence, ...]`, in the type that is computed in. Trained weights are f32.
 """
 
 from meshwright.ops.activation import activate

@@ -14,8 +14,10 @@ GATHERED = "meshwright_gathered"
 
 
 def gather(weight: Weight, dtype: DTypeLike) -> jax.Array:
-    """Undoes FSDP's split and keeps `tensor`'s. It casts first, so that the smaller type travels."""
+    """Undoes FSDP's split and keeps `tensor`'s. The smaller of the two types travels."""
     target = active_target()
+    if weight.dtype.itemsize < jnp.dtype(dtype).itemsize and jnp.issubdtype(weight.dtype, jnp.floating):
+        return gather(weight, weight.dtype).astype(dtype)
     layout, axes, value = target.layout, weight.axes, stored_value(weight)
     # Each weight is gathered where it is used. Gathering all of them first is no faster on CPU hosts.
     value = as_gathered(value.astype(dtype))

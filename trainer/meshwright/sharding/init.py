@@ -1,8 +1,7 @@
 """Creating a tree that is sharded from the start."""
 
 import dataclasses
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -44,8 +43,6 @@ class ShardedInit:
         chooser = Chooser(mesh, rules)
         self._init_fn, self._mesh, self._inputs = init_fn, mesh, Skeleton(args)
         self.layout = chooser.layout
-        self.compiled_by: Callable[[Callable[[], jax.stages.Compiled]], jax.stages.Compiled] = operator.call
-        """`run` calls this with `compile`. A cache can replace it, to return a stored program instead."""
         # An init function is written for one device, so whatever the mesh's mode, the compiler lays it out.
         self._auto = as_auto(mesh)
         self._input_shapes = list(map(type_of, self._inputs.arrays))
@@ -62,27 +59,39 @@ class ShardedInit:
         outputs = {id(array): index for index, array in enumerate(result.arrays)}
         self._input_specs, self.specs = self._choose(chooser, [outputs.get(id(x)) for x in arguments])
 
-    def trace(self) -> jax.stages.Traced:
-        """Traces the function as one from a list of the arguments' arrays to a list of the result's."""
-        inputs, outputs = ([NamedSharding(self._auto, s) for s in x] for x in (self._input_specs, self.specs))
+    def trace(self, only: Sequence[int] | None = None) -> jax.stages.Traced:
+        """Traces the function as one from a list of the arguments' arrays to a list of the result's.
+
+        With `only`, it makes just the arrays that have those numbers.
+        """
+        numbers = range(len(self.specs)) if only is None else only
+
+        def make(arguments: list[jax.Array]) -> list[jax.Array]:
+            arrays = self._call(arguments).arrays
+            return [arrays[number] for number in numbers]
+
+        inputs = [NamedSharding(self._auto, spec) for spec in self._input_specs]
+        outputs = [NamedSharding(self._auto, self.specs[number]) for number in numbers]
         layout = dataclasses.replace(self.layout, mesh=self._auto)
-        function = with_local_sums(lambda x: self._call(x).arrays, self._auto)
-        function = guarded(function, layout, platform_of(self._mesh))
+        function = guarded(with_local_sums(make, self._auto), layout, platform_of(self._mesh))
         jitted = jax.jit(function, in_shardings=(inputs,), out_shardings=outputs)
         with jax.set_mesh(None), layout.active():
             return jitted.trace(self._input_shapes)
 
-    def compile(self) -> jax.stages.Compiled:
+    def compile(self, only: Sequence[int] | None = None) -> jax.stages.Compiled:
         is_cpu = platform_of(self._mesh) == "cpu"
         with jax.set_mesh(None):
-            return self.trace().lower().compile(_CPU_OPTIONS if is_cpu else None)
+            return self.trace(only).lower().compile(_CPU_OPTIONS if is_cpu else None)
 
-    def run(self) -> Any:
+    def arrays_by(self, compiled: jax.stages.Compiled) -> list[jax.Array]:
+        """Runs a program that `compile` gave."""
         pairs = zip(self._inputs.leaves, self._input_specs, strict=True)
         with jax.set_mesh(None):
-            compiled = self.compiled_by(self.compile)
             arrays = compiled([place(leaf, NamedSharding(self._auto, spec)) for leaf, spec in pairs])
-        return self.result.fill([retype(array, self._mesh) for array in arrays])
+        return [retype(array, self._mesh) for array in arrays]
+
+    def run(self) -> Any:
+        return self.result.fill(self.arrays_by(self.compile()))
 
     def _call(self, arrays: list[jax.Array]) -> Skeleton:
         # NNX would take a variable's logical axes for mesh axes, and ask for a mesh in the context.

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from meshwright.families.config import ORIGIN_KEYS
+from meshwright.families.storage import CODE_TYPES
 from meshwright.schema.errors import InputError
 from meshwright.spec.argument_keys import with_real_keys
 from meshwright.spec.credentials import without_credentials
@@ -89,8 +90,11 @@ def check_weights_fit(before: JobSpec, after: JobSpec) -> None:
     """Compares the shapes of two models. A task's arrays are compared as they are restored."""
     if not (before.model and after.model):
         return
-    keys = [("model", key) for key in (*after.model.shape_keys, *(["lora"] if before.model.lora else []))]
     old, new = _stored(before), _stored(after)
+    keys = [("model", key) for key in after.model.shape_keys]
+    if lora := before.model.lora:  # Floats can be stored anew in any form, but codes cannot.
+        changed = _lora_changes(old["model"], new["model"])
+        keys += [("model", key) for key in changed if key != "lora.base" or lora.base in CODE_TYPES]
     old["model"]["experts"], new["model"]["experts"] = (
         x.expert_shapes() or None for x in (before.model, after.model)
     )
@@ -117,8 +121,10 @@ def changed_model_keys(before: JobSpec, after: JobSpec) -> list[str]:
         return []
     old, new = _stored(before)["model"], _stored(after)["model"]
     # A family may have gained a key since. It has changed only if it differs from its default.
-    keys = [key for key in old | after.model.model_dump(exclude_defaults=True) if key != "experts"]
-    keys += _experts_keys(old, new)
+    keys = [
+        key for key in old | after.model.model_dump(exclude_defaults=True) if key not in ("experts", "lora")
+    ]
+    keys += [*_experts_keys(old, new), *_lora_changes(old, new)]
     return [key for key in keys if _at(old, key) != _at(new, key) and not _leaves_open(after, key)]
 
 
@@ -129,10 +135,20 @@ def _experts_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return ["experts"]
 
 
+def _lora_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """`base: auto` follows the checkpoint. A checkpoint whose own job has it is in f32."""
+    was, now = old.get("lora"), new.get("lora")
+    if not (was and now):
+        return ["lora"] if was or now else []
+    is_same_base = now["base"] == "auto" or (was["base"], now["base"]) == ("auto", "f32")
+    keys = [key for key in was | now if key != "base" or not is_same_base]
+    return [f"lora.{key}" for key in keys if was.get(key) != now.get(key)]
+
+
 def _leaves_open(spec: JobSpec, key: str) -> bool:
     """Beside a pretrained model or a checkpoint, `experts` may be given in part."""
     section, _, inner = key.partition(".")
-    if inner and spec.model and not spec.known_model:
+    if section == "experts" and inner and spec.model and not spec.known_model:
         return inner not in getattr(spec.model, section).model_fields_set or spec.leaves_open(section)
     return spec.leaves_open(section)
 

@@ -22,6 +22,8 @@ TRAINING_SECTIONS = ("data", "training", "optimizer", "checkpoint")
 MOST_HOSTS = 16_384
 MOST_DEVICES_PER_HOST = 4096
 
+Prompt = Annotated[str, Field(min_length=1, max_length=10_000)]
+
 
 class TrainingSpec(Section):
     """How long to train, and how a step is computed."""
@@ -35,11 +37,17 @@ class TrainingSpec(Section):
     microbatch_size: Size | None = None
     """The most rows that a device works on at once. Default: all of its rows, or the most that fit."""
     precision: Literal["auto", "bf16", "f32", "fp8"] = "auto"
-    """Weights stay f32. `auto` is `bf16` unless the CPU lacks it, and leaves a task as it is written."""
+    """Trained weights stay f32. `auto` is `bf16` unless the CPU lacks it, and leaves a task as written."""
     remat: Literal["auto", "none", "projections", "attention", "attended", "full", "offload"] = "auto"
     """What the backward pass [keeps and recomputes](planner.md#remat). With `auto`, the planner chooses."""
     eval_every_steps: Count | None = None
     """How often to evaluate. The last step is always evaluated, if there is held-out data."""
+    patience: Count | None = None
+    """End the run after this many evaluations in a row that are no better than the best."""
+    sample_prompts: Annotated[tuple[Prompt, ...], Field(min_length=1, max_length=32)] | None = None
+    """Prompts that the model answers at each evaluation, for the job's page."""
+    ema_decay: Annotated[Positive, Field(lt=1)] | None = None
+    """Keep a moving average of the trained weights, which is then what is evaluated and exported."""
     log_every_steps: Count = 10
     """How often to report metrics. The last step and evaluated ones are always reported."""
     seed: Natural = 0
@@ -126,6 +134,8 @@ class StartFromSpec(Section):
 
     path: Text
     """One checkpoint, or a job's directory for its newest good one."""
+    step: Count | Literal["best"] | None = None
+    """Which of the directory's checkpoints: a step, or `best` by evaluation loss."""
     weights_only: bool = False
     """Begin at step 0 with a new optimizer, on any data. Otherwise go on as that run would."""
 
@@ -143,6 +153,8 @@ class CheckpointSpec(Section):
     """How many of the newest checkpoints stay."""
     keep_every_steps: Count | None = None
     """Save at each multiple of this too, and keep those for good."""
+    keep_best: Count | None = None
+    """Also save and keep this many of the evaluated steps: those with the lowest evaluation loss."""
     retry_seconds: Positive = 300.0
     """How long the save at the last step or at a stop is retried. Other saves are retried without end."""
     start_from: StartFromSpec | None = None

@@ -104,6 +104,11 @@ def check_model(model: Family) -> None:
     names = architecture.projection_names()
     for name in sorted(set((model.lora and model.lora.targets) or ()) - set(names)):
         raise InputError(f"model.lora.targets: {model.family} has no {name}. Use {one_of(names)}.")
+    for each in architecture.parameters() if model.lora and model.lora.base == "nf4" else ():
+        if architecture.storage_of(each) == "nf4" and each.shape[-1] % 2:
+            raise InputError(
+                f"model.lora.base: nf4 pairs up outputs, and {each.name} has {each.shape[-1]}. Use int8."
+            )
     if "head_width" not in model.model_fields_set and model.width % model.heads:
         raise InputError(
             f"model.heads: {model.heads} does not divide model.width ({model.width}). "

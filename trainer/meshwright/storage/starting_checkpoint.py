@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from meshwright.storage.checkpoint import Checkpoint
 from meshwright.storage.directory import CheckpointDirectory
@@ -59,11 +59,11 @@ def start_in(directory: CheckpointDirectory, step: int | None = None) -> Start |
     return Start(checkpoint, None, fork_step=directory.fork_step(checkpoint))
 
 
-def start_at(path: Location) -> Start | None:
-    """The checkpoint at `path`, or the newest if `path` is a job's directory. None if it is neither."""
+def start_at(path: Location, step: int | Literal["best"] | None = None) -> Start | None:
+    """The checkpoint at `path`, or a job's directory's newest or that of `step`. None if it is neither."""
     if MANIFEST in path.names():
         return Start(Checkpoint(Manifest.read(path).step, path), None)
-    return start_in(directory) if (directory := CheckpointDirectory(path)).attempts() else None
+    return start_in(directory, step) if (directory := CheckpointDirectory(path)).attempts() else None
 
 
 def _newest_whole(directory: CheckpointDirectory, damaged: Checkpoint | None, problems: list[str]) -> Start:

@@ -8,6 +8,7 @@ from meshwright.data import Batch
 from meshwright.families.config import ExpertsSpec
 from meshwright.ops.kernel import Kernel
 from meshwright.spec import JobSpec
+from meshwright.storage import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,10 @@ class Traits:
     """From the compute type's name to each kernel that the loss calls. Default: found by tracing."""
     pretrained: Callable[[JobSpec, Any], dict[str, Callable[[], Any]]] | None = None
     """From the job that all hosts agreed on and the abstract state to a loader for each pretrained array."""
+    converted: Callable[[Checkpoint, Any], tuple[dict[str, Callable[[], Any]], set[str]]] | None = None
+    """Loaders for the weights that `checkpoint.start_from` holds in another form, and their names there."""
+    has_frozen_base: bool = False
+    """The arrays of the model that are not trained never change, so a job saves them once."""
     eval_metrics: Callable[[float, float | None], dict[str, float]] | None = None
     """From the evaluation loss and the data's bytes per token to further metrics."""
     mlp_width: int = 0

@@ -13,7 +13,7 @@ from meshwright.checkpoint.restoring import restore_arrays
 from meshwright.events import Notice, Report
 from meshwright.events.progress import Stage, mark
 from meshwright.spec import InputError
-from meshwright.storage import Claim, DamageError, Start, reaching
+from meshwright.storage import Checkpoint, Claim, DamageError, Start, reaching
 from meshwright.training.program import Program
 from meshwright.training.state import State
 
@@ -44,31 +44,36 @@ def unbounded_arrays(program: Program, state: State) -> list[str]:
 
 
 def _restore(program: Program, start: Start, report: Report) -> tuple[State, Start]:
-    prefix = "parameters" if start.weights_only else ""
-    like = {name: array for name, array in program.states.abstract.items() if name.startswith(prefix)}
     parts = itertools.count(1)
     while True:
         for warning in start.warnings:
             report(Notice(warning))
         try:
             if start.weights_only:
-                arrays = restore_arrays(start.checkpoint, _without_new_adapters(program, like, start), prefix)
+                state = _with_weights_of(program, start.checkpoint)
             else:
-                arrays = restore_arrays(start.checkpoint, like, sum_up=program.checksums)
+                state = restore_arrays(start.checkpoint, program.states.abstract, sum_up=program.checksums)
             break
         except DamageError as damage:
             start = Start.decode(from_lead(functools.partial(_next_to_try, start, damage)))
             mark(Stage.RESTORING, part=next(parts))
     if start.warnings:
         report(Notice(f"Going on from the checkpoint before, at step {start.checkpoint.step}."))
-    return program.init(arrays) if start.weights_only else arrays, start
+    return state, start
 
 
 @reaching("checkpoint")
-def _without_new_adapters(program: Program, like: State, start: Start) -> State:
-    """A run with LoRA may begin from the weights of one without."""
-    saved, adapters = start.checkpoint.manifest().arrays, program.task.traits.adapters
-    return {name: array for name, array in like.items() if name in saved or not name.endswith(adapters)}
+def _with_weights_of(program: Program, checkpoint: Checkpoint) -> State:
+    """A new state. A run with LoRA may begin from the weights of one without, and store them otherwise."""
+    saved, traits, abstract = checkpoint.manifest().arrays, program.task.traits, program.states.abstract
+    loaders, replaced = traits.converted(checkpoint, abstract) if traits.converted else ({}, set())
+    like = {
+        name: abstract[name]
+        for name in program.states.names
+        if name not in loaders and (name in saved or not name.endswith(traits.adapters))
+    }
+    arrays = restore_arrays(checkpoint, like, "parameters", left_out=replaced)
+    return program.init({name: functools.partial(arrays.pop, name) for name in arrays} | loaders)
 
 
 @reaching("checkpoint.directory")

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -56,13 +57,16 @@ class Program:
         """The value for `Target.refused`. It must be set before anything is compiled."""
         self._step: jax.stages.Compiled | None = None
 
-    def init(self, given: State | None = None) -> State:
+    def init(self, given: Mapping[str, Callable[[], jax.Array]] | None = None) -> State:
         """A new state with the `given` weights, or else the pretrained ones. The task makes the rest."""
-        self.states.model_init.compiled_by = functools.partial(precompiled, "init", self.spec, self.mesh)
-        if given is not None:
-            return self.states.init({name: functools.partial(given.pop, name) for name in given})
-        pretrained = self.task.traits.pretrained
-        return self.states.init(pretrained(self.spec, self.states.abstract) if pretrained else None)
+        if given is None and (pretrained := self.task.traits.pretrained):
+            given = pretrained(self.spec, self.states.abstract)
+
+        def compiled_by(names: list[str], compile: Callable[[], jax.stages.Compiled]) -> jax.stages.Compiled:
+            part = "" if names == self.states.names else f"-{zlib.crc32(' '.join(names).encode()):08x}"
+            return precompiled(f"init{part}", self.spec, self.mesh, compile)
+
+        return self.states.init(given, compiled_by)
 
     def compile_step(self) -> jax.stages.Compiled:
         self._step = self._step or self._compile("step", self.trace_step)

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from jax.stages import Compiled
 
 from meshwright.checkpoint.names import array_name
 from meshwright.sharding.init import ShardedInit
@@ -56,17 +57,25 @@ class StateLayout:
         self.shardings = {name: array.sharding for name, array in self.abstract.items()}
         self.specs = {name: self.shardings[name].spec for name in self.names}
 
-    def init(self, given: Mapping[str, Callable[[], jax.Array]] | None = None) -> State:
-        """`given` has a loader for some arrays, which run one at a time. The task's init makes the rest."""
+    def init(
+        self,
+        given: Mapping[str, Callable[[], jax.Array]] | None = None,
+        compiled_by: Callable[[list[str], Callable[[], Compiled]], Compiled] = lambda _, compile: compile(),
+    ) -> State:
+        """`given` has a loader for some arrays, which run one at a time. The task's init makes the rest.
+
+        `compiled_by` takes the names of that rest, and may return a stored program in place of compiling one.
+        """
         if given is None:
             weights = self._starting_weights().items()
             given = {name: functools.partial(place, leaf, self.shardings[name]) for name, leaf in weights}
-        state: State = {}
-        if len(given) != len(self.names):
-            state = dict(zip(self.names, Skeleton(self.model_init.run()).arrays, strict=True))
-        for name, make in given.items():
-            state.pop(name, None)
-            state[name] = make()
+        made: State = {}
+        if rest := {number: name for number, name in enumerate(self.names) if name not in given}:
+            compile = functools.partial(self.model_init.compile, list(rest))
+            arrays = self.model_init.arrays_by(compiled_by([*rest.values()], compile))
+            made = dict(zip(rest.values(), arrays, strict=True))
+        made |= {name: make() for name, make in given.items()}
+        state = {name: made[name] for name in self.names}
         state |= {"step": place(Leaf((), jnp.int32(0)), self.shardings["step"])}
         return state | self._named_optimizer(Skeleton(self._optimizer_init(state).run()).arrays)
 

@@ -12,7 +12,7 @@ from meshwright.data.tokenizing import Share
 from meshwright.events import Notice
 from meshwright.hub.config import exported_as
 from meshwright.hub.inherited_settings import borrowed_start, inheritance_in
-from meshwright.hub.pretrained import check_tokenizer_fits, settle_model
+from meshwright.hub.pretrained import check_tokenizer_fits, settle_model, with_base
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.spec import InputError, JobSpec, check_change
 from meshwright.spec.changes import changed_settings, check_weights_fit, late_skips
@@ -40,6 +40,7 @@ def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tu
         is_same = before.model.pretrained == spec.model.pretrained
         spec = spec.replace("model", revision=before.model.revision) if is_same else spec
     spec, notes = settle_model(spec)
+    spec = with_base(spec, lambda model: PretrainedWeights(model).matrix_type, before)
     spec = at_commits(spec, before if goes_on else None)
     if spec.data and not spec.data.has_length:
         if goes_on and before and before.data:
@@ -168,7 +169,8 @@ def _job_before(spec: JobSpec, from_step: int | None) -> tuple[JobSpec | None, b
     follows_branch = (model and not model.revision and not os.path.isabs(model.pretrained or "/")) or any(
         source.path.startswith(HUB) and not source.revision for source in sources
     )
-    has_open_keys = follows_branch or (data and not data.has_length)
+    has_open_base = model and model.lora and model.lora.base == "auto"
+    has_open_keys = follows_branch or has_open_base or (data and not data.has_length)
     if not has_open_keys or (start := newest_start(spec, from_step)) is None:
         return None, False
     with reaching("checkpoint.directory"):
