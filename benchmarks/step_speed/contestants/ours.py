@@ -12,6 +12,7 @@ from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
 from meshwright.training.save_and_stop import Requests
+from meshwright.worker.allocator import keep_freed_memory
 from meshwright.worker.group import join
 
 
@@ -37,4 +38,5 @@ def main(entry: Entry) -> None:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     main(Entry.given())

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshwright.ops.attention import xla
+from meshwright.ops.attention import attend, cpu_tiles, xla
 from meshwright.planner.compiled.work import count_work
 from tests.trainer import reference
 
@@ -42,6 +42,24 @@ def assert_attends_within_documents(kernel, length, dtype=jnp.float32, tolerance
 
 def test_xla_attends_within_documents():
     assert_attends_within_documents(xla.attend, length=301)
+
+
+def test_a_cpu_attends_within_documents_in_long_rows():
+    assert_attends_within_documents(attend, length=cpu_tiles.SHORT_ROW + 9)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_cpu_reads_no_tile_of_another_document(window):
+    query, key, value = np.random.default_rng(0).normal(size=(3, 2, 600, 1, 16)).astype("f4")
+    # The second row is one document, which must not make the first row's queries look further back.
+    segment_ids = np.stack([np.arange(600) >= 330, np.ones(600)]).astype("i4")
+    reach = window and (window - 1, 0)
+    own = (x[:1, 330:] for x in (query, key, value))
+    expected = jax.nn.dot_product_attention(*own, is_causal=True, local_window_size=reach)
+
+    value[0, :320] = np.nan  # A masked score would still spread it.
+    found = jax.jit(functools.partial(attend, window=window))(query, key, value, segment_ids)
+    np.testing.assert_allclose(found[:1, 330:], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("window", [None, 1, 129, 300])

@@ -7,6 +7,8 @@ import optax
 import pytest
 
 from meshwright import ops, parallelize
+from meshwright.ops.loss import chunks
+from meshwright.planner.compiled.work import count_work
 from meshwright.sharding import Layout, Weight, make_mesh
 from tests.trainer.training.hlo import shapes
 
@@ -32,6 +34,43 @@ def test_chunks_give_the_plain_loss_and_gradients_without_all_the_logits(sizes):
     for actual, wanted in zip(jax.tree.leaves(compiled(x, table)), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
     assert max(map(math.prod, shapes(compiled.as_text()))) < 0.6 * targets.size * VOCAB / math.prod(sizes)
+
+
+@pytest.mark.parametrize(
+    ("platform", "sizes", "gradients"),
+    [("cpu", (1, 1, 1), (0,)), ("gpu", (2, 2, 2), (0, 1)), ("gpu", (1, 2, 1), (0,))],
+)
+def test_one_program_scores_only_the_trained_tokens_whether_all_one_or_none_are(
+    platform, sizes, gradients, monkeypatch
+):
+    monkeypatch.setattr(chunks, "chunk_logits", lambda _, entries, *rest: 16 * entries)
+    random = np.random.default_rng(0)
+    x, table = random.normal(size=(4, 80, 8)).astype("f4"), random.normal(size=(256, 8)).astype("f4")
+    targets, layout = (
+        random.integers(256, size=(4, 80)),
+        Layout.of(make_mesh(*sizes, devices=jax.devices()[: math.prod(sizes)])),
+    )
+
+    def ours(x, table, weights):
+        with ops.Target(layout, platform).active():
+            return ops.cross_entropy(x, Weight(table, axes=("vocab", "embed")), targets, weights)
+
+    def plain(x, table, weights):
+        return (optax.softmax_cross_entropy_with_integer_labels(x @ table.T, targets) * weights).sum()
+
+    numbers = np.arange(320).reshape(4, 80)
+    compiled = jax.jit(jax.value_and_grad(ours, gradients)).lower(x, table, numbers.astype("f4")).compile()
+    expected = jax.jit(jax.value_and_grad(plain, gradients))
+    for trained in (numbers >= 0, random.random((4, 80)) < 0.4, numbers == 207, numbers < 0):
+        weights = (trained * random.normal(size=(4, 80))).astype("f4")
+        # A token that was scored would make the loss NaN. Each row's first ones may fill the last chunk.
+        # Where the vocabulary is split, every device scores as many chunks as the busiest.
+        is_late = (~trained).cumsum(axis=1) > (64 if sizes[2] > 1 else 16)
+        found = compiled(np.where((is_late & ~trained)[..., None], np.nan, x), table, weights)
+        for actual, wanted in zip(*map(jax.tree.leaves, (found, expected(x, table, weights))), strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
+    tokens, products = 320 / math.prod(sizes), 1 + len(gradients)
+    assert count_work(compiled).flops == pytest.approx(products * 2 * tokens * 256 * 8, rel=0.01)
 
 
 def assert_has_z_loss(transform, context):

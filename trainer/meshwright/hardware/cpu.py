@@ -11,6 +11,9 @@ from collections.abc import Callable
 
 from meshwright.hardware.memory import host_memory
 
+RUNTIME_BYTES = 700 * 2**20
+"""What a worker holds beside its arrays: Python, the libraries, the compiler and the compiled programs."""
+
 _SECONDS_FOR_EACH = 0.04
 # So small that BLAS stays on one thread. Its threads are many times slower on a busy machine.
 _MATRICES = (16, 64, 64)

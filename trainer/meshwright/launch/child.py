@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -16,6 +17,15 @@ from meshwright.launch.assignment import EVENTS_DESCRIPTOR
 # -P keeps a user's random.py or jax.py in the working directory from being imported.
 PYTHON = (sys.executable, "-P", "-u", "-m")
 _PR_SET_PDEATHSIG = 1
+
+
+def with_huge_pages(environment: Mapping[str, str]) -> dict[str, str]:
+    """Has glibc ask for huge pages, with which a step's memory is mapped many times sooner.
+
+    glibc reads this only as a process starts. The user's own tunables come last, and so win.
+    """
+    tunables = filter(None, ["glibc.malloc.hugetlb=1", environment.get("GLIBC_TUNABLES")])
+    return {**environment, "GLIBC_TUNABLES": ":".join(tunables)}
 
 
 class Pipes(NamedTuple):
@@ -60,7 +70,7 @@ class FreshChild:
                 stdin=pipes.orders,
                 stdout=pipes.output,
                 stderr=subprocess.STDOUT,
-                env={**environment, EVENTS_DESCRIPTOR: str(pipes.events)},
+                env={**with_huge_pages(environment), EVENTS_DESCRIPTOR: str(pipes.events)},
                 pass_fds=[pipes.events],
                 # Ctrl-C goes to the parent alone, which decides what it means.
                 start_new_session=True,

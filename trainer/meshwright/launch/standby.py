@@ -19,7 +19,15 @@ from pathlib import Path
 
 from meshwright.hardware.pool import POOL_VARIABLES
 from meshwright.launch.assignment import NODE_VARIABLE
-from meshwright.launch.child import PYTHON, Child, FreshChild, Pipes, kill_group, process_state
+from meshwright.launch.child import (
+    PYTHON,
+    Child,
+    FreshChild,
+    Pipes,
+    kill_group,
+    process_state,
+    with_huge_pages,
+)
 
 READY = b"ready"
 LONGEST_MESSAGE = 2**17
@@ -118,7 +126,7 @@ class Standbys:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    env=early,
+                    env=with_huge_pages(early),
                     pass_fds=descriptors,
                     start_new_session=True,
                 )

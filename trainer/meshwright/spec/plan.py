@@ -61,7 +61,7 @@ class JobPlan(Setup):
     limit_bytes: int | None
     """None for a chip whose memory is not known."""
     memory: dict[str, int]
-    """`peak_bytes` by kind: parameters, optimizer, gradients, activations and temporaries."""
+    """By kind: parameters, optimizer, gradients, activations, temporaries, and on CPUs runtime."""
     compute_seconds: float
     waiting_seconds: float
     """The time on collectives that compute does not hide. With `compute_seconds` it makes a step."""

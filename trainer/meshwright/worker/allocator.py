@@ -1,20 +1,24 @@
-"""Keeps a CPU worker's freed memory for its next step."""
+"""How a CPU worker's memory comes from the system, and goes back."""
 
 import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LARGEST_KEPT_BYTES = 2**25
 
 
 def keep_freed_memory() -> None:
-    """XLA allocates a step's temporary arrays anew each time, and glibc would map and zero them anew too.
+    """Keeps small blocks for the next step, which allocates all its temporary arrays anew as one block.
 
-    Call it before any thread starts, since only the first arena can grow so far. The user's settings win.
+    A large block is mapped afresh each time. On the heap, small ones would split the hole that it leaves, and
+    the process would grow to hold several steps' blocks. Call it before any thread starts. The user's
+    settings win.
     """
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
-    for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+    settings = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: _LARGEST_KEPT_BYTES, _M_TRIM_THRESHOLD: -1}
+    for setting, value in settings.items():
         ctypes.CDLL(None).mallopt(setting, value)
 
 

@@ -119,7 +119,7 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
         needed = found and round(float(found[1]) * 1024 ** " KMGT".index(found[2]))
         notes = (*plan.notes, f"The compiler refuses it: {error}")
         return plan.model_copy(update={"compiled_peak_bytes": needed, "compiled_fits": False, "notes": notes})
-    peak, work = peak_bytes(compiled), count_work(compiled)
+    peak, work = peak_bytes(compiled) + plan.memory.get("runtime", 0), count_work(compiled)
     is_tpu = spec.resources.chip.platform == "tpu"  # Its compiler has checked the limit itself.
     figures: dict[str, Any] = {
         "compiled_peak_bytes": peak,

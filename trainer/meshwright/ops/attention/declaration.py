@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.hardware import Platform
-from meshwright.ops.attention import cudnn, packed, passes, splash, split_rows, tiled, xla
+from meshwright.ops.attention import cpu_tiles, cudnn, packed, passes, splash, split_rows, tiled, xla
 from meshwright.ops.kernel import Cost, Implementation, Kernel, Split, Trial
 from meshwright.ops.target import Target, active_planning, active_target, is_manual
 from meshwright.sharding.layout import names_in
@@ -81,7 +81,7 @@ class AttentionKernel(Kernel):
     def implementations(self, target: Target) -> list[Implementation]:
         if target.platform == "gpu":
             return [CUDNN_PACKED, CUDNN_TILED, XLA_TILED]
-        usual = XLA
+        usual = CPU_TILED if self.length > cpu_tiles.SHORT_ROW else XLA
         if target.platform == "tpu":
             blocks = splash.choose_blocks(target.tuning, self.length, self.window, self.width, self.itemsize)
             usual = _splash(blocks)
@@ -264,6 +264,16 @@ XLA = Implementation(
     saves_a_copy=True,
     objection=_whole_row_objection,
     saved_bytes=lambda sizes: sizes.length * xla.visited_share(sizes.length, sizes.window) * sizes.itemsize,
+)
+CPU_TILED = Implementation(
+    "xla-tiled",
+    cpu_tiles.attend,
+    _flops(cpu_tiles.TILES.visited_share),
+    backward=2.5,
+    efficiency=0.6,
+    forward_scratch=_tile_scratch(cpu_tiles.TILES, 8, is_backward=False),
+    backward_scratch=_tile_scratch(cpu_tiles.TILES, 12, is_backward=True),
+    objection=_whole_row_objection,
 )
 CUDNN_PACKED = Implementation(
     "cudnn-packed",

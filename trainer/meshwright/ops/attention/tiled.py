@@ -51,13 +51,14 @@ def attend(
 ) -> jax.Array:
     length = query.shape[1]
     side = tiles.side(length)
-
-    def padded(array: jax.Array) -> jax.Array:
-        return jnp.pad(array, [(0, 0), (0, -length % side)] + [(0, 0)] * (array.ndim - 2))
-
-    # Padding comes after every real token, so the causal mask hides it.
+    padded = functools.partial(padded_to, side)
     places = Places(earliest_seen(padded(segment_ids), window), None)
     return attend_in_tiles(tiles, side, (padded(query), padded(key), padded(value)), places)[:, :length]
+
+
+def padded_to(side: int, array: jax.Array) -> jax.Array:
+    """Padding comes after every real token, so the causal mask hides it."""
+    return jnp.pad(array, [(0, 0), (0, -array.shape[1] % side)] + [(0, 0)] * (array.ndim - 2))
 
 
 def earliest_seen(segment_ids: jax.Array, window: int | None) -> jax.Array:

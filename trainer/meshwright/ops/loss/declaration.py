@@ -1,13 +1,14 @@
 """The loss's declaration: it splits by tokens and by vocabulary."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from meshwright.hardware import Platform
 from meshwright.ops.kernel import Implementation, Kernel, Pass, Split, Trial
@@ -31,6 +32,7 @@ def cross_entropy(
 
     `x` is `[batch, sequence, embed]`, `table` is `[vocab, embed]`, and the others are `[batch, sequence]`.
     Each token's loss gains `z_loss * logsumexp(logits)**2`. `z_loss` is a Python number, and is not traced.
+    Tokens whose weight is 0 get no logits, except to fill the last chunk.
     """
     target = active_target()
     if target.rounds_operands and x.dtype == jnp.float32:  # The table then travels in bf16 too.
@@ -60,9 +62,9 @@ class LossKernel(Kernel):
         # gradient is written out. Other compilers keep the table in two orders.
         for_logit, for_table = (4 + itemsize, 4 - itemsize) if is_gpu else (4, 4 + itemsize)
 
-        def scratch(_: Kernel, rows: float, length: float, entries: float, for_table: int = 0) -> float:
-            logits = min(rows * length * entries, chunk_logits(target.platform, entries * width))
-            return for_logit * logits + for_table * entries * width
+        def scratch(_: Kernel, rows: float, length: float, entries: float, gradients: int = 1) -> float:
+            logits = min(rows * length * entries, chunk_logits(target.platform, entries, width, gradients))
+            return for_logit * logits + (for_table * entries * width if gradients == 2 else 0)
 
         chunked = Implementation(
             "chunked",
@@ -71,43 +73,31 @@ class LossKernel(Kernel):
             backward=2,
             efficiency=width / (width + _GPU_SOFTMAX_WIDTH) if is_gpu else 1,
             forward_scratch=scratch,
-            backward_scratch=functools.partial(scratch, for_table=for_table),
+            backward_scratch=functools.partial(scratch, gradients=2),
         )
         return [chunked]
 
     def on_device(self, chosen: Implementation, split: Split, *arrays: jax.Array) -> jax.Array:
         vocab, operands = _split_vocabulary(split, *arrays)
-        run = jax.custom_vjp(lambda *operands: chosen.function(vocab, False, *operands)[0])
-        # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
-        run.defvjp(
-            functools.partial(chosen.function, vocab, True),
-            lambda gradients, cotangent: _backward(len(operands), gradients, jax.lax.psum(cotangent, vocab)),
-        )
+        run = _differentiable(functools.partial(chosen.function, vocab), len(operands), vocab)
         # Devices that traded the table's columns have scored the same tokens, which must count once.
         loss, traded = run(*operands), vocab[len(split.get("v", ())) :]
         others = split.get("b", ()) + split.get("s", ())
         return jax.lax.psum(loss / jax.lax.axis_size(traded) if traded else loss, others)
 
     def in_passes(self, chosen: Implementation, will_run: bool, *arrays: jax.Array) -> jax.Array:
-        def one_pass(gradients: int, *arrays: jax.Array) -> list[jax.Array]:
-            """Returns the loss and the first `gradients` of these: the gradient of `x`, and the table's."""
-
+        def one_pass(gradients: int, *arrays: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
             def function(split: Split, *arrays: jax.Array) -> list[jax.Array]:
                 vocab, operands = _split_vocabulary(split, *arrays)
-                loss, both = chosen.function(vocab, gradients > 0, *operands)
-                return [loss / jax.lax.psum(1, vocab), *both[:gradients]]
+                loss, found = chosen.function(vocab, gradients, *operands)
+                return [loss / jax.lax.psum(1, vocab), *found]
 
             scratch = chosen.backward_scratch if gradients == 2 else chosen.forward_scratch
             results, work = [self.result, *self.operands[:gradients]], 1 + chosen.backward * gradients / 2
-            return Pass(self, chosen, LOSS, scratch, self.operands, results, function, work)(*arrays)
+            loss, *found = Pass(self, chosen, LOSS, scratch, self.operands, results, function, work)(*arrays)
+            return loss, found
 
-        def forward(*arrays: Any) -> tuple[jax.Array, list[jax.Array]]:
-            loss, *gradients = one_pass(2 if arrays[1].perturbed else 1, *(array.value for array in arrays))
-            return loss, gradients
-
-        run = jax.custom_vjp(lambda *arrays: one_pass(0, *arrays)[0])
-        run.defvjp(forward, functools.partial(_backward, len(arrays)), symbolic_zeros=True)
-        return run(arrays[0], arrays[1].astype(self.dtype), *arrays[2:])
+        return _differentiable(one_pass, len(arrays))(arrays[0], arrays[1].astype(self.dtype), *arrays[2:])
 
     def reference(self, *arrays: jax.Array) -> jax.Array:
         x, table, targets, weights = arrays
@@ -122,7 +112,7 @@ class LossKernel(Kernel):
         table = random.standard_normal((_TRIAL_VOCABULARY, self.width), np.float32) * 3 / self.width**0.5
         targets = random.integers(_TRIAL_VOCABULARY, size=x.shape[:2], dtype=np.int32)
         inputs = {"inputs": x.astype(dtype), "table": table.astype(dtype)}
-        others = [targets, random.random(x.shape[:2], np.float32)]
+        others = [targets, random.random(x.shape[:2], np.float32) * (random.random(x.shape[:2]) < 0.7)]
         yield Trial(f"{LOSS}, {self.width} wide, {dtype}", self, inputs, others, np.ones((), np.float32))
 
 
@@ -149,18 +139,34 @@ def _split_vocabulary(split: Split, *arrays: jax.Array) -> tuple[tuple[str, ...]
     return vocab + columns, (x, table, targets - first, weights, entries - first)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _with_gradients_together(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     """The GPU compiler would scatter the table's gradient last, and hold it whole through every layer."""
     return arrays
 
 
-_with_gradients_together.defvjp(
-    lambda *arrays: (arrays, None), lambda _, gradients: jax.lax.optimization_barrier(gradients)
-)
+@functools.partial(_with_gradients_together.defjvp, symbolic_zeros=True)
+def _tied_tangents(arrays: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> Any:
+    has_frozen = any(isinstance(tangent, SymbolicZero) for tangent in tangents)
+    return arrays, tangents if has_frozen else jax.lax.optimization_barrier(tangents)
 
 
-def _backward(operands: int, gradients: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
-    """The forward pass has made the gradients of the first operands. The other operands have none."""
-    scaled = [(cotangent * gradient).astype(gradient.dtype) for gradient in gradients]
-    return *scaled, *[None] * (operands - len(scaled))
+def _differentiable(
+    function: Callable[..., tuple[jax.Array, Any]], operands: int, vocab: tuple[str, ...] = ()
+) -> Callable[..., jax.Array]:
+    """`function` takes how many of its operands need a gradient, and returns the loss and those gradients."""
+
+    def forward(*arrays: Any) -> tuple[jax.Array, Any]:
+        return function(2 if arrays[1].perturbed else 1, *(array.value for array in arrays))
+
+    def backward(gradients: Any, cotangent: Any) -> tuple[jax.Array | None, ...]:
+        if isinstance(cotangent, SymbolicZero):
+            return (None,) * operands
+        # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
+        cotangent = jax.lax.psum(cotangent, vocab)
+        scaled = [(cotangent * gradient).astype(gradient.dtype) for gradient in gradients]
+        return *scaled, *[None] * (operands - len(scaled))
+
+    run = jax.custom_vjp(lambda *arrays: function(0, *arrays)[0])
+    run.defvjp(forward, backward, symbolic_zeros=True)
+    return run

@@ -21,6 +21,8 @@ ASSUMED_BYTES = 14 * 2**30
 """The memory that the choices assume for a GPU whose memory is not known."""
 
 _MESHES_TO_REFINE = 2
+# A CPU multiplies this many tokens at its full rate, and adding up an adapter's gradients takes no time.
+_CPU_ADAPTER_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,16 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
     may_split = traced.traits.has_independent_rows or training.microbatch_size
     room = HEADROOM * (limit_of(machine) or ASSUMED_BYTES)
 
+    def useful_sizes(mesh: MeshSpec) -> list[int]:
+        """The microbatch sizes, up to the one above which more rows would only take more memory."""
+        sizes = divisors(training.batch_size // mesh.batch_shards)
+        if spec.data and traced.traits.adapters and machine.chip.platform == "cpu":
+            enough = _CPU_ADAPTER_TOKENS * mesh.shards("sequence") / spec.data.sequence_length
+            return sizes[: bisect.bisect_left(sizes, enough) + 1]
+        return sizes
+
     def largest_microbatch(mesh: MeshSpec, remat: str) -> Candidate:
-        rows = training.batch_size // mesh.batch_shards
+        rows, (*sizes, most) = training.batch_size // mesh.batch_shards, useful_sizes(mesh)
 
         @functools.cache
         def at(size: int) -> Candidate:
@@ -50,16 +60,16 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
         def is_over(size: int) -> bool:
             return at(size).estimate.peak_bytes > room
 
-        if training.microbatch_size or traced.changes_state or not is_over(rows):
+        if training.microbatch_size or traced.changes_state:
             return at(rows // spec.microbatches_for(rows))
+        if not is_over(most):
+            return at(most)
         if is_over(1):  # The sum of the microbatches' gradients can take more than they save.
             return min(at(rows), at(1), key=lambda candidate: candidate.estimate.peak_bytes)
-        sizes = divisors(rows)[:-1]
         return at(sizes[bisect.bisect_left(sizes, True, key=is_over) - 1])
 
     def is_roomy(way: Candidate) -> bool:
-        is_whole = way.microbatch_size * way.mesh.batch_shards == training.batch_size
-        return is_whole and way.estimate.peak_bytes <= room
+        return way.microbatch_size >= useful_sizes(way.mesh)[-1] and way.estimate.peak_bytes <= room
 
     def rank(way: Candidate) -> tuple[float, bool, float]:
         return max(way.estimate.peak_bytes, room), way.changes_loss, way.estimate.seconds

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from meshwright.hardware import Machine
+from meshwright.hardware.cpu import RUNTIME_BYTES
 from meshwright.hardware.links import MeasuredLink
 from meshwright.ops.attention import AttentionKernel
 from meshwright.ops.attention.passes import ATTENTION
@@ -117,7 +118,12 @@ class TracedJob:
         costs = self._costs("full" if is_offloaded else remat)
         estimate = costs.estimate(machine, mesh.sizes, self.specs(mesh), variant)
         copying = 2 * microbatches * estimate.carried_bytes / _HOST_BANDWIDTH if is_offloaded else 0
-        return dataclasses.replace(estimate, waiting_seconds=estimate.waiting_seconds + copying)
+        memory = dict(estimate.memory)
+        if machine.chip.platform == "cpu":  # The devices' memory is the process's.
+            memory["runtime"] = RUNTIME_BYTES // machine.devices_per_host
+        return dataclasses.replace(
+            estimate, memory=memory, waiting_seconds=estimate.waiting_seconds + copying
+        )
 
     def _own_tokens(self, mesh: MeshSpec, microbatches: int) -> int:
         """A device's, in one microbatch of a job that has `data`."""
