@@ -87,6 +87,14 @@ def test_microbatches_and_the_sequence_split_cost_what_the_planner_says(tmp_path
     assert plan["flops"] == pytest.approx(plan["compiled_flops"], rel=0.01)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("base", "most"), [("bf16", 17), ("nf4", 7.4)])
+def test_lora_on_8b_takes_little_beside_its_frozen_weights(tmp_path, base, most):
+    lora = {"model.lora": {"rank": 8, "base": base}, "parallelism": {}, "resources.devices_per_host": 1}
+    rows = {"data.sequence_length": 2048, "training.batch_size": 2, "training.microbatch_size": 1}
+    assert compiled(tmp_path, lora | rows)[1] <= most * GIB
+
+
 def plan_of(job):
     command = [Path(sys.executable).with_name("meshwright"), "plan", job, "--compile", "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)

@@ -51,13 +51,15 @@ def decode(codes: jax.Array) -> jax.Array:
         return codes.astype(jnp.float32) * np.float32(1 / _LARGEST_INT8)
     numbers = (codes[..., None] >> np.array([4, 0], np.uint8)).reshape(*codes.shape[:-1], -1)
     # Choosing bit by bit is elementwise. A look-up in the table would be a gather, which is slower.
-    choices: list[Any] = list(NF4)
-    for bit in (1, 2, 4, 8):
+    # The first choice is by a mask: `where` would broadcast the values, which a loop then holds whole.
+    bits, is_odd = NF4.view(np.uint32), (numbers & 1).astype(jnp.uint32) * np.uint32(2**32 - 1)
+    choices = [low ^ (is_odd & (low ^ high)) for low, high in zip(bits[::2], bits[1::2], strict=True)]
+    for bit in (2, 4, 8):
         is_set = numbers & bit > 0
         choices = [
             jnp.where(is_set, high, low) for low, high in zip(choices[::2], choices[1::2], strict=True)
         ]
-    return choices[0]
+    return jax.lax.bitcast_convert_type(choices[0], jnp.float32)
 
 
 def dequantize(codes: jax.Array, scales: jax.Array, axis: int) -> jax.Array:
