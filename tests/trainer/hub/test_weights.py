@@ -18,6 +18,7 @@ from benchmarks.pretrained_weights.__main__ import measure
 from benchmarks.pretrained_weights.hub import COMMIT, NAME, serving_model
 from benchmarks.pretrained_weights.model import write_model
 from meshwright.hub import ranges, safetensors_file, weight_files
+from meshwright.hub.adapter import Adapter
 from meshwright.hub.pretrained import open_pretrained
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference import pretrained
@@ -380,3 +381,22 @@ def test_preparing_fetches_the_headers_and_each_of_two_hosts_half_of_the_weights
         assert 0.49 < host.weight_bytes / size < 0.51
         assert host.disk_bytes < 0.02 * size
         assert host.resolver_requests < 10
+
+
+def test_an_adapter_comes_from_the_hub_at_one_commit(hub, tmp_path):
+    write_model(tmp_path / "base", LLAMA, 1)
+    shapes = {"A": (2, 32), "B": (44, 2)}
+    tensors = {
+        f"base_model.model.model.layers.{layer}.mlp.up_proj.lora_{x}.weight": np.full(shape, layer + 1, "f")
+        for layer in range(6)
+        for x, shape in shapes.items()
+    }
+    save_file(tensors, hub.folder / "adapter_model.safetensors")
+    (hub.folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    model = open_pretrained(model_with(pretrained=str(tmp_path / "base"), lora={"adapter": NAME})).model
+
+    lora = (adapter := Adapter(model)).settings()
+
+    assert (lora.rank, lora.alpha, lora.targets, lora.adapter_revision) == (2, 8, ("up",), COMMIT)
+    values = adapter.read("layers.mlp.up_lora_b", (slice(4, 6), slice(None), slice(3)))
+    np.testing.assert_array_equal(values, [np.full((2, 3), 5), np.full((2, 3), 6)])

@@ -28,7 +28,11 @@ from tests.trainer.jobs import (
 KINDS = {
     "gpt2": {"model.family": "gpt2", "model.kv_heads": 4, "model.dropout": 0.2, "model.max_length": 90},
     "qwen2": {"model.family": "qwen2", "model.sliding_window": 9},
-    "qwen3": {"model.family": "qwen3", "model.attention_bias": True, "model.lora": {"rank": 3}},
+    "qwen3": {
+        "model.family": "qwen3",
+        "model.attention_bias": True,
+        "model.lora": {"rank": 3, "train_also": ["embeddings", "output", "norms"]},
+    },
 }
 
 

@@ -12,8 +12,10 @@ from safetensors.numpy import load_file, save_file
 from benchmarks.pretrained_weights.model import write_model
 from meshwright.data.tokenizing import Share
 from meshwright.inference.export import export
+from meshwright.objectives import load_task
 from meshwright.ops.quantized import NF4, dequantize, quantize
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
+from meshwright.training.planning.plan import plan_job
 from meshwright.worker.prepare import open_inputs
 from tests.trainer.hub.folders import model_with
 from tests.trainer.jobs import (
@@ -164,3 +166,16 @@ def test_a_resumed_job_keeps_the_type_of_its_checkpoint():
 def test_nf4_refuses_an_odd_number_of_outputs():
     with pytest.raises(InputError, match=r"model\.lora\.base: .*layers\.mlp\.gate has 47\. Use int8"):
         parse_job(tiny_document({"model.mlp_width": 47, "model.lora": {"base": "nf4"}}))
+
+
+@pytest.mark.parametrize(("base", "bits"), [("bf16", 16), ("nf4", 4.25)])
+def test_a_plan_counts_the_bytes_that_are_stored(base, bits):
+    sizes = {"layers": 2, "width": 128, "heads": 2, "mlp_width": 256, "vocab_size": 256}
+    lora = {"rank": 1, "targets": ["query"], "base": base, "train_also": ["output"]}
+    spec = resolve_resources(parse_job(tiny_document({"model": sizes | {"lora": lora}})))
+
+    memory = plan_job(spec, load_task(spec)).plan.memory
+
+    matrices, table, updates, norms = 2 * 128 * (4 * 128 + 3 * 256), 256 * 128, 2 * 2 * 128, 5 * 128
+    assert memory["parameters"] == matrices * bits / 8 + 2 * table + 4 * (table + updates + norms)
+    assert memory["optimizer"] == pytest.approx(2 * 4 * (table + updates), abs=16)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from meshwright.families.config import ModelSpec
+from meshwright.families.config import ModelSpec, Whole
 from meshwright.families.parts import Experts, Norm, Parameter, Part, Seen
 from meshwright.families.storage import CODE_TYPES, stored_arrays
 from meshwright.schema.errors import InputError
@@ -146,8 +146,24 @@ class Architecture:
 
     def trained_names(self) -> set[str]:
         """The weights that the optimizer updates."""
-        parameters = self.lora_parameters() if self.config.lora else self.parameters()
-        return {each.name for each in parameters if each.is_trained}
+        if (lora := self.config.lora) is None:
+            return {each.name for each in self.parameters() if each.is_trained}
+        updates = {each.name for each in self.lora_parameters() if each.is_trained}
+        return updates | self.names_in(lora.train_also or ())
+
+    def names_in(self, groups: Iterable[Whole]) -> set[str]:
+        """The weights that these words of `model.lora.train_also` stand for. A tied table has two words."""
+        names = {
+            "embeddings": ["embedding"],
+            "output": [self.output_name],
+            "norms": [each.name for each in self.parameters() if each.is_norm],
+        }
+        return {name for group in groups for name in names[group]}
+
+    @property
+    def output_name(self) -> str:
+        """The table that gives the logits."""
+        return "embedding" if self.config.tie_embeddings else "unembedding"
 
     def storage_of(self, parameter: Parameter) -> str:
         """`f32`, or for one of LoRA's frozen matrices or tables, what `model.lora.base` makes of it."""
@@ -208,4 +224,7 @@ class Architecture:
         mixing = sum(len(x.layers) * each.part.flops(seen) for x in self.stacks() for each in x.block)
         lora = sum(each.size * each.used_share for each in self.lora_parameters())
         # The backward pass takes twice the forward pass, or once for a frozen matrix.
-        return (4.0 if config.lora else 6.0) * matrices + 6.0 * lora + 3.0 * mixing
+        trained = matrices
+        if config.lora:
+            trained = config.vocab_size * config.width if self.output_name in self._trained else 0
+        return 4.0 * matrices + 2.0 * trained + 6.0 * lora + 3.0 * mixing

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_serializer
 
 from meshwright.schema.fields import Fraction, Natural, NonNegative, Positive, Section, Size, Text
 
@@ -38,6 +38,15 @@ _PEFT_NAMES = {
     "q_b": "query_up",
     "kv_a_proj_with_mqa": "kv_down",
     "kv_b": "kv_up",
+}
+
+Whole = Literal["embeddings", "output", "norms"]
+"""The weights that LoRA can train whole."""
+TABLES: tuple[Whole, ...] = ("embeddings", "output")
+_WHOLE_NAMES = {
+    **dict.fromkeys(("embedding", "embed_tokens", "wte"), "embeddings"),
+    **dict.fromkeys(("unembedding", "output_table", "lm_head"), "output"),
+    "norm": "norms",
 }
 
 
@@ -84,12 +93,30 @@ class LoraSpec(Section):
     """Of `query`, `key`, `value`, `output`, `gate`, `up` and `down`, or `q_proj` and so on. Default: all."""
     base: Literal["auto", "f32", "bf16", "f16", "int8", "nf4"] = "auto"
     """How the [frozen weights](models.md#frozen-weights) are stored. `auto` keeps their own type."""
+    train_also: Annotated[tuple[Whole, ...], Field(fail_fast=True)] | None = None
+    """Weights to [train whole](models.md#training-tables-and-norms-too), in f32, beside the updates."""
+    adapter: Text | None = None
+    """A [PEFT adapter](models.md#starting-from-a-peft-adapter) to start from, as a folder or a Hub name."""
+    adapter_revision: Text | None = None
+    """A branch, tag or commit of `adapter`."""
 
     @field_validator("targets", mode="before")
     @classmethod
     def _in_our_words(cls, targets: Any) -> Any:
         listed = targets if isinstance(targets, list | tuple) else [targets]
         return sorted({projection_name(str(name)) for name in listed})
+
+    @field_validator("train_also", mode="before")
+    @classmethod
+    def _by_our_names(cls, names: Any) -> Any:
+        listed = (str(name).lower() for name in (names if isinstance(names, list | tuple) else [names]))
+        return sorted({_WHOLE_NAMES.get(name, name) for name in listed})
+
+    @model_serializer(mode="wrap")
+    def _without_open_keys(self, handler: Any) -> Any:
+        """Preparing decides these from files, so their defaults must not come to look as if given."""
+        open_keys = {"base", "rank", "alpha"} if self.adapter else {"base"}
+        return {k: v for k, v in handler(self).items() if k not in open_keys - self.model_fields_set}
 
 
 def projection_name(name: str) -> str:
@@ -134,7 +161,7 @@ class ModelSpec(Section):
     mlp_width: Size = Field(default_factory=lambda model: -(-model["width"] // 12) * 32)
     """The MLP's inner size. Default: 8/3 of `width`, rounded up to a multiple of 32."""
     vocab_size: Size = 256
-    """Rows of the embedding table. With a `data.tokenizer`, the default is its size."""
+    """Rows of the embedding table. With a `data.tokenizer`, the default is its size. Added tokens grow it."""
     tie_embeddings: bool = False
     """Whether the output layer uses the embedding table."""
     attention_bias: bool = False

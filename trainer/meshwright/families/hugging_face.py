@@ -96,6 +96,8 @@ class HuggingFace:
     """What takes the place of some `tensors` in a folder that has one tensor for all of a layer's experts."""
     has_prediction_layer: bool = False
     """Whether a folder may hold one more layer, which predicts a second token and is left out."""
+    imposed_tokenizer: Mapping[str, Any] | None = None
+    """The parts of `tokenizer.json` that transformers uses for this type, whatever a folder has there."""
 
 
 def refuse(name: str, value: Any, advice: str = "") -> NoReturn:

@@ -39,6 +39,8 @@ class Parameter:
     """False for a projection that LoRA leaves alone."""
     is_trained: bool = True
     """False for a weight that the optimizer leaves alone."""
+    is_norm: bool = False
+    """Whether it is a norm's scale or bias."""
     dtype: str = "float32"
     """The type of its array. The architecture sets it."""
 
@@ -76,9 +78,9 @@ class Norm:
     """Added to the stored scale. With 1, a scale is stored as its difference from 1."""
 
     def parameters(self, name: str, **sizes: int) -> Iterator[Parameter]:
-        yield Parameter(name, {}, sizes, 1 - self.offset)
+        yield Parameter(name, {}, sizes, 1 - self.offset, is_norm=True)
         if self.centred:
-            yield Parameter(f"{name}_bias", {}, sizes, 0)
+            yield Parameter(f"{name}_bias", {}, sizes, 0, is_norm=True)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,27 @@ from meshwright.families.hugging_face import Config, read_rope, window_of_all_la
 
 _DEFAULTS = {"num_key_value_heads": 32, "rms_norm_eps": 1e-6, "sliding_window": 4096, "max_window_layers": 28}
 
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+_TOKENIZER = {
+    "normalizer": {"type": "NFC"},
+    "pre_tokenizer": {
+        "type": "Sequence",
+        "pretokenizers": [
+            {"type": "Split", "pattern": {"Regex": _WORDS}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ],
+    },
+    "decoder": {"type": "ByteLevel"},
+    "model": {
+        "type": "BPE",
+        **dict.fromkeys(("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix")),
+        **dict.fromkeys(("byte_fallback", "ignore_merges")),
+    },
+}
+
 
 class _Qwen(Family):
     def _with(self, attention: Attention) -> Architecture:
@@ -25,7 +46,7 @@ class _Qwen(Family):
 
 class Qwen2(_Qwen):
     optional_keys = ("sliding_window", "rope_theta", "rope_scaling")
-    hugging_face = HuggingFace("qwen2", "Qwen2ForCausalLM", defaults=_DEFAULTS)
+    hugging_face = HuggingFace("qwen2", "Qwen2ForCausalLM", defaults=_DEFAULTS, imposed_tokenizer=_TOKENIZER)
 
     def architecture(self) -> Architecture:
         return self._with(self.attention(bias=("query", "key", "value")))

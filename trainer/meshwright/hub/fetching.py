@@ -20,10 +20,13 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates/"
 TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, f"{NAMED_TEMPLATES}*.jinja")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 _LARGEST_FILE = 2**27
+_REVISION_KEYS = {"model.lora.adapter": "model.lora.adapter_revision"}
 
 
 def fetch(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -54,8 +57,8 @@ def asking_hub(key: str, name: str, revision: str | None) -> Iterator[None]:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         reason = str(cause or error).strip().replace("\n", " ") or type(error).__name__
         if isinstance(error, errors.RevisionNotFoundError):
-            section = key if is_data_set else "model"
-            raise InputError(f"{section}.revision: {name} has no revision {revision}.") from None
+            field = f"{key}.revision" if is_data_set else _REVISION_KEYS.get(key, "model.revision")
+            raise InputError(f"{field}: {name} has no revision {revision}.") from None
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             problem = f"Hugging Face does not give {name}"
             if not is_data_set:

@@ -11,6 +11,8 @@ from meshwright.families import Family
 from meshwright.families.config import ModelSpec, overridden
 from meshwright.families.storage import FLOAT_TYPES
 from meshwright.hub import fetching
+from meshwright.hub.adapter import with_adapter
+from meshwright.hub.added_tokens import with_room_for, with_tokens
 from meshwright.hub.config import DROPOUTS, model_of
 from meshwright.hub.fetching import CONFIG, GENERATION, NAMED_TEMPLATES, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from meshwright.hub.inherited_settings import Inheritance, inherit, inheritance_of
@@ -26,6 +28,7 @@ from meshwright.storage.checkpoint import BASE, MODEL_FILES
 
 _KEY = "model.pretrained"
 _SETTINGS = (CONFIG, GENERATION)
+_ADAPTER_ADVICE = "It is an adapter: export it merged, or in a job give it as model.lora.adapter."
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,22 @@ class Pretrained:
     notes: list[str]
 
 
-def open_pretrained(asked: ModelSpec) -> Pretrained:
-    """Reads a pretrained model's config. Keys in `asked` override it, but may not change a shape."""
+def open_pretrained(asked: ModelSpec, may_grow: bool = False) -> Pretrained:
+    """Reads a pretrained model's config. Keys in `asked` override it, but may not change a shape.
+
+    Only tables that `may_grow` can have more rows.
+    """
     assert asked.pretrained is not None
     folder = fetching.fetch(_KEY, asked.pretrained, asked.revision, _SETTINGS)
     if CONFIG not in (files := fetching.read_files(_KEY, folder, _SETTINGS)):
-        is_adapter = (folder / "adapter_config.json").exists()
-        advice = "It is an adapter: export it merged." if is_adapter else "Use what `save_pretrained` writes."
+        is_adapter = (folder / fetching.ADAPTER_CONFIG).exists()
+        advice = _ADAPTER_ADVICE if is_adapter else "Use what `save_pretrained` writes."
         raise InputError(f"{_KEY}: {asked.pretrained} has no {CONFIG}. {advice}")
     config = fetching.parse(_KEY, files, CONFIG)
     published, given = model_of(config, asked), asked.model_dump(mode="json", include=asked.model_fields_set)
     for key in published.shape_keys:
+        if key == "vocab_size" and may_grow and asked.vocab_size > published.vocab_size:
+            continue
         if key in given and given[key] != (value := published.model_dump(mode="json")[key]):
             raise InputError(f"model.{key}: {asked.pretrained} has {value}, not {given[key]}. Leave it out.")
     if asked.experts:
@@ -78,9 +86,9 @@ def _experts_of(published: Family, given: dict[str, Any], name: str) -> dict[str
 
 
 def open_tokenizer(spec: JobSpec, source: Inheritance | None = None) -> Tokenizer:
-    """Opens the job's tokenizer with its chat template. Pass `source` to save reading the checkpoint."""
+    """Opens the job's tokenizer with its template and added tokens. `source` saves reading the checkpoint."""
     inherited = _saved_tokenizer(source or inheritance_of(spec)) if spec.inherits_tokenizer else None
-    return _with_template(spec, inherited or _named_tokenizer(spec))
+    return _as_in(spec, inherited or _named_tokenizer(spec))
 
 
 def check_tokenizer_fits(source: Inheritance, spec: JobSpec) -> None:
@@ -91,10 +99,10 @@ def check_tokenizer_fits(source: Inheritance, spec: JobSpec) -> None:
     # A run on token ids has `bytes` too, though its ids come from a tokenizer that it never names.
     if not before or (before.is_bytes and not any(is_plain_text(path) for _, path in source.spec.data.paths)):
         return
-    now = _named_tokenizer(spec).vocabulary
+    now, learnt = open_tokenizer(spec).vocabulary, source.spec.data.added_tokens or ()
     for number, token in sorted(before.vocabulary.items()):
         # Reserved tokens are there to be renamed.
-        if now.get(number) != token and token not in before.added:
+        if now.get(number) != token and (token not in before.added or token in learnt):
             meaning = repr(now[number]) if number in now else "no token"
             raise InputError(
                 f"data.tokenizer: the id {number} is {meaning} in {spec.data.tokenizer}, and the weights of "
@@ -109,13 +117,23 @@ def _saved_tokenizer(source: Inheritance) -> Tokenizer | None:
     if source.spec.data is None:
         return None
     # Bytes need no files, and a task's checkpoint may name its tokenizer without holding it.
-    return _with_template(source.spec, _named_tokenizer(source.spec))
+    return _as_in(source.spec, _named_tokenizer(source.spec))
 
 
 def _named_tokenizer(spec: JobSpec) -> Tokenizer:
     if spec.model and spec.model.pretrained == spec.tokenizer:
         return Tokenizer.load(_KEY, spec.tokenizer, spec.model.revision)
     return Tokenizer.load("data.tokenizer", spec.tokenizer)
+
+
+def _as_in(spec: JobSpec, tokenizer: Tokenizer) -> Tokenizer:
+    tokenizer = _with_template(spec, tokenizer)
+    if not (tokens := spec.data and spec.data.added_tokens):
+        return tokenizer
+    # A job's own checkpoint has them, and that is where a resumed job with `start_from` gets its tokenizer.
+    if not spec.inherits_tokenizer and tokenizer.added.keys() >= set(tokens):
+        raise InputError(f"data.added_tokens: {spec.tokenizer} has all of these already. Leave it out.")
+    return with_tokens(tokenizer, tokens)
 
 
 def _with_template(spec: JobSpec, tokenizer: Tokenizer) -> Tokenizer:
@@ -133,12 +151,18 @@ def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
     notes: list[str] = []
     spec = inherit(spec)
     if spec.model and spec.model.pretrained:
-        pretrained = open_pretrained(spec.model)
+        has_adapter = spec.model.lora and spec.model.lora.adapter
+        may_grow = has_adapter or spec.checkpoint.start_from or (spec.data and spec.data.added_tokens)
+        pretrained = open_pretrained(spec.model, bool(may_grow))
         spec, notes = spec.model_copy(update={"model": pretrained.model}), pretrained.notes
+        if has_adapter and not spec.checkpoint.start_from:
+            spec = with_adapter(spec, notes.append)
     elif spec.model:
         spec = spec.with_family()
         if spec.leaves_open("vocab_size") and (spec.tokenizer != BYTES or spec.checkpoint.start_from):
             spec = spec.replace("model", vocab_size=open_tokenizer(spec).size)
+    if spec.model and spec.data and spec.data.added_tokens:
+        spec = with_room_for(open_tokenizer(spec), spec, notes.append)
     if spec.model and spec.checkpoint.start_from:  # A task's checkpoint gives no keys, so the defaults hold.
         spec = spec.replace("model", **{key: value for key, value in spec.model if value is not None})
     check_job(spec)
@@ -160,7 +184,7 @@ def with_base(spec: JobSpec, file_type: Callable[[Family], str], before: JobSpec
 
 def declared_type(model: Family) -> str:
     """The type that a pretrained model's `config.json` gives its weights. A plan reads no more than that."""
-    config = fetching.parse(_KEY, open_pretrained(model).files, CONFIG)
+    config = fetching.parse(_KEY, open_pretrained(model, may_grow=True).files, CONFIG)
     declared = None if config.get("quantization_config") else config.get("dtype", config.get("torch_dtype"))
     return next((name for name, dtype in FLOAT_TYPES.items() if dtype == declared), "f32")
 
@@ -174,7 +198,7 @@ def model_files(spec: JobSpec) -> dict[str, bytes]:
     if source:
         settings = {name: file for name, file in source.files.items() if name in _SETTINGS}
     elif spec.model and spec.model.pretrained == spec.tokenizer:
-        settings = open_pretrained(spec.model).files
+        settings = open_pretrained(spec.model, may_grow=True).files
     return tokenizer_files(open_tokenizer(spec, source)) | settings
 
 
@@ -186,7 +210,11 @@ def lora_base(spec: JobSpec, start: Start | None) -> dict[str, bytes]:
         return {BASE: json.dumps([spec.model.pretrained, spec.model.revision]).encode()}
     with reaching("checkpoint"):
         earlier = start.checkpoint.attachment(f"{MODEL_FILES}/{BASE}")
-    return {BASE: earlier} if earlier else {}
+        before = JobSpec.model_validate(start.checkpoint.manifest().spec).model
+    # What the other run trained whole is no longer that model's. If it is frozen now, an adapter lacks it.
+    architecture = load_family(spec.model).architecture()
+    changed = architecture.names_in((before and before.lora and before.lora.train_also) or ())
+    return {BASE: earlier} if earlier and changed <= architecture.trained_names() else {}
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:

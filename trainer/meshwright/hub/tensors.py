@@ -2,10 +2,15 @@
 
 import itertools
 import math
+import re
 from dataclasses import dataclass
 
-from meshwright.families import Family, Parameter
+from meshwright.families import Family, HuggingFace, Parameter
 from meshwright.schema.errors import InputError
+
+# Transformers has saved a multimodal checkpoint's language model under two names.
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -73,3 +78,11 @@ def tensors_of(model: Family, fused: bool = False) -> list[Tensor]:
         empty = Tensor(theirs, [], names.transposed and parameter.is_projection)
         found.setdefault((theirs, parameter.layers), empty).parts.append(parameter)
     return list(found.values())
+
+
+def usual_name(name: str, names: HuggingFace) -> str | None:
+    """A file's name for a tensor, as `tensors_of` would give it. None for one of a vision tower."""
+    if names.multimodal and _VISION.match(name):
+        return None
+    name, base = _LANGUAGE_MODEL.sub("", name), names.tensors["embedding"].partition(".")[0]
+    return name if name.startswith((f"{base}.", "lm_head.")) else f"{base}.{name}"

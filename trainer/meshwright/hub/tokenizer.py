@@ -87,7 +87,7 @@ class Tokenizer:
     @functools.cached_property
     def added(self) -> dict[str, bool]:
         """The tokens that are matched whole wherever they are spelt, and whether each is special."""
-        tokens = [] if self.is_bytes else self._description()["added_tokens"]
+        tokens = [] if self.is_bytes else self.description()["added_tokens"]
         return {token["content"]: token["special"] for token in tokens}
 
     @functools.cached_property
@@ -174,7 +174,7 @@ class Tokenizer:
         lengths = np.ones(self.size, np.int64)
         if self.is_bytes:
             return lengths
-        description = self._description()
+        description = self.description()
         is_byte_level = "'ByteLevel'" in repr([description.get("pre_tokenizer"), description.get("decoder")])
         inner = description["model"].get("continuing_subword_prefix")
         for text, number in self._library.get_vocab().items():
@@ -188,7 +188,7 @@ class Tokenizer:
             lengths[self.id_of(added["content"])] = 0 if added["special"] else len(added["content"].encode())
         return lengths
 
-    def _description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, Any]:
         """`tokenizer.json`, with the added tokens that only its config lists."""
         description = fetching.parse(_KEY, self.files, TOKENIZER)
         known = {token["id"] for token in description.get("added_tokens") or ()}
@@ -201,7 +201,7 @@ class Tokenizer:
     def _library(self) -> Any:
         import tokenizers
 
-        description = json.dumps(self._description())
+        description = json.dumps(self.description())
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(description)
             if hasattr(loaded, "compile"):

@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike
 from meshwright.families import Family, Parameter
 from meshwright.families.parts import Sizes
 from meshwright.hub.block_scales import ScaledTensor, block_shape, with_scales
+from meshwright.hub.config import model_of
 from meshwright.hub.ranges import HubFile
 from meshwright.hub.safetensors_file import FLOATS, StoredTensor, tensors_in
-from meshwright.hub.tensors import Tensor, tensors_of
+from meshwright.hub.tensors import Tensor, tensors_of, usual_name
 from meshwright.hub.weight_files import WeightFiles
 from meshwright.spec import InputError
 from meshwright.storage.threads import in_parallel
@@ -21,9 +22,6 @@ from meshwright.storage.threads import in_parallel
 _KEY = "model.pretrained"
 # Old versions of transformers saved these constants too.
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
-# Transformers has saved a multimodal checkpoint's language model under two names.
-_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _SAMPLED_ROWS = 8
 
 _Stored = StoredTensor | ScaledTensor
@@ -36,15 +34,17 @@ class PretrainedWeights:
     """
 
     def __init__(self, model: Family) -> None:
-        self._model, self._tensors = model, tensors_of(model)
-        self._files = WeightFiles(model)
+        self._files, self.architecture = WeightFiles(model), model.architecture()
+        self.rows = min(model.vocab_size, model_of(self._files.config(), model).vocab_size)
+        """Of the tables in the files. Added tokens may have given the model more."""
+        self._model = model = model.model_copy(update={"vocab_size": self.rows})
+        self._tensors = tensors_of(model)
         self._stored = self._read_headers()
         fused = tensors_of(model, fused=True)
         if any(tensor.stack_shape and tensor.names[0] in self._stored for tensor in fused):
             self._tensors = fused
         self._check(self._stored)
         self._parts = {part.name: (tensor, part) for tensor in self._tensors for part in tensor.parts}
-        self.architecture = model.architecture()
 
     @property
     def is_on_disk(self) -> bool:
@@ -119,17 +119,14 @@ class PretrainedWeights:
         return values.reshape([len(span) for span in spans])
 
     def _read_headers(self) -> dict[str, _Stored]:
-        base, found = self._tensors[0].name.partition(".")[0], {}
-        names = self._model.hugging_face
+        names, found = self._model.hugging_face, {}
         prediction_layer = names.layer_prefix.format(self._model.layers)
         for tensors in in_parallel(tensors_in, self._files.files.values()):
             for name, stored in tensors.items():
-                if names.multimodal and _VISION.match(name):
-                    continue
                 if names.has_prediction_layer and name.startswith(prediction_layer):
                     continue
-                name = _LANGUAGE_MODEL.sub("", name)
-                found[name if name.startswith((f"{base}.", "lm_head.")) else f"{base}.{name}"] = stored
+                if usual := usual_name(name, names):
+                    found[usual] = stored
         return with_scales(
             found, block_shape(self._files.config(), names), f"{_KEY}: {self._model.pretrained}"
         )
@@ -144,13 +141,13 @@ class PretrainedWeights:
                 kind = f"{stored.dtype}{stored.shape}"
                 raise InputError(f"{where}: {name} is {kind}, and its config.json calls for floats {shape}.")
         for name in sorted(found.keys() - shapes.keys()):
-            is_copy = name == "lm_head.weight" and _is_copy(found[name], found[next(iter(shapes))])
+            is_copy = name == "lm_head.weight" and is_same_table(found[name], found[next(iter(shapes))])
             is_empty = 0 in found[name].shape  # Transformers saves shared experts even where there are none.
             if not (is_copy or is_empty or _BUFFER.fullmatch(name)):
                 raise InputError(f"{where} has the tensor {name}, for which its config.json has no place.")
 
 
-def _is_copy(head: _Stored, table: _Stored) -> bool:
+def is_same_table(head: _Stored, table: _Stored) -> bool:
     """Whether the head equals the embedding. On the Hub a few rows do: an untied head differs in all."""
     if head.shape != table.shape or head.dtype not in FLOATS:
         return False

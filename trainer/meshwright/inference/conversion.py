@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from meshwright.events.progress import Stage, mark
 from meshwright.families import Architecture, Parameter
 from meshwright.families.storage import CODES
 from meshwright.inference.checkpoint_weights import CheckpointWeights
+from meshwright.inference.growing import grown, has_grown, zero_padded
 from meshwright.layers.initializers import as_stored
 from meshwright.sharding import Layout
 from meshwright.storage import Checkpoint
@@ -54,7 +56,7 @@ def converting(architecture: Architecture, parameter: Parameter, like: Shapes, l
 def from_checkpoint(
     architecture: Architecture, checkpoint: Checkpoint, like: Shapes
 ) -> tuple[Loaders, set[str]]:
-    """The loaders of the weights that the checkpoint holds in another type, and their names there."""
+    """The loaders of the weights that the checkpoint holds in another type or size, and their names there."""
     records, weights = checkpoint.manifest().arrays, CheckpointWeights(checkpoint, architecture)
     loaders, replaced, parts = Loaders(), set[str](), itertools.count(1)
 
@@ -63,9 +65,20 @@ def from_checkpoint(
             mark(Stage.RESTORING, part=next(parts))
             yield jax.make_array_from_callback(one.shape, one.sharding, layer.reshape(one.shape).__getitem__)
 
+    def table(name: str, array: jax.ShapeDtypeStruct) -> jax.Array:
+        (values,) = weights.layers(name)
+
+        def read(index: Any) -> np.ndarray:
+            return zero_padded(values[index].astype(array.dtype), index, array.shape)
+
+        return jax.make_array_from_callback(array.shape, array.sharding, read)
+
     for parameter in architecture.parameters():
         name, ours = f"parameters.{parameter.name}", architecture.stored(parameter)[0]
-        if name in records and (ours.name.endswith(CODES) or ours.dtype != records[name].dtype):
+        if name in records and has_grown(parameter, rows := records[name].shape[0]):
+            loaders[name] = grown(functools.partial(table, parameter.name, like[name]), parameter, rows)
+            replaced.add(name)
+        elif name in records and (ours.name.endswith(CODES) or ours.dtype != records[name].dtype):
             loaders |= converting(architecture, parameter, like, functools.partial(layers, parameter.name))
             replaced.add(name)
     return loaders, replaced

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -19,11 +20,13 @@ from meshwright.families import Parameter
 from meshwright.families.architecture import LORA
 from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
-from meshwright.hub.config import config_of, exported_as
+from meshwright.hub.adapter import PREFIX, head_name
+from meshwright.hub.config import config_of, exported_as, model_of
 from meshwright.hub.fetching import CONFIG, GENERATION, TOKENIZER, WEIGHTS, WEIGHTS_INDEX
 from meshwright.hub.pretrained import open_pretrained
+from meshwright.hub.served_tokenizer import differences, served_files
 from meshwright.hub.tensors import Tensor, tensors_of
-from meshwright.hub.tokenizer import byte_tokenizer_files
+from meshwright.hub.tokenizer import Tokenizer, byte_tokenizer_files
 from meshwright.inference.load import SavedModel
 from meshwright.spec import InputError
 from meshwright.storage.checkpoint import BASE
@@ -34,9 +37,11 @@ SHARD_BYTES = 2**31
 Named = Iterator[tuple[str, np.ndarray]]
 
 
-def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | None = None) -> None:
-    """With no `dtype`, nothing is rounded. `out` appears whole or not at all."""
+def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | None = None) -> list[str]:
+    """Returns warnings. With no `dtype`, nothing is rounded. `out` appears whole or not at all."""
     files = saved.files if TOKENIZER in saved.files or not saved.job else byte_tokenizer_files() | saved.files
+    tokenizer, data = Tokenizer(files), saved.job and saved.job.data
+    files = served_files(tokenizer, saved.spec.names(), data.chat_template_kwargs if data else None)
     files = {name: content for name, content in files.items() if name not in (CONFIG, GENERATION, BASE)}
     with _new_folder(out) as folder:
         if adapter:
@@ -48,6 +53,7 @@ def export(saved: SavedModel, out: Path, adapter: bool = False, dtype: str | Non
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+    return differences(tokenizer)
 
 
 def _merged(saved: SavedModel, dtype: str | None) -> Named:
@@ -73,7 +79,7 @@ def _merged(saved: SavedModel, dtype: str | None) -> Named:
         yield from _in_type(named(tensor), "f32" if dtype and not tensor.parts[0].is_trained else dtype)
 
 
-def _adapter(saved: SavedModel, is_multimodal: bool) -> Named:
+def _updates(saved: SavedModel) -> Named:
     """Updates to the parts of one tensor become one update, with their ranks added up."""
     for tensor, parts in _adapted_tensors(saved):
         for name, *factors in zip(tensor.names, *(_factors(saved, part) for part in parts), strict=True):
@@ -85,10 +91,26 @@ def _adapter(saved: SavedModel, is_multimodal: bool) -> Named:
                 [up if other is part else blank for other, blank in zip(tensor.parts, blanks, strict=True)]
                 for part, up in zip(parts, ups, strict=True)
             ]
-            name = name.replace("model.", "model.language_model.", 1) if is_multimodal else name
-            module = f"base_model.model.{name.removesuffix('.weight')}"
+            module = name.removesuffix(".weight")
             yield f"{module}.lora_A.weight", np.concatenate(downs, axis=1).T
             yield f"{module}.lora_B.weight", np.block(blocks).T
+
+
+def _whole_tensors(saved: SavedModel) -> list[Tensor]:
+    """Those of `model.lora.train_also`. To PEFT a tied table is two modules, each with a copy."""
+    assert saved.spec.lora is not None
+    trained = saved.spec.architecture().names_in(saved.spec.lora.train_also or ())
+    tensors = [tensor for tensor in tensors_of(saved.spec) if tensor.parts[0].name in trained]
+    if saved.spec.tie_embeddings and "embedding" in trained:
+        tensors.append(dataclasses.replace(tensors[0], name=head_name(saved.spec)))
+    return tensors
+
+
+def _whole(saved: SavedModel, rows: int) -> Named:
+    for tensor in _whole_tensors(saved):
+        (part,) = tensor.parts
+        for name, values in zip(tensor.names, saved.weights.each_layer(part.name), strict=True):
+            yield name, values[:rows] if part.inputs else values.reshape(tensor.shape)
 
 
 def _write_adapter(saved: SavedModel, dtype: str | None, folder: Path) -> None:
@@ -118,14 +140,30 @@ def _write_adapter(saved: SavedModel, dtype: str | None, folder: Path) -> None:
         "fan_in_fan_out": not names.transposed,
         "inference_mode": True,
     }
+    if whole := _whole_tensors(saved):
+        # `model.norm.weight` gives `norm`, and a layer's `self_attn.q_norm.weight` gives `self_attn.q_norm`.
+        modules = (x.name.rpartition("{}.")[2].rpartition(".")[0] for x in whole if x.parts[0].layers)
+        others = (x.name.split(".")[-2] for x in whole if not x.parts[0].layers)
+        config["modules_to_save"] = sorted({*modules, *others})
+    has_tables = any(tensor.parts[0].inputs for tensor in whole)
+    if has_tables and saved.spec.tie_embeddings:
+        config["ensure_weight_tying"] = True
     # PEFT finds modules by their names in the base model, and passes over an update that it cannot place.
-    files = saved.files
-    if names.multimodal and CONFIG not in files:
+    files, rows = saved.files, saved.spec.vocab_size
+    if (names.multimodal or has_tables) and CONFIG not in files:
         files = open_pretrained(ModelSpec(pretrained=base, revision=revision, family=saved.spec.family)).files
     if is_multimodal := "text_config" in fetching.parse("SOURCE", files, CONFIG):
         config["exclude_modules"] = ".*vision_tower.*"
-    (folder / "adapter_config.json").write_bytes(fetching.as_json(config))
-    _save(dict(_in_type(_adapter(saved, is_multimodal), dtype)), folder / "adapter_model.safetensors")
+    if has_tables:  # PEFT grows the base model's tables to the tokenizer's size, with no spare rows.
+        rows = max(
+            model_of(fetching.parse("SOURCE", files, CONFIG), saved.spec).vocab_size, saved.tokenizer.size
+        )
+    tensors = {
+        PREFIX + (re.sub(r"^model\.", "model.language_model.", name) if is_multimodal else name): values
+        for name, values in _in_type(itertools.chain(_updates(saved), _whole(saved, rows)), dtype)
+    }
+    (folder / fetching.ADAPTER_CONFIG).write_bytes(fetching.as_json(config))
+    _save(tensors, folder / fetching.ADAPTER_WEIGHTS)
 
 
 def _adapted_tensors(saved: SavedModel) -> Iterator[tuple[Tensor, list[Parameter]]]:

@@ -19,8 +19,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshwright.events.progress import Stage, mark
 from meshwright.families import Parameter
+from meshwright.hub.adapter import Adapter
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference.conversion import Loaders, Shapes, converting
+from meshwright.inference.growing import grown, zero_padded
 from meshwright.sharding.layout import names_in
 from meshwright.storage.threads import in_parallel
 
@@ -45,8 +47,9 @@ def pretrained_arrays(weights: PretrainedWeights, like: Shapes) -> Loaders:
         """With a `layer`, `array` is a stack of that one alone."""
 
         def read(index: tuple[slice, ...]) -> np.ndarray:
-            index = index if layer is None else (slice(layer, layer + 1), *index[1:])
-            return weights.read(name, index, array.dtype)
+            if layer is not None:
+                return weights.read(name, (slice(layer, layer + 1), *index[1:]), array.dtype)
+            return zero_padded(weights.read(name, index, array.dtype), index, array.shape)
 
         if trades and (outer := weights.outer_dimension(name)) is not None:
             stacking = weights.is_stacked(name), weights.stacks(name)
@@ -60,9 +63,24 @@ def pretrained_arrays(weights: PretrainedWeights, like: Shapes) -> Loaders:
     loaders = Loaders()
     for each in architecture.parameters():
         if (name := f"parameters.{each.name}") in like:
-            loaders[name] = functools.partial(place, each.name, like[name])
+            loaders[name] = grown(functools.partial(place, each.name, like[name]), each, weights.rows)
         else:
             loaders |= converting(architecture, each, like, functools.partial(layers, each))
+    return loaders
+
+
+def adapter_arrays(adapter: Adapter, like: Shapes) -> Loaders:
+    """A loader for each array of `like` that the adapter has. Each host reads its own slices."""
+
+    def place(name: str, array: jax.ShapeDtypeStruct) -> jax.Array:
+        return _sliced(
+            array, lambda index: zero_padded(adapter.read(name, index), index, array.shape), lambda: None
+        )
+
+    loaders = Loaders()
+    for each in adapter.parameters():
+        name = f"parameters.{each.name}"
+        loaders[name] = grown(functools.partial(place, each.name, like[name]), each, adapter.rows)
     return loaders
 
 

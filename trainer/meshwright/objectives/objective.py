@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from meshwright.families import MLP, Attention
 from meshwright.families.architecture import LORA
+from meshwright.hub.adapter import Adapter
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference.conversion import from_checkpoint
-from meshwright.inference.pretrained import pretrained_arrays
+from meshwright.inference.pretrained import adapter_arrays, pretrained_arrays
 from meshwright.layers import Decoder
 from meshwright.objectives import balance
 from meshwright.ops.attention import AttentionKernel
@@ -94,7 +95,9 @@ class Objective:
 
 def _pretrained(spec: JobSpec, state: Any) -> dict[str, Callable[[], Any]]:
     assert spec.model is not None
-    return pretrained_arrays(PretrainedWeights(load_family(spec.model)), state)
+    model = load_family(spec.model)
+    loaders = pretrained_arrays(PretrainedWeights(model), state)
+    return loaders | adapter_arrays(Adapter(model), state) if model.lora and model.lora.adapter else loaders
 
 
 def _mean_keys_seen(batch: Any, window: int | None) -> Any:

@@ -18,6 +18,7 @@ _FIXED_KEYS = (
     ("training", "seed"),
 )
 FREE_MODEL_KEYS = {*ORIGIN_KEYS, "dropout", "experts.balance_weight"}
+_FREE_FOR_WEIGHTS = ("lora.train_also", "lora.adapter")
 _MOST_DIFFERENCES = 20
 _LONGEST_VALUES = 400
 _LEFT_OUT = object()
@@ -46,6 +47,8 @@ def check_change(
     if not may_have_moved and not after.leaves_open("pretrained"):
         keys.append(("model", "pretrained"))
     keys += _FIXED_KEYS
+    if _adds_tokens(after) or not after.inherits_tokenizer:  # An inherited tokenizer has them already.
+        keys.append(("data", "added_tokens"))
     # A task that names no optimizer may have its own, which shows only once it is loaded.
     if not after.task or "name" in after.optimizer.model_fields_set:
         keys.append(("optimizer", "name"))
@@ -93,8 +96,10 @@ def check_weights_fit(before: JobSpec, after: JobSpec) -> None:
     old, new = _stored(before), _stored(after)
     keys = [("model", key) for key in after.model.shape_keys]
     if lora := before.model.lora:  # Floats can be stored anew in any form, but codes cannot.
-        changed = _lora_changes(old["model"], new["model"])
+        changed = (key for key in _lora_changes(before, after) if key not in _FREE_FOR_WEIGHTS)
         keys += [("model", key) for key in changed if key != "lora.base" or lora.base in CODE_TYPES]
+    if _adds_tokens(after) and after.model.vocab_size > before.model.vocab_size:
+        keys = [key for key in keys if key != ("model", "vocab_size")]
     old["model"]["experts"], new["model"]["experts"] = (
         x.expert_shapes() or None for x in (before.model, after.model)
     )
@@ -124,7 +129,9 @@ def changed_model_keys(before: JobSpec, after: JobSpec) -> list[str]:
     keys = [
         key for key in old | after.model.model_dump(exclude_defaults=True) if key not in ("experts", "lora")
     ]
-    keys += [*_experts_keys(old, new), *_lora_changes(old, new)]
+    keys += [*_experts_keys(old, new), *_lora_changes(before, after)]
+    if _adds_tokens(after) and after.model.vocab_size < before.model.vocab_size:  # It has yet to grow.
+        keys.remove("vocab_size")
     return [key for key in keys if _at(old, key) != _at(new, key) and not _leaves_open(after, key)]
 
 
@@ -135,14 +142,30 @@ def _experts_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return ["experts"]
 
 
-def _lora_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """`base: auto` follows the checkpoint. A checkpoint whose own job has it is in f32."""
-    was, now = old.get("lora"), new.get("lora")
+def _lora_changes(before: JobSpec, after: JobSpec) -> list[str]:
+    assert before.model is not None
+    assert after.model is not None
+    was, now = before.model.lora, after.model.lora
     if not (was and now):
         return ["lora"] if was or now else []
-    is_same_base = now["base"] == "auto" or (was["base"], now["base"]) == ("auto", "f32")
-    keys = [key for key in was | now if key != "base" or not is_same_base]
-    return [f"lora.{key}" for key in keys if was.get(key) != now.get(key)]
+    same = {"adapter_revision"}
+    # `auto` follows the checkpoint. A checkpoint whose own job has it is in f32.
+    if now.base == "auto" or (was.base, now.base) == ("auto", "f32"):
+        same.add("base")
+    # The checkpoint has the adapter's weights, so the job need not name it, and its folder may move.
+    if not now.adapter or (os.path.isabs(now.adapter) and os.path.isabs(was.adapter or "")):
+        same.add("adapter")
+    if (now.adapter and after.model.awaits_config) or (after.checkpoint.start_from and not after.known_model):
+        same |= {"rank", "alpha", "targets", "train_also"} - now.model_fields_set
+    if _adds_tokens(after) and now.train_also is None:
+        same.add("train_also")
+    return [
+        f"lora.{key}" for key, old in was if key not in same and (old or None) != (getattr(now, key) or None)
+    ]
+
+
+def _adds_tokens(spec: JobSpec) -> bool:
+    return bool(spec.data and spec.data.added_tokens)
 
 
 def _leaves_open(spec: JobSpec, key: str) -> bool:

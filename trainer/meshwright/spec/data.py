@@ -1,5 +1,6 @@
 """The `data` section."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
@@ -82,6 +83,12 @@ _Sources = Annotated[
     BeforeValidator(_as_list, json_schema_input_type=str | SourceSpec | list[str | SourceSpec]),
 ]
 
+_Tokens = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=200)], ...],
+    Field(min_length=1, fail_fast=True),
+    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+]
+
 
 class DataSpec(Section):
     """What the model learns from. See [data](data.md)."""
@@ -98,6 +105,8 @@ class DataSpec(Section):
     """Your names for a record's fields, such as `{prompt: question, completion: answer}`. Null hides one."""
     tokenizer: Text | None = None
     """A Hugging Face name, folder or `tokenizer.json`. Default: `start_from`'s, the model's, or `bytes`."""
+    added_tokens: _Tokens | None = None
+    """Texts to [add to the tokenizer](data.md#added-tokens), each as one token. The tables grow to suit."""
     chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
     """A Jinja template, or a file that holds one. Default: the tokenizer's."""
     chat_template_kwargs: dict[str, JsonValue] | None = None
@@ -112,6 +121,14 @@ class DataSpec(Section):
     """The job's first [rate of requests](data.md#reading-from-a-bucket) to a bucket. Default: 2,500."""
     skip_steps: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=1000)] = ()
     """Ranges such as `[[500, 520]]`. The batches that those steps would get are passed over."""
+
+    @field_validator("added_tokens")
+    @classmethod
+    def _are_distinct(cls, tokens: tuple[str, ...]) -> tuple[str, ...]:
+        for token, count in Counter(tokens).items():
+            if count > 1:
+                raise ValueError(f"{token!r} is listed {count} times. List it once")
+        return tokens
 
     @field_validator("chat_template_kwargs")
     @classmethod

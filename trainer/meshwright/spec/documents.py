@@ -132,6 +132,9 @@ def anchor_paths(document: Document, base: Path) -> Document:
     for section, key in _NAME_OR_PATH_KEYS:
         if isinstance(document.get(section), dict) and _is_path(document[section].get(key), base):
             document[section][key] = anchor(document[section][key], False)
+    lora = model.get("lora") if isinstance(model := document.get("model"), dict) else None
+    if isinstance(lora, dict) and _is_path(lora.get("adapter"), base):
+        lora["adapter"] = anchor(lora["adapter"], False)
     checkpoint = document.get("checkpoint")
     source = checkpoint.get("start_from") if isinstance(checkpoint, dict) else None
     if isinstance(source, dict) and "path" in source:

@@ -1,6 +1,7 @@
 """From the `model` section's keys to its family's class, and the checks that all families share."""
 
 import inspect
+import os
 from typing import Any
 
 from meshwright.families import Attention, Family
@@ -10,6 +11,7 @@ from meshwright.schema.divisors import divisors, nearest
 from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.code import ENTRY, import_named
 from meshwright.spec.mistakes import naming_mistakes
+from meshwright.spec.urls import is_url
 
 _OWN_KEYS = {key for family in FAMILIES.values() for key in family.model_fields} - set(ModelSpec.model_fields)
 
@@ -69,6 +71,20 @@ def check_names(model: ModelSpec) -> None:
         )
         for name in sorted(set(model.lora.targets) - names.keys()):
             raise InputError(f"model.lora.targets: {name[:80]!r} is not known. Use {one_of(names)}.")
+    _check_adapter(model)
+
+
+def _check_adapter(model: ModelSpec) -> None:
+    if (lora := model.lora) is None:
+        return
+    if lora.adapter and not model.pretrained:
+        raise InputError("model.lora.adapter: give the model that it was trained on as model.pretrained.")
+    if is_url(lora.adapter or ""):
+        raise InputError("model.lora.adapter: a URL is not supported. Use a name like org/name, or a folder.")
+    if lora.adapter_revision and os.path.isabs(lora.adapter or "/"):
+        raise InputError(
+            "model.lora.adapter_revision: this is for a Hugging Face name in adapter. Leave it out."
+        )
 
 
 def no_such_setting(family: str, key: str) -> str:
