@@ -77,6 +77,12 @@ def _model(asked: ModelSpec, before: ModelSpec) -> ModelSpec:
     given = asked.model_dump(exclude_unset=True, exclude_none=True, exclude={"preset"})
     # The checkpoint stands alone, so the job does not come to need the model that the other run began with.
     values: dict[str, Any] = before.model_dump(exclude=set(ORIGIN_KEYS), exclude_none=True)
+    had, _ = (values.get("lora", {}).pop(key, None) for key in ("adapter", "adapter_revision"))
+    if asked.lora and asked.lora.adapter not in (None, had):
+        raise InputError(
+            "model.lora.adapter: this has no effect, since checkpoint.start_from gives the weights. "
+            "Keep one of the two."
+        )
     # Where the job names an architecture, its shapes are later compared with the checkpoint's.
     if asked.pretrained:
         values = {
@@ -84,6 +90,8 @@ def _model(asked: ModelSpec, before: ModelSpec) -> ModelSpec:
             for key, value in values.items()
             if key not in (*before.shape_keys, *unused_keys_of(before))
         }
+        if asked.pretrained == before.pretrained:  # Added tokens may have grown the tables since.
+            values["vocab_size"] = before.vocab_size
         for key in EXPERT_SHAPE_KEYS:
             values.get("experts", {}).pop(key, None)
     elif asked.preset and asked.preset != before.preset:
