@@ -53,7 +53,8 @@ def export(source: Source, out: str, adapter: bool, dtype: str | None, json_outp
     folder = Path(out).expanduser().absolute()
 
     def write(saved: SavedModel) -> int | None:
-        write_folder(saved, folder, adapter, dtype)
+        for warning in write_folder(saved, folder, adapter, dtype):
+            tell(warning)
         return saved.step
 
     step = source.use(write)
