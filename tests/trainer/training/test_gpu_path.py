@@ -112,7 +112,7 @@ def test_a_scan_with_several_blocks_follows_the_cpu(mode, lora):
     np.testing.assert_allclose(actual.gradient_norms, expected.gradient_norms, rtol=1e-4)
 
 
-def test_mfu_counts_only_the_keys_that_tokens_see(tmp_path):
+def test_mfu_counts_only_the_keys_that_tokens_see_and_the_logits_of_trained_tokens(tmp_path):
     spec = tiny_job(H100 | {"training.steps": 1, "model.family": "mistral", "model.sliding_window": 9})
     (row,) = (
         event
@@ -122,7 +122,8 @@ def test_mfu_counts_only_the_keys_that_tokens_see(tmp_path):
 
     batch = jax.device_get(next(iter(batches_for(program_for(spec)))))
     pairs = sum(min(position + 1, 9) for position in batch.positions[batch.segment_ids > 0])
-    flops = 6 * 8 * 23 * (2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48) + 257 * 32) + 12 * 2 * 32 * pairs
+    flops = 6 * 8 * 23 * (2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48)) + 12 * 2 * 32 * pairs
+    flops += 6 * 257 * 32 * np.count_nonzero(batch.weights)
     assert row.mfu == pytest.approx(flops / row.step_seconds / 989e12)
 
 

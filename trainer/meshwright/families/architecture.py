@@ -211,20 +211,20 @@ class Architecture:
                     found[f"model.{key}" if is_key else f"the {axis} axis of {each.name}"] = size
         return found
 
-    def flops_per_token(self, length: int, seen: Seen | None = None) -> Any:
-        """Forward and backward, without rematerialization. With no `seen`, each row is one document."""
+    def flops_per_token(self, length: int, seen: Seen | None = None, scored: Any = 1.0) -> Any:
+        """Forward and backward, without rematerialization. With no `seen`, each row is one document.
+
+        `scored` is the share of the tokens that carry a loss, and so get logits.
+        """
 
         def in_one_document(window: int | None) -> float:
             window = min(window or length, length)
             return window * (1 - window / length / 2)
 
         config, seen = self.config, seen or in_one_document
-        matrices: float = config.vocab_size * config.width
-        matrices += sum(each.size * each.used_share for each in self.parameters() if each.is_projection)
+        matrices = sum(each.size * each.used_share for each in self.parameters() if each.is_projection)
         mixing = sum(len(x.layers) * each.part.flops(seen) for x in self.stacks() for each in x.block)
         lora = sum(each.size * each.used_share for each in self.lora_parameters())
         # The backward pass takes twice the forward pass, or once for a frozen matrix.
-        trained = matrices
-        if config.lora:
-            trained = config.vocab_size * config.width if self.output_name in self._trained else 0
-        return 4.0 * matrices + 2.0 * trained + 6.0 * lora + 3.0 * mixing
+        logits = (6.0 if self.output_name in self._trained else 4.0) * config.vocab_size * config.width
+        return (4.0 if config.lora else 6.0) * matrices + logits * scored + 6.0 * lora + 3.0 * mixing

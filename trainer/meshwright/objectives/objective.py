@@ -49,8 +49,10 @@ class Objective:
         architecture = config.architecture()
 
         def row_flops(batch: Any) -> Any:
-            seen = None if batch is None else functools.partial(_mean_keys_seen, batch)
-            return length * architecture.flops_per_token(length, seen)
+            if batch is None:
+                return length * architecture.flops_per_token(length)
+            seen, scored = functools.partial(_mean_keys_seen, batch), jnp.mean(batch.weights != 0)
+            return length * architecture.flops_per_token(length, seen, scored)
 
         def kernels(dtype: str) -> list[Kernel]:
             attentions = (

@@ -64,8 +64,12 @@ def apply_stacks(
         for stack in stacks
     ]
     # A frozen weight's wide copy must be made again in the backward pass, and not kept for every layer.
-    has_narrow_weights = any(array.dtype.itemsize < 4 for array in jax.tree.leaves(stacks))
-    is_recomputed = target.remat != "none" or target.platform == "gpu" or has_narrow_weights
+    has_frozen_matrices = any(
+        array.ndim > 2 and not is_trained(place, path)
+        for place, stack in enumerate(stacks)
+        for path, array in jax.tree.leaves_with_path(stack)
+    )
+    is_recomputed = target.remat != "none" or target.platform == "gpu" or has_frozen_matrices
     # A barrier on a block's input keeps XLA from recomputing it early, or from merging that with the forward
     # pass. A loop with one block a trip does as much. But to start the gather of a split input a trip early,
     # the GPU compiler would run all that leads to the block's second gather twice, attention included.
