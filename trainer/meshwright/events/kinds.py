@@ -112,7 +112,8 @@ class Step:
 class Evaluated:
     """The evaluation before a run's first update. Later ones are in a `Step`. From the lead."""
 
-    eval_loss: float
+    eval_loss: float | None
+    """None for a task that has a hook and no held-out rows."""
     metrics: dict[str, float] = field(default_factory=dict)
     """With the names that they have in a `Step`."""
 
