@@ -8,7 +8,7 @@ A mistake in a job raises `meshwright.spec.InputError`, and any other failure of
 `job.result()` raises `JobError` for a job that did not succeed.
 """
 
-from meshwright.events import ExpertLoads, Notice, Started, Step, Tokenizing
+from meshwright.events import Evaluated, ExpertLoads, Notice, Sampled, Started, Step, Tokenizing
 from meshwright_client.channels import ServiceError
 from meshwright_client.client import Client
 from meshwright_client.job import Job, JobError
@@ -33,6 +33,7 @@ __all__ = [
     "Checkpoint",
     "Client",
     "Cluster",
+    "Evaluated",
     "ExpertLoads",
     "Job",
     "JobError",
@@ -46,6 +47,7 @@ __all__ = [
     "Plan",
     "PlannedLink",
     "Resumed",
+    "Sampled",
     "ServiceError",
     "Started",
     "StateChange",

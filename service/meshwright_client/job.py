@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from meshwright.events import ExpertLoads, Step
+from meshwright.events import Evaluated, ExpertLoads, Sampled, Step
 from meshwright_client import messages
 from meshwright_client.channels import ServiceError
 from meshwright_client.connection import Connection
@@ -121,6 +121,21 @@ class Job:
             steps += map(messages.step_of, page.steps)
             if not page.next_page_token:
                 return steps
+            request.page_token = page.next_page_token
+
+    def initial_evaluation(self) -> Evaluated | None:
+        """The evaluation before the first update, which is no row of `metrics`."""
+        page = self._call(lambda stub: stub.GetMetrics, pb.GetMetricsRequest(id=self.id, page_size=1))
+        return messages.evaluated_of(page.initial) if page.HasField("initial") else None
+
+    def samples(self) -> list[Sampled]:
+        """The answers to `training.sample_prompts` at each evaluation whose answers are kept, in order."""
+        request, samples = pb.GetSamplesRequest(id=self.id), list[Sampled]()
+        while True:
+            page = self._call(lambda stub: stub.GetSamples, request)
+            samples += map(messages.sampled_of, page.samples)
+            if not page.next_page_token:
+                return samples
             request.page_token = page.next_page_token
 
     def expert_loads(self) -> ExpertLoads | None:

@@ -4,7 +4,7 @@ import json
 from datetime import UTC
 from typing import Any
 
-from meshwright.events import ExpertLoads, Notice, Started, Step, Tokenizing
+from meshwright.events import Evaluated, ExpertLoads, Notice, Sampled, Started, Step, Tokenizing
 from meshwright_client.plans import Plan
 from meshwright_client.values import (
     Checkpoint,
@@ -49,6 +49,9 @@ def status_of(job: pb.Job) -> JobStatus:
         requested_hosts=job.requested_hosts,
         retries=job.retries,
         max_retries=job.max_retries,
+        initial_eval_loss=job.initial_eval_loss if job.HasField("initial_eval_loss") else None,
+        best_eval_loss=job.best_eval_loss if job.HasField("best_eval_loss") else None,
+        best_step=job.best_step if job.HasField("best_step") else None,
     )
 
 
@@ -67,6 +70,10 @@ def event_of(event: pb.JobEvent) -> JobEvent | None:
             return Started(event.started.step, event.started.is_borrowed)
         case "step":
             return step_of(event.step)
+        case "evaluated":
+            return evaluated_of(event.evaluated)
+        case "sampled":
+            return sampled_of(event.sampled)
         case "expert_loads":
             return loads_of(event.expert_loads)
         case "checkpoint":
@@ -115,13 +122,22 @@ def step_of(step: pb.Step) -> Step:
     )
 
 
+def evaluated_of(evaluated: pb.Evaluated) -> Evaluated:
+    loss = evaluated.eval_loss if evaluated.HasField("eval_loss") else None
+    return Evaluated(loss, dict(sorted(evaluated.metrics.items())))
+
+
+def sampled_of(sampled: pb.Sampled) -> Sampled:
+    return Sampled(sampled.step, list(sampled.prompts), list(sampled.answers))
+
+
 def loads_of(loads: pb.ExpertLoads) -> ExpertLoads:
     rows = loads.layers
     return ExpertLoads(loads.step, [row.layer for row in rows], [list(row.tokens) for row in rows])
 
 
 def checkpoint_of(checkpoint: pb.Checkpoint) -> Checkpoint:
-    return Checkpoint(checkpoint.step, checkpoint.path, checkpoint.bytes, checkpoint.damage or None)
+    return Checkpoint(**_fields(checkpoint) | {"damage": checkpoint.damage or None})
 
 
 def line_of(line: pb.LogLine) -> LogLine:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from meshwright.events import ExpertLoads, Notice, Started, Step, Tokenizing
+from meshwright.events import Evaluated, ExpertLoads, Notice, Sampled, Started, Step, Tokenizing
 from meshwright_client.plans import Plan
 
 
@@ -29,7 +29,7 @@ class JobStatus:
     attempt: int
     mesh: dict[str, int] | None
     reason: str | None
-    """Why the job waits, restarted, runs on fewer hosts or failed."""
+    """Why the job waits, restarted, runs on fewer hosts, ended early or failed."""
     reason_code: str | None
     workers: tuple[Worker, ...]
     checkpoint_directory: str | None
@@ -52,6 +52,11 @@ class JobStatus:
     retries: int
     """How many of `max_retries` it has used since it last made progress."""
     max_retries: int
+    initial_eval_loss: float | None = None
+    """Before the first update."""
+    best_eval_loss: float | None = None
+    """The lowest of any step, which is `best_step`."""
+    best_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,10 @@ class Checkpoint:
     bytes: int
     damage: str | None = None
     """What is wrong with it, if it was verified and has a fault."""
+    eval_loss: float | None = None
+    """Of its step, if that was evaluated. `Job.watch` leaves it out."""
+    is_best: bool = False
+    """Whether it has the lowest evaluation loss of those that are kept."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,19 @@ class LogLine:
     text: str
 
 
-JobEvent = StateChange | Tokenizing | Plan | Started | Step | ExpertLoads | Checkpoint | Notice | LogLine
+JobEvent = (
+    StateChange
+    | Tokenizing
+    | Plan
+    | Started
+    | Evaluated
+    | Step
+    | Sampled
+    | ExpertLoads
+    | Checkpoint
+    | Notice
+    | LogLine
+)
 
 
 @dataclass(frozen=True)

@@ -83,13 +83,18 @@ class Job(_message.Message):
     REQUESTED_HOSTS_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
     MAX_RETRIES_FIELD_NUMBER: _builtins.int
+    INITIAL_EVAL_LOSS_FIELD_NUMBER: _builtins.int
+    BEST_EVAL_LOSS_FIELD_NUMBER: _builtins.int
+    BEST_STEP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___JobState.ValueType
     ended: _builtins.bool
     """Nothing more happens unless the job is resumed."""
     reason: _builtins.str
-    """Why the job waits, restarted, runs on fewer hosts or failed: a sentence, and a word for programs."""
+    """Why the job waits, restarted, runs on fewer hosts, ended early or failed: a sentence, and a word for
+    programs.
+    """
     reason_code: _builtins.str
     step: _builtins.int
     total_steps: _builtins.int
@@ -122,6 +127,11 @@ class Job(_message.Message):
     retries: _builtins.int
     """Those used since the job last made progress, and the spec's `recovery.max_retries`."""
     max_retries: _builtins.int
+    initial_eval_loss: _builtins.float
+    """Before the first update."""
+    best_eval_loss: _builtins.float
+    """The lowest `eval_loss` of any step, and that step. It has a checkpoint only if one was saved and kept."""
+    best_step: _builtins.int
     @_builtins.property
     def mesh(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshAxis]:
         """Empty until the job is prepared."""
@@ -166,17 +176,32 @@ class Job(_message.Message):
         requested_hosts: _builtins.int = ...,
         retries: _builtins.int = ...,
         max_retries: _builtins.int = ...,
+        initial_eval_loss: _builtins.float | None = ...,
+        best_eval_loss: _builtins.float | None = ...,
+        best_step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_loss", b"_loss", "create_time", b"create_time", "eval_loss", b"eval_loss", "loss", b"loss", "plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss", "_best_step", b"_best_step", "_eval_loss", b"_eval_loss", "_initial_eval_loss", b"_initial_eval_loss", "_loss", b"_loss", "best_eval_loss", b"best_eval_loss", "best_step", b"best_step", "create_time", b"create_time", "eval_loss", b"eval_loss", "initial_eval_loss", b"initial_eval_loss", "loss", b"loss", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "_loss", b"_loss", "attempt", b"attempt", "checkpoint_directory", b"checkpoint_directory", "create_time", b"create_time", "ended", b"ended", "eval_loss", b"eval_loss", "force", b"force", "hosts", b"hosts", "id", b"id", "kind", b"kind", "loss", b"loss", "max_retries", b"max_retries", "mesh", b"mesh", "mode", b"mode", "name", b"name", "plan", b"plan", "priority", b"priority", "reason", b"reason", "reason_code", b"reason_code", "requested_hosts", b"requested_hosts", "result_json", b"result_json", "retries", b"retries", "spec_json", b"spec_json", "state", b"state", "step", b"step", "total_steps", b"total_steps", "traceback", b"traceback", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss", "_best_step", b"_best_step", "_eval_loss", b"_eval_loss", "_initial_eval_loss", b"_initial_eval_loss", "_loss", b"_loss", "attempt", b"attempt", "best_eval_loss", b"best_eval_loss", "best_step", b"best_step", "checkpoint_directory", b"checkpoint_directory", "create_time", b"create_time", "ended", b"ended", "eval_loss", b"eval_loss", "force", b"force", "hosts", b"hosts", "id", b"id", "initial_eval_loss", b"initial_eval_loss", "kind", b"kind", "loss", b"loss", "max_retries", b"max_retries", "mesh", b"mesh", "mode", b"mode", "name", b"name", "plan", b"plan", "priority", b"priority", "reason", b"reason", "reason_code", b"reason_code", "requested_hosts", b"requested_hosts", "result_json", b"result_json", "retries", b"retries", "spec_json", b"spec_json", "state", b"state", "step", b"step", "total_steps", b"total_steps", "traceback", b"traceback", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__best_eval_loss: _TypeAlias = _typing.Literal["best_eval_loss"]  # noqa: Y015
+    _WhichOneofArgType__best_eval_loss: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss"]  # noqa: Y015
+    _WhichOneofReturnType__best_step: _TypeAlias = _typing.Literal["best_step"]  # noqa: Y015
+    _WhichOneofArgType__best_step: _TypeAlias = _typing.Literal["_best_step", b"_best_step"]  # noqa: Y015
     _WhichOneofReturnType__eval_loss: _TypeAlias = _typing.Literal["eval_loss"]  # noqa: Y015
     _WhichOneofArgType__eval_loss: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss"]  # noqa: Y015
+    _WhichOneofReturnType__initial_eval_loss: _TypeAlias = _typing.Literal["initial_eval_loss"]  # noqa: Y015
+    _WhichOneofArgType__initial_eval_loss: _TypeAlias = _typing.Literal["_initial_eval_loss", b"_initial_eval_loss"]  # noqa: Y015
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__best_eval_loss) -> _WhichOneofReturnType__best_eval_loss | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__best_step) -> _WhichOneofReturnType__best_step | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__eval_loss) -> _WhichOneofReturnType__eval_loss | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__initial_eval_loss) -> _WhichOneofReturnType__initial_eval_loss | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
 
@@ -658,6 +683,88 @@ class Step(_message.Message):
 Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
+class Evaluated(_message.Message):
+    """The evaluation before the first update. Later ones are in a Step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    EVAL_LOSS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    eval_loss: _builtins.float
+    """Unset for a task that has a hook and no held-out rows."""
+    @_builtins.property
+    def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """With the names that they have in a Step."""
+
+    def __init__(
+        self,
+        *,
+        eval_loss: _builtins.float | None = ...,
+        metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "eval_loss", b"eval_loss"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "eval_loss", b"eval_loss", "metrics", b"metrics"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__eval_loss: _TypeAlias = _typing.Literal["eval_loss"]  # noqa: Y015
+    _WhichOneofArgType__eval_loss: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__eval_loss) -> _WhichOneofReturnType__eval_loss | None: ...
+
+Global___Evaluated: _TypeAlias = Evaluated  # noqa: Y015
+
+@_typing.final
+class Sampled(_message.Message):
+    """The answers to `training.sample_prompts` at one evaluation. Long texts are shortened."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    ANSWERS_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """0 is before the first update."""
+    @_builtins.property
+    def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def answers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each prompt."""
+
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        prompts: _abc.Iterable[_builtins.str] | None = ...,
+        answers: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "prompts", b"prompts", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sampled: _TypeAlias = Sampled  # noqa: Y015
+
+@_typing.final
 class ExpertLoads(_message.Message):
     """The tokens that each expert got in one logged step."""
 
@@ -718,11 +825,17 @@ class Checkpoint(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     BYTES_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
+    EVAL_LOSS_FIELD_NUMBER: _builtins.int
+    IS_BEST_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     path: _builtins.str
     bytes: _builtins.int
     damage: _builtins.str
     """What is wrong with it, if ListCheckpoints verified it and found a fault."""
+    eval_loss: _builtins.float
+    """Of its step, if that was evaluated. Only ListCheckpoints sets it."""
+    is_best: _builtins.bool
+    """Whether it has the lowest evaluation loss of those that are kept. In an event, that is as of its save."""
     def __init__(
         self,
         *,
@@ -730,12 +843,16 @@ class Checkpoint(_message.Message):
         path: _builtins.str = ...,
         bytes: _builtins.int = ...,
         damage: _builtins.str = ...,
+        eval_loss: _builtins.float | None = ...,
+        is_best: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "eval_loss", b"eval_loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "damage", b"damage", "path", b"path", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss", "bytes", b"bytes", "damage", b"damage", "eval_loss", b"eval_loss", "is_best", b"is_best", "path", b"path", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__eval_loss: _TypeAlias = _typing.Literal["eval_loss"]  # noqa: Y015
+    _WhichOneofArgType__eval_loss: _TypeAlias = _typing.Literal["_eval_loss", b"_eval_loss"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__eval_loss) -> _WhichOneofReturnType__eval_loss | None: ...
 
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
 
@@ -805,6 +922,8 @@ class JobEvent(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     TOKENIZING_FIELD_NUMBER: _builtins.int
     EXPERT_LOADS_FIELD_NUMBER: _builtins.int
+    EVALUATED_FIELD_NUMBER: _builtins.int
+    SAMPLED_FIELD_NUMBER: _builtins.int
     cursor: _builtins.int
     """Send it in WatchJobRequest to go on after this event."""
     attempt: _builtins.int
@@ -834,6 +953,10 @@ class JobEvent(_message.Message):
     def expert_loads(self) -> Global___ExpertLoads:
         """After its step. Only the newest is kept, so a client that is behind misses the others."""
 
+    @_builtins.property
+    def evaluated(self) -> Global___Evaluated: ...
+    @_builtins.property
+    def sampled(self) -> Global___Sampled: ...
     def __init__(
         self,
         *,
@@ -849,12 +972,14 @@ class JobEvent(_message.Message):
         plan: Global___Plan | None = ...,
         tokenizing: Global___Tokenizing | None = ...,
         expert_loads: Global___ExpertLoads | None = ...,
+        evaluated: Global___Evaluated | None = ...,
+        sampled: Global___Sampled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "evaluated", b"evaluated", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "sampled", b"sampled", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "cursor", b"cursor", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "cursor", b"cursor", "evaluated", b"evaluated", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "sampled", b"sampled", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state_change", "started", "step", "checkpoint", "notice", "output", "plan", "tokenizing", "expert_loads"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state_change", "started", "step", "checkpoint", "notice", "output", "plan", "tokenizing", "expert_loads", "evaluated", "sampled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1313,23 +1438,79 @@ class GetMetricsResponse(_message.Message):
 
     STEPS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    INITIAL_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]: ...
+    @_builtins.property
+    def initial(self) -> Global___Evaluated:
+        """On the first page, if there was an evaluation before the first update."""
+
     def __init__(
         self,
         *,
         steps: _abc.Iterable[Global___Step] | None = ...,
         next_page_token: _builtins.str = ...,
+        initial: Global___Evaluated | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial", "next_page_token", b"next_page_token", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetMetricsResponse: _TypeAlias = GetMetricsResponse  # noqa: Y015
+
+@_typing.final
+class GetSamplesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    page_size: _builtins.int
+    """Default and at most 4."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSamplesRequest: _TypeAlias = GetSamplesRequest  # noqa: Y015
+
+@_typing.final
+class GetSamplesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sampled]: ...
+    def __init__(
+        self,
+        *,
+        samples: _abc.Iterable[Global___Sampled] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSamplesResponse: _TypeAlias = GetSamplesResponse  # noqa: Y015
 
 @_typing.final
 class GetExpertLoadsRequest(_message.Message):

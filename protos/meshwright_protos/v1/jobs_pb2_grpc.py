@@ -68,6 +68,11 @@ class JobsStub:
                 request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetMetricsRequest.SerializeToString,
                 response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetMetricsResponse.FromString,
                 _registered_method=True)
+        self.GetSamples = channel.unary_unary(
+                '/meshwright.v1.Jobs/GetSamples',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesResponse.FromString,
+                _registered_method=True)
         self.GetExpertLoads = channel.unary_unary(
                 '/meshwright.v1.Jobs/GetExpertLoads',
                 request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetExpertLoadsRequest.SerializeToString,
@@ -165,6 +170,13 @@ class JobsServicer:
 
     def GetMetrics(self, request, context):
         """One row for each logged step, in order. Steps that a later attempt went back on are left out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSamples(self, request, context):
+        """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -275,6 +287,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.GetMetrics,
                     request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetMetricsRequest.FromString,
                     response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetMetricsResponse.SerializeToString,
+            ),
+            'GetSamples': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSamples,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesResponse.SerializeToString,
             ),
             'GetExpertLoads': grpc.unary_unary_rpc_method_handler(
                     servicer.GetExpertLoads,
@@ -493,6 +510,33 @@ class Jobs:
             '/meshwright.v1.Jobs/GetMetrics',
             meshwright__protos_dot_v1_dot_jobs__pb2.GetMetricsRequest.SerializeToString,
             meshwright__protos_dot_v1_dot_jobs__pb2.GetMetricsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSamples(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/GetSamples',
+            meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,8 @@ class JobsStub:
     """What the workers printed."""
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetMetricsRequest, _jobs_pb2.GetMetricsResponse]
     """One row for each logged step, in order. Steps that a later attempt went back on are left out."""
+    GetSamples: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetSamplesRequest, _jobs_pb2.GetSamplesResponse]
+    """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations."""
     GetExpertLoads: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetExpertLoadsRequest, _jobs_pb2.GetExpertLoadsResponse]
     """The tokens that each expert got in the last logged step. Earlier steps keep only their imbalance."""
     StopJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.StopJobRequest, _jobs_pb2.Job]
@@ -101,6 +103,8 @@ class JobsAsyncStub(JobsStub):
     """What the workers printed."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetMetricsRequest, _jobs_pb2.GetMetricsResponse]  # type: ignore[assignment]
     """One row for each logged step, in order. Steps that a later attempt went back on are left out."""
+    GetSamples: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetSamplesRequest, _jobs_pb2.GetSamplesResponse]  # type: ignore[assignment]
+    """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations."""
     GetExpertLoads: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetExpertLoadsRequest, _jobs_pb2.GetExpertLoadsResponse]  # type: ignore[assignment]
     """The tokens that each expert got in the last logged step. Earlier steps keep only their imbalance."""
     StopJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.StopJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
@@ -184,6 +188,14 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.GetMetricsResponse, _abc.Awaitable[_jobs_pb2.GetMetricsResponse]]:
         """One row for each logged step, in order. Steps that a later attempt went back on are left out."""
+
+    @_abc_1.abstractmethod
+    def GetSamples(
+        self,
+        request: _jobs_pb2.GetSamplesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.GetSamplesResponse, _abc.Awaitable[_jobs_pb2.GetSamplesResponse]]:
+        """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations."""
 
     @_abc_1.abstractmethod
     def GetExpertLoads(

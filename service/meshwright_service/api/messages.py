@@ -5,7 +5,18 @@ import json
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from meshwright.events import ExpertLoads, Notice, Output, Planned, Saved, Started, Step, Tokenizing
+from meshwright.events import (
+    Evaluated,
+    ExpertLoads,
+    Notice,
+    Output,
+    Planned,
+    Sampled,
+    Saved,
+    Started,
+    Step,
+    Tokenizing,
+)
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import JobPlan
 from meshwright_protos.v1 import jobs_pb2 as pb
@@ -14,6 +25,7 @@ from meshwright_service.jobs import NodeUse
 from meshwright_service.store import EVERY_RANK, Entry, Job, Mark, State, StateChange, StoredCheckpoint
 
 _STEP_FIELDS = tuple(pb.Step.DESCRIPTOR.fields_by_name)
+_CHECKPOINT_FIELDS = tuple(pb.Checkpoint.DESCRIPTOR.fields_by_name)
 _STATES = {state: pb.JobState.Value(f"JOB_STATE_{state.name}") for state in State}
 
 
@@ -50,6 +62,9 @@ def job_message(job: Job, with_spec: bool = True, result: str | None = None) -> 
         requested_hosts=job.full_spec["resources"]["hosts"],
         retries=job.recovery.retries,
         max_retries=job.spec["recovery"]["max_retries"],
+        initial_eval_loss=job.initial_eval_loss,
+        best_eval_loss=job.best_eval_loss,
+        best_step=job.best_step,
     )
 
 
@@ -69,10 +84,18 @@ def event_message(entry: Entry) -> pb.JobEvent:
             message.started.CopyFrom(pb.Started(step=event.step, is_borrowed=event.is_borrowed))
         case Step():
             message.step.CopyFrom(step_message(event))
+        case Evaluated():
+            message.evaluated.CopyFrom(evaluated_message(event))
+        case Sampled():
+            message.sampled.CopyFrom(sampled_message(event))
         case ExpertLoads():
             message.expert_loads.CopyFrom(loads_message(event))
         case Saved():
-            message.checkpoint.CopyFrom(checkpoint_message(event))
+            message.checkpoint.CopyFrom(
+                pb.Checkpoint(
+                    step=event.step, path=event.path, bytes=event.bytes, is_best=event.best == event.step
+                )
+            )
         case Notice():
             message.notice = event.text
         case Output():
@@ -95,14 +118,21 @@ def step_message(step: Step) -> pb.Step:
     return pb.Step(**{name: getattr(step, name) for name in _STEP_FIELDS})
 
 
+def evaluated_message(evaluated: Evaluated) -> pb.Evaluated:
+    return pb.Evaluated(eval_loss=evaluated.eval_loss, metrics=evaluated.metrics)
+
+
+def sampled_message(sampled: Sampled) -> pb.Sampled:
+    return pb.Sampled(step=sampled.step, prompts=sampled.prompts, answers=sampled.answers)
+
+
 def loads_message(loads: ExpertLoads) -> pb.ExpertLoads:
     rows = zip(loads.layers, loads.tokens, strict=True)
     return pb.ExpertLoads(step=loads.step, layers=[pb.LayerLoads(layer=n, tokens=row) for n, row in rows])
 
 
-def checkpoint_message(checkpoint: StoredCheckpoint | Saved) -> pb.Checkpoint:
-    damage = checkpoint.damage if isinstance(checkpoint, StoredCheckpoint) else ""
-    return pb.Checkpoint(step=checkpoint.step, path=checkpoint.path, bytes=checkpoint.bytes, damage=damage)
+def checkpoint_message(checkpoint: StoredCheckpoint) -> pb.Checkpoint:
+    return pb.Checkpoint(**{name: getattr(checkpoint, name) for name in _CHECKPOINT_FIELDS})
 
 
 def node_message(use: NodeUse) -> pb.Node:

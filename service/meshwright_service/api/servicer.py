@@ -13,6 +13,8 @@ from meshwright_service.store import EVERY_RANK, Mark
 
 _LARGEST_PAGE = 1000
 _USUAL_PAGE_OF_JOBS = 100
+_LARGEST_PAGE_OF_SAMPLES = 4
+"""So many fit in the 4 MiB that a gRPC client takes by default."""
 
 
 class JobsServicer(jobs_pb2_grpc.JobsServicer):
@@ -49,9 +51,19 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
     async def GetMetrics(self, request: pb.GetMetricsRequest, context: Any) -> pb.GetMetricsResponse:
         size = _page_size(request.page_size, _LARGEST_PAGE)
         steps = self._jobs.metrics(request.id, _position(request.page_token) or 0, size + 1)
+        initial = None if request.page_token else await self._jobs.initial_evaluation(request.id)
         return pb.GetMetricsResponse(
+            initial=initial and messages.evaluated_message(initial),
             steps=map(messages.step_message, steps[:size]),
             next_page_token=str(steps[size - 1].step) if len(steps) > size else "",
+        )
+
+    async def GetSamples(self, request: pb.GetSamplesRequest, context: Any) -> pb.GetSamplesResponse:
+        size = min(_page_size(request.page_size, _LARGEST_PAGE), _LARGEST_PAGE_OF_SAMPLES)
+        found = await self._jobs.samples(request.id, _position(request.page_token) or 0, size + 1)
+        return pb.GetSamplesResponse(
+            samples=map(messages.sampled_message, found[:size]),
+            next_page_token=str(found[size].step) if len(found) > size else "",
         )
 
     async def GetExpertLoads(

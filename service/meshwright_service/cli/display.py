@@ -8,9 +8,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from meshwright.events import Step, Tokenizing
+from meshwright.events import Evaluated, Sampled, Step, Tokenizing
 from meshwright_client import Plan, plan_summary
 from meshwright_service.cli.terminal import plain, say, say_json, step_json, tell
+
+_LONGEST_PROMPT = 100
 
 
 class JobDisplay:
@@ -55,7 +57,8 @@ class JobDisplay:
             say(self._line(event))
         else:
             # The first step and the evaluated ones stay on the screen, above the bar.
-            if self._task is None or event.eval_loss is not None:
+            is_evaluated = event.eval_loss is not None or any(x.startswith("eval_") for x in event.metrics)
+            if self._task is None or is_evaluated:
                 self.note(self._line(event))
             if self._task is None:
                 self._task = self._bar.add_task("", total=self._total_steps, completed=event.step)
@@ -64,6 +67,20 @@ class JobDisplay:
             ]
             summary = "  ".join([f"loss {event.loss:.4f}", *own, f"{event.tokens_per_second:,.0f} tokens/s"])
             self._bar.update(self._task, completed=event.step, description=plain(summary))
+
+    def evaluated(self, event: Evaluated) -> None:
+        parts = [] if event.eval_loss is None else [f"eval loss {event.eval_loss:.4f}"]
+        parts += (f"{name} {value:.4g}" for name, value in event.metrics.items())
+        self.note(f"Before training: {'  '.join(parts)}")
+
+    def sampled(self, event: Sampled) -> None:
+        self.note(f"Answers at step {event.step}:")
+        for prompt, answer in zip(event.prompts, event.answers, strict=False):
+            self.note(
+                f"  > {prompt if len(prompt) <= _LONGEST_PROMPT else '...' + prompt[-_LONGEST_PROMPT:]}"
+            )
+            for line in answer.strip("\n").split("\n"):
+                self.note(f"    {line}".rstrip())
 
     def tokenizing(self, event: Tokenizing) -> None:
         percent, text = (
@@ -87,8 +104,8 @@ class JobDisplay:
         for line in (f"Plan: {plan_summary(plan)}", *plan.notes):
             self.note(line)
 
-    def saved(self, step: int, path: str, bytes: int) -> None:
-        self.note(f"Saved step {step} ({decimal(bytes)}) in {path}")
+    def saved(self, step: int, path: str, bytes: int, is_best: bool = False) -> None:
+        self.note(f"Saved step {step} ({decimal(bytes)}{', the best so far' if is_best else ''}) in {path}")
 
     def note(self, text: str) -> None:
         if self._bar is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.events import (
+    Evaluated,
     Failed,
     FailureCode,
     Finished,
@@ -16,6 +17,7 @@ from meshwright.events import (
     Planned,
     Prepared,
     Result,
+    Sampled,
     Saved,
     Step,
     Tokenizing,
@@ -38,7 +40,7 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda *_: run.interrupt())
-    directory, result = None, None
+    directory, result, best, steps = None, None, None, 0
     with JobDisplay(json_output, spec.steps) as display, contextlib.closing(run.events()) as events:
         if spec.environment.pip:
             display.note("`meshwright train` installs nothing, so environment.pip must be installed already.")
@@ -48,15 +50,20 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
                     display.planned(Plan.of(plan))
                 case Prepared(document):
                     resolved = ResolvedJob.model_validate(document)
-                    directory = resolved.checkpoint.directory
+                    directory, steps = resolved.checkpoint.directory, resolved.steps
                     display.expect(resolved.steps)
                     display.note(_describe(resolved))
                 case Step():
                     display.step(event)
+                case Evaluated():
+                    display.evaluated(event)
+                case Sampled():
+                    display.sampled(event)
                 case Tokenizing():
                     display.tokenizing(event)
                 case Saved():
-                    display.saved(event.step, event.path, event.bytes)
+                    display.saved(event.step, event.path, event.bytes, event.best == event.step)
+                    best = event.best
                 case Notice(text):
                     display.note(text)
                 case Output(text):
@@ -67,6 +74,11 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
                     setting = shlex.quote(f"checkpoint.directory={directory}")
                     extra = "" if spec.checkpoint.directory else f" with --set {setting}"
                     display.note(f"Stopped at step {step}. To go on, run the same command{extra}")
+                case Finished(step):
+                    if step < steps:
+                        display.note(f"Ended early at step {step} of {steps} (training.patience).")
+                    if best not in (None, step):
+                        display.note(f"The best checkpoint is that of step {best}.")
     if isinstance(event, Failed):
         if event.code == FailureCode.BAD_INPUT:
             raise InputError(event.message)

@@ -53,6 +53,8 @@ def status(job_id: str, json_output: bool) -> None:
         ("step", job.total_steps and _progress(job)),
         ("loss", job.loss is not None and _loss(job.loss)),
         ("eval loss", job.eval_loss is not None and _loss(job.eval_loss)),
+        ("initial eval", job.initial_eval_loss is not None and _loss(job.initial_eval_loss)),
+        ("best eval", job.best_step is not None and f"{_loss(job.best_eval_loss)} at step {job.best_step}"),
         ("priority", str(job.priority)),
         ("attempt", job.attempt),
         ("retries", f"{job.retries} of {job.max_retries} used"),
@@ -155,11 +157,25 @@ def checkpoints(job_id: str, verify: bool, json_output: bool) -> int:
         found = client.job(job_id).checkpoints(verify=verify)
     if json_output:
         for checkpoint in found:
-            say_json({key: value for key, value in vars(checkpoint).items() if verify or key != "damage"})
+            keys = ["step", "path", "bytes"]
+            if checkpoint.eval_loss is not None or checkpoint.is_best:
+                keys += ["eval_loss", "is_best"]
+            if verify:
+                keys.append("damage")
+            say_json({key: getattr(checkpoint, key) for key in keys})
     else:
-        header = ["STEP", "SIZE", "PATH", "CHECK"][: 4 if verify else 3]
-        rows = ([each.step, decimal(each.bytes), each.path, each.damage or "ok"] for each in found)
-        say_table(header, (row[: len(header)] for row in rows))
+        columns = {
+            "STEP": [str(each.step) for each in found],
+            "SIZE": [decimal(each.bytes) for each in found],
+            "PATH": [each.path for each in found],
+        }
+        if verify:
+            columns["CHECK"] = [each.damage or "ok" for each in found]
+        if any(each.eval_loss is not None or each.is_best for each in found):
+            columns["EVAL_LOSS"] = [
+                _loss(each.eval_loss) + (" best" if each.is_best else "") for each in found
+            ]
+        say_table(list(columns), zip(*columns.values(), strict=True))
     if damaged := [str(each.step) for each in found if each.damage]:
         tell(
             f"error: {len(damaged)} of {len(found)} checkpoints failed the check: step {', '.join(damaged)}."

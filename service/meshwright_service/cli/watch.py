@@ -1,7 +1,19 @@
 """Showing a job as it goes, and how it ended."""
 
 from meshwright.events import FailureCode, Started
-from meshwright_client import Checkpoint, Job, JobStatus, LogLine, Notice, Plan, StateChange, Step, Tokenizing
+from meshwright_client import (
+    Checkpoint,
+    Evaluated,
+    Job,
+    JobStatus,
+    LogLine,
+    Notice,
+    Plan,
+    Sampled,
+    StateChange,
+    Step,
+    Tokenizing,
+)
 from meshwright_service.cli.display import JobDisplay
 from meshwright_service.cli.terminal import say, say_result, tell, tell_traceback
 
@@ -13,12 +25,16 @@ def follow(job: Job, json_output: bool) -> JobStatus:
             match event:
                 case Step():
                     display.step(event)
+                case Evaluated():
+                    display.evaluated(event)
+                case Sampled():
+                    display.sampled(event)
                 case Tokenizing():
                     display.tokenizing(event)
                 case Plan():
                     display.planned(event)
                 case Checkpoint():
-                    display.saved(event.step, event.path, event.bytes)
+                    display.saved(event.step, event.path, event.bytes, event.is_best)
                 case Notice() | LogLine():
                     display.note(event.text)
                 case StateChange(state="queued" | "restarting", reason=str(reason)):
@@ -53,6 +69,8 @@ def report_end(status: JobStatus, json_output: bool) -> int:
     summary += f" of {status.total_steps}" if status.total_steps else ""
     losses = {"loss": status.loss, "eval loss": status.eval_loss}
     summary += "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
+    if status.best_eval_loss is not None and status.best_eval_loss != status.eval_loss:
+        summary += f", best {status.best_eval_loss:.4f} at step {status.best_step}"
     note(f"{summary}. {status.reason or ''}".strip())
     return 0
 

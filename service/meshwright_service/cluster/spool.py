@@ -5,8 +5,9 @@ import dataclasses
 import threading
 import time
 
-from meshwright.events import Event, ExpertLoads, Output, Progress, encode
+from meshwright.events import Event, ExpertLoads, Output, Progress, Sampled, encode
 from meshwright.events.texts import LINE_OVERHEAD_BYTES, MOST_LOG_BYTES, encodable, map_texts
+from meshwright_service.store.evaluations import MOST_SAMPLED, shortened
 
 BATCH = 1_000
 BATCH_BYTES = 2**19
@@ -17,8 +18,8 @@ Spooled = tuple[int, float, str, bool]
 
 class Spool:
     """A bounded buffer. It keeps only as much unread output as the store would, a heartbeat replaces
-    an unread heartbeat just before it, and the experts' loads replace any unread ones. So a worker cannot
-    fill its host's memory. No other event is lost."""
+    an unread heartbeat just before it, and the experts' loads replace any unread ones. Of sampled answers it
+    keeps the first and the newest. So a worker cannot fill its host's memory. No other event is lost."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -31,9 +32,11 @@ class Spool:
         self._last_dropped: Spooled | None = None
         self._last_beat: int | None = None
         self._last_loads: Spooled | None = None
+        self._samples: list[Spooled] = []
 
     def add(self, event: Event, after_kill: bool = False) -> None:
         event = _as_unicode(event)
+        event = shortened(event) if isinstance(event, Sampled) else event
         line = encode(event)
         with self._changed:
             if isinstance(event, Progress):
@@ -44,6 +47,10 @@ class Spool:
             if isinstance(event, ExpertLoads):
                 self._drop_unread(self._last_loads)
                 self._last_loads = spooled
+            if isinstance(event, Sampled):
+                self._samples.append(spooled)
+                if len(self._samples) > MOST_SAMPLED:
+                    self._drop_unread(self._samples.pop(1))
             if isinstance(event, Output):
                 self._add_line(spooled, len(event.text.encode()) + LINE_OVERHEAD_BYTES)
             else:

@@ -4,6 +4,7 @@ import collections
 import csv
 import io
 import itertools
+import math
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ import orjson
 from fastapi import FastAPI, Response
 from fastapi.responses import StreamingResponse
 
-from meshwright.events.series import table_header, table_row
+from meshwright.events import Evaluated
+from meshwright.events.series import OWN, table_header, table_row
 from meshwright_service.dashboard.pages import Position
 from meshwright_service.dashboard.threads import shown_job
 from meshwright_service.jobs import Jobs, UnknownJob
 from meshwright_service.store import Snapshot
-from meshwright_service.store.summaries import NO_END, Block, merged, peaks_of
+from meshwright_service.store.summaries import NO_END, Block, Spread, merged, peaks_of
 
 _COLUMNS = 600
 _MOST_LAYER_POINTS = 10_000
@@ -57,22 +59,33 @@ def _curves(snapshot: Snapshot, job_id: str, first: int, last: int) -> dict[str,
     # A line needs two steps, so a range with fewer grows to the nearest ones.
     nearest = snapshot.nearest_steps(job_id, first, last)
     first, last = min([first, *nearest]), max([last, *nearest])
-    blocks = _columns(snapshot.blocks(job_id, first, last))
+    blocks = list(_columns(snapshot.blocks(job_id, first, last)))
+    if first == 0 and (initial := snapshot.initial_evaluation(job_id)):
+        blocks.insert(0, _step_zero(initial))
     names = dict.fromkeys(name for block in blocks for name in block.series)
     starts = [attempt for attempt in snapshot.attempts(job_id) if attempt.first_step is not None]
     saves = [
         checkpoint.step for checkpoint in snapshot.checkpoints(job_id) if first <= checkpoint.step <= last
     ]
-    curves = {
+    curves: dict[str, Any] = {
         "end": blocks[-1].last_step if blocks else 0,
         "nearest": nearest,
         "series": {name: _series(name, blocks) for name in names},
         "restarts": [attempt.first_step for attempt in starts[1:][-_MOST_MARKS:]],
         "checkpoints": saves[:: len(saves) // _MOST_MARKS + 1],
     }
+    if (best := snapshot.best_checkpoint(job_id)) is not None:
+        curves["best"] = best
     if layers := _layer_lines(blocks):
         curves["layers"] = layers
     return curves
+
+
+def _step_zero(initial: Evaluated) -> Block:
+    values = {} if initial.eval_loss is None else {"eval_loss": initial.eval_loss}
+    values |= {OWN + name: value for name, value in initial.metrics.items()}
+    series = {name: Spread(x, 0, x, 0, x, 1) if math.isfinite(x) else None for name, x in values.items()}
+    return Block(0, 0, series, {})
 
 
 def _layer_lines(blocks: Sequence[Block]) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import FastAPI, Query, Request, Response
 
 from meshwright_service.dashboard.differences import flattened
+from meshwright_service.dashboard.evaluations import answers_of, figures_of
 from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.dashboard.pages import Position, Words
@@ -24,12 +25,22 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         return await jobs.reports.read(lambda snapshot: vitals_of(snapshot, job, time.time()))
 
     @app.get("/jobs/{job_id}")
-    async def overview(request: Request, job_id: str) -> Response:
+    async def overview(
+        request: Request, job_id: str, answers: Annotated[int | None, Query(ge=0)] = None
+    ) -> Response:
         job = await shown_job(jobs, job_id)
         result = None
         if job.state is State.SUCCEEDED:
             result = await jobs.reports.read(lambda snapshot: snapshot.result(job.id))
-        return await page(request, "job/overview.html", job=job, result=result, vitals=await vitals(job))
+        evaluations = await jobs.reports.read(
+            lambda snapshot: {
+                "figures": figures_of(snapshot, job),
+                "best_checkpoint": snapshot.best_checkpoint(job.id),
+                "answers": answers_of(snapshot, job, answers),
+            }
+        )
+        values = {"job": job, "result": result, "vitals": await vitals(job), "asked": answers}
+        return await page(request, "job/overview.html", 200, **values, **evaluations)
 
     @app.get("/jobs/{job_id}/time")
     async def timeline(request: Request, job_id: str) -> Response:

@@ -22,7 +22,7 @@ def offered_axes(job: Job) -> list[str]:
 def overrides_json(fields: dict[str, str], job: Job) -> str:
     overrides: dict[str, Any] = {
         key: number
-        for key in (*_HARDWARE, "training.steps")
+        for key in (*_HARDWARE, "training.steps", "training.patience")
         if (number := number_in(fields, key)) is not None
     }
     if "training.epochs" in fields:

@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from meshwright.events import ExpertLoads, Failed, FailureCode, Step
+from meshwright.events import Evaluated, ExpertLoads, Failed, FailureCode, Sampled, Step
 from meshwright.hardware.links import MeasuredLink
 from meshwright.launch import Assignment
 from meshwright.spec import InputError, JobPlan, JobSpec
@@ -157,15 +157,23 @@ class Jobs:
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
         return self._store.metrics(self._stored(job_id).id, after_step, limit)
 
+    async def initial_evaluation(self, job_id: str) -> Evaluated | None:
+        job = self._stored(job_id)
+        return await self.reports.read(lambda snapshot: snapshot.initial_evaluation(job.id))
+
+    async def samples(self, job_id: str, first_step: int, limit: int) -> list[Sampled]:
+        job = self._stored(job_id)
+        return await self.reports.read(lambda snapshot: snapshot.samples(job.id, first_step, limit))
+
     async def expert_loads(self, job_id: str) -> ExpertLoads | None:
         job = self._stored(job_id)
         return await self.reports.read(lambda snapshot: snapshot.expert_loads(job.id))
 
     async def checkpoints(self, job_id: str, verify: bool = False) -> list[StoredCheckpoint]:
         """With `verify`, every file is read and checked."""
-        return await self._on_disk(
-            functools.partial(checkpoints.list_checkpoints, verify), self._stored(job_id)
-        )
+        job = self._stored(job_id)
+        found = await self._on_disk(functools.partial(checkpoints.list_checkpoints, verify), job)
+        return await self.reports.read(lambda snapshot: snapshot.rated(job.id, found))
 
     def profile(self, job_id: str, rank: int, seconds: float) -> AsyncIterator[bytes]:
         return profiling.profile(self._cluster, self.reports, self._stored(job_id), rank, seconds)

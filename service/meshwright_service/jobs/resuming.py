@@ -12,7 +12,7 @@ from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Capacity
 from meshwright_service.jobs import admission
 from meshwright_service.jobs.links import notes_on_kept_layout
-from meshwright_service.scheduler import Reason, carried_over, nothing_to_train
+from meshwright_service.scheduler import Reason, carried_over, nothing_to_train, out_of_patience
 from meshwright_service.store import Ended, Job, Recovery, Resume, State, Update
 
 
@@ -62,7 +62,8 @@ class Changed:
             first_step = 0
         spec = storage.with_default_paths(spec.replace("checkpoint", directory=directory), job.id)
         notes = check_change(before, spec, step=first_step) if has_work else []
-        if refusal := nothing_to_train(document := spec.document(), first_step):
+        document = spec.document()
+        if refusal := nothing_to_train(document, first_step) or out_of_patience(job, document, first_step):
             raise InputError(refusal)
         if job.is_script:
             notes.append("A script has no checkpoint, so it runs again from the start.")

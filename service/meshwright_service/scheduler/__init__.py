@@ -7,6 +7,7 @@ from meshwright_service.scheduler.avoidance import mark_avoided
 from meshwright_service.scheduler.ending import nothing_to_train
 from meshwright_service.scheduler.holds import lies_in
 from meshwright_service.scheduler.life_cycle import request_stop
+from meshwright_service.scheduler.patience import out_of_patience
 from meshwright_service.scheduler.placement import Demand, free_nodes, shortage
 from meshwright_service.scheduler.planning import PlannerBusy, Planning, PlanTimeout
 from meshwright_service.scheduler.reasons import Reason
@@ -25,6 +26,7 @@ __all__ = [
     "lies_in",
     "mark_avoided",
     "nothing_to_train",
+    "out_of_patience",
     "request_stop",
     "shortage",
 ]

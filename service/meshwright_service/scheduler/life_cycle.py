@@ -4,6 +4,7 @@ from meshwright.events import FailureCode
 from meshwright_service.cluster import Capacity
 from meshwright_service.scheduler.causes import blame, rank_name
 from meshwright_service.scheduler.ending import end, nothing_to_train
+from meshwright_service.scheduler.patience import has_ended_early, why_it_ended
 from meshwright_service.scheduler.reasons import FAULTS, Reason
 from meshwright_service.store import Cause, Gang, Job, Mark, Order, State, Update
 
@@ -95,7 +96,7 @@ def _conclude(update: Update, gang: Gang, has_lost_node: bool) -> str:
     was_stopping = update.job.state is State.STOPPING
     _decide_what_follows(update, gang, has_lost_node)
     if _is_done(gang):
-        return "The job has succeeded."
+        return f"The job has succeeded. {update.job.reason}".rstrip()
     if was_stopping and gang.cause is None:
         return "It was stopped."
     return update.job.reason or (gang.cause.message if gang.cause else "")
@@ -103,7 +104,9 @@ def _conclude(update: Update, gang: Gang, has_lost_node: bool) -> str:
 
 def _decide_what_follows(update: Update, gang: Gang, has_lost_node: bool) -> None:
     job, cause = update.job, gang.cause
-    if _is_done(gang):
+    if _is_done(gang) and has_ended_early(job):
+        end(update, State.SUCCEEDED, Reason.ENDED_EARLY, why_it_ended(job))
+    elif _is_done(gang):
         end(update, State.SUCCEEDED)
     elif cause is not None and cause.code not in FAULTS and not _is_too_small(update, gang):
         end(update, State.FAILED, cause.code, cause.message, cause.traceback)

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from meshwright.events import (
     Described,
+    Evaluated,
     Exited,
     ExpertLoads,
     Failed,
@@ -19,6 +20,7 @@ from meshwright.events import (
     Prepared,
     Progress,
     Result,
+    Sampled,
     Saved,
     Started,
     Step,
@@ -28,6 +30,7 @@ from meshwright.launch import describe_exit
 from meshwright.spec import JobPlan, JobSpec
 from meshwright_service.cluster import Record, Sighting
 from meshwright_service.scheduler.causes import blame, rank_name
+from meshwright_service.scheduler.patience import held_out_differs
 from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.scheduler.stored_plans import carried_over
 from meshwright_service.store import Cause, Rank, State, Update
@@ -139,11 +142,12 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
             )
             blame(update, Cause(FailureCode.CHECKPOINT, message, record.time, False))
             return rank
-        case Step() | ExpertLoads() | Saved() if gang.cause and not gang.started:
+        case Step() | Evaluated() | Sampled() | ExpertLoads() | Saved() if gang.cause and not gang.started:
             return rank  # They would hide the rows of the work that is to be brought back.
         case Started():
             _begin(update)
-            update.set(step=event.step, from_step=None)
+            since = min(update.job.held_out_since, event.step)
+            update.set(step=event.step, from_step=None, held_out_since=since)
             update.set_gang(started=not update.job.is_script, first_step=event.step)
             if not event.is_borrowed:
                 update.set_recovery(saved_step=max(event.step, update.job.recovery.saved_step))
@@ -158,7 +162,7 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
             update.set(step=max(event.step, update.job.step))
             if event.step > update.job.recovery.saved_step:
                 update.set_recovery(saved_step=event.step, retries=0, setbacks=0)
-        case Notice() | Output() | Result() | Tokenizing() | ExpertLoads():
+        case Notice() | Output() | Result() | Tokenizing() | ExpertLoads() | Evaluated() | Sampled():
             pass
     update.add(event, record.time, record.rank)
     return rank
@@ -169,6 +173,8 @@ def _begin(update: Update) -> None:
     if resume := update.job.resume:
         update.placed, update.described = resume.placed, resume.described
         update.set(resume=None)
+        if held_out_differs(resume.before.spec, update.job.spec):
+            update.set(held_out_since=update.job.recovery.saved_step)
 
 
 def _note_preemption(update: Update, index: int) -> None:

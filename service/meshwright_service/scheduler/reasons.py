@@ -18,6 +18,7 @@ class Reason(StrEnum):
     WORKER_HUNG = "worker_hung"
     START_TIMEOUT = "start_timeout"
     HOST_LOST = "host_lost"
+    ENDED_EARLY = "ended_early"
     RESUME_REFUSED = "resume_refused"
     SERVICE_ERROR = "service_error"
     STORE_FULL = "store_full"

@@ -6,6 +6,7 @@ from typing import Any
 
 from meshwright.events import (
     Described,
+    Evaluated,
     ExpertLoads,
     Failed,
     Notice,
@@ -14,6 +15,7 @@ from meshwright.events import (
     Planned,
     Progress,
     Result,
+    Sampled,
     Saved,
     Started,
     Step,
@@ -42,6 +44,8 @@ Happening = (
     | Planned
     | Started
     | Step
+    | Evaluated
+    | Sampled
     | ExpertLoads
     | Saved
     | Notice

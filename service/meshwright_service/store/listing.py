@@ -1,15 +1,22 @@
 """The lists that both the store and its reports give."""
 
+import dataclasses
+import json
 import sqlite3
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from meshwright.events import Step
-from meshwright_service.store import rows
+from meshwright_service.store import evaluations, rows
 from meshwright_service.store.records import Job, State, StoredCheckpoint
 
 # Without statistics SQLite prefers the primary key to these indexes, and reads all of a job's rows.
 METRICS = "metrics INDEXED BY metrics_by_step"
 EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
+_BEST = evaluations.BEST.format(job="jobs.number", since="jobs.held_out_since")
+_FIRST_AND_BEST = f"""
+    (SELECT body FROM {evaluations.INITIAL.format(job="jobs.number")}) AS initial,
+    (SELECT eval_loss FROM {_BEST}) AS best_eval_loss, (SELECT step FROM {_BEST}) AS best_step
+"""
 _HAS_WORD = "instr(folded(id || ' ' || json_extract(outline, '$[0].name')), ?)"
 
 
@@ -21,7 +28,7 @@ def whole_jobs(database: sqlite3.Connection, condition: str, *values: object) ->
         rows.job_of(
             row, *(database.execute(query, (row["number"],)).fetchone() for query in (logged, evaluated))
         )
-        for row in database.execute(f"SELECT * FROM jobs WHERE {condition}", values)
+        for row in database.execute(f"SELECT *, {_FIRST_AND_BEST} FROM jobs WHERE {condition}", values)
     ]
 
 
@@ -43,7 +50,7 @@ def page(
         conditions.append(f"+state IN ({', '.join('?' * len(states))})")
     newest = "job = jobs.number AND hidden = 0 ORDER BY step DESC LIMIT 1"
     query = f"""
-        SELECT {rows.LISTED_COLUMNS},
+        SELECT {rows.LISTED_COLUMNS}, {_FIRST_AND_BEST},
             (SELECT ifnull(loss, 'nan') FROM {METRICS} WHERE {newest}) AS loss,
             (SELECT ifnull(eval_loss, 'nan') FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}) AS eval_loss
         FROM jobs WHERE {" AND ".join([*conditions, "number < ?"])} ORDER BY number DESC LIMIT ?
@@ -76,3 +83,21 @@ def checkpoints(database: sqlite3.Connection, job: int) -> list[StoredCheckpoint
     """Those that the job's workers reported and have not removed, oldest first."""
     query = "SELECT step, path, bytes FROM checkpoints WHERE job = ? ORDER BY step"
     return [StoredCheckpoint(*row) for row in database.execute(query, (job,))]
+
+
+def rated(
+    database: sqlite3.Connection, job: int, found: Sequence[StoredCheckpoint]
+) -> list[StoredCheckpoint]:
+    """The checkpoints with their evaluation losses, and with the one marked that the workers call best."""
+    query = f"SELECT step, eval_loss FROM {EVALUATIONS} WHERE job = ? AND hidden = 0 AND evaluated = 1"
+    steps = json.dumps([each.step for each in found])
+    losses = dict(database.execute(f"{query} AND step IN (SELECT value FROM json_each(?))", (job, steps)))
+    newest = "SELECT best FROM checkpoints WHERE job = ? ORDER BY step DESC LIMIT 1"
+    (best,) = database.execute(newest, (job,)).fetchone() or (None,)
+    if best is not None and all(each.step != best for each in found):
+        # An attempt went back to a checkpoint that was saved before its best one was removed.
+        best = min(((loss, step) for step, loss in losses.items() if loss is not None), default=(0, None))[1]
+    return [
+        dataclasses.replace(each, eval_loss=losses.get(each.step), is_best=each.step == best)
+        for each in found
+    ]

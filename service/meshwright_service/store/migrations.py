@@ -167,4 +167,24 @@ MIGRATIONS = [
     -- What checks measured: the newest rate for each kind of node and link. It outlasts the check's job.
     CREATE TABLE links (kind TEXT PRIMARY KEY, body TEXT NOT NULL);
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN held_out_since INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX evaluations_by_loss ON metrics (job, eval_loss, step)
+    WHERE hidden = 0 AND abs(eval_loss) < 1e308;
+
+    -- The step of the best checkpoint when this one was saved.
+    ALTER TABLE checkpoints ADD COLUMN best INTEGER;
+
+    -- The answers to a job's sample prompts. They share the cursor of events, metrics and logs.
+    CREATE TABLE samples (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        step INTEGER NOT NULL,
+        cursor INTEGER NOT NULL,
+        time REAL NOT NULL,
+        attempt INTEGER NOT NULL,
+        body TEXT NOT NULL,
+        UNIQUE (job, step),
+        UNIQUE (job, cursor)
+    );
+    """,
 ]

@@ -163,6 +163,8 @@ class StoredCheckpoint:
     bytes: int
     damage: str = ""
     """One sentence, if it was found to be damaged."""
+    eval_loss: float | None = None
+    is_best: bool = False
 
 
 @dataclass(frozen=True)
@@ -199,11 +201,16 @@ class Job:
     """`checkpoint.start_from.path` with links followed, if it has one."""
     resume: Resume | None = None
     step: int = 0
+    held_out_since: int = 0
+    """The step at which a resume last changed the held-out data. Losses up to there do not compare."""
     logged_step: int = 0
     """Like all that follows, the store takes it from the newest steps that count."""
     loss: float | None = None
     eval_loss: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    initial_eval_loss: float | None = None
+    best_eval_loss: float | None = None
+    best_step: int | None = None
 
     @functools.cached_property
     def shown(self) -> "Job":
@@ -253,6 +260,10 @@ class Job:
     def total_steps(self) -> int:
         """It is 0 for a script, and for a run of epochs until its data is prepared."""
         return 0 if self.is_script else self.spec["training"].get("steps", 0)
+
+    @property
+    def patience(self) -> int | None:
+        return self.spec.get("training", {}).get("patience")
 
     @property
     def spec_to_submit(self) -> Document:

@@ -3,13 +3,13 @@
 import asyncio
 import concurrent.futures
 import sqlite3
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from meshwright.events import Described, ExpertLoads, Output, Placed, Step
+from meshwright.events import Described, Evaluated, ExpertLoads, Output, Placed, Sampled, Step
 from meshwright.spec.credentials import hide_credentials
-from meshwright_service.store import listing, rows, summaries
+from meshwright_service.store import evaluations, listing, rows, summaries
 from meshwright_service.store.attempts import (
     Attempt,
     Pace,
@@ -79,6 +79,21 @@ class Snapshot:
     def steps(self, job_id: str, after: int, limit: int) -> list[Step]:
         return listing.steps(self._database, self._number(job_id), after, limit)
 
+    def initial_evaluation(self, job_id: str) -> Evaluated | None:
+        return evaluations.initial(self._database, self._number(job_id))
+
+    def last_evaluation(self, job_id: str) -> Step | None:
+        query = f"SELECT * FROM {listing.EVALUATIONS} WHERE job = ? AND hidden = 0 AND evaluated = 1"
+        row = self._query(f"{query} ORDER BY step DESC LIMIT 1", self._number(job_id)).fetchone()
+        return row and rows.step_of(row)
+
+    def sampled_steps(self, job_id: str) -> list[int]:
+        return evaluations.sampled_steps(self._database, self._number(job_id))
+
+    def samples(self, job_id: str, first: int, limit: int) -> list[Sampled]:
+        """The answers to the sample prompts, from step `first` on."""
+        return evaluations.samples(self._database, self._number(job_id), first, limit)
+
     def expert_loads(self, job_id: str) -> ExpertLoads | None:
         """Of the last logged step. No earlier ones are kept."""
         found = (entry.event for entry in self.events(job_id, "expert_loads", 1))
@@ -113,6 +128,14 @@ class Snapshot:
 
     def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
         return listing.checkpoints(self._database, self._number(job_id))
+
+    def rated(self, job_id: str, found: Sequence[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        return listing.rated(self._database, self._number(job_id), found)
+
+    def best_checkpoint(self, job_id: str) -> int | None:
+        return next(
+            (each.step for each in self.rated(job_id, self.checkpoints(job_id)) if each.is_best), None
+        )
 
     def result(self, job_id: str) -> str | None:
         """The JSON of what a script last returned."""

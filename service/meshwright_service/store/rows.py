@@ -8,7 +8,17 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from meshwright.events import ExpertLoads, Notice, Planned, Saved, Started, Step, Tokenizing
+from meshwright.events import (
+    Evaluated,
+    ExpertLoads,
+    Notice,
+    Planned,
+    Sampled,
+    Saved,
+    Started,
+    Step,
+    Tokenizing,
+)
 from meshwright.events.series import IMBALANCE, MEASURES
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import Document, JobPlan
@@ -26,6 +36,7 @@ _EVENT_KINDS = {
     "planned": Planned,
     "tokenizing": Tokenizing,
     "expert_loads": ExpertLoads,
+    "evaluated": Evaluated,
 }
 _EVENT_NAMES: dict[type, str] = {kind: name for name, kind in _EVENT_KINDS.items()}
 _LISTED_SECTIONS: dict[str, tuple[str, ...]] = {
@@ -48,6 +59,7 @@ _PLAIN_JOB_COLUMNS = (
     "gangs",
     "from_step",
     "step",
+    "held_out_since",
 )
 LISTED_COLUMNS = ", ".join(("number", "state", "force", "gang", "outline", *_PLAIN_JOB_COLUMNS))
 
@@ -87,6 +99,7 @@ def job_of(row: sqlite3.Row, logged: sqlite3.Row | None, evaluated: sqlite3.Row 
         loss=None if logged is None else _number(logged["loss"]),
         eval_loss=None if evaluated is None else _number(evaluated["eval_loss"]),
         metrics=metrics,
+        **_first_and_best(row),
     )
 
 
@@ -103,7 +116,14 @@ def listed_job_of(row: sqlite3.Row) -> Job:
         gang=row["gang"] and _GANG.validate_json(row["gang"]),
         loss=_listed_number(row["loss"]),
         eval_loss=_listed_number(row["eval_loss"]),
+        **_first_and_best(row),
     )
+
+
+def _first_and_best(row: sqlite3.Row) -> dict[str, Any]:
+    """SQLite's own JSON has no NaN, so the first evaluation is parsed here."""
+    initial = row["initial"] and json.loads(row["initial"])["eval_loss"]
+    return {"initial_eval_loss": initial, **{name: row[name] for name in ("best_eval_loss", "best_step")}}
 
 
 def _outline(job: Job) -> tuple[Document, Document | None, int]:
@@ -176,6 +196,10 @@ def event_of(row: sqlite3.Row) -> Happening:
     if row["kind"] == "state":
         values["state"] = State(values["state"])
     return _EVENT_KINDS[row["kind"]](**values)
+
+
+def sampled_of(row: sqlite3.Row) -> Sampled:
+    return Sampled(**json.loads(row["body"]))
 
 
 def link_columns(link: MeasuredLink) -> dict[str, str]:

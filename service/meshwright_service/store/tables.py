@@ -13,10 +13,21 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from meshwright.events import ExpertLoads, Failed, Notice, Output, Result, Saved, Started, Step
+from meshwright.events import (
+    Evaluated,
+    ExpertLoads,
+    Failed,
+    Notice,
+    Output,
+    Result,
+    Sampled,
+    Saved,
+    Started,
+    Step,
+)
 from meshwright.events.texts import clip
 from meshwright.hardware.links import MeasuredLink
-from meshwright_service.store import attempts, listing, rows, summaries, volume
+from meshwright_service.store import attempts, evaluations, listing, rows, summaries, volume
 from meshwright_service.store.database import StoreFull, is_full, open_database
 from meshwright_service.store.history import Entry, Mark, Update
 from meshwright_service.store.listing import METRICS
@@ -33,7 +44,7 @@ _LOG = logging.getLogger(__name__)
 _QUIET_SECONDS = 3.0
 _ROWS_AT_ONCE = 2_000
 _BYTES_AT_ONCE = 2**20
-_ROW_BYTES = {"metrics": "task_metrics", "logs": "text", "events": "body"}
+_ROW_BYTES = {"metrics": "task_metrics", "logs": "text", "events": "body", "samples": "body"}
 
 
 class Store:
@@ -185,7 +196,9 @@ class Store:
         after = f"{_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
         events = self._query(f"SELECT * FROM events WHERE {after}", job_id, cursor, limit)
         steps = self._query(f"SELECT * FROM metrics WHERE NOT hidden AND {after}", job_id, cursor, limit)
+        samples = self._query(f"SELECT * FROM samples WHERE {after}", job_id, cursor, limit)
         sources = [
+            (rows.entry_of(row, rows.sampled_of(row)) for row in samples),
             (rows.entry_of(row, rows.event_of(row)) for row in events),
             (rows.entry_of(row, rows.step_of(row)) for row in steps),
         ]
@@ -281,12 +294,18 @@ class Store:
         place = {"job": job, "cursor": cursor, "time": entry.time, "attempt": entry.attempt}
         match event := entry.event:
             case Step():
-                self._hide(job, past=event.step - 1)
+                if self._hide(job, past=event.step - 1) and event.step > 1:
+                    evaluations.roll_back(self._database, job, event.step - 1, entry.attempt)
                 self._insert("metrics", **place, **rows.step_columns(event))
+            case Evaluated():
+                evaluations.keep_initial(self._database, job, cursor, entry)
+            case Sampled():
+                evaluations.keep_sampled(self._database, job, cursor, entry)
             case ExpertLoads():
                 self._query(f"DELETE FROM {_EXPERT_LOADS}", job)
             case Started():
                 self._hide(job, past=event.step)
+                evaluations.roll_back(self._database, job, event.step, entry.attempt)
                 self._query("DELETE FROM checkpoints WHERE job = ? AND step > ?", job, event.step)
             case Saved():
                 self._query(
@@ -294,7 +313,8 @@ class Store:
                     "AND (step = ? OR step NOT IN (SELECT value FROM json_each(?)))",
                     *(job, event.step, json.dumps(event.kept)),
                 )
-                self._insert("checkpoints", job=job, step=event.step, path=event.path, bytes=event.bytes)
+                saved = {name: getattr(event, name) for name in ("step", "path", "bytes", "best")}
+                self._insert("checkpoints", job=job, **saved)
             case Output() | Notice():
                 self._insert(
                     "logs", **place, rank=entry.rank, text=event.text, printed=isinstance(event, Output)
@@ -305,14 +325,16 @@ class Store:
                 self._insert("logs", **place, rank=volume.EVERY_RANK, text=event.text, printed=False)
             case Result():
                 self._query("INSERT OR REPLACE INTO results VALUES (?, ?)", job, json.dumps(event.value))
-        if not isinstance(event, Step | Output | Failed | Result | Mark):
+        if not isinstance(event, Step | Evaluated | Sampled | Output | Failed | Result | Mark):
             self._insert("events", **place, **rows.event_columns(event))
 
-    def _hide(self, job: int, past: int) -> None:
+    def _hide(self, job: int, past: int) -> bool:
+        """Returns whether there was a step to hide."""
         hiding = f"UPDATE {METRICS} SET hidden = 1 WHERE job = ? AND hidden = 0 AND step > ?"
-        if self._query(hiding, job, past).rowcount:
+        if count := self._query(hiding, job, past).rowcount:
             summaries.forget(self._database, job, past)
             self._query(f"DELETE FROM {_EXPERT_LOADS} AND json_extract(body, '$.step') > ?", job, past)
+        return count > 0
 
     def _jobs(self, condition: str, *values: object) -> list[Job]:
         return listing.whole_jobs(self._database, condition, *values)

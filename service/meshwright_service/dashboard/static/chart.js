@@ -168,6 +168,8 @@ const overlay = {
     ctx.save();
     ctx.fillStyle = color("--good");
     for (const pixel of pixels(marks?.checkpoints ?? [])) ctx.fill(new Path2D(`M${pixel} ${bottom - 8} l5 8 h-10 z`));
+    ctx.strokeStyle = color("--good");
+    for (const pixel of pixels(marks?.best ?? [])) ctx.stroke(new Path2D(`M${pixel} ${top} V${bottom}`));
     ctx.strokeStyle = color("--bad");
     ctx.setLineDash([3, 3]);
     for (const pixel of pixels(marks?.restarts ?? [])) ctx.stroke(new Path2D(`M${pixel} ${top} V${bottom}`));

@@ -74,6 +74,8 @@ function draw() {
     card.element.hidden = !names.has(card.name);
     card.isStale = true;
   }
+  const bestKey = document.querySelector(".legend li:has(.best)");
+  if (bestKey) bestKey.hidden = jobs[0].all?.best === undefined;
   const byLayer = [...cards.values()].find((card) => card.isByLayer);
   if (byLayer) experts.drawLoads(byLayer.element, jobs[0]);
   drawNext();
@@ -96,8 +98,8 @@ function drawNext() {
       { ...line(evaluation), label: `${label ?? ""} evaluation`.trim(), tone: isComparing ? index : 1, isEvaluation: true },
     ];
   });
-  const { restarts = [], checkpoints = [] } = (isComparing ? null : jobs[0].part) ?? {};
-  const marks = { restarts, checkpoints };
+  const { restarts = [], checkpoints = [], best } = (isComparing ? null : jobs[0].part) ?? {};
+  const marks = { restarts, checkpoints, best: best === undefined ? [] : [best] };
   const settings = { ...stepsShown(marks), isLog: view.log.checked, smoothing: Number(view.smoothing.value) };
   const shown = card.isByLayer ? experts.layerLines(jobs[0]) : lines.filter((line) => line.points);
   drawChart(card.canvas, card, shown, marks, settings, zoom);
@@ -114,7 +116,7 @@ function addCard(name) {
     const legend = add(head, "ul", { className: "legend end" });
     const keys = isComparing
       ? { solid: "training", dots: "evaluation" }
-      : { "solid tone0": "training", "dots tone1": "evaluation", restart: "restart", checkpoint: "checkpoint" };
+      : { "solid tone0": "training", "dots tone1": "evaluation", restart: "restart", checkpoint: "checkpoint", best: "best checkpoint" };
     for (const [className, text] of Object.entries(keys)) add(add(legend, "li"), "i", { className }).after(text);
   }
   const isByLayer = name === "expert_imbalance" && !isComparing;
