@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +15,10 @@ from jax.sharding import NamedSharding
 
 from meshwright.data.cached_rows import CachedRows
 from meshwright.data.mixture import Mixture
+from meshwright.data.parallel_rows import ParallelRows
 from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.read_ahead import ReadAhead
+from meshwright.data.row_keys import EVALUATION_SEED, keys_at, takes_keys
 from meshwright.data.rows import Batch, Rows
 from meshwright.data.skip_steps import Positions
 from meshwright.sharding.placement import on_host
@@ -60,14 +62,19 @@ def mixed(mixture: Mixture, seed: int) -> Callable[[int], int]:
 
 @dataclass(frozen=True)
 class Feed:
-    """A source of batches. `read` maps row numbers to a pytree of arrays, and `rows` is None for no end."""
+    """A source of batches. `read` maps row numbers to a pytree of arrays, and `rows` is None for no end.
 
-    read: Callable[[np.ndarray], Any]
+    If `read` has a second parameter, that gets a random key for each row.
+    """
+
+    read: Callable[..., Any]
     rows: int | None
     mixture: Mixture | None = None
     cached: CachedRows | None = None
     """The rows behind `read`, if they are in the data cache. They are then read ahead of their batches."""
     limiter: RateLimiter = field(default_factory=RateLimiter)
+    threads: int = 1
+    """How many may call `read` at once."""
 
     @classmethod
     def of(
@@ -86,7 +93,7 @@ class Feed:
         return cls(read, len(rows) + -len(rows) % multiple, mixture, cached, limiter)
 
     def first_row(self) -> Any:
-        return jax.tree.map(lambda x: x[0], self._checked([0]))
+        return jax.tree.map(lambda x: x[0], self._checked([0], keys_at(EVALUATION_SEED, np.zeros(1))))
 
     def for_training(
         self, seed: int, positions: Positions, count: int, sharding: NamedSharding, end: int | None = None
@@ -94,18 +101,21 @@ class Feed:
         """Yields `count` shuffled batches from `positions`. Rows from position `end` on are padding."""
         row_at, size = shuffled(self.rows, seed) if self.rows else int, positions.batch_size
         row_at = mixed(self.mixture, seed) if self.mixture else row_at
-        begins, padding = functools.lru_cache(1)(positions.of_batch), self.rows or 0
+        padding = self.rows or 0
 
-        def row_for(index: int) -> int:
-            position = begins(index // size) + index % size
+        def row_for(position: int) -> int:
             return row_at(position) if end is None or position < end else padding
 
-        return self._batches(row_for, count, size, sharding)
+        return self._batches(positions.of_batch, row_for, seed, count, size, sharding)
 
     def in_order(self, first: int, count: int, size: int, sharding: NamedSharding) -> Batches:
-        return self._batches(lambda index: first + index, count, size, sharding)
+        return self._batches(lambda batch: first + batch * size, int, EVALUATION_SEED, count, size, sharding)
 
-    def _checked(self, rows: list[int]) -> Any:
+    @functools.cached_property
+    def _takes_keys(self) -> bool:
+        return takes_keys(self.read)
+
+    def _checked(self, rows: list[int], keys: np.ndarray) -> Any:
         def check(path: Any, value: Any) -> np.ndarray:
             name = jax.tree_util.keystr(path, simple=True, separator="/")
             if not is_array(value) or is_key(value) or value.shape[:1] != (len(rows),):
@@ -118,11 +128,21 @@ class Feed:
                 )
             return on_host(Leaf((name,), value))
 
-        return jax.tree.map_with_path(check, self.read(np.array(rows, np.int64)))
+        numbers = np.array(rows, np.int64)
+        return jax.tree.map_with_path(
+            check, self.read(numbers, keys) if self._takes_keys else self.read(numbers)
+        )
 
     def _batches(
-        self, row_at: Callable[[int], int], count: int, size: int, sharding: NamedSharding
+        self,
+        begins: Callable[[int], int],
+        row_at: Callable[[int], int],
+        seed: int,
+        count: int,
+        size: int,
+        sharding: NamedSharding,
     ) -> Batches:
+        """`begins` maps a batch's number to the position of its first row, and `row_at` that to a row."""
         first = Batch.padding(self.cached.length) if self.cached else self.first_row()
         # Ask the sharding which rows this host's devices hold. The host's rank does not determine that.
         shares = {
@@ -132,33 +152,57 @@ class Feed:
         }
 
         def place(path: Any, row: np.ndarray, *parts: np.ndarray) -> jax.Array:
-            if shapes := [part.shape[1:] for part in parts if part.shape[1:] != row.shape]:
-                raise InputError(
-                    f"Task.batch: a row of {jax.tree_util.keystr(path, simple=True, separator='/')} is "
-                    f"{shapes[0]} here, and {row.shape} in row 0. Pad all rows to one shape."
-                )
+            _check_shapes(path, row, parts)
             on_devices = jax.device_put(list(parts), list(shares))
             return jax.make_array_from_single_device_arrays((size, *parts[0].shape[1:]), sharding, on_devices)
 
         distinct = list(dict.fromkeys(shares.values()))
 
         def numbers_of(batch: int) -> list[int]:
-            return [row_at(batch * size + index) for share in distinct for index in share]
+            begin = begins(batch)
+            return [row_at(begin + index) for share in distinct for index in share]
+
+        def read(batch: int, places: range) -> Any:
+            positions = begins(batch) + np.array(places)
+            return self._checked([row_at(x) for x in positions.tolist()], keys_at(seed, positions))
 
         def load(number: int) -> Any:
-            rows: Iterator[Any] = iter(ahead.take() if ahead else numbers_of(number))
-            collate = _stacked if ahead else self._checked
-            blocks = {share: collate([next(rows) for _ in share]) for share in distinct}
+            if isinstance(ahead, ReadAhead):
+                rows = iter(ahead.take())
+                blocks = {share: _stacked([next(rows) for _ in share]) for share in distinct}
+            elif ahead:
+                blocks = {
+                    x: jax.tree.map_with_path(_joined, first, *pieces) for x, pieces in ahead.take().items()
+                }
+            else:
+                blocks = {share: read(number, share) for share in distinct}
             return jax.tree.map_with_path(place, first, *(blocks[share] for share in shares.values()))
 
         dataset = grain.MapDataset.range(count).map(load).to_iter_dataset(_PREFETCH)
-        ahead = None if self.cached is None else ReadAhead(self.cached, self.limiter, numbers_of, count)
+        ahead: ReadAhead | ParallelRows | None = None
+        if self.cached is not None:
+            ahead = ReadAhead(self.cached, self.limiter, numbers_of, count)
+        elif self.threads > 1:
+            ahead = ParallelRows(read, distinct, count, self.threads)
         try:
             with contextlib.closing(iter(dataset)) as batches:
                 yield from batches
         finally:
             if ahead:
                 ahead.close()
+
+
+def _check_shapes(path: Any, row: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+    if shapes := [part.shape[1:] for part in parts if part.shape[1:] != row.shape]:
+        raise InputError(
+            f"Task.batch: a row of {jax.tree_util.keystr(path, simple=True, separator='/')} is "
+            f"{shapes[0]} here, and {row.shape} in row 0. Pad all rows to one shape."
+        )
+
+
+def _joined(path: Any, row: np.ndarray, *pieces: np.ndarray) -> np.ndarray:
+    _check_shapes(path, row, pieces)
+    return np.concatenate(pieces)
 
 
 def _stacked(rows: list[Batch]) -> Batch:

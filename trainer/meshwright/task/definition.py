@@ -1,6 +1,7 @@
 """What the loop trains: a model and its loss, from the user's code or from an objective."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,10 @@ from meshwright.sharding import Rules
 from meshwright.spec import InputError
 from meshwright.task.misspelt_attributes import check_near_misses
 from meshwright.task.traits import Traits
+
+MOST_BATCH_THREADS = 256
+
+ReadRows = Callable[[np.ndarray], Any] | Callable[[np.ndarray, np.ndarray], Any]
 
 
 @dataclass(frozen=True)
@@ -43,14 +48,21 @@ class Task:
     """From a random key to the model, which is any pytree."""
     loss: Callable[[Any, Any, jax.Array], Loss | tuple[Any, Any]]
     """From the model, a batch and a random key for each row to a `Loss`, or just `(total, count)`."""
-    batch: Callable[[np.ndarray], Any] | None = None
-    """From row numbers to a pytree of arrays with those rows. Without it, the job's `data` gives batches."""
+    batch: ReadRows | None = None
+    """From row numbers to a pytree of arrays with those rows. Without it, the job's `data` gives batches.
+
+    With a second parameter, it also gets a random key for each row, which differs from epoch to epoch.
+    """
+    batch_threads: int | None = None
+    """How many threads of a host call `batch` or `eval_batch` at once. Without it, one does."""
     rows: int | None = None
     """How many rows there are, to be shuffled each epoch. Without it, row numbers count up for ever."""
-    eval_batch: Callable[[np.ndarray], Any] | None = None
+    eval_batch: ReadRows | None = None
     eval_rows: int | None = None
     eval_loss: Callable[[Any, Any, jax.Array], Loss | tuple[Any, Any]] | None = None
     """Replaces `loss` in evaluation, for example to turn dropout off."""
+    on_evaluation: Callable[[int, Any], Mapping[str, Any] | None] | None = None
+    """Every host calls it with the step and the model at each evaluation. It may return numbers by name."""
     weights: Callable[[], Any] | None = None
     """Gives starting values for some or all arrays, at the same paths as in the model."""
     trainable: Callable[[str], bool] | None = None
@@ -74,13 +86,23 @@ def as_task(value: Any) -> Task:
         raise InputError(
             f"task.entry: it returned a {type(value).__name__}. Return meshwright.Task(init=..., loss=...)."
         )
-    for name in ("init", "loss", "batch", "eval_batch", "eval_loss", "weights", "trainable"):
+    for name in ("init", "loss", "batch", "eval_batch", "eval_loss", "on_evaluation", "weights", "trainable"):
         if name in given and not callable(given[name]):
             raise InputError(f"Task.{name}: expected a function, got a {type(given[name]).__name__}.")
     for name in ("rows", "eval_rows"):
         if name in given and not (isinstance(given[name], int | np.integer) and 0 < given[name] < 2**31):
             raise InputError(f"Task.{name}: expected a count from 1 to 2**31 - 1, got {given[name]!r}.")
+    threads = given.get("batch_threads", 1)
+    if isinstance(threads, bool) or not (
+        isinstance(threads, int | np.integer) and 0 < threads <= MOST_BATCH_THREADS
+    ):
+        raise InputError(
+            f"Task.batch_threads: expected a count from 1 to {MOST_BATCH_THREADS}, got {threads!r}."
+        )
+    if "on_evaluation" in given and _refuses(given["on_evaluation"], 2):
+        raise InputError("Task.on_evaluation: it must take two arguments, the step and the model.")
     for name, needed in (
+        ("batch_threads", "batch"),
         ("rows", "batch"),
         ("eval_batch", "batch"),
         ("eval_batch", "eval_rows"),
@@ -89,6 +111,16 @@ def as_task(value: Any) -> Task:
         if name in given and needed not in given:
             raise InputError(f"Task.{name}: it needs Task.{needed} too.")
     return Task(**given)
+
+
+def _refuses(function: Callable[..., Any], arguments: int) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * arguments)
+    except TypeError:
+        return True
+    except ValueError:  # It has no signature to go by.
+        pass
+    return False
 
 
 def as_loss(value: Any) -> Loss:

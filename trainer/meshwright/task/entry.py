@@ -15,8 +15,14 @@ def users_task(spec: JobSpec, entry: EntrySpec) -> Task:
         raise InputError("data: the task has its own batches, so leave this out.")
     if not task.batch and not spec.data:
         raise InputError("data: give data.train, or give the task a batch function.")
-    if task.batch and spec.training.eval_every_steps and not task.eval_batch:
-        raise InputError("training.eval_every_steps: the task has no eval_batch to evaluate on.")
+    if spec.training.eval_every_steps and not task.on_evaluation:
+        if task.batch and not task.eval_batch:
+            raise InputError("training.eval_every_steps: the task has no eval_batch to evaluate on.")
+        if spec.data and not (spec.data.eval or spec.data.eval_fraction):
+            raise InputError(
+                "training.eval_every_steps: there is nothing to evaluate on. Set data.eval or "
+                "data.eval_fraction, or give the task an on_evaluation."
+            )
     if task.own_collectives and spec.parallelism.mode != "manual":
         raise InputError("parallelism.mode: the task has its own collectives. Use manual.")
     return task

@@ -23,6 +23,11 @@ def _takes(count: int) -> Callable[[Any], bool]:
     return fits
 
 
+def _takes_rows(value: Any) -> bool:
+    """A task's own helpers often take two arguments, so the second counts only if it is named for keys."""
+    return _takes(1)(value) or (_takes(2)(value) and "keys" in inspect.signature(value).parameters)
+
+
 def _is_count(value: Any) -> bool:
     return isinstance(value, int | np.integer) and bool(value > 1)
 
@@ -30,11 +35,13 @@ def _is_count(value: Any) -> bool:
 _FITS: dict[str, Callable[[Any], bool]] = {
     "init": _takes(1),
     "loss": _takes(3),
-    "batch": _takes(1),
+    "batch": _takes_rows,
+    "batch_threads": _is_count,
     "rows": _is_count,
-    "eval_batch": _takes(1),
+    "eval_batch": _takes_rows,
     "eval_rows": _is_count,
     "eval_loss": _takes(3),
+    "on_evaluation": _takes(2),
     "weights": _takes(0),
     "trainable": _takes(1),
     "optimizer": lambda value: _takes(1)(value) or (hasattr(value, "init") and hasattr(value, "update")),
