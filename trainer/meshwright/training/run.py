@@ -10,13 +10,14 @@ from meshwright.checkpoint import Saver
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data import Splits, fingerprint_of
 from meshwright.data.stages import stage_after
-from meshwright.events import Finished, Report, Started, Step
+from meshwright.events import Evaluated, Finished, Report, Started, Step
 from meshwright.events.progress import Stage, mark
 from meshwright.hub.pretrained import lora_base, model_files
 from meshwright.spec import InputError
 from meshwright.storage import Claim, Start, reaching
 from meshwright.storage.checkpoint import MIXTURE, MODEL_FILES
 from meshwright.training.evaluation import Evaluator
+from meshwright.training.evaluation_hook import EvaluationHook
 from meshwright.training.history import History
 from meshwright.training.initial_state import starting_state, unbounded_arrays
 from meshwright.training.loading import load_feeds
@@ -59,6 +60,7 @@ def run_attempt(
     feed, held_out = load_feeds(spec, program.task, splits)
     feed = dataclasses.replace(feed, mixture=stage.mixture)
     evaluate = Evaluator(program, held_out, splits.bytes_per_token if splits else None) if held_out else None
+    hook = EvaluationHook(program.states)
     files = {f"{MODEL_FILES}/{name}": x for name, x in (model_files(spec) | lora_base(spec, start)).items()}
     files |= {MIXTURE: stage.mixture.encode()} if stage.mixture else {}
     meter, saved_at = Meter(spec, program.task), time.monotonic()
@@ -96,6 +98,8 @@ def run_attempt(
             report(loads)
         return row
 
+    if first == 0 and (metrics := hook(0, state)):
+        report(Evaluated(None, metrics))
     batches = feed.for_training(training.seed, positions, last - first, program.batch_sharding, end)
     with contextlib.closing(batches):
         for done in run_steps(program, state, batches, pauses_at, own_requests):
@@ -108,8 +112,9 @@ def run_attempt(
             if done.outcome.disagreements:
                 raise InputError(DISAGREEMENT)
             evaluation = {}
-            if done.state and evaluate and is_due(done.step, training.eval_every_steps):
-                evaluation = evaluate(done.state)
+            if done.state and is_due(done.step, training.eval_every_steps):
+                evaluation = evaluate(done.state) if evaluate else {}
+                evaluation |= hook(done.step, done.state, evaluation)
             if evaluation or is_due(done.step, training.log_every_steps):
                 history.add(log(done, evaluation))
             if done.state and (any(done.requests) or saves_at(done.step)):
