@@ -174,7 +174,8 @@ def _check_data(spec: JobSpec, data: DataSpec) -> None:
         raise InputError("data.eval_fraction: data.eval is given too. Keep one of the two.")
     if data.eval_fraction and ("data.train", RANDOM_DATA) in data.paths:
         raise InputError(f"data.eval_fraction: {RANDOM_DATA} has no end. Use data.eval: {RANDOM_DATA}.")
-    if spec.training.eval_every_steps and not (data.eval or data.eval_fraction):
+    # A task may have a hook to call then, which shows only once it is loaded.
+    if spec.training.eval_every_steps and not (data.eval or data.eval_fraction or spec.task):
         raise InputError(
             "training.eval_every_steps: there is nothing to evaluate on. Set data.eval or data.eval_fraction."
         )

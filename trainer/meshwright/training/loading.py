@@ -14,4 +14,6 @@ def load_feeds(spec: JobSpec, task: Task, splits: Splits | None) -> tuple[Feed, 
         )
         return Feed.of(splits.train, mixture=splits.mixture, limiter=splits.limiter), held_out or None
     assert task.batch is not None
-    return Feed(task.batch, task.rows), task.eval_batch and Feed(task.eval_batch, task.eval_rows)
+    threads = int(task.batch_threads or 1)
+    held_out = Feed(task.eval_batch, task.eval_rows, threads=threads) if task.eval_batch else None
+    return Feed(task.batch, task.rows, threads=threads), held_out
