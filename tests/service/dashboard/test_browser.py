@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from meshwright.events import Exited, Failed, Output, Saved, Started
+from meshwright.events import Evaluated, Exited, Failed, Output, Sampled, Saved, Started
 from meshwright_service.dashboard import viewing_key
 from tests.browsers import lines, signed_in, wait_until
 from tests.service.dashboard.test_pages import MARKUP, TABS
@@ -47,6 +47,28 @@ def test_the_curve_grows_and_goes_back_with_the_job_and_markup_stays_text(served
     expect(page.locator(".log p:not(.mark) span")).to_have_text(MARKUP)
     served.gang(job).emit(step(3, math.nan), Failed("user_error", MARKUP), Exited(1))
     expect(page.locator("#summary .reason.failed")).to_contain_text(MARKUP)
+    assert page.locator("main img").count() == 0
+
+
+def test_evaluations_start_at_step_0_with_one_chart_of_all_sources_and_answers_that_follow(served, page):
+    def by_source(first, second):
+        return {"eval_loss.wiki.txt": first, f"eval_loss.{MARKUP}": second}
+
+    job, gang = served.start()
+    page.goto(f"{served.ports.dashboard_url}jobs/{job.id}")
+    gang.emit(Started(0), Evaluated(5.0, by_source(6.0, 4.0)), Sampled(0, [MARKUP], ["First."]))
+    assert lines(page) == {"evaluation": {0: 5}}
+    expect(page.get_by_text("best checkpoint", exact=True)).to_be_hidden()
+
+    row = step(2, eval_loss=3.0, metrics=by_source(3.5, 2.5))
+    gang.emit(row, Sampled(2, [MARKUP], [MARKUP]), Saved(2, "/2", 9, [2], best=2))
+
+    expect(page.get_by_text("best checkpoint", exact=True)).to_be_visible()
+    sources = {"wiki.txt": {0: 6, 2: 3.5}, MARKUP: {0: 4, 2: 2.5}}
+    wait_until(page, lambda: lines(page, "Held-out loss of each source") == sources)
+    expect(page.locator(".sample p")).to_have_text([MARKUP, MARKUP, "First."])
+    page.get_by_role("navigation", name="Steps with answers").get_by_role("link", name="0").click()
+    expect(page.locator(".sample p")).to_have_text([MARKUP, "First."])
     assert page.locator("main img").count() == 0
 
 

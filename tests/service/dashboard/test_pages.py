@@ -8,12 +8,25 @@ import jax
 import numpy as np
 import pytest
 
-from meshwright.events import Described, Exited, Failed, Output, Placed, Planned, Progress, Saved, Started
+from meshwright.events import (
+    Described,
+    Evaluated,
+    Exited,
+    Failed,
+    Output,
+    Placed,
+    Planned,
+    Progress,
+    Sampled,
+    Saved,
+    Started,
+)
 from meshwright.spec import parse_job
 from meshwright.training.placement_event import placement
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.store import Job
 from tests.service.fakes import document, gpu_node, plan, routed, step, wait_for
+from tests.service.test_evaluations import ended_early
 from tests.trainer.jobs import program_for, tiny_job
 
 MARKUP = "\"'><img src=x onerror=alert(1)>"
@@ -57,6 +70,28 @@ def test_a_job_of_epochs_shows_its_data_once_that_is_prepared(served, owner):
     assert parse_job(job.spec()).training.epochs == 2
 
 
+def test_a_run_that_ended_early_shows_its_evaluations_answers_and_best_checkpoint(served, owner):
+    job = ended_early(served)
+
+    page = text(owner.get(f"/jobs/{job.id}"))
+
+    assert "It ended early, since its last 2 evaluations were no better" in page
+    assert "Best eval loss 3.5000 at step 2, from 5.0000" in page
+    assert "Before training Best, at step 2 Last, at step 6 loss 5.0000 3.5000 4.0000 perplexity 148" in page
+    assert "Why? At step 6 One. Two. Before training Because 0." in page
+    assert "At step 4 Because 4." in text(owner.get(f"/jobs/{job.id}?answers=4"))
+    assert "Answers at step 6" in text(owner.get(f"/jobs/{job.id}?answers=5"))
+    assert "succeeded ended early 6 / 10" in text(owner.get("/"))
+    assert "6 4.0000 9 B /6 2 best 3.5000" in text(owner.get(f"/jobs/{job.id}/checkpoints"))
+    curves = owner.get(f"/jobs/{job.id}/curves").json()
+    assert curves["series"]["eval_loss"]["points"] == [[0, 5.0], [2, 3.5], [4, 3.75], [6, 4.0]]
+    assert (curves["series"]["loss"]["points"][0], curves["best"]) == ([2, 3.0], 2)
+
+    action = f"/actions/resume/{job.id}"
+    assert "Raise it to 3 or more" in owner.post(action, json={}).text
+    assert owner.post(action, json={"training.patience": "3"}).status_code == 200
+
+
 def test_markup_stays_text_on_every_page(served, owner):
     job = served.client.submit(document(name=MARKUP, environment={"variables": {"A": MARKUP}}))
     preparing = served.gang(job, "prepare")
@@ -67,6 +102,8 @@ def test_markup_stays_text_on_every_page(served, owner):
     served.gang(job).emit(
         Placed({"data": 1, "fsdp": 1, "tensor": 1}, [0], [array]),
         Started(0),
+        Evaluated(1.0, {f"eval_loss.{MARKUP}": 1.0}),
+        *(Sampled(number, [MARKUP], [MARKUP]) for number in (0, 1)),
         Output(MARKUP),
         Saved(1, MARKUP, 1, [1]),
     )

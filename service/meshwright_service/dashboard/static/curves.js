@@ -4,6 +4,7 @@ import { get, poll } from "./poll.js";
 
 const MEASURES = {
   loss: { title: "Loss" },
+  "metrics.loss.": { title: "Held-out loss of each source" },
   expert_imbalance: { title: "Expert imbalance", unit: "×" },
   gradient_norm: { title: "Gradient norm" },
   learning_rate: { title: "Learning rate", fromZero: true },
@@ -12,6 +13,8 @@ const MEASURES = {
   step_seconds: { title: "Step time", unit: " s", fromZero: true },
   memory_bytes: { title: "Memory on a device", scale: 2 ** -30, unit: " GiB", fromZero: true },
 };
+const TONES = 8;
+const add = (parent, tag, values) => parent.appendChild(Object.assign(document.createElement(tag), values));
 const jobs = [...document.querySelectorAll("[data-job]")].map(({ dataset }) => ({ id: dataset.job, name: dataset.name }));
 const isComparing = jobs[0].name !== undefined;
 const form = document.getElementById("view");
@@ -64,9 +67,30 @@ function stepsShown(marks) {
   return { first, last: Math.max(range.last ?? end, first + 1, ...nearest) };
 }
 
+// A metric shares a card with its evaluation. On one job's page, all held-out sources share one too,
+// whose name ends in a dot: `metrics.eval_loss.wiki` is drawn on `metrics.loss.`
+function cardOf(series) {
+  const [, metric] = (!isComparing && series.match(/^metrics\.eval_(\w+)\./)) || [];
+  return metric ? `metrics.${metric}.` : series.replace(/^(metrics\.)?eval_/, "$1");
+}
+
+function sourceLines(card) {
+  const { all, part } = jobs[0];
+  const names = Object.keys(all.series).filter((name) => cardOf(name) === card.name).sort();
+  const lines = names.map((name, index) => ({
+    ...(part.series[name] ?? all.series[name]),
+    label: name.replace(/^metrics\.\w+\./, ""),
+    tone: index % TONES,
+    isEvaluation: true,
+  }));
+  card.legend.replaceChildren();
+  for (const { label, tone } of lines) add(add(card.legend, "li", { className: "text" }), "i", { className: `dots tone${tone}` }).after(label);
+  return lines;
+}
+
 function draw() {
   const found = jobs.flatMap((job) => Object.keys(job.all?.series ?? {}));
-  const names = new Set(found.map((name) => name.replace(/^(metrics\.)?eval_/, "$1")));
+  const names = new Set(found.map(cardOf));
   document.getElementById("no-steps").hidden = names.size > 0;
   // Every card is added before any is drawn, since each new one moves the others.
   for (const name of [...Object.keys(MEASURES), ...names]) if (names.has(name) && !cards.has(name)) addCard(name);
@@ -101,14 +125,17 @@ function drawNext() {
   const { restarts = [], checkpoints = [], best } = (isComparing ? null : jobs[0].part) ?? {};
   const marks = { restarts, checkpoints, best: best === undefined ? [] : [best] };
   const settings = { ...stepsShown(marks), isLog: view.log.checked, smoothing: Number(view.smoothing.value) };
-  const shown = card.isByLayer ? experts.layerLines(jobs[0]) : lines.filter((line) => line.points);
+  let shown = lines.filter((line) => line.points);
+  if (card.isByLayer) shown = experts.layerLines(jobs[0]);
+  else if (card.legend) shown = sourceLines(card);
   drawChart(card.canvas, card, shown, marks, settings, zoom);
   next = setTimeout(drawNext, 20);
 }
 
 function addCard(name) {
-  const add = (parent, tag, values) => parent.appendChild(Object.assign(document.createElement(tag), values));
-  const measure = MEASURES[name] ?? { title: name.replace("metrics.", "") };
+  const isBySource = !isComparing && /^metrics\.\w+\.$/.test(name);
+  const title = name.replace("metrics.", "");
+  const measure = MEASURES[name] ?? { title: isBySource ? `Held-out ${title.slice(0, -1)} of each source` : title };
   const element = add(document.getElementById("charts"), "section", { className: name === "loss" ? "card first" : "card" });
   const head = add(element, "div", { className: "controls" });
   add(head, "h2", { className: "text", textContent: measure.title });
@@ -122,7 +149,8 @@ function addCard(name) {
   const isByLayer = name === "expert_imbalance" && !isComparing;
   if (isByLayer) experts.explainLayers(element, head, jobs[0]);
   const canvas = add(add(element, "div", { className: "plot" }), "canvas", { role: "img" });
-  cards.set(name, { ...measure, name, element, canvas, isByLayer });
+  const legend = isBySource && add(element, "ul", { className: "legend" });
+  cards.set(name, { ...measure, name, element, canvas, isByLayer, legend });
 }
 
 function zoom(first = "", last = "") {
