@@ -68,6 +68,8 @@ def _suggest(root: type[BaseModel], parts: list[str]) -> str:
     section, name = parts[:-1], parts[-1][:100]
     keys = list(_keys(root))
     siblings = [key[-1] for key in keys if list(key[:-1]) == section]
+    if f"{name}s" in siblings:  # `training.step` is meant for `steps`, though another section has a `step`.
+        return f"Did you mean {name}s?"
     if elsewhere := [key for key in keys if list(key[-len(name.split(".")) :]) == name.split(".")]:
         *parents, last = min(elsewhere, key=len)
         return f"Did you mean {last}, {'under ' + '.'.join(parents) if parents else 'at the top level'}?"
