@@ -137,7 +137,8 @@ def loads_of(loads: pb.ExpertLoads) -> ExpertLoads:
 
 
 def checkpoint_of(checkpoint: pb.Checkpoint) -> Checkpoint:
-    return Checkpoint(**_fields(checkpoint) | {"damage": checkpoint.damage or None})
+    values: dict[str, Any] = _fields(checkpoint) | {"damage": checkpoint.damage or None}
+    return Checkpoint(**values)
 
 
 def line_of(line: pb.LogLine) -> LogLine:

@@ -8,15 +8,15 @@ import sqlite3
 
 import pytest
 
-from meshwright.events import Evaluated, Sampled, Saved, Started, Step
+from meshwright.events import Evaluated, Finished, Prepared, Sampled, Saved, Started, Step
 from meshwright.launch.redaction import Redactor
-from meshwright.spec import InputError
+from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright_client import Checkpoint, ServiceError
-from meshwright_service.cli import views, watch
+from meshwright_service.cli import train, views, watch
 from meshwright_service.cluster.spool import Spool
 from meshwright_service.store import Store
 from meshwright_service.store.migrations import MIGRATIONS
-from tests.service.fakes import TOKEN, FakeCluster, serving, step
+from tests.service.fakes import TOKEN, FakeCluster, document, serving, step
 from tests.service.test_agent import read_all
 from tests.service.test_expert_loads import read
 from tests.service.test_store import add
@@ -217,6 +217,26 @@ def test_the_commands_show_the_evaluations_and_keep_json_to_steps(service, job, 
     assert printed(views.checkpoints, job.id, False, False).splitlines()[1].endswith("3.5000 best")
     first = json.loads(printed(views.checkpoints, job.id, False, True).splitlines()[0])
     assert first == {"step": 2, "path": "/2", "bytes": 9, "eval_loss": 3.5, "is_best": True}
+
+
+def test_train_shows_the_same_with_no_service(tmp_path, monkeypatch, capfd):
+    def events(run):
+        yield Prepared(resolve(resolve_resources(parse_job(document(**PATIENT)))).document())
+        yield from (*overfitting(), Finished(6, stopped=False))
+
+    (tmp_path / "job.json").write_text(json.dumps(document(**PATIENT)))
+    monkeypatch.setattr(train.LocalRun, "events", events)
+    monkeypatch.setattr(train.signal, "signal", lambda number, handler: None)
+
+    assert train.train(tmp_path / "job.json", {}, force=False, json_output=True) == 0
+
+    rows, notes = capfd.readouterr()
+    assert [json.loads(row)["step"] for row in rows.splitlines()] == [2, 4, 6]
+    assert "Before training: eval loss 5.0000" in notes
+    assert "Answers at step 0:\n  > Why?\n    Because 0.\n" in notes
+    assert notes.endswith(
+        "Ended early at step 6 of 10 (training.patience).\nThe best checkpoint is that of step 2.\n"
+    )
 
 
 @pytest.mark.parametrize("overrides", [{}, {"training.steps": 20}, {"training.patience": 1}])

@@ -53,7 +53,7 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
         steps = self._jobs.metrics(request.id, _position(request.page_token) or 0, size + 1)
         initial = None if request.page_token else await self._jobs.initial_evaluation(request.id)
         return pb.GetMetricsResponse(
-            initial=initial and messages.evaluated_message(initial),
+            initial=messages.evaluated_message(initial) if initial else None,
             steps=map(messages.step_message, steps[:size]),
             next_page_token=str(steps[size - 1].step) if len(steps) > size else "",
         )

@@ -155,10 +155,11 @@ def checkpoints(job_id: str, verify: bool, json_output: bool) -> int:
 
     with Client() as client:
         found = client.job(job_id).checkpoints(verify=verify)
+    is_ranked = any(each.is_best for each in found)
     if json_output:
         for checkpoint in found:
             keys = ["step", "path", "bytes"]
-            if checkpoint.eval_loss is not None or checkpoint.is_best:
+            if is_ranked:
                 keys += ["eval_loss", "is_best"]
             if verify:
                 keys.append("damage")
@@ -171,7 +172,7 @@ def checkpoints(job_id: str, verify: bool, json_output: bool) -> int:
         }
         if verify:
             columns["CHECK"] = [each.damage or "ok" for each in found]
-        if any(each.eval_loss is not None or each.is_best for each in found):
+        if is_ranked:
             columns["EVAL_LOSS"] = [
                 _loss(each.eval_loss) + (" best" if each.is_best else "") for each in found
             ]

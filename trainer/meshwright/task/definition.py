@@ -16,7 +16,8 @@ from meshwright.task.traits import Traits
 
 MOST_BATCH_THREADS = 256
 
-ReadRows = Callable[[np.ndarray], Any] | Callable[[np.ndarray, np.ndarray], Any]
+ReadRows = Callable[..., Any]
+"""`(rows)` or `(rows, keys)`, to a pytree of arrays."""
 
 
 @dataclass(frozen=True)
