@@ -6,12 +6,13 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from meshwright.events import Evaluated, ExpertLoads, Sampled, Step
 from meshwright_client import messages
 from meshwright_client.channels import ServiceError
 from meshwright_client.connection import Connection
+from meshwright_client.discovery import input_error
 from meshwright_client.values import Checkpoint, JobEvent, JobStatus, LogLine, Resumed
 from meshwright_protos.v1 import jobs_pb2 as pb
 
@@ -91,14 +92,19 @@ class Job:
         )
 
     def resume(
-        self, overrides: Mapping[str, Any] | None = None, *, step: int | None = None, force: bool = False
+        self,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        step: int | Literal["best"] | None = None,
+        force: bool = False,
     ) -> Resumed:
         """Goes on from the newest checkpoint, or from the one at `step`, which sets later ones aside.
 
+        `step` may be "best", for the checkpoint with the lowest evaluation loss.
         `force` goes ahead even if the planner says that the job cannot fit. If the workers refuse it,
         the job ends as it was before, with a `reason` that says why.
         """
-        request = pb.ResumeJobRequest(id=self.id, step=step, force=force)
+        request = pb.ResumeJobRequest(id=self.id, step=self._best() if step == "best" else step, force=force)
         if overrides:
             from meshwright_client import documents
 
@@ -170,6 +176,12 @@ class Job:
         request = pb.ProfileJobRequest(id=self.id, seconds=seconds or 0, rank=rank)
         chunks = self._stream_once(lambda stub: stub.ProfileJob, request)
         return save_profile((chunk.data for chunk in chunks), Path(folder), rank)
+
+    def _best(self) -> int:
+        for checkpoint in self.checkpoints():
+            if checkpoint.is_best:
+                return checkpoint.step
+        raise input_error(f"step: job {self.id} has no evaluated checkpoint, so none is best. Give a number.")
 
     def _status(self, patience: float) -> JobStatus:
         request = pb.GetJobRequest(id=self.id)

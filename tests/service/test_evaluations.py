@@ -12,7 +12,7 @@ from meshwright.events import Evaluated, Finished, Prepared, Sampled, Saved, Sta
 from meshwright.launch.redaction import Redactor
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright_client import Checkpoint, ServiceError
-from meshwright_service.cli import train, views, watch
+from meshwright_service.cli import control, train, views, watch
 from meshwright_service.cluster.spool import Spool
 from meshwright_service.store import Store
 from meshwright_service.store.migrations import MIGRATIONS
@@ -267,6 +267,22 @@ def test_with_more_patience_or_from_an_earlier_step_it_goes_on_and_keeps_its_eva
         5.0,
         2,
     )
+
+
+def test_a_resume_can_name_the_best_checkpoint(service, monkeypatch):
+    monkeypatch.setenv("MESHWRIGHT_ADDRESS", service.ports.api_address)
+    monkeypatch.setenv("MESHWRIGHT_TOKEN", TOKEN)
+    job, unranked = ended_early(service), service.finished(Started(0), Saved(4, "/4", 9, [4]))
+    for target, text, message in ((job, "worst", "or best, got 'worst'"), (unranked, "best", "none is best")):
+        with pytest.raises(InputError, match=message):
+            control.resume(target.id, text, {}, False, False)
+
+    control.resume(job.id, "best", {}, False, False)
+
+    assert (preparing := service.gang(job, "prepare")).assignment.from_step == 2
+    preparing.prepare()
+    service.gang(job).finish(10)
+    job.wait(60)
 
 
 def test_losses_on_other_held_out_data_are_not_compared(service):

@@ -299,10 +299,7 @@ def stop(
 def resume(
     id: JobId,
     step: Annotated[
-        int | None,
-        Option(
-            min=0, max=2**31 - 1, metavar="N", help="Go on from this checkpoint. Later ones are set aside."
-        ),
+        str | None, Option(metavar="N|best", help="Go on from this checkpoint. Later ones are set aside.")
     ] = None,
     overrides: Overrides = None,
     force: Force = False,
