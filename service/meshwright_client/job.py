@@ -16,6 +16,7 @@ from meshwright_client.discovery import input_error
 from meshwright_client.values import Checkpoint, JobEvent, JobStatus, LogLine, Resumed
 from meshwright_protos.v1 import jobs_pb2 as pb
 
+_FIRST_POLL_SECONDS = 0.01
 _POLL_SECONDS = 0.2
 
 
@@ -64,6 +65,7 @@ class Job:
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Returns once the job has ended, however it did. Raises TimeoutError after `timeout` seconds."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        pause = _FIRST_POLL_SECONDS
         while True:
             try:
                 status = self._status(patience=deadline - time.monotonic())
@@ -77,7 +79,8 @@ class Job:
                 return status
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"Job {self.id} is still {status.state} after {timeout:g} seconds.")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(2 * pause, _POLL_SECONDS)
 
     def result(self, timeout: float | None = None) -> Any:
         """Waits for what a script returns, or None for another job. Raises JobError unless it succeeds."""
