@@ -34,6 +34,9 @@ class Ports:
         except BaseException:
             self.api.close()
             raise
+        # Connections inherit this. asyncio would not set it on a socket that names no protocol, and each
+        # response's body would then wait 40 ms for the acknowledgement of its headers.
+        self.dashboard.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.numbers: tuple[int, int] = (self.api.getsockname()[1], self.dashboard.getsockname()[1])
         self.is_loopback = bound.is_loopback
         self.api_binding = _join(str(bound), self.api)

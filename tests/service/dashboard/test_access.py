@@ -1,3 +1,4 @@
+import socket
 from importlib.resources import files
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from meshwright.spec import InputError
 from meshwright_client import Client, ServiceError
 from meshwright_service.dashboard import Health, Keys, make_dashboard, viewing_key
-from meshwright_service.server import Home
+from meshwright_service.server import Home, Ports
 from tests.service.fakes import TOKEN
 
 VIEW = viewing_key(TOKEN)
@@ -29,6 +30,12 @@ def test_nothing_but_the_health_check_answers_without_a_token(served, stranger, 
     assert "secret-name" in stranger.get("/", headers={"authorization": f"Bearer {TOKEN}"}).text
     assert stranger.get("/healthz").text == "ok\n"
     assert stranger.put("/healthz").status_code == 405
+
+
+def test_a_connection_to_the_dashboard_sends_a_body_without_waiting_for_an_acknowledgement():
+    with Ports("127.0.0.1", 0, 0) as ports, socket.create_connection(ports.dashboard.getsockname()):
+        with ports.dashboard.accept()[0] as accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_link_with_the_token_signs_in_and_leaves_it_out_of_the_address_and_the_cookie(served, stranger):
