@@ -41,7 +41,9 @@ def test_values_keep_their_meaning_in_the_service_and_its_spec_can_be_submitted_
         "environment: {variables: {CODE: 010, MASK: 0x1F}}"
     )
     job = served.client.submit(tmp_path / "job.yaml")
+    preparing = served.gang(job, "prepare")
     job.stop(now=True)
+    preparing.obey_kill()
     job.wait()
     shown = job.spec()
 

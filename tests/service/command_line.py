@@ -1,9 +1,16 @@
 """Running the `meshwright` command."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
+from unittest import mock
+
+import pytest
+
+from meshwright_service.cli import main
 
 COMMAND = [sys.executable, "-m", "meshwright_service.cli"]
 
@@ -12,6 +19,20 @@ def meshwright(*arguments, **variables):
     environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+
+
+def in_process(*arguments, **variables):
+    """As `meshwright`, without the cost of a new Python. It is for commands that start no worker or Ray."""
+    command, out, errors = ["meshwright", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}),
+        mock.patch.multiple(sys, argv=command, __stdout__=out, excepthook=sys.excepthook),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return subprocess.CompletedProcess(command, ended.value.code or 0, out.getvalue(), errors.getvalue())
 
 
 def objects(result):

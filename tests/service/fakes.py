@@ -5,12 +5,14 @@ import copy
 import textwrap
 import time
 from dataclasses import dataclass
+from unittest import mock
 
 from meshwright.events import Exited, ExpertLoads, Finished, Planned, Prepared, Step
 from meshwright.spec import JobPlan, parse_job, resolve
 from meshwright.storage import StorageRoot
 from meshwright_client import Client
 from meshwright_service.cluster import Capacity, Node, Record, Sighting
+from meshwright_service.scheduler import reconciler
 from meshwright_service.server import Home, Ports, Service
 
 TOKEN = "a-token-for-tests"
@@ -94,10 +96,10 @@ def tpu_slice(name, topology="4x4", hosts=4, chips=4):
 
 
 def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.002
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause := min(2 * pause, 0.02))
     return value
 
 
@@ -215,6 +217,8 @@ class Served:
 def serving(folder, cluster=None):
     cluster = cluster or FakeCluster()
     with (
+        # The pause lets real workers' news gather. Here each piece would only wait for it.
+        mock.patch.object(reconciler, "_PAUSE_SECONDS", 0.005),
         Home(folder) as home,
         Ports("127.0.0.1", 0, 0) as ports,
         Service(home.store, cluster, StorageRoot(folder), ports, TOKEN),

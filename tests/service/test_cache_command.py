@@ -8,7 +8,7 @@ from meshwright.data import open_splits
 from meshwright.launch import Assignment
 from meshwright.storage import StorageRoot
 from meshwright.worker.data_lease import leasing_data
-from tests.service.command_line import meshwright, objects, one_line
+from tests.service.command_line import in_process, meshwright, objects, one_line
 from tests.trainer.jobs import text_files, tiny_document, tiny_job
 
 pytestmark = pytest.mark.processes
@@ -54,13 +54,13 @@ def test_the_storage_of_the_homes_service_is_found_and_a_waiting_jobs_data_needs
         open_splits(spec)
     size = bytes_in(*tmp_path.glob("shared/cache/data/v2/[pr]*"))
 
-    result = meshwright("cache", "--clear", MESHWRIGHT_ADDRESS="head.example:7450")
+    result = in_process("cache", "--clear", MESHWRIGHT_ADDRESS="head.example:7450")
 
     assert f"Removed 0 B from {root.data_cache}." in result.stdout
     assert result.stdout.splitlines()[-1].split()[:3] == [f"{size / 1000:.1f}", "kB", "reserved"]
     assert "--force removes that too" in result.stderr
     assert "the service at head.example:7450, give its --storage" in result.stderr
-    (cleared,) = objects(meshwright("cache", "--data-cache", root.data_cache, "--clear", "--force", "--json"))
+    (cleared,) = objects(in_process("cache", "--data-cache", root.data_cache, "--clear", "--force", "--json"))
     assert (cleared["removed_bytes"], cleared["entries"]) == (size, [])
 
 
@@ -73,4 +73,4 @@ def test_the_storage_of_the_homes_service_is_found_and_a_waiting_jobs_data_needs
     ],
 )
 def test_a_bad_flag_is_named(flag, message):
-    assert message in one_line(meshwright("cache", flag), 2)
+    assert message in one_line(in_process("cache", flag), 2)

@@ -1,4 +1,4 @@
-"""The commands, each in a process of its own, against a real service on a fake cluster."""
+"""The commands, against a real service on a fake cluster. Some need a process of their own."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ import pytest
 from meshwright.events import Exited, Failed, Notice, Output, Saved, Started
 from meshwright_service.server import Home
 from meshwright_service.store import Order
-from tests.service.command_line import COMMAND, meshwright, objects, one_line
+from tests.service.command_line import COMMAND, in_process, meshwright, objects, one_line
 from tests.service.fakes import TOKEN, FakeCluster, document, plan, serving, step, wait_for
 
 pytestmark = pytest.mark.processes
@@ -50,7 +50,7 @@ def loaded_packages(result):
 )
 def test_run_refuses_a_mistake_in_one_line(job_file, tmp_path, setting, message):
     (tmp_path / "empty.txt").touch()
-    assert message in one_line(meshwright("run", job_file, "--set", setting.format(folder=tmp_path)), 2)
+    assert message in one_line(in_process("run", job_file, "--set", setting.format(folder=tmp_path)), 2)
 
 
 def test_broken_yaml_is_reported_with_its_line_and_before_ray_is_loaded(tmp_path):
@@ -102,16 +102,16 @@ def test_help_and_list_load_nothing_heavy(served):
 
 
 def test_a_job_too_large_for_a_cluster_that_can_grow_says_what_it_waits_for(served, job_file):
-    job = served.client.job(meshwright("submit", job_file, "--set", "resources.hosts=4").stdout.strip())
+    job = served.client.job(in_process("submit", job_file, "--set", "resources.hosts=4").stdout.strip())
     served.gang(job, "prepare").prepare()
     wait_for(lambda: job.status().reason)
-    assert "needs 4 cpu hosts, and the cluster has 2 cpu hosts" in meshwright("status", job.id).stdout
+    assert "needs 4 cpu hosts, and the cluster has 2 cpu hosts" in in_process("status", job.id).stdout
 
 
 def test_json_output_is_strict_json_with_the_documented_keys(served):
     steps = (step(1, 2.0), step(10, math.nan, eval_loss=1.5))
     job = served.finished(Started(0), Notice("hello"), *steps, Saved(10, "/p", 3, [10]))
-    (status,) = objects(meshwright("status", job.id, "--json"))
+    (status,) = objects(in_process("status", job.id, "--json"))
     expected = {
         "id": job.id,
         "name": "tiny",
@@ -122,21 +122,21 @@ def test_json_output_is_strict_json_with_the_documented_keys(served):
     }
     expected |= {"attempt": 1, "mesh": {"data": 1, "fsdp": 1, "tensor": 1}, "workers": []}
     assert status.items() >= {**expected, "reason": None, "reason_code": None}.items()
-    assert objects(meshwright("list", "--json")) == [status]
-    rows = objects(meshwright("metrics", job.id, "--json"))
+    assert objects(in_process("list", "--json")) == [status]
+    rows = objects(in_process("metrics", job.id, "--json"))
     assert [(row["step"], row["loss"], "eval_loss" in row) for row in rows] == [
         (1, 2.0, False),
         (10, None, True),
     ]
-    assert objects(meshwright("watch", job.id, "--json")) == rows
-    assert objects(meshwright("checkpoints", job.id, "--json")) == [{"step": 10, "path": "/p", "bytes": 3}]
-    assert objects(meshwright("cluster", "--json"))[0]["cpu_hosts"] == 2
+    assert objects(in_process("watch", job.id, "--json")) == rows
+    assert objects(in_process("checkpoints", job.id, "--json")) == [{"step": 10, "path": "/p", "bytes": 3}]
+    assert objects(in_process("cluster", "--json"))[0]["cpu_hosts"] == 2
 
 
 def test_tables_show_users_text_as_text(served):
     events = (Started(0), Output("\x1b[2Jwiped"), step(10, 2.5), Saved(10, "/p", 3000, [10]))
     job = served.finished(*events, name="[bold]x[/nothing]")
-    assert meshwright("list").stdout.split()[8:] == [
+    assert in_process("list").stdout.split()[8:] == [
         job.id,
         "[bold]x[/nothing]",
         "succeeded",
@@ -145,21 +145,21 @@ def test_tables_show_users_text_as_text(served):
         "1",
         "0",
     ]
-    assert [line.partition("[rank 0] ")[2] for line in meshwright("logs", job.id).stdout.splitlines()] == [
+    assert [line.partition("[rank 0] ")[2] for line in in_process("logs", job.id).stdout.splitlines()] == [
         "Attempt 1 starts on 1 cpu host.",
         "\\x1b[2Jwiped",
         "Attempt 1 has ended. The job has succeeded.",
     ]
-    assert meshwright("metrics", job.id).stdout.splitlines()[1].split()[:2] == ["10", "2.5000"]
-    assert meshwright("checkpoints", job.id).stdout.split()[3:] == ["10", "3.0", "kB", "/p"]
-    assert meshwright("cluster").stdout.split()[7:11] == ["host-a", "cpu", "-", "2/2"]
+    assert in_process("metrics", job.id).stdout.splitlines()[1].split()[:2] == ["10", "2.5000"]
+    assert in_process("checkpoints", job.id).stdout.split()[3:] == ["10", "3.0", "kB", "/p"]
+    assert in_process("cluster").stdout.split()[7:11] == ["host-a", "cpu", "-", "2/2"]
 
 
 @pytest.mark.parametrize(("code", "status"), [("bad_input", 2), ("not_finite", 1), ("does_not_fit", 1)])
 def test_watching_a_job_that_fails_gives_its_reason_and_status(served, code, status):
     job = served.client.submit(document())
     served.gang(job, "prepare").emit(Failed(code, "The reason."), Exited(1))
-    assert one_line(meshwright("watch", job.id), status) == "error: The reason.\n"
+    assert one_line(in_process("watch", job.id), status) == "error: The reason.\n"
 
 
 def test_stop_waits_for_the_checkpoint_and_resume_and_delete_follow(served):
@@ -172,30 +172,30 @@ def test_stop_waits_for_the_checkpoint_and_resume_and_delete_follow(served):
         gang.finish(4, stopped=True)
         assert json.load(stop.stdout).items() >= {"state": "stopped", "step": 4}.items()
     assert stop.returncode == 0
-    assert "reshapes" in meshwright("resume", job.id, "--step", 4, "--set", "training.steps=20").stderr
+    assert "reshapes" in in_process("resume", job.id, "--step", 4, "--set", "training.steps=20").stderr
     served.gang(job, "prepare").emit(Failed("bad_input", "No."), Exited(1))
     job.wait(60)
-    assert "Its checkpoints stay" in meshwright("delete", job.id).stdout
+    assert "Its checkpoints stay" in in_process("delete", job.id).stdout
     assert list(served.client.jobs()) == []
 
 
 def test_status_and_watch_show_the_plan(served):
     job = served.planned(reported := plan(notes=["It is near the limit."]))
     summary = "data 1 x fsdp 1 x tensor 1, remat none, microbatch 16: about 500 ms a step"
-    for shown in (meshwright("status", job.id).stdout, meshwright("watch", job.id, "--json").stderr):
+    for shown in (in_process("status", job.id).stdout, in_process("watch", job.id, "--json").stderr):
         assert summary in shown
         assert "It is near the limit.\n" in shown
-    (status,) = objects(meshwright("status", job.id, "--json"))
+    (status,) = objects(in_process("status", job.id, "--json"))
     assert status["plan"] == {
         key: reported[key] for key in reported if not key.startswith(("version", "compiled"))
     }
 
 
 def test_force_reaches_the_worker_from_submit_and_from_resume(served, job_file):
-    forced = served.client.job(meshwright("submit", job_file, "--force").stdout.strip())
+    forced = served.client.job(in_process("submit", job_file, "--force").stdout.strip())
     assert served.gang(forced, "prepare").assignment.force
     job = served.finished()
-    assert objects(meshwright("resume", job.id, "--force", "--json"))[0]["state"] == "preparing"
+    assert objects(in_process("resume", job.id, "--force", "--json"))[0]["state"] == "preparing"
     assert served.gang(job, "prepare").assignment.force
 
 

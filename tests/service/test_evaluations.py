@@ -279,7 +279,8 @@ def test_a_resume_can_name_the_best_checkpoint(service, monkeypatch):
 
     control.resume(job.id, "best", {}, False, False)
 
-    assert (preparing := service.gang(job, "prepare")).assignment.from_step == 2
+    preparing = service.gang(job, "prepare")
+    assert preparing.assignment.from_step == 2
     preparing.prepare()
     service.gang(job).finish(10)
     job.wait(60)

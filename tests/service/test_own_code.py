@@ -16,7 +16,7 @@ from meshwright_client import JobError, LogLine, ServiceError
 from meshwright_service.cluster.packages import install_failure
 from meshwright_service.scheduler.queue import MOST_PREPARING
 from meshwright_service.store import Order
-from tests.service.command_line import meshwright, objects, one_line
+from tests.service.command_line import in_process, meshwright, objects, one_line
 from tests.service.fakes import SCRIPT, TOKEN, document, serving, step, wait_for, write_files
 
 MARKUP = "<img src=x>\x1b[2J"
@@ -24,7 +24,7 @@ TRACEBACK = f'Traceback (most recent call last):\n  File "mine.py", line 2\nValu
 
 
 def command(served, *arguments):
-    return meshwright(*arguments, MESHWRIGHT_ADDRESS=served.ports.api_address, MESHWRIGHT_TOKEN=TOKEN)
+    return in_process(*arguments, MESHWRIGHT_ADDRESS=served.ports.api_address, MESHWRIGHT_TOKEN=TOKEN)
 
 
 def page(served, path):

@@ -17,7 +17,7 @@ from meshwright.events import Progress, Started
 from meshwright.launch.profiles import ProfileError
 from meshwright.spec import InputError, read_document
 from meshwright_client import ServiceError
-from tests.service.command_line import meshwright, one_line
+from tests.service.command_line import in_process, one_line
 from tests.service.fakes import TOKEN, step, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -31,14 +31,14 @@ def _found(served, monkeypatch):
 
 def test_metrics_as_csv(served):
     job = served.finished(step(1, 1 / 3), step(2, eval_loss=0.5, metrics={"a,b": 7.0}, memory_bytes=2**40))
-    first, second = csv.DictReader(io.StringIO(meshwright("metrics", job.id, "--csv").stdout))
+    first, second = csv.DictReader(io.StringIO(in_process("metrics", job.id, "--csv").stdout))
     assert (float(first["loss"]), first["eval_loss"], first["metrics.a,b"]) == (1 / 3, "", "")
     assert (second["step"], second["metrics.a,b"], second["memory_bytes"]) == ("2", "7.0", str(2**40))
-    assert "--csv" in one_line(meshwright("metrics", job.id, "--csv", "--json"), 2)
+    assert "--csv" in one_line(in_process("metrics", job.id, "--csv", "--json"), 2)
 
 
 def test_the_schema_takes_the_examples_and_not_a_misspelt_key():
-    validator = jsonschema.Draft202012Validator(json.loads(meshwright("schema").stdout))
+    validator = jsonschema.Draft202012Validator(json.loads(in_process("schema").stdout))
     jobs = [read_document(path) for path in (ROOT / "examples").rglob("*.yaml")]
     assert [list(validator.iter_errors(job)) for job in jobs] == [[]] * 6
     assert not validator.is_valid(jobs[0] | {"trainign": {}})
@@ -92,7 +92,7 @@ def test_a_profile_that_cannot_be_had_says_why_and_leaves_no_folder(served, tmp_
             job.profile(tmp_path / "logs", **options)
     served.cluster.profile_pieces = ProfileError("The worker ended.")
     assert (
-        one_line(meshwright("profile", job.id, "--out", tmp_path / "logs"), 1)
+        one_line(in_process("profile", job.id, "--out", tmp_path / "logs"), 1)
         == "error: Rank 0: The worker ended.\n"
     )
     assert not (tmp_path / "logs").exists()

@@ -16,7 +16,7 @@ from meshwright.events import Exited, Failed, Progress, Saved, Started
 from meshwright.launch import free_port
 from meshwright_service.dashboard import prometheus, viewing_key
 from meshwright_service.jobs import vitals
-from meshwright_service.scheduler import Scheduler
+from meshwright_service.scheduler import Scheduler, reconciler
 from tests.service.fakes import TOKEN, step, wait_for
 
 MONITORING = Path(__file__).parents[3] / "deploy" / "monitoring"
@@ -77,7 +77,9 @@ def test_a_stale_step_has_an_age_and_no_speed(job, owner, monkeypatch):
 
 
 def test_the_health_check_fails_while_the_scheduler_does(stranger, monkeypatch):
-    monkeypatch.setattr(prometheus, "_STUCK_SECONDS", 1.5)
+    monkeypatch.setattr(prometheus, "_STUCK_SECONDS", 0.3)
+    monkeypatch.setattr(reconciler, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(reconciler, "_IDLE_SECONDS", 0.05)
     with monkeypatch.context() as patch:
         patch.setattr(Scheduler, "reconcile", lambda self: 1 / 0)
         wait_for(lambda: stranger.get("/healthz").status_code == 503)
