@@ -33,9 +33,12 @@ def test_nothing_but_the_health_check_answers_without_a_token(served, stranger, 
 
 
 def test_a_connection_to_the_dashboard_sends_a_body_without_waiting_for_an_acknowledgement():
-    with Ports("127.0.0.1", 0, 0) as ports, socket.create_connection(ports.dashboard.getsockname()):
-        with ports.dashboard.accept()[0] as accepted:
-            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+    with (
+        Ports("127.0.0.1", 0, 0) as ports,
+        socket.create_connection(ports.dashboard.getsockname()),
+        ports.dashboard.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_link_with_the_token_signs_in_and_leaves_it_out_of_the_address_and_the_cookie(served, stranger):
