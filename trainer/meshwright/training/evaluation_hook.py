@@ -21,10 +21,6 @@ class EvaluationHook:
     def __init__(self, states: StateLayout) -> None:
         self._states, self._hook = states, states.task.on_evaluation
 
-    def __bool__(self) -> bool:
-        """Whether the task has a hook, which is a reason to evaluate even with no held-out rows."""
-        return self._hook is not None
-
     def __call__(self, step: int, state: State, taken: Collection[str] = ()) -> dict[str, float]:
         """`eval_NAME` for each number. `state` has the evaluated weights, and `taken` the other metrics."""
         if self._hook is None:
