@@ -6,15 +6,17 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from meshwright.events import ExpertLoads, Step
+from meshwright.events import Evaluated, ExpertLoads, Sampled, Step
 from meshwright_client import messages
 from meshwright_client.channels import ServiceError
 from meshwright_client.connection import Connection
+from meshwright_client.discovery import input_error
 from meshwright_client.values import Checkpoint, JobEvent, JobStatus, LogLine, Resumed
 from meshwright_protos.v1 import jobs_pb2 as pb
 
+_FIRST_POLL_SECONDS = 0.01
 _POLL_SECONDS = 0.2
 
 
@@ -63,6 +65,7 @@ class Job:
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Returns once the job has ended, however it did. Raises TimeoutError after `timeout` seconds."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        pause = _FIRST_POLL_SECONDS
         while True:
             try:
                 status = self._status(patience=deadline - time.monotonic())
@@ -76,7 +79,8 @@ class Job:
                 return status
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"Job {self.id} is still {status.state} after {timeout:g} seconds.")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(2 * pause, _POLL_SECONDS)
 
     def result(self, timeout: float | None = None) -> Any:
         """Waits for what a script returns, or None for another job. Raises JobError unless it succeeds."""
@@ -91,14 +95,19 @@ class Job:
         )
 
     def resume(
-        self, overrides: Mapping[str, Any] | None = None, *, step: int | None = None, force: bool = False
+        self,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        step: int | Literal["best"] | None = None,
+        force: bool = False,
     ) -> Resumed:
         """Goes on from the newest checkpoint, or from the one at `step`, which sets later ones aside.
 
+        `step` may be "best", for the checkpoint with the lowest evaluation loss.
         `force` goes ahead even if the planner says that the job cannot fit. If the workers refuse it,
         the job ends as it was before, with a `reason` that says why.
         """
-        request = pb.ResumeJobRequest(id=self.id, step=step, force=force)
+        request = pb.ResumeJobRequest(id=self.id, step=self._best() if step == "best" else step, force=force)
         if overrides:
             from meshwright_client import documents
 
@@ -121,6 +130,21 @@ class Job:
             steps += map(messages.step_of, page.steps)
             if not page.next_page_token:
                 return steps
+            request.page_token = page.next_page_token
+
+    def initial_evaluation(self) -> Evaluated | None:
+        """The evaluation before the first update, which is no row of `metrics`."""
+        page = self._call(lambda stub: stub.GetMetrics, pb.GetMetricsRequest(id=self.id, page_size=1))
+        return messages.evaluated_of(page.initial) if page.HasField("initial") else None
+
+    def samples(self) -> list[Sampled]:
+        """The answers to `training.sample_prompts` at each evaluation whose answers are kept, in order."""
+        request, samples = pb.GetSamplesRequest(id=self.id), list[Sampled]()
+        while True:
+            page = self._call(lambda stub: stub.GetSamples, request)
+            samples += map(messages.sampled_of, page.samples)
+            if not page.next_page_token:
+                return samples
             request.page_token = page.next_page_token
 
     def expert_loads(self) -> ExpertLoads | None:
@@ -155,6 +179,12 @@ class Job:
         request = pb.ProfileJobRequest(id=self.id, seconds=seconds or 0, rank=rank)
         chunks = self._stream_once(lambda stub: stub.ProfileJob, request)
         return save_profile((chunk.data for chunk in chunks), Path(folder), rank)
+
+    def _best(self) -> int:
+        for checkpoint in self.checkpoints():
+            if checkpoint.is_best:
+                return checkpoint.step
+        raise input_error(f"step: job {self.id} has no evaluated checkpoint, so none is best. Give a number.")
 
     def _status(self, patience: float) -> JobStatus:
         request = pb.GetJobRequest(id=self.id)
