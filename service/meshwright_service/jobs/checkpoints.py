@@ -1,11 +1,13 @@
 """A job's checkpoints: from its directory where the service can see that, and else from its workers."""
 
+import functools
 import os
+from typing import Literal
 
 from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
 from meshwright.spec.urls import is_url
-from meshwright.storage import CheckpointDirectory, DamageError, locate
+from meshwright.storage import Checkpoint, CheckpointDirectory, DamageError, locate
 from meshwright.storage.clients import SETTING_PREFIXES
 from meshwright_service.jobs.errors import Conflict
 from meshwright_service.store import Job, StoredCheckpoint
@@ -22,13 +24,25 @@ def list_checkpoints(
                 "Workers still verify each one that they restore."
             )
         return reported
+
+    @functools.cache
+    def damage_in(base: Checkpoint) -> str:
+        """Many checkpoints share a base, which is read once for all of them."""
+        try:
+            base.verify()
+        except DamageError as error:
+            return str(error)
+        return ""
+
     found = []
     for checkpoint in directory.checkpoints():
         size, damage = 0, ""
         try:
             size = checkpoint.manifest().bytes
+            base = checkpoint.base()
             if verify:
-                checkpoint.verify()
+                checkpoint.verify(with_base=False)
+                damage = damage_in(base) if base else ""
         except DamageError as error:
             if not checkpoint.is_committed():
                 continue  # Retention has just removed it.
@@ -42,16 +56,23 @@ def real_directory(directory: str) -> str:
     return str(locate(directory)) if is_url(directory) else os.path.realpath(directory)
 
 
-def starting_step(step: int | None, job: Job, reported: list[StoredCheckpoint], shares_files: bool) -> int:
+def starting_step(
+    step: int | Literal["best"] | None, job: Job, reported: list[StoredCheckpoint], shares_files: bool
+) -> int:
     """That which a resume goes on from, or 0. Refuses one that would lose saved work, or find no `step`."""
     if (directory := _visible(job, shares_files)) is not None:
-        found = directory.starting_point(step)
+        found = directory.starting_point(directory.best_step() if step == "best" else step)
         if reported and not found:
             raise Conflict(
                 f"The checkpoints of job {job.id} are no longer in {directory.path}. "
                 "Bring them back, or submit a new job to start from step 0."
             )
         return found.step if found else 0
+    if step == "best":
+        raise InputError(
+            f"step: the service cannot see {job.checkpoint_directory}, so it cannot rank the checkpoints. "
+            "Give the step's number."
+        )
     steps = [checkpoint.step for checkpoint in reported]
     # A job knows nothing of what others left in its directory, or of what a later attempt has set aside.
     if step is not None and steps and step not in steps and job.attempt == 1:

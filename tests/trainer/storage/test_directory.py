@@ -97,6 +97,8 @@ def test_retention_spares_what_is_held_for_as_long_as_it_is(directory):
     assert claim.prune(keep=1) == [1, 2, 3]
     held = ["attempt-000001/step-000000002"]
     assert claim.prune(keep=1) == [2, 3]
+    held = ["step-000000002"]
+    assert claim.prune(keep=1) == [2, 3]
     held = []
     assert claim.prune(keep=1) == [3]
 
@@ -161,10 +163,10 @@ def test_an_altered_manifest_is_refused(directory):
 
 def test_a_newer_format_is_refused_as_newer(directory, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(manifests, "FORMAT", 2)
+        patch.setattr(manifests, "FORMAT", 3)
         checkpoint = run(directory, 0, 10).checkpoint(10)
 
-    with pytest.raises(CheckpointError, match="format 2, from a newer Meshwright"):
+    with pytest.raises(CheckpointError, match="format 3, from a newer Meshwright"):
         checkpoint.manifest()
 
 

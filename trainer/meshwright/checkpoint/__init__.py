@@ -1,7 +1,7 @@
 """Saving and restoring a flat map of named arrays through Orbax."""
 
 from meshwright.checkpoint.parameters import restore
-from meshwright.checkpoint.restoring import restore_arrays
+from meshwright.checkpoint.restoring import restore_arrays, restore_weights
 from meshwright.checkpoint.saving import Saver
 
-__all__ = ["Saver", "restore", "restore_arrays"]
+__all__ = ["Saver", "restore", "restore_arrays", "restore_weights"]

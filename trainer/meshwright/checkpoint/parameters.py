@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from meshwright.checkpoint import conversion
 from meshwright.checkpoint.names import array_name, array_path
-from meshwright.checkpoint.restoring import restore_arrays
+from meshwright.checkpoint.restoring import restore_arrays, restore_weights
 from meshwright.sharding import Rules
 from meshwright.sharding.choose_layout import Chooser
 from meshwright.sharding.mesh import as_auto, make_mesh
@@ -22,30 +22,39 @@ from meshwright.storage import Checkpoint, DamageError, LocalPath, locate, start
 
 
 def restore(
-    path: str | os.PathLike[str], mesh: Mesh | None = None, *, like: Any = None, rules: Rules = None
+    path: str | os.PathLike[str],
+    mesh: Mesh | None = None,
+    *,
+    like: Any = None,
+    rules: Rules = None,
+    step: int | Literal["best"] | None = None,
+    ema: bool = True,
 ) -> Any:
     """The model in a checkpoint, or in the newest good one of a job's directory, with its values checked.
 
     `path` may be a `gs://` or `s3://` URL. A damaged checkpoint in a directory is passed over with a warning.
     The result is nested dictionaries, or has the structure of `like`, a model whose arrays may be abstract.
     It is sharded over `mesh` as `shardings_for` says. Without a mesh, it is on the first device.
+    `step` chooses among a directory's checkpoints, where `"best"` has the lowest evaluation loss.
+    A job with `training.ema_decay` gives its averaged weights, unless `ema` is false.
 
     >>> model = restore("runs/denoiser", like=nnx.eval_shape(lambda: Denoiser(nnx.Rngs(0))))
     """
     check_location("path", str(path))
     place = locate(path)
-    if (start := start_at(place.expanduser().absolute() if isinstance(place, LocalPath) else place)) is None:
+    start = start_at(place.expanduser().absolute() if isinstance(place, LocalPath) else place, step)
+    if start is None:
         raise FileNotFoundError(f"{place} is no checkpoint, and holds none.")
     while True:
         for warning in start.warnings:
             warnings.warn(warning, stacklevel=2)
         try:
-            return _restore(start.checkpoint, mesh, like, rules)
+            return _restore(start.checkpoint, mesh, like, rules, ema)
         except DamageError as damage:
             start = start.before(damage)
 
 
-def _restore(checkpoint: Checkpoint, mesh: Mesh | None, like: Any, rules: Rules) -> Any:
+def _restore(checkpoint: Checkpoint, mesh: Mesh | None, like: Any, rules: Rules, ema: bool) -> Any:
     records = {n: r for n, r in checkpoint.manifest().arrays.items() if array_path(n)[0] == "parameters"}
     skeleton = Skeleton(
         _nest({n: conversion.abstract(r) for n, r in records.items()}) if like is None else like
@@ -60,7 +69,9 @@ def _restore(checkpoint: Checkpoint, mesh: Mesh | None, like: Any, rules: Rules)
         for leaf, spec in zip(skeleton.leaves, specs, strict=True)
     }
     with jax.set_mesh(None):
-        arrays = restore_arrays(checkpoint, wanted, "parameters")
+        arrays = (
+            restore_weights(checkpoint, wanted) if ema else restore_arrays(checkpoint, wanted, "parameters")
+        )
         if is_local:  # Uncommitted arrays can be combined with arrays on any other device.
             return skeleton.fill([_uncommitted(arrays[name]) for name in wanted])
     return skeleton.fill([retype(arrays[name], mesh) for name in wanted])

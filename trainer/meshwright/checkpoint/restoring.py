@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from meshwright.checkpoint import chunks, conversion, shards, streaming
 from meshwright.checkpoint.checksum import Checksums, checksums
 from meshwright.checkpoint.host_agreement import on_every_host
+from meshwright.checkpoint.names import evaluated_name
 from meshwright.storage import ArrayRecord, Checkpoint, CheckpointError, LocalPath, StorageError, reaching
 from meshwright.storage.checkpoint import ARRAYS, CHUNK
 from meshwright.storage.threads import in_parallel
@@ -42,7 +44,7 @@ def restore_arrays(
             if {int(shard.data) for shard in checksum.addressable_shards} - {records[name].checksum}:
                 with reaching("checkpoint"):
                     checkpoint.check(unchecked)  # If a file is damaged, this names it.
-                raise checkpoint.damage(f"{name} does not match its checksum")
+                raise checkpoint.holder(name).damage(f"{name} does not match its checksum")
 
     together(compare)
     return {
@@ -50,6 +52,29 @@ def restore_arrays(
         if x.size
         else jnp.zeros(x.shape, x.dtype, device=x.sharding)
         for name, x in like.items()
+    }
+
+
+def restore_weights(
+    checkpoint: Checkpoint, like: Shapes, left_out: Collection[str] = ()
+) -> dict[str, jax.Array]:
+    """Restores the model as it was evaluated, with a weight's moving average in its place if there is one.
+
+    `like` and `left_out` have the names under `parameters.`. In all else it is like `restore_arrays`.
+    """
+    with reaching("checkpoint"):
+        records = checkpoint.manifest().arrays
+    weights = {n: r for n, r in records.items() if n.startswith("parameters") and n not in left_out}
+    _check_arrays(checkpoint, weights, like)
+    sources = {name: evaluated_name(name, records) for name in like}
+    wanted = {
+        source: like[name] if source == name else like[name].update(dtype=jnp.dtype(records[source].dtype))
+        for name, source in sources.items()
+    }
+    arrays = restore_arrays(checkpoint, wanted, left_out=records.keys() - wanted.keys())
+    return {
+        name: x if (x := arrays.pop(source)).dtype == like[name].dtype else x.astype(like[name].dtype)
+        for name, source in sources.items()
     }
 
 
@@ -63,14 +88,20 @@ def _read(
         records = {n: r for n, r in manifest.arrays.items() if n.startswith(prefix) and n not in left_out}
         _check_arrays(checkpoint, records, like)
         metadata = {chunks.metadata_file(name) for name in wanted}
-        checkpoint.check([n for n in manifest.files if not (CHUNK.fullmatch(n) or n in metadata)])
+        folders = [checkpoint, base] if (base := checkpoint.base()) else [checkpoint]
+        for folder in folders:
+            folder.check([n for n in folder.manifest().files if not (CHUNK.fullmatch(n) or n in metadata)])
         shapes = in_parallel(functools.partial(chunks.stored_chunk, checkpoint), wanted)
         grids = dict(zip(wanted, shapes, strict=True))
         if not isinstance(checkpoint.path, LocalPath):
             return streaming.download(checkpoint, wanted, grids), []
         unchecked = sorted({file for name, x in wanted.items() for file in _own_files(name, x, grids[name])})
         try:
-            return shards.read(checkpoint.path / ARRAYS, wanted, is_part=bool(prefix)), unchecked
+            arrays: dict[str, jax.Array] = {}
+            for folder in folders:
+                if own := {name: x for name, x in wanted.items() if checkpoint.holder(name) is folder}:
+                    arrays |= shards.read(Path(str(folder.path / ARRAYS)), own, bool(prefix or left_out))
+            return arrays, unchecked
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:

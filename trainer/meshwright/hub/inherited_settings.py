@@ -11,7 +11,7 @@ from meshwright.spec.mistakes import naming_mistakes
 from meshwright.spec.model import parse_model, unused_keys_of
 from meshwright.spec.unused_keys import check_model_effects
 from meshwright.storage import CheckpointDirectory, DamageError, Start, locate, reaching, start_at, start_in
-from meshwright.storage.checkpoint import BASE, MODEL_FILES
+from meshwright.storage.checkpoint import BASE
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,12 @@ def borrowed_start(spec: JobSpec) -> Start | None:
     """The checkpoint that `checkpoint.start_from` names."""
     if (source := spec.checkpoint.start_from) is None:
         return None
-    with reaching("checkpoint.start_from.path"):
-        start = start_at(locate(source.path))
+    try:
+        with reaching("checkpoint.start_from.path"):
+            start = start_at(locate(source.path), source.step)
+    except InputError as error:
+        key = "checkpoint.start_from." if str(error).startswith("step:") else "checkpoint.start_from.path: "
+        raise InputError(f"{key}{error}") from None
     if start is None:
         raise InputError(
             f"checkpoint.start_from.path: {source.path} is no checkpoint, and holds none. Use a job's "
@@ -51,10 +55,8 @@ def inheritance_of(spec: JobSpec) -> Inheritance:
 
 
 def inheritance_in(start: Start) -> Inheritance:
-    manifest, folder = start.checkpoint.manifest(), f"{MODEL_FILES}/"
-    names = [name for name in manifest.files if name.startswith(folder) and name != folder + BASE]
-    files = {name.removeprefix(folder): start.checkpoint.attachment(name) or b"" for name in names}
-    return Inheritance(JobSpec.model_validate(manifest.spec), files)
+    files = {name: content for name, content in start.checkpoint.model_files().items() if name != BASE}
+    return Inheritance(JobSpec.model_validate(start.checkpoint.manifest().spec), files)
 
 
 def inherit(spec: JobSpec) -> JobSpec:

@@ -1,4 +1,4 @@
-"""A checkpoint's weights in f32, read on the host a few layers at a time."""
+"""A checkpoint's weights in f32, or their moving averages, read on the host a few layers at a time."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.checkpoint import chunks, streaming
+from meshwright.checkpoint.names import evaluated_name
 from meshwright.families import Architecture
 from meshwright.families.storage import CODES, SCALES
 from meshwright.ops.quantized import dequantize
@@ -38,7 +39,7 @@ class CheckpointWeights:
         return (np.asarray(_dequantize(*pair, len(matrix.stacks) + len(matrix.inputs) - 1)) for pair in pairs)
 
     def _stored_layers(self, name: str) -> Iterator[np.ndarray]:
-        stored = f"parameters.{name}"
+        stored = evaluated_name(f"parameters.{name}", self._checkpoint.manifest().arrays)
         shape = self._checkpoint.manifest().arrays[stored].shape
         chunk = chunks.stored_chunk(self._checkpoint, stored)
         if not name.startswith("layers"):

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from meshwright.checkpoint import restore_arrays
+from meshwright.checkpoint import restore_weights
 from meshwright.checkpoint.names import array_name
 from meshwright.families import Family
 from meshwright.families.config import ModelSpec
@@ -28,7 +28,6 @@ from meshwright.spec import InputError, JobSpec
 from meshwright.spec.model import check_model, check_names, load_family
 from meshwright.spec.urls import check_location, is_url
 from meshwright.storage import Checkpoint, DamageError, locate, start_at
-from meshwright.storage.checkpoint import MODEL_FILES
 
 _Result = TypeVar("_Result")
 
@@ -91,7 +90,8 @@ def with_model(
 ) -> _Result:
     """`source` is a checkpoint, a job's directory, or a Hugging Face folder or name.
 
-    In a directory, `work` is tried again with the checkpoint before one that proves damaged.
+    `step` chooses among a directory's checkpoints. Without it, `work` is tried again with the checkpoint
+    before one that proves damaged. A job with `training.ema_decay` gives its averaged weights.
     A user's own family is imported only if `family` names it: reading a checkpoint runs no code by itself.
     """
     check_location("SOURCE", source)
@@ -100,6 +100,8 @@ def with_model(
     if not (start := (is_path or is_url(source)) and start_at(locate(source), step)):
         if is_url(source) or (is_path and not any(Path(source).glob("*config.json"))):
             raise InputError(f"SOURCE: {source} holds neither a checkpoint nor a Hugging Face model.")
+        if step is not None:
+            raise InputError(f"step: {source} is a Hugging Face model, which has no steps. Leave it out.")
         try:
             return work(_pretrained(source, family))
         except InputError as error:
@@ -137,9 +139,7 @@ def _trained(checkpoint: Checkpoint, family: str | None) -> SavedModel:
         check_names(model := job.model.model_copy(update={"family": family}))
     elif (model := job.model).is_users_own or family not in (None, model.family):
         raise InputError(f"--family: SOURCE has {model.family}. Give that, with its folder as --code.")
-    names = [name for name in manifest.files if name.startswith(f"{MODEL_FILES}/")]
-    files = {name.removeprefix(f"{MODEL_FILES}/"): checkpoint.attachment(name) or b"" for name in names}
-    place = functools.partial(restore_arrays, checkpoint, prefix="parameters")
+    files, place = checkpoint.model_files(), functools.partial(restore_weights, checkpoint)
     spec = load_family(model)
     weights = CheckpointWeights(checkpoint, spec.architecture())
     return SavedModel(spec, files, weights, place, job, checkpoint.step)

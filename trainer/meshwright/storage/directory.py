@@ -6,6 +6,7 @@ attempt-000002/            written by the attempt that claimed this number, and 
     from-000001            the attempt that had saved that step
     keep-000001000         the multiples of this step that it or an earlier attempt saved stay for good
     saved                  it has committed a checkpoint
+    base-5d41402abc4b/     LoRA's frozen arrays, which this and later attempts' checkpoints name
     step-000000250/
         arrays/            Orbax's files
         manifest.json      written last: without it there is no checkpoint
@@ -23,6 +24,7 @@ from dataclasses import dataclass
 
 from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
+from meshwright.storage.best import best_steps, scores_of
 from meshwright.storage.checkpoint import Checkpoint
 from meshwright.storage.errors import CheckpointError, DamageError, StorageError
 from meshwright.storage.event_files import delete_event_files
@@ -33,6 +35,7 @@ from meshwright.storage.threads import in_parallel
 _CLAIM = "claim"
 _SAVED = "saved"
 _MARKS = ("start", "from", "keep")
+_BASE = re.compile(r"base-[0-9a-f]+")
 EVERY_CHECKPOINT = "."
 """In `Claim.held`, this stands for all of the directory's checkpoints."""
 
@@ -59,6 +62,25 @@ class CheckpointDirectory:
     def every_checkpoint(self) -> list[Checkpoint]:
         """All committed checkpoints in the order in which they were saved, including those set aside."""
         return _committed(self.every_save())
+
+    def unused_bases(
+        self, attempts: Iterable[Location], in_use: Checkpoint | None = None
+    ) -> list[Checkpoint]:
+        """The bases of those attempts, whole or not, that no checkpoint names, less the one `in_use`."""
+        bases = [
+            Checkpoint(0, each / name) for each in attempts for name in each.names() if _BASE.fullmatch(name)
+        ]
+        bases = [base for base in bases if base != in_use]
+        for checkpoint in reversed(self.every_checkpoint()) if bases else ():
+            try:
+                record = checkpoint.manifest().base
+            except CheckpointError:  # It may name any whole one, and a good copy of it may be brought back.
+                bases = [base for base in bases if not base.is_committed()]
+                continue
+            if record:
+                named = (record.path, f"{checkpoint.path.parent.name}/{record.path.rpartition('/')[2]}")
+                bases = [base for base in bases if base.name not in named]
+        return bases
 
     def fork_step(self, checkpoint: Checkpoint) -> int:
         """The last step that the present run shares with the run that led to `checkpoint`."""
@@ -102,6 +124,18 @@ class CheckpointDirectory:
                 )
         return None
 
+    def best_step(self) -> int:
+        """The step of the present run's checkpoint with the lowest evaluation loss."""
+        checkpoints = self.checkpoints()
+        if best := best_steps(scores_of(checkpoints), 1):
+            return best[0]
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        raise InputError(
+            f"step: no checkpoint in {self.path} was evaluated, so none is the best. "
+            + (f"Use {one_of(steps)}, or train" if steps else "Train")
+            + " with held-out data, training.eval_every_steps and checkpoint.keep_best."
+        )
+
     def claim(self, after: int | None = None, job: str = "", attempt: int = 0) -> "Claim":
         """Takes the next attempt number, which ends every earlier attempt's right to commit or delete.
 
@@ -138,6 +172,9 @@ class CheckpointDirectory:
                 count += save.is_committed()
                 save.delete()
             delete_event_files(self.path, number)
+        # A job that went on in this directory may still need a base. It goes with that job's checkpoints.
+        for base in self.unused_bases(attempt for _, attempt in attempts):
+            base.delete()
         # The claims say whose the files are, so they go last, and a deletion that broke off can be repeated.
         for _, attempt in attempts:
             names = attempt.names()
@@ -181,7 +218,10 @@ class Claim:
     number: int
     token: str
     held: Callable[[], Collection[str]] = tuple
-    """The checkpoints that other jobs are about to start from, by their paths in the directory."""
+    """The checkpoints that other jobs are about to start from, by their paths in the directory.
+
+    A step's name alone, such as `step-000000250`, stands for that step in any attempt.
+    """
 
     @property
     def path(self) -> Location:
@@ -189,6 +229,9 @@ class Claim:
 
     def checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint(step, self.path / f"step-{step:09d}")
+
+    def base(self, digits: str) -> Checkpoint:
+        return Checkpoint(0, self.path / f"base-{digits}")
 
     def is_visible(self) -> bool:
         """Whether this host sees the claim itself, and not another folder of the same name."""
@@ -211,10 +254,14 @@ class Claim:
         if _SAVED not in self.path.names():
             (self.path / _SAVED).write_whole("")
 
-    def prune(self, keep: int, keep_every_steps: int | None = None) -> list[int]:
-        """Deletes all but the newest `keep`, those kept for good and those held. Returns the steps left.
+    def commit_base(self, base: Checkpoint, manifest: Manifest) -> None:
+        self._check_is_highest()
+        manifest.write(base.path)
 
-        Call it just after a commit, so that the newest is known to be good.
+    def prune(self, keep: int, keep_every_steps: int | None = None, best: Collection[int] = ()) -> list[int]:
+        """Deletes all but the newest `keep`, the `best` steps, those kept for good and those held.
+
+        Returns the steps left. Call it just after a commit, so that the newest is known to be good.
         """
         if keep_every_steps and (mark := f"keep-{keep_every_steps:09d}") not in self.path.names():
             (self.path / mark).write_whole("")
@@ -225,25 +272,33 @@ class Claim:
         ]
         checkpoints, deleted = self.directory.checkpoints(), set()
         for checkpoint in checkpoints[:-keep]:
-            if not (_is_kept_for_good(checkpoint, intervals) or self._is_held(checkpoint)):
+            if not (
+                checkpoint.step in best
+                or _is_kept_for_good(checkpoint, intervals)
+                or self._is_held(checkpoint)
+            ):
                 self._check_is_highest()
                 checkpoint.delete()
                 deleted.add(checkpoint.step)
         return [checkpoint.step for checkpoint in checkpoints if checkpoint.step not in deleted]
 
-    def remove_unfinished(self) -> None:
-        """Deletes the uncommitted saves of this and earlier attempts. No host of this one may be writing."""
-        for number, attempt in self.directory.attempts():
-            if number > self.number:
-                break
+    def remove_unfinished(self, base: Checkpoint | None = None) -> None:
+        """Deletes the uncommitted saves of this and earlier attempts, and the bases that no checkpoint names.
+
+        `base` stays, for this attempt's next save. No host of this attempt may be writing.
+        """
+        attempts = [attempt for number, attempt in self.directory.attempts() if number <= self.number]
+        for attempt in attempts:
             for save in _saves(attempt, attempt.names()):
                 if not save.is_committed():
                     self._check_is_highest()
                     save.delete()
+        for unused in self.directory.unused_bases(attempts, base):
+            self._check_is_highest()
+            unused.delete()
 
     def _is_held(self, checkpoint: Checkpoint) -> bool:
-        name = f"{checkpoint.path.parent.name}/{checkpoint.path.name}"
-        return not {name, EVERY_CHECKPOINT}.isdisjoint(self.held())
+        return not {checkpoint.name, checkpoint.path.name, EVERY_CHECKPOINT}.isdisjoint(self.held())
 
     def _check_is_highest(self) -> None:
         if self.directory.highest() > self.number:

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from meshwright.spec import InputError
 from meshwright.storage.checkpoint import Checkpoint
 from meshwright.storage.directory import CheckpointDirectory
 from meshwright.storage.errors import CheckpointError, DamageError
@@ -60,10 +61,25 @@ def start_in(directory: CheckpointDirectory, step: int | None = None) -> Start |
 
 
 def start_at(path: Location, step: int | Literal["best"] | None = None) -> Start | None:
-    """The checkpoint at `path`, or a job's directory's newest or that of `step`. None if it is neither."""
+    """The checkpoint at `path`, or a job's directory's newest or that of `step`. None if it is neither.
+
+    The message of an `InputError` about `step` begins with `step:`.
+    """
     if MANIFEST in path.names():
-        return Start(Checkpoint(Manifest.read(path).step, path), None)
-    return start_in(directory, step) if (directory := CheckpointDirectory(path)).attempts() else None
+        if (manifest := Manifest.read(path)).is_base:
+            raise InputError(
+                f"{path} is a base, which holds only a run's frozen weights. Use a step-NNNNNNNNN folder, or "
+                "the job's directory."
+            )
+        if step not in (None, manifest.step):
+            raise InputError(
+                f"step: {path} is the one checkpoint of step {manifest.step}. Leave it out, or give the "
+                "job's directory."
+            )
+        return Start(Checkpoint(manifest.step, path), None)
+    if not (directory := CheckpointDirectory(path)).attempts():
+        return None
+    return start_in(directory, directory.best_step() if step == "best" else step)
 
 
 def _newest_whole(directory: CheckpointDirectory, damaged: Checkpoint | None, problems: list[str]) -> Start:
