@@ -78,4 +78,5 @@ def test_weighted_evaluation_is_the_weighted_mean_of_each_sources_loss(folder, t
     assert both.eval_loss == pytest.approx(0.75 * alone[0].eval_loss + 0.25 * alone[1].eval_loss, abs=1e-5)
     assert both.metrics == pytest.approx(
         {"eval_perplexity": np.exp(both.eval_loss), "eval_bits_per_byte": both.eval_loss / np.log(2)}
+        | {f"eval_loss.{name}": row.eval_loss for name, row in zip("01", alone, strict=True)}
     )

@@ -54,6 +54,19 @@ def test_a_disk_with_no_room_for_one_checkpoint_is_refused_and_a_tight_one_gets_
     assert len(told(program, tmp_path, force=True)) == 1
 
 
+def test_frozen_weights_need_room_once_and_the_best_checkpoints_each(tmp_path, monkeypatch):
+    best = {"checkpoint.keep_best": 2, "data.eval_fraction": 0.2, "training.eval_every_steps": 5}
+    program = program_for(tiny_job({"model.lora": {"rank": 2, "targets": ["up"]}, **best}))
+    # The step, and two layers' factors with Adam's moments. Three checkpoints are kept, and one is written.
+    each = 4 + 3 * 4 * 2 * 2 * (32 + 48)
+    needed = (3 + 2 + 1) * each + 4 * (2 * 257 * 32 + 32 + 2 * (2 * 32 + 3 * 32 * 32 + 3 * 32 * 48))
+
+    free_disk(monkeypatch, needed)
+    assert told(program, tmp_path) == []
+    free_disk(monkeypatch, needed - 1)
+    assert "6 more checkpoints at once with the frozen weights" in told(program, tmp_path)[0]
+
+
 def test_a_run_that_has_saved_goes_on_through_a_full_disk(program, tmp_path, monkeypatch):
     attempt(tiny_job({"checkpoint.directory": str(tmp_path), "training.steps": 2}, fsdp=2))
     free_disk(monkeypatch, 0)

@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from meshwright.events import Started, Step
+from meshwright.events import Evaluated, Started, Step
 from meshwright.storage import CheckpointDirectory, event_files
 from meshwright.worker.tensorboard import also_to_tensorboard
 from tests.seaweedfs import BUCKET, serving_s3
@@ -39,6 +39,16 @@ def test_a_later_attempt_takes_the_place_of_the_steps_that_it_goes_back_on(tmp_p
     assert scalars(tmp_path / "tensorboard") == [(1, 5), (2, 4), (3, 3.5)]
     assert scalars(tmp_path / "tensorboard", "eval_loss") == [(3, 0.5)]
     assert scalars(tmp_path / "tensorboard", "metrics/top.5") == [(3, math.inf)]
+
+
+def test_the_evaluation_before_training_is_step_0_once_however_often_the_job_begins(tmp_path):
+    directory = CheckpointDirectory(tmp_path)
+    log(directory, Started(0), Evaluated(9, {"eval_loss.a": 7}), row(1, 5, eval_loss=4))
+    log(directory, Started(0), initial := Evaluated(8, {"eval_loss.a": 6}), row(1, 5, eval_loss=3))
+    log(directory, initial, Started(1), row(2, 4, eval_loss=2))
+
+    assert scalars(tmp_path / "tensorboard", "eval_loss") == [(0, 8), (1, 3), (2, 2)]
+    assert scalars(tmp_path / "tensorboard", "metrics/eval_loss.a") == [(0, 6)]
 
 
 def test_deleting_removes_our_files_and_no_others(tmp_path):

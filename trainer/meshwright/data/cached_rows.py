@@ -65,7 +65,9 @@ class RequestedRows:
     """The dtype of each piece's tokens."""
     starts: list[int]
     """The index of each row's first piece, followed by the total number of pieces."""
-    scales: list[float]
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
 
     def are_ready(self, first: int, end: int) -> bool:
         return all(map(self.tokens.is_ready, range(self.starts[first], self.starts[end])))
@@ -77,15 +79,14 @@ class RequestedRows:
             ids, span = piece & (UNTRAINED - 1), slice(at, at := at + len(piece) - 1)
             row.tokens[span], row.targets[span], row.weights[span] = ids[:-1], ids[1:], piece[1:] < UNTRAINED
             row.segment_ids[span], row.positions[span] = segment, np.arange(len(piece) - 1)
-        return row._replace(weights=row.weights * np.float32(self.scales[place]))
+        return row
 
 
 class CachedRows(Rows):
-    """The concatenated rows of several sources. `scales` multiplies each source's loss weights."""
+    """The concatenated rows of several sources."""
 
-    def __init__(self, sources: Sequence[Source], length: int, scales: Sequence[float] | None = None) -> None:
-        self.length = length
-        self._sources, self._scales = sources, scales or [1.0] * len(sources)
+    def __init__(self, sources: Sequence[Source], length: int) -> None:
+        self.length, self._sources = length, sources
         self._starts = [0, *itertools.accumulate(source.rows for source in sources)]
         self._sections = [section for source in sources for section in (source.starts, source.pieces)]
 
@@ -129,8 +130,7 @@ class CachedRows(Rows):
                 ranges.append(Range(path, offset, offset + (places + 1) * dtype.itemsize))
                 dtypes.append(dtype)
             starts.append(len(ranges))
-        scales = [self._scales[owners[number]] if number in owners else 0.0 for number in numbers]
-        return RequestedRows(self.length, reader.request(ranges), dtypes, starts, scales)
+        return RequestedRows(self.length, reader.request(ranges), dtypes, starts)
 
 
 def _look_up(slices: Sequence[tuple[_Section, int, int]], reader: Reader) -> list[list]:

@@ -70,7 +70,7 @@ class ReadAhead:
                 raise window
             self._window = window
         batches, rows = self._window
-        size = len(rows.scales) // len(batches)
+        size = len(rows) // len(batches)
         first = batches.index(number) * size
         if number >= _STARTING_BATCHES and not rows.are_ready(first, first + size):
             self._was_late = True
@@ -87,7 +87,7 @@ class ReadAhead:
 
     def _most_batches(self, like: _Window) -> int:
         """The most batches that a window may have, if its rows are like those of `like`."""
-        tokens, pieces = len(like.rows.scales) * like.rows.length, max(like.rows.starts[-1], 1)
+        tokens, pieces = len(like.rows) * like.rows.length, max(like.rows.starts[-1], 1)
         most = max(int(len(like.batches) * min(_WINDOW_TOKENS / tokens, _WINDOW_PIECES / pieces)), 1)
         # A window's first batch waits for the index of all its rows, where that is not in memory.
         return most if self._rows.holds_index else min(most, BATCHES_AHEAD)

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from meshwright.data.cache_files import FORMAT
 from meshwright.data.cached_rows import CachedRows
 from meshwright.data.corpus import Corpus, PackedRows
+from meshwright.data.digests import digest
 from meshwright.data.mixture import Mixture
 from meshwright.data.overlap import count_overlap
 from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.rows import RandomRows, Rows
 from meshwright.data.selection import Selection
+from meshwright.data.source_names import source_names
 from meshwright.data.sources import files_of
 from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import open_tokenizer, settle_model
@@ -27,6 +29,8 @@ _LENGTH_MULTIPLE = 128
 """Attention's kernels work in blocks of this many tokens."""
 _RANDOM_TRAINING_ROWS = 2**31 - 1
 _RANDOM_HELD_OUT_ROWS = 64
+_MOST_HELD_OUT_ENTRIES = 32
+"""A longer list with no weights is taken for the shards of one source."""
 _ALONE = Share()
 
 
@@ -48,12 +52,24 @@ class Splits:
     """Limits this host's requests to a bucket, for the training rows and the held-out rows together."""
     overlap: int = 0
     """How many held-out documents are training documents too."""
+    held_out_names: Sequence[str] = ()
+    """A short name for each of `held_out_sources`."""
+    held_out_scales: Sequence[float] = ()
+    """What each one's sums are multiplied by, so that the overall loss follows their weights."""
+
+    @property
+    def held_out_fingerprint(self) -> str:
+        """Identifies what the evaluation loss is measured on, in whatever order the sources are listed."""
+        pairs = zip(self.held_out_sources, self.held_out_scales, strict=True)
+        sources = sorted((rows.fingerprint, f"{scale:.9g}") for rows, scale in pairs)
+        return digest(sources, self.train.length)[:16]
 
 
 @dataclass(frozen=True)
 class _Source:
     corpus: Corpus
-    weight: float | None
+    entry: SourceSpec
+    """The first of its entries."""
     notes: list[str]
 
 
@@ -81,16 +97,21 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
         )
     else:
         tests = rows_of("data.eval", sources["data.eval"], Selection(length, True))
-    held_out, bytes_per_token = _held_out(tests, [source.weight for source in sources["data.eval"]])
+    scales = _scales(tests, [source.entry.weight for source in sources["data.eval"]])
+    names = source_names([x.entry for x in sources["data.train" if data.eval_fraction else "data.eval"]])
+    held_out: Rows | None = CachedRows([rows.source for rows in tests], length) if tests else None
+    bytes_per_token = _bytes_per_token(tests, scales)
     if ("data.eval", RANDOM_DATA) in data.paths:
         held_out = RandomRows(1, _RANDOM_HELD_OUT_ROWS, length, _vocab_size(spec))
     limiter = RateLimiter(data.reads_per_second, share.hosts, share.report)
     if not train:
         random = RandomRows(0, _RANDOM_TRAINING_ROWS, length, _vocab_size(spec))
         alone = Mixture.of([len(random)], [1])
-        return Splits(random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests, limiter)
+        return Splits(
+            random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests, limiter, 0, names, scales
+        )
     fingerprint = FINGERPRINT_SEPARATOR.join(rows.fingerprint for rows in train)
-    weights = [1 if source.weight is None else source.weight for source in sources["data.train"]]
+    weights = [1 if source.entry.weight is None else source.entry.weight for source in sources["data.train"]]
     rows = CachedRows([each.source for each in train], length) if len(train) > 1 else train[0]
     mixture = Mixture.of([*map(len, train)], weights)
     with reading_input("data.cache"):
@@ -101,7 +122,18 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
             "data.train, so the evaluation loss is too low."
         )
     return Splits(
-        rows, held_out, fingerprint, mixture, bytes_per_token, notes, train, tests, limiter, overlap
+        rows,
+        held_out,
+        fingerprint,
+        mixture,
+        bytes_per_token,
+        notes,
+        train,
+        tests,
+        limiter,
+        overlap,
+        names,
+        scales,
     )
 
 
@@ -141,7 +173,7 @@ def fingerprint_of(splits: Splits | None) -> str:
 
 
 def _sources(spec: JobSpec, key: str) -> list[_Source]:
-    """Each weighted entry of `key` is one source. Entries with no weights together make one source."""
+    """Each weighted or held-out entry is one source. Training entries with no weights together make one."""
     data = spec.data
     assert data is not None
     assert data.cache is not None
@@ -156,9 +188,11 @@ def _sources(spec: JobSpec, key: str) -> list[_Source]:
             label = ", ".join(entry.path for entry in group)[:300]
             files = [file for of_entry, _ in found for file in of_entry]
             corpus = Corpus(key, label, files, tokenizer, _vocab_size(spec), cache)
-        return _Source(corpus, group[0].weight, [note for _, notes in found for note in notes])
+        return _Source(corpus, group[0], [note for _, notes in found for note in notes])
 
-    return [source_of(entries)] if entries[0].weight is None else [source_of([entry]) for entry in entries]
+    if entries[0].weight is None and (key == "data.train" or len(entries) > _MOST_HELD_OUT_ENTRIES):
+        return [source_of(entries)]
+    return [source_of([entry]) for entry in entries]
 
 
 def _vocab_size(spec: JobSpec) -> int:
@@ -178,14 +212,17 @@ def _check(spec: JobSpec, key: str, rows: PackedRows) -> None:
         )
 
 
-def _held_out(sources: list[PackedRows], weights: list[float | None]) -> tuple[Rows | None, float | None]:
-    """The held-out rows and their bytes per token. With weights, the loss is a weighted mean of means."""
-    if not sources:
-        return None, None
-    counts = [rows.facts["targets"] for rows in sources]
-    shares = [weight or 0 for weight in weights] if any(weights) else counts
-    scales = [share / sum(shares) * sum(counts) / count for share, count in zip(shares, counts, strict=True)]
+def _scales(sources: list[PackedRows], weights: list[float | None]) -> list[float]:
+    """With weights, the overall loss is the weighted mean of the sources' means."""
+    if not any(weights):
+        return [1.0] * len(sources)
+    counts, shares = [rows.facts["targets"] for rows in sources], [weight or 0 for weight in weights]
+    return [share / sum(shares) * sum(counts) / count for share, count in zip(shares, counts, strict=True)]
+
+
+def _bytes_per_token(sources: list[PackedRows], scales: list[float]) -> float | None:
     sizes = [rows.facts["target_bytes"] for rows in sources]
+    if not (sizes and all(sizes)):
+        return None
     weighted = sum(scale * size for scale, size in zip(scales, sizes, strict=True))
-    chained = CachedRows([rows.source for rows in sources], sources[0].length, scales)
-    return chained, weighted / sum(counts) if all(sizes) else None
+    return weighted / sum(rows.facts["targets"] for rows in sources)

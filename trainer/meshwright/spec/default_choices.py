@@ -69,6 +69,7 @@ def same_work(before: JobSpec, after: JobSpec) -> bool:
             job.data and job.data.sequence_length if after.data and after.data.has_length else bool(job.data),
             job.parallelism.mode,
             job.training.batch_size,
+            job.training.ema_decay is None,
         )
 
     return work(before) == work(after) and after.training.precision in ("auto", before.training.precision)
@@ -89,4 +90,5 @@ def _is_small(spec: ResolvedJob) -> bool:
         for_token += (experts.active + experts.shared) * (
             3 * model.width + 5 * (experts.width or model.mlp_width)
         )
-    return 24 * model.parameter_count + 4 * model.layers * rows * length * for_token < _SMALL_BYTES
+    for_weight = 28 if spec.training.ema_decay else 24
+    return for_weight * model.parameter_count + 4 * model.layers * rows * length * for_token < _SMALL_BYTES

@@ -29,6 +29,7 @@ def check_job(spec: JobSpec) -> None:
         check_model(spec.known_model)
     if spec.data:
         _check_data(spec, spec.data)
+    _check_uses_of_evaluation(spec)
     if spec.task and spec.training.remat not in ("auto", "none", "full"):
         raise InputError(f"training.remat: only a built-in model has {spec.training.remat}. Use full.")
     if spec.task and spec.training.precision == "fp8":
@@ -118,6 +119,26 @@ def _check_sections(spec: JobSpec) -> None:
             "code: a built-in model runs none of it. Leave it out, or use task, script or a model.family of "
             "the form module:Name."
         )
+
+
+def keys_that_compare_evaluations(spec: JobSpec) -> list[str]:
+    values = {"training.patience": spec.training.patience, "checkpoint.keep_best": spec.checkpoint.keep_best}
+    return [key for key, value in values.items() if value]
+
+
+def _check_uses_of_evaluation(spec: JobSpec) -> None:
+    """Whether a task has held-out rows of its own shows only once it is loaded."""
+    for key in keys_that_compare_evaluations(spec):
+        if spec.data and not (spec.data.eval or spec.data.eval_fraction):
+            raise InputError(
+                f"{key}: this goes by the evaluation loss, and nothing is held out. Set data.eval or "
+                "data.eval_fraction, and training.eval_every_steps."
+            )
+        if not spec.training.eval_every_steps:
+            raise InputError(
+                f"{key}: this compares evaluations, and only the last step is evaluated. Set "
+                "training.eval_every_steps."
+            )
 
 
 def _check_origin(model: ModelSpec) -> None:

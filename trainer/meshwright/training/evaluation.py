@@ -1,7 +1,9 @@
-"""The mean loss over all held-out rows."""
+"""The mean loss over all held-out rows, and over those of each source."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,38 +18,77 @@ from meshwright.training.program import Program
 from meshwright.training.state import State
 
 
+class Source(NamedTuple):
+    """One source of held-out rows."""
+
+    name: str
+    feed: Feed
+    scale: float = 1.0
+    """What its sums are multiplied by in the overall ones."""
+
+
 class Evaluator:
-    def __init__(self, program: Program, feed: Feed, bytes_per_token: float | None = None) -> None:
-        """Compiles now, so that a program that does not fit fails at the start and not hours in."""
-        assert feed.rows is not None
-        size = program.spec.training.batch_size
-        whole, rest = divmod(feed.rows, size)
-        self._program, self._feed, self._bytes_per_token = program, feed, bytes_per_token
-        self._parts = [
-            (first, count, size, program.compile_evaluation(size))
-            for first, count, size in ((0, whole, size), (whole * size, 1, rest))
-            if count and size
-        ]
+    def __init__(
+        self, program: Program, held_out: Feed | Sequence[Source], bytes_per_token: float | None = None
+    ) -> None:
+        """Compiles now, so that a program that does not fit fails at the start and not hours in.
+
+        The job's own data is padded to whole batches, so all its sources share one program.
+        """
+        self._sources = [Source("", held_out)] if isinstance(held_out, Feed) else held_out
+        self._program, self._bytes_per_token = program, bytes_per_token
+        sizes = {size for source in self._sources for _, _, size in self._runs(source.feed)}
+        self._compiled = {size: program.compile_evaluation(size) for size in sorted(sizes, reverse=True)}
 
     def __call__(self, state: State) -> dict[str, float]:
-        """`eval_loss`, and `eval_NAME` for each of the task's metrics."""
-        sums: list[Sums] = []
-        for number, result in enumerate(self._results(state)):
-            sums.append(result)
-            mark(Stage.EVALUATING, part=number + 1)
-            if (oldest := number - STEPS_IN_FLIGHT) >= 0:
-                sums[oldest] = jax.device_get(sums[oldest])
-        whole: Sums = jax.tree.map(lambda *parts: math.fsum(parts), *jax.device_get(sums))
-        if whole.disagreements:
+        """`eval_loss`, and `eval_NAME` for each of the task's metrics.
+
+        With several sources, it also gives those for each source, as in `eval_loss.SOURCE`.
+        """
+        parts = itertools.count(1)
+        sums = [_added(self._results(source.feed, state, parts)) for source in self._sources]
+        if any(each.disagreements for each in sums):
             raise InputError(DISAGREEMENT)
-        totals = {"loss": whole.total, **whole.metrics}
-        means = {name: total / (whole.tokens or 1) for name, total in totals.items()}
+        # A source with the weight 0 stays out, even if its loss is not finite.
+        scaled = (
+            _scaled(x, source.scale) for x, source in zip(sums, self._sources, strict=True) if source.scale
+        )
+        means = _means(_added(scaled))
         if derive := self._program.task.traits.eval_metrics:
             means |= derive(means["loss"], self._bytes_per_token)
+        if len(sums) > 1:
+            for source, own in zip(self._sources, sums, strict=True):
+                means |= {f"{name}.{source.name}": mean for name, mean in _means(own).items()}
         return {f"eval_{name}": mean for name, mean in means.items()}
 
-    def _results(self, state: State) -> Iterator[Sums]:
-        for first, count, size, compiled in self._parts:
-            batches = self._feed.in_order(first, count, size, self._program.rows_sharding(size))
-            for number, batch in enumerate(batches):
-                yield compiled(state, batch, np.int32(first + number * size))
+    def _runs(self, feed: Feed) -> list[tuple[int, int, int]]:
+        """The first row, the count and the size of the whole batches, and of a last one that is smaller."""
+        assert feed.rows is not None
+        size = self._program.spec.training.batch_size
+        whole, rest = divmod(feed.rows, size)
+        return [run for run in ((0, whole, size), (whole * size, 1, rest)) if run[1] and run[2]]
+
+    def _results(self, feed: Feed, state: State, parts: Iterator[int]) -> list[Sums]:
+        sums: list[Sums] = []
+        for first, count, size in self._runs(feed):
+            for number, batch in enumerate(
+                feed.in_order(first, count, size, self._program.rows_sharding(size))
+            ):
+                sums.append(self._compiled[size](state, batch, np.int32(first + number * size)))
+                mark(Stage.EVALUATING, part=next(parts))
+                if (oldest := len(sums) - 1 - STEPS_IN_FLIGHT) >= 0:
+                    sums[oldest] = jax.device_get(sums[oldest])
+        return jax.device_get(sums)
+
+
+def _added(sums: Iterable[Sums]) -> Sums:
+    # `fsum` raises for infinities of both signs.
+    return jax.tree.map(lambda *x: math.fsum(x) if np.isfinite(x).all() else sum(map(float, x)), *sums)
+
+
+def _scaled(sums: Sums, scale: float) -> Sums:
+    return jax.tree.map(lambda x: x * scale, sums)
+
+
+def _means(sums: Sums) -> dict[str, float]:
+    return {name: total / (sums.tokens or 1) for name, total in {"loss": sums.total, **sums.metrics}.items()}

@@ -8,8 +8,9 @@ import jax
 from meshwright.checkpoint.conversion import to_stored
 from meshwright.checkpoint.finite import not_finite
 from meshwright.checkpoint.host_agreement import from_lead
+from meshwright.checkpoint.names import is_of_average
 from meshwright.checkpoint.replicas import checksums_and_strays
-from meshwright.checkpoint.restoring import restore_arrays
+from meshwright.checkpoint.restoring import restore_arrays, restore_weights
 from meshwright.events import Notice, Report
 from meshwright.events.progress import Stage, mark
 from meshwright.spec import InputError
@@ -52,7 +53,7 @@ def _restore(program: Program, start: Start, report: Report) -> tuple[State, Sta
             if start.weights_only:
                 state = _with_weights_of(program, start.checkpoint)
             else:
-                state = restore_arrays(start.checkpoint, program.states.abstract, sum_up=program.checksums)
+                state = _state_of(program, start.checkpoint)
             break
         except DamageError as damage:
             start = Start.decode(from_lead(functools.partial(_next_to_try, start, damage)))
@@ -63,8 +64,24 @@ def _restore(program: Program, start: Start, report: Report) -> tuple[State, Sta
 
 
 @reaching("checkpoint")
+def _state_of(program: Program, checkpoint: Checkpoint) -> State:
+    """A resume may drop `training.ema_decay`, or add it. A new average begins with the next step."""
+    abstract, average = program.states.abstract, program.states.average
+    averages = set(filter(is_of_average, checkpoint.manifest().arrays))
+    if average and not averages:
+        state = restore_arrays(checkpoint, {n: x for n, x in abstract.items() if n not in average.abstract})
+        return state | average.init(state)
+    return restore_arrays(
+        checkpoint, abstract, sum_up=program.checksums, left_out=() if average else averages
+    )
+
+
+@reaching("checkpoint")
 def _with_weights_of(program: Program, checkpoint: Checkpoint) -> State:
-    """A new state. A run with LoRA may begin from the weights of one without, and store them otherwise."""
+    """A new state, with the weights that were evaluated.
+
+    A run with LoRA may begin from the weights of one without, and store them otherwise.
+    """
     saved, traits, abstract = checkpoint.manifest().arrays, program.task.traits, program.states.abstract
     loaders, replaced = traits.converted(checkpoint, abstract) if traits.converted else ({}, set())
     like = {
@@ -72,7 +89,7 @@ def _with_weights_of(program: Program, checkpoint: Checkpoint) -> State:
         for name in program.states.names
         if name not in loaders and (name in saved or not name.endswith(traits.adapters))
     }
-    arrays = restore_arrays(checkpoint, like, "parameters", left_out=replaced)
+    arrays = restore_weights(checkpoint, like, left_out=replaced)
     return program.init({name: functools.partial(arrays.pop, name) for name in arrays} | loaders)
 
 

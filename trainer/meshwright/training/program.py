@@ -44,7 +44,8 @@ class Program:
 
     def __init__(self, spec: ResolvedJob, mesh: Mesh, task: Task | None = None) -> None:
         self.spec, self.task, self.mesh = spec, task or load_task(spec), as_auto(mesh)
-        self.states = StateLayout(self.task, make_optimizer(spec, self.task), self.mesh, spec.training.seed)
+        optimizer, training = make_optimizer(spec, self.task), spec.training
+        self.states = StateLayout(self.task, optimizer, self.mesh, training.seed, training.ema_decay)
         self.layout = self.states.layout
         self.batch_sharding = self.rows_sharding(spec.training.batch_size)
         self.requests_sharding = NamedSharding(self.mesh, PartitionSpec(mesh.axis_names))

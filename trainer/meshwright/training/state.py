@@ -21,6 +21,7 @@ from meshwright.sharding.placement import place
 from meshwright.sharding.trees import Leaf, Skeleton
 from meshwright.spec import InputError
 from meshwright.task.definition import Task
+from meshwright.training.moving_average import MovingAverage
 from meshwright.training.optimizers import STATE_NAMES
 
 State = dict[str, Any]
@@ -31,7 +32,14 @@ _LINEN_STATE = {"batch_stats", "cache", "constants", "intermediates"}
 class StateLayout:
     """Which arrays a task's state has, where each lies, and how they map to its model and optimizer."""
 
-    def __init__(self, task: Task, optimizer: optax.GradientTransformation, mesh: Mesh, seed: int) -> None:
+    def __init__(
+        self,
+        task: Task,
+        optimizer: optax.GradientTransformation,
+        mesh: Mesh,
+        seed: int,
+        ema_decay: float | None = None,
+    ) -> None:
         self.task, self._mesh, self._optimizer = task, mesh, optimizer
         # The same as `jax.random.key(seed)`, but calling that would give a restart one more program to load.
         words: Any = np.array([0, seed], np.uint32)
@@ -48,12 +56,17 @@ class StateLayout:
             raise InputError(
                 f"task: the model has no array to train. The paths of its arrays are like: {some}."
             )
+        self.frozen = sorted(set(self.names) - set(self.trained)) if task.traits.has_frozen_base else []
+        """The arrays that a job saves once."""
 
         self.abstract: State = {"step": jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.sharding())}
         self.abstract |= zip(self.names, self._shapes(self.model_init), strict=True)
         self.optimizer_init = self._optimizer_init(self.abstract)
         self._optimizer_names = [self._optimizer_name(leaf) for leaf in self.optimizer_init.result.leaves]
         self.abstract |= self._named_optimizer(self._shapes(self.optimizer_init))
+        trained = {name: self.abstract[name] for name in self.trained}
+        self.average = MovingAverage(ema_decay, trained, self.layout.sharding()) if ema_decay else None
+        self.abstract |= self.average.abstract if self.average else {}
         self.shardings = {name: array.sharding for name, array in self.abstract.items()}
         self.specs = {name: self.shardings[name].spec for name in self.names}
 
@@ -77,7 +90,8 @@ class StateLayout:
         made |= {name: make() for name, make in given.items()}
         state = {name: made[name] for name in self.names}
         state |= {"step": place(Leaf((), jnp.int32(0)), self.shardings["step"])}
-        return state | self._named_optimizer(Skeleton(self._optimizer_init(state).run()).arrays)
+        state |= self._named_optimizer(Skeleton(self._optimizer_init(state).run()).arrays)
+        return state | self.average.init(state) if self.average else state
 
     def split(self, name: str) -> list[tuple[str, ...]]:
         """The mesh axes that split each dimension of one of the model's arrays."""
@@ -96,7 +110,8 @@ class StateLayout:
         updates, after = self._optimizer.update(self.trained_tree(gradients), before, parameters)
         trained = zip(self.trained, jax.tree.leaves(optax.apply_updates(parameters, updates)), strict=True)
         optimizer = self._named_optimizer(Skeleton(after).arrays)
-        return state | dict(trained) | optimizer | {"step": state["step"] + 1}
+        state = state | dict(trained) | optimizer | {"step": state["step"] + 1}
+        return state | self.average.update(state) if self.average else state
 
     def _optimizer_init(self, state: State) -> ShardedInit:
         return ShardedInit(self._optimizer.init, (self.trained_tree(state),), self._mesh, None)

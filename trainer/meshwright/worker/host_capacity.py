@@ -59,9 +59,13 @@ def check_room(
     resumed = start if start and not start.weights_only else None
     if resumed and resumed.step >= spec.steps:
         return
-    state = sum(math.prod(x.shape) * x.dtype.itemsize for x in program.states.abstract.values())
+    sizes = {name: math.prod(x.shape) * x.dtype.itemsize for name, x in program.states.abstract.items()}
+    frozen = sum(sizes[name] for name in program.states.frozen)
+    with reaching("checkpoint"):
+        has_base = resumed and not resumed.is_borrowed and resumed.checkpoint.manifest().base
+    state, base = sum(sizes.values()) - frozen, 0 if has_base else frozen
     is_bucket, platform = not isinstance(directory.path, LocalPath), spec.resources.chip.platform
-    share = math.ceil(state / jax.process_count())
+    share = math.ceil((state + base) / jax.process_count())
     needed = share + (min(BUFFER_BYTES, 2 * share) if is_bucket else 0) + _offloaded_bytes(program)
 
     @reaching("checkpoint.directory")
@@ -81,10 +85,10 @@ def check_room(
             notices = [refusal]
             refusal = None
         if not is_bucket:
-            size = resumed.checkpoint.manifest().bytes if resumed else state
+            size = resumed.checkpoint.manifest().bytes if resumed and not base else state
             # A run that has saved here trains on through a full disk, as it would have with no restart.
             goes_ahead = force or bool(resumed and not resumed.is_borrowed)
-            notices += _disk_notices(spec, directory, size, resumed.step if resumed else 0, goes_ahead)
+            notices += _disk_notices(spec, directory, size, base, resumed.step if resumed else 0, goes_ahead)
         return refusal, notices
 
     refusal, notices = agree("main", measure, decide)
@@ -113,36 +117,40 @@ def judge_memory(spec: ResolvedJob, hosts: list[Host]) -> tuple[str | None, list
 
 
 def _disk_notices(
-    spec: ResolvedJob, directory: CheckpointDirectory, size: int, step: int, goes_ahead: bool
+    spec: ResolvedJob, directory: CheckpointDirectory, size: int, base: int, step: int, goes_ahead: bool
 ) -> Iterator[str]:
-    """Raises `StorageError` if not even one checkpoint of `size` fits, unless the job `goes_ahead`."""
+    """Raises `StorageError` if not even one checkpoint of `size` fits, unless the job `goes_ahead`.
+
+    `base` is the size of the frozen weights, if those are yet to be written.
+    """
     path = Path(str(directory.path))  # It does not exist until the first claim.
     disk, options = shutil.disk_usage(next(filter(Path.exists, (path, *path.parents)))), spec.checkpoint
     if not disk.total:  # A file system that is a view of something else may give no figures.
         return
     free = disk.free + _unfinished_bytes(directory)
     problem = f"checkpoint.directory: {directory.path} has {size_text(free)} free"
-    if free < size and not goes_ahead:
+    frozen = " with the frozen weights" if base else ""
+    if free < size + base and not goes_ahead:
         raise StorageError(
-            f"{problem}, and a checkpoint takes {size_text(size)}. Make room, or use a bucket."
+            f"{problem}, and a checkpoint{frozen} takes {size_text(size + base)}. Make room, or use a bucket."
         )
     every = options.keep_every_steps
     # An old checkpoint is removed only once a new one is whole.
-    count = options.keep + 1 - min(len(directory.checkpoints()), options.keep)
+    kept = options.keep + (options.keep_best or 0)
+    count = kept + 1 - min(len(directory.checkpoints()), kept)
     count += spec.steps // every - step // every if every else 0
-    if free < count * size:
+    if free < (needed := count * size + base):
         yield (
-            f"{problem}, and this job may need {size_text(count * size)}, for {count} more checkpoints at "
-            "once. Make room, or keep fewer (checkpoint.keep and keep_every_steps)."
+            f"{problem}, and this job may need {size_text(needed)}, for {count} more checkpoints at "
+            f"once{frozen}. Make room, or keep fewer (checkpoint.keep, keep_best and keep_every_steps)."
         )
 
 
 def _unfinished_bytes(directory: CheckpointDirectory) -> int:
     """The size of saves that were cut short. It counts as free, since a save that fails removes them."""
     size = 0
-    for save in directory.every_save():
-        if save.is_committed():
-            continue
+    unfinished = [save for save in directory.every_save() if not save.is_committed()]
+    for save in unfinished + directory.unused_bases(attempt for _, attempt in directory.attempts()):
         for name in save.path.files():
             with contextlib.suppress(FileNotFoundError):  # An attempt that was cut off may still be at work.
                 size += os.path.getsize(str(save.path / name))

@@ -20,6 +20,7 @@ from meshwright.spec.credentials import without_credentials
 from meshwright.spec.data import HUB
 from meshwright.spec.validation import check_decay
 from meshwright.storage import CheckpointDirectory, DamageError, LocalPath, Start, reaching, start_in
+from meshwright.storage.manifest import Standing
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparat
     if start is None:
         return Preparation(spec, None, [])
     previous, path = JobSpec.model_validate(start.checkpoint.manifest().spec), start.checkpoint.path
+    start.checkpoint.base()  # A folder that was copied without it is refused before any chip is taken.
     if start.is_borrowed and spec.data and spec.data.tokenizer:
         check_tokenizer_fits(inheritance_in(start), spec)
     if start.weights_only:
@@ -116,6 +118,14 @@ def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparat
     stage = stage_after(start.checkpoint, spec, splits, remedy)
     spec = spec.replace("training", steps=stage.steps(spec))
     key = "training.epochs" if spec.training.epochs else "training.steps"
+    if start.step < spec.steps and (standing := _used_up_patience(start, spec, splits)):
+        ended = f"training.patience ended the run at step {start.step}, in {path}. {standing.summary}"
+        advice = f"Set training.patience to {standing.misses + 1} or more"
+        differences = [*changed_settings(previous, spec), *_other_run(previous, spec, start), *stage.notes]
+        if differences or start.is_borrowed:
+            problem = f"training.patience: this job has nothing to train, since {ended}"
+            raise InputError(" ".join([problem, *differences, f"{advice}, leave it out, or {remedy}."]))
+        return Preparation(spec, start, [f"{ended} {advice} to go further."], previous)
     if start.step < spec.steps:
         changes = [
             *check_change(previous, spec, remedy, step=start.step),
@@ -133,12 +143,20 @@ def _from(start: Start | None, spec: JobSpec, splits: Splits | None) -> Preparat
     return Preparation(spec, start, [note], previous)
 
 
+def _used_up_patience(start: Start, spec: JobSpec, splits: Splits | None) -> Standing | None:
+    """The checkpoint's standing, if it ends this job. Other held-out data begins the count again."""
+    standing = start.checkpoint.manifest().standing
+    if standing is None or (splits and splits.held_out_fingerprint != standing.held_out):
+        return None
+    return standing if standing.uses_up(spec.training.patience) else None
+
+
 def _other_run(previous: JobSpec, spec: JobSpec, start: Start) -> list[str]:
     """How the two jobs differ in length and in `start_from`. That matters only if no step is left."""
     key = "epochs" if spec.training.epochs or previous.training.epochs else "steps"
     values = {f"training.{key}": [getattr(job.training, key) for job in (previous, spec)]}
     if spec.checkpoint.start_from and not start.is_borrowed:
-        for name in ("path", "weights_only"):
+        for name in ("path", "step", "weights_only"):
             sources = (job.checkpoint.start_from for job in (previous, spec))
             values[f"checkpoint.start_from.{name}"] = [getattr(source, name, None) for source in sources]
     return [

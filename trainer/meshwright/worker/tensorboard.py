@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from tensorboard.compat.proto import event_pb2
 
-from meshwright.events import Event, Report, Saved, Started, Step
-from meshwright.events.series import layer_series_of, series_of
+from meshwright.events import Evaluated, Event, Report, Saved, Started, Step
+from meshwright.events.series import OWN, layer_series_of, series_of
 from meshwright.storage import Claim
 from meshwright.storage.buckets import BucketPath
 from meshwright.storage.event_files import EventFiles
@@ -20,6 +20,8 @@ _BUCKET_SECONDS = 30.0
 _LEAVING_SECONDS = 15.0
 _MOST_WAITING = 100_000
 _LARGEST_FLOAT32 = 3.4e38
+
+_Logged = Started | Evaluated | Step
 
 
 @contextlib.contextmanager
@@ -40,14 +42,14 @@ class _Writer:
         header = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
         self._files = EventFiles(directory, claim.number, header.SerializeToString())
         self._pause = _BUCKET_SECONDS if isinstance(directory, BucketPath) else _FOLDER_SECONDS
-        self._waiting = collections.deque[tuple[float, Started | Step]]()
+        self._waiting = collections.deque[tuple[float, _Logged]]()
         self._due, self._is_closed = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="tensorboard", daemon=True)
 
     def hear(self, event: Event) -> None:
         if isinstance(event, Started):  # Steps that come before it are an earlier attempt's.
             self._thread.start()
-        if isinstance(event, Started | Step) and self._thread.ident and len(self._waiting) < _MOST_WAITING:
+        if isinstance(event, _Logged) and self._thread.ident and len(self._waiting) < _MOST_WAITING:
             self._waiting.append((time.time(), event))
         elif isinstance(event, Saved):  # No later attempt would write these steps again.
             self._due.set()
@@ -72,13 +74,21 @@ class _Writer:
                         self._waiting.popleft()
 
 
-def _encode(moment: float, event: Started | Step) -> bytes:
+def _encode(moment: float, event: _Logged) -> bytes:
     if isinstance(event, Started):
         # This makes TensorBoard forget what earlier attempts logged from that step on.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        return event_pb2.Event(wall_time=moment, step=event.step + 1, session_log=start).SerializeToString()
-    message = event_pb2.Event(wall_time=moment, step=event.step)
-    for name, value in (series_of(event) | layer_series_of(event)).items():
+        first = event.step + 1 if event.step else 0  # An attempt that begins anew evaluates step 0 again.
+        return event_pb2.Event(wall_time=moment, step=first, session_log=start).SerializeToString()
+    if isinstance(event, Evaluated):
+        step, series = (
+            0,
+            {"eval_loss": event.eval_loss} | {OWN + name: x for name, x in event.metrics.items()},
+        )
+    else:
+        step, series = event.step, series_of(event) | layer_series_of(event)
+    message = event_pb2.Event(wall_time=moment, step=step)
+    for name, value in series.items():
         bounded = math.copysign(math.inf, value) if abs(value) > _LARGEST_FLOAT32 else value
         message.summary.value.add(tag=name.replace(".", "/", 1), simple_value=bounded)
     return message.SerializeToString()
