@@ -3,6 +3,7 @@
 import concurrent.futures
 import shutil
 import threading
+import types
 
 import pytest
 
@@ -11,6 +12,7 @@ from meshwright.spec import InputError
 from meshwright.storage import CheckpointDirectory, Manifest
 from meshwright_client import Checkpoint, JobError, ServiceError
 from meshwright_service.jobs import operations
+from meshwright_service.scheduler.holds import held_in
 from tests.service.fakes import FakeCluster, cpu_node, document, gpu_node, plan, serving, tpu_slice, wait_for
 
 
@@ -148,6 +150,13 @@ def test_a_job_that_was_refused_deletes_nothing_of_the_run_that_it_pointed_at(se
 
     assert refused.delete(checkpoints=True) == 0
     assert [each.step for each in CheckpointDirectory(tmp_path / "c").checkpoints()] == [5, 10]
+
+
+def test_the_step_that_a_waiting_job_names_is_held_from_retention():
+    source = {"checkpoint": {"start_from": {"path": "/c", "step": 5}}}
+    reader = types.SimpleNamespace(id="b", source="/c", spec=source, gang=None)
+
+    assert held_in(types.SimpleNamespace(id="a", directory="/c"), [reader]) == ("step-000000005",)
 
 
 def test_a_checkpoint_cannot_be_deleted_until_the_job_that_starts_from_it_has_its_own(served, tmp_path):

@@ -11,12 +11,14 @@ def lies_in(path: str, directory: str) -> bool:
 
 
 def held_in(job: Job, readers: Iterable[Job]) -> tuple[str, ...]:
-    """A reader that names the directory takes whichever is newest, and so holds all only while it reads."""
+    """A reader that takes whichever is newest or best at its start holds all, but only while it reads."""
     held = set()
     for reader in readers:
         if reader.id != job.id and lies_in(reader.source, job.directory):
             if name := reader.source.removeprefix(job.directory).strip("/"):
                 held.add(name)
+            elif isinstance(step := reader.spec["checkpoint"]["start_from"].get("step"), int):
+                held.add(f"step-{step:09d}")
             elif reader.gang and not reader.gang.started:
                 held.add(EVERY_CHECKPOINT)
     return tuple(sorted(held))

@@ -181,7 +181,9 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
         },
         "objective": spec.objective.model_dump(),
         "task": spec.task and spec.task.model_dump(),
-        "training": spec.training.model_dump(include={"batch_size", "precision"}),
+        "training": spec.training.model_dump(
+            include={"batch_size", "precision", "ema_decay"}, exclude_none=True
+        ),
         "optimizer": spec.optimizer.model_dump(exclude_none=True),
     }
     if spec.runs_user_code:

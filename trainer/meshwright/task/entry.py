@@ -6,6 +6,7 @@ from typing import Any
 
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.code import EntrySpec, import_named
+from meshwright.spec.validation import keys_that_compare_evaluations
 from meshwright.task.definition import Task, as_task
 
 
@@ -19,6 +20,8 @@ def users_task(spec: JobSpec, entry: EntrySpec) -> Task:
         raise InputError("training.eval_every_steps: the task has no eval_batch to evaluate on.")
     if task.own_collectives and spec.parallelism.mode != "manual":
         raise InputError("parallelism.mode: the task has its own collectives. Use manual.")
+    if task.batch and not task.eval_batch and (keys := keys_that_compare_evaluations(spec)):
+        raise InputError(f"{keys[0]}: this goes by the evaluation loss. Give the task an eval_batch.")
     return task
 
 
