@@ -13,7 +13,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import StreamingResponse
 
 from meshwright.events import Evaluated
-from meshwright.events.series import OWN, table_header, table_row
+from meshwright.events.series import series_before_training, table_header, table_row
 from meshwright_service.dashboard.pages import Position
 from meshwright_service.dashboard.threads import shown_job
 from meshwright_service.jobs import Jobs, UnknownJob
@@ -82,8 +82,7 @@ def _curves(snapshot: Snapshot, job_id: str, first: int, last: int) -> dict[str,
 
 
 def _step_zero(initial: Evaluated) -> Block:
-    values = {} if initial.eval_loss is None else {"eval_loss": initial.eval_loss}
-    values |= {OWN + name: value for name, value in initial.metrics.items()}
+    values = series_before_training(initial)
     series = {name: Spread(x, 0, x, 0, x, 1) if math.isfinite(x) else None for name, x in values.items()}
     return Block(0, 0, series, {})
 

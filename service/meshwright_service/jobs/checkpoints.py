@@ -1,11 +1,12 @@
 """A job's checkpoints: from its directory where the service can see that, and else from its workers."""
 
+import functools
 import os
 
 from meshwright.schema.errors import one_of
 from meshwright.spec import InputError
 from meshwright.spec.urls import is_url
-from meshwright.storage import CheckpointDirectory, DamageError, locate
+from meshwright.storage import Checkpoint, CheckpointDirectory, DamageError, locate
 from meshwright.storage.clients import SETTING_PREFIXES
 from meshwright_service.jobs.errors import Conflict
 from meshwright_service.store import Job, StoredCheckpoint
@@ -22,13 +23,25 @@ def list_checkpoints(
                 "Workers still verify each one that they restore."
             )
         return reported
+
+    @functools.cache
+    def damage_in(base: Checkpoint) -> str:
+        """Many checkpoints share a base, which is read once for all of them."""
+        try:
+            base.verify()
+        except DamageError as error:
+            return str(error)
+        return ""
+
     found = []
     for checkpoint in directory.checkpoints():
         size, damage = 0, ""
         try:
             size = checkpoint.manifest().bytes
+            base = checkpoint.base()
             if verify:
-                checkpoint.verify()
+                checkpoint.verify(with_base=False)
+                damage = damage_in(base) if base else ""
         except DamageError as error:
             if not checkpoint.is_committed():
                 continue  # Retention has just removed it.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from meshwright.events.kinds import Step
+from meshwright.events.kinds import Evaluated, Step
 
 MEASURES = (
     "loss",
@@ -29,6 +29,11 @@ def series_of(step: Step) -> dict[str, float]:
     if step.expert_imbalance:
         values[IMBALANCE] = max(step.expert_imbalance.values())
     return values | {OWN + name: value for name, value in step.metrics.items()}
+
+
+def series_before_training(initial: Evaluated) -> dict[str, float]:
+    loss = {} if initial.eval_loss is None else {"eval_loss": initial.eval_loss}
+    return loss | {OWN + name: value for name, value in initial.metrics.items()}
 
 
 def layer_series_of(step: Step) -> dict[str, float]:
