@@ -16,12 +16,12 @@ from meshwright.checkpoint.names import array_name
 from meshwright.families import Family
 from meshwright.families.config import ModelSpec
 from meshwright.hub import fetching
-from meshwright.hub.chat_format import ChatFormats
 from meshwright.hub.pretrained import open_pretrained, tokenizer_files
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference.checkpoint_weights import CheckpointWeights
 from meshwright.inference.pretrained import pretrained_arrays
+from meshwright.inference.prompts import end_tokens
 from meshwright.layers import Decoder
 from meshwright.sharding.init import ShardedInit
 from meshwright.spec import InputError, JobSpec
@@ -58,17 +58,7 @@ class SavedModel:
 
     @functools.cached_property
     def end_tokens(self) -> list[int]:
-        """Also the one that ends a turn of a chat, which a base model's settings do not name."""
-        tokenizer, found = self.tokenizer, []
-        for name in (fetching.GENERATION, fetching.CONFIG):
-            ids = fetching.parse("SOURCE", self.files, name).get("eos_token_id")
-            found += [
-                number for number in (ids if isinstance(ids, list) else [ids]) if isinstance(number, int)
-            ]
-        if "default" in tokenizer.templates:
-            closing = tokenizer.encode([ChatFormats(tokenizer).choose(False, None).closing])[0]
-            found += [number for number in closing.tolist() if not tokenizer.decode([number])][-1:]
-        return list(dict.fromkeys(found + tokenizer.around[1]))
+        return end_tokens(self.tokenizer)
 
     def on(self, mesh: Mesh) -> Decoder:
         init = ShardedInit(functools.partial(Decoder, self.spec.architecture()), (np.uint32(0),), mesh, None)
