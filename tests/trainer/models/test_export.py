@@ -39,10 +39,15 @@ def one_device():
     return mw.make_mesh(devices=jax.devices()[:1])
 
 
+@jax.jit
+def _logits(model, batch):
+    return model.logits(model(batch))
+
+
 def logits_of(model, tokens):
     tokens = np.array([tokens], np.int32)
     batch = Batch(tokens, tokens, np.ones_like(tokens), np.arange(tokens.size)[None], np.ones(tokens.shape))
-    return np.asarray(jax.jit(lambda model: model.logits(model(batch)))(model))[0]
+    return np.asarray(_logits(model, batch))[0]
 
 
 def from_folder(folder, directory, overrides=None, **mesh):

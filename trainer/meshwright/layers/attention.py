@@ -5,12 +5,13 @@ import jax.numpy as jnp
 
 from meshwright import ops
 from meshwright.families import Attention
+from meshwright.layers.cache import Cache, split_by_heads
 from meshwright.layers.layer import Context, Layer
-from meshwright.sharding import constrain
 
 
 class AttentionLayer(Layer):
     part: Attention
+    takes_padding = True
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         part = self.part
@@ -24,9 +25,8 @@ class AttentionLayer(Layer):
             "output", attend(scaled(query, part.query_scale), key, value, context, part.window)
         )
 
-    def empty_state(self, rows: int, length: int) -> jax.Array:
-        cache = jnp.zeros((2, rows, length, self.part.kv_heads, self.part.head_width))
-        return constrain(cache, None, None, None, "kv_heads", None)
+    def empty_state(self, rows: int, length: int) -> Cache:
+        return Cache.empty(rows, length, self.part.heads, self.part.kv_heads, self.part.head_width)
 
 
 def scaled(query: jax.Array, scale: float) -> jax.Array:
@@ -39,8 +39,17 @@ def attend(
     """`ops.attend`, or in sampling the same over the cache in `context.state`, which gains these tokens."""
     if context.state is None:
         return ops.attend(query, key, value, context.segment_ids, window)
-    start = (0, 0, context.positions[0, 0], 0, 0)
-    keys, values = context.state = jax.lax.dynamic_update_slice(context.state, jnp.stack([key, value]), start)
-    distance = context.positions[:, None, :, None] - jnp.arange(keys.shape[1])
-    visible = (distance >= 0) & (distance < (window or keys.shape[1]))
-    return jax.nn.dot_product_attention(query, keys, values, mask=visible)
+    context.state = context.state.extended(context.start, key, value)
+    keys, values = context.state.read()
+    (rows, length, heads, width), (_, kv_heads, slots, _) = query.shape, keys.shape
+    distance = context.start + jnp.arange(length)[:, None] - jnp.arange(slots)
+    # A token's position says how far back its document goes. What lies before that is padding.
+    reach = jnp.minimum(context.positions, (window or slots) - 1)
+    visible = (distance >= 0) & (distance <= reach[:, :, None])
+    # The queries that share a KV head are laid end to end, as one longer sequence.
+    grouped = split_by_heads(query.swapaxes(1, 2).reshape(rows, kv_heads, -1, width))
+    visible = jnp.tile(visible[:, None], (1, 1, heads // kv_heads, 1))
+    scores = jnp.matmul(grouped, keys.mT, preferred_element_type=jnp.float32) * width**-0.5
+    probabilities = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
+    mixed = jnp.matmul(probabilities, values, preferred_element_type=jnp.float32)
+    return mixed.astype(query.dtype).reshape(rows, heads, length, width).swapaxes(1, 2)

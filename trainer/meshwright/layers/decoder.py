@@ -12,9 +12,11 @@ from meshwright import families, ops
 from meshwright.data import Batch
 from meshwright.families import MLP, Architecture, InputError
 from meshwright.families.architecture import Stack
+from meshwright.layers.cache import of_layer, with_layer
 from meshwright.layers.initializers import initial_weights
 from meshwright.layers.layer import Context, Layer, Weights, within
 from meshwright.layers.rotary import rotation_of
+from meshwright.ops.target import active_target
 from meshwright.sharding import Weight
 from meshwright.spec.code import import_named
 
@@ -122,26 +124,37 @@ class Decoder(Weights):
         table = self.output_table[...].astype(x.dtype)
         return jnp.einsum("...e,ve->...v", x, table, preferred_element_type=jnp.float32)
 
+    def mixers(self, stack: Stack) -> dict[str, Layer]:
+        return {x.name: getattr(getattr(self, stack.name), x.name) for x in stack.block if x.part.is_mixer}
+
     def empty_states(self, rows: int, length: int) -> States:
         states = {}
-        for name, block, layers in self.architecture.stacks():
-            mixers = {x.name: getattr(getattr(self, name), x.name) for x in block if x.part.is_mixer}
-            empty = {key: mixer.empty_state(rows, length) for key, mixer in mixers.items()}
+        for stack in self.architecture.stacks():
+            name, _, layers = stack
+            empty = {key: mixer.empty_state(rows, length) for key, mixer in self.mixers(stack).items()}
             states[name] = jax.tree.map(functools.partial(jax.lax.broadcast, sizes=[len(layers)]), empty)
         return states
 
-    def extend(self, tokens: jax.Array, start: jax.Array, states: States) -> tuple[jax.Array, States]:
-        """The hidden states of `tokens`, which follow `start` earlier ones, and the states with them in."""
-        positions = jnp.broadcast_to(start + jnp.arange(tokens.shape[1]), tokens.shape)
-        x, context = self._embed(tokens, positions, jnp.ones_like(tokens), _no_dropout)
+    def extend(
+        self, tokens: jax.Array, start: jax.Array, states: States, padding: jax.Array, last: jax.Array
+    ) -> tuple[jax.Array, States]:
+        """The hidden states of `tokens`, which follow `start` earlier ones, and the states with them in.
+
+        `padding` has the number of tokens before each row's text. `last` is the last position that is known
+        so far, by which some rotations go.
+        """
+        positions = start + jnp.arange(tokens.shape[1]) - padding[:, None]
+        segment_ids = (positions >= 0).astype(jnp.int32)
+        x, context = self._embed(tokens, jnp.maximum(positions, 0), segment_ids, _no_dropout, last)
+        context.start = start
 
         def trip(names: list[str], carry: tuple[jax.Array, States], layers: Any) -> tuple[Any, None]:
             # The states are carried, and not scanned over, so that they are updated in place.
             (x, states), (blocks, number) = carry, layers
             for name, block in zip(names, blocks, strict=True):
-                own = jax.tree.map(lambda stack: stack[number], states[name])
-                x, _ = block(x, context, _no_dropout, own)
-                states[name] = jax.tree.map(lambda stack, new: stack.at[number].set(new), states[name], own)
+                own = of_layer(states[name], number)
+                x = block(x, context, _no_dropout, own)[0].astype(x.dtype)  # A mixer's state may be wider.
+                states[name] = with_layer(states[name], number, own)
             return (x, states), None
 
         for loop in self.architecture.loops():
@@ -151,14 +164,20 @@ class Decoder(Weights):
         return self.normalize("final_norm", self.architecture.final_norm, x), states
 
     def _embed(
-        self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array, dropout: _Dropout
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        segment_ids: jax.Array,
+        dropout: _Dropout,
+        last: jax.Array | None = None,
     ) -> tuple[jax.Array, Context]:
         architecture = self.architecture
         rotaries = dict.fromkeys(part.rotary for part in architecture.parts() if part.rotary)
-        rotations = {x: rotation_of(x, positions, segment_ids) for x in rotaries}
+        rotations = {x: rotation_of(x, positions, segment_ids, last) for x in rotaries}
         tokens, positions, segment_ids = map(ops.own_tokens, (tokens, positions, segment_ids))
         context = Context(positions, segment_ids, rotations)
-        x = ops.embed(tokens, self.embedding)
+        # Outside a job no type is given, and the weights may have several. The stream then has the widest.
+        x = ops.embed(tokens, self.embedding).astype(active_target().dtype or jnp.float32)
         if architecture.embedding_scale != 1:
             x *= architecture.embedding_scale
         if not architecture.learns_positions:

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from meshwright import ops
 from meshwright.families import LatentAttention
 from meshwright.layers.attention import attend, scaled
+from meshwright.layers.cache import Cache
 from meshwright.layers.layer import Context, Layer
-from meshwright.sharding import constrain
 
 
 class LatentAttentionLayer(Layer):
     part: LatentAttention
+    takes_padding = True
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         part = self.part
@@ -42,6 +43,5 @@ class LatentAttentionLayer(Layer):
         attended = attend(padded(query), padded(key), padded(value), context)
         return self.project("output", attended[..., : part.value_width])
 
-    def empty_state(self, rows: int, length: int) -> jax.Array:
-        cache = jnp.zeros((2, rows, length, self.part.heads, self.part.padded_width))
-        return constrain(cache, None, None, None, "heads", None)
+    def empty_state(self, rows: int, length: int) -> Cache:
+        return Cache.empty(rows, length, self.part.heads, self.part.heads, self.part.padded_width)

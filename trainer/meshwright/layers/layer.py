@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -32,6 +32,8 @@ class Context:
     """None in training. In sampling, what the layer kept of earlier tokens, which the layer replaces."""
     sums: dict[str, jax.Array] = field(default_factory=dict)
     """Where a layer leaves sums over each row's tokens for the objective, each `[batch, ...]`."""
+    start: jax.Array | int = 0
+    """In sampling, how many tokens of each row came before these, padding included."""
 
 
 def within(weights: Mapping[str, Weight], name: str) -> dict[str, Weight]:
@@ -58,6 +60,9 @@ class Weights(nnx.Module):
 class Layer(Weights):
     """It has the weights that its `part` declares."""
 
+    takes_padding: ClassVar[bool] = False
+    """Whether a mixer samples right when rows begin with padding, which has position 0 and segment id 0."""
+
     def __init__(self, part: Any, weights: Mapping[str, Weight], lora_scale: float) -> None:
         super().__init__(weights)
         self.part, self.lora_scale = part, lora_scale
@@ -68,7 +73,9 @@ class Layer(Weights):
 
     def empty_state(self, rows: int, length: int) -> Any:
         """For sampling with a mixer: arrays to keep what it needs of up to `length` tokens in each row."""
-        raise InputError(f"SOURCE: to sample, the mixer {type(self).__name__} needs an empty_state method.")
+        raise InputError(
+            f"model.family: to sample, the mixer {type(self).__name__} needs an empty_state method."
+        )
 
     def project(self, name: str, x: jax.Array) -> jax.Array:
         """Multiplies by a projection, and adds its low-rank update and its bias where it has them."""

@@ -11,8 +11,13 @@ from meshwright import ops
 from meshwright.families import Rotary
 
 
-def rotation_of(rotary: Rotary, positions: jax.Array, segment_ids: jax.Array) -> ops.Rotation:
-    """Takes whole rows, and gives the rotation of the device's own tokens."""
+def rotation_of(
+    rotary: Rotary, positions: jax.Array, segment_ids: jax.Array, last: jax.Array | None = None
+) -> ops.Rotation:
+    """Takes whole rows, and gives the rotation of the device's own tokens.
+
+    `last` is the last position in each token's document. It is needed if that is not among `positions`.
+    """
     scaling, amplitude, plain = rotary.scaling, rotary.amplitude, rotary_frequencies(rotary)
     if scaling and scaling.kind == "yarn" and scaling.factor > 1:  # YaRN makes queries and keys longer.
         amplitude *= 1 + 0.1 * math.log(scaling.factor)
@@ -20,10 +25,11 @@ def rotation_of(rotary: Rotary, positions: jax.Array, segment_ids: jax.Array) ->
     if rotary.long_after is None:
         return ops.rotation(ops.own_tokens(positions), frequencies, amplitude)
     # Each document goes by its own length, so that the others in its row change nothing.
-    index = jnp.arange(positions.shape[1])
-    is_last = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (0, 1)), constant_values=True)
-    last = jax.lax.cummin(jnp.where(is_last, index, len(index)), axis=1, reverse=True)
-    is_long = ops.own_tokens(positions + last - index >= rotary.long_after)[:, :, None, None]
+    if last is None:
+        index = jnp.arange(positions.shape[1])
+        is_last = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (0, 1)), constant_values=True)
+        last = positions - index + jax.lax.cummin(jnp.where(is_last, index, len(index)), axis=1, reverse=True)
+    is_long = ops.own_tokens(jnp.broadcast_to(last >= rotary.long_after, positions.shape))[:, :, None, None]
     frequencies = jnp.where(is_long, plain / rotary.long_slowdowns, frequencies)
     return ops.rotation(ops.own_tokens(positions), frequencies, amplitude)
 
