@@ -113,8 +113,13 @@ def length_for(spec: JobSpec, share: Share) -> int:
         with reading_input(key):
             for source in _sources(spec, key):
                 longest = max(longest, source.corpus.longest_answered(share))
-    length = max(usual_length(spec), -(-(longest - 1) // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
-    return min(length, spec.model.max_length or length) if spec.model and longest else length
+    return length_to_hold(longest, usual_length(spec), spec.model.max_length if spec.model else None)
+
+
+def length_to_hold(longest: int, usual: int, limit: int | None) -> int:
+    """`longest` is the longest chat or pair in tokens, or 0 if there is none. `limit` is the model's."""
+    length = max(usual, -(-(longest - 1) // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+    return min(length, limit or length) if longest else length
 
 
 def usual_length(spec: JobSpec) -> int:
