@@ -29,6 +29,8 @@ def check_job(spec: JobSpec) -> None:
         check_model(spec.known_model)
     if spec.data:
         _check_data(spec, spec.data)
+    if spec.training.sample_prompts:
+        _check_samples(spec)
     if spec.task and spec.training.remat not in ("auto", "none", "full"):
         raise InputError(f"training.remat: only a built-in model has {spec.training.remat}. Use full.")
     if spec.task and spec.training.precision == "fp8":
@@ -117,6 +119,16 @@ def _check_sections(spec: JobSpec) -> None:
         raise InputError(
             "code: a built-in model runs none of it. Leave it out, or use task, script or a model.family of "
             "the form module:Name."
+        )
+
+
+def _check_samples(spec: JobSpec) -> None:
+    if spec.task:
+        raise InputError("training.sample_prompts: only a built-in model can answer them. Leave it out.")
+    if spec.data and not (spec.data.eval or spec.data.eval_fraction):
+        raise InputError(
+            "training.sample_prompts: they are answered at each evaluation, and nothing is held out. Set "
+            "data.eval or data.eval_fraction."
         )
 
 
