@@ -24,6 +24,7 @@ from meshwright.training.loop import FinishedStep, run_steps
 from meshwright.training.manual_checks import DISAGREEMENT
 from meshwright.training.metrics import Meter
 from meshwright.training.program import Program
+from meshwright.training.samples import Sampler
 from meshwright.training.save_and_stop import Requests
 
 
@@ -59,6 +60,7 @@ def run_attempt(
     feed, held_out = load_feeds(spec, program.task, splits)
     feed = dataclasses.replace(feed, mixture=stage.mixture)
     evaluate = Evaluator(program, held_out, splits.bytes_per_token if splits else None) if held_out else None
+    sample = Sampler(program, splits, report) if splits and training.sample_prompts else None
     files = {f"{MODEL_FILES}/{name}": x for name, x in (model_files(spec) | lora_base(spec, start)).items()}
     files |= {MIXTURE: stage.mixture.encode()} if stage.mixture else {}
     meter, saved_at = Meter(spec, program.task), time.monotonic()
@@ -110,6 +112,8 @@ def run_attempt(
             evaluation = {}
             if done.state and evaluate and is_due(done.step, training.eval_every_steps):
                 evaluation = evaluate(done.state)
+                if sample:
+                    sample(done.step, done.state)
             if evaluation or is_due(done.step, training.log_every_steps):
                 history.add(log(done, evaluation))
             if done.state and (any(done.requests) or saves_at(done.step)):
