@@ -60,6 +60,22 @@ def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_job_on_two_hosts_scores_the_checkpoint_of_a_run_that_answered_prompts(serve, tmp_path):
+    (tmp_path / "held.txt").write_text("A function returns a value to its caller. " * 9)
+    spec = tiny_job(20, data={"eval": str(tmp_path / "held.txt")}, parallelism={"mesh": {"fsdp": 2}})
+    spec["training"] |= {"sample_prompts": ["The", "A longer one"], "precision": "f32"}
+    job = serve.client.submit(spec)
+    assert job.wait(300).state == "succeeded"
+    flags = ("--data", tmp_path / "held.txt", "--cluster", "--set", "resources.hosts=2", "--json")
+
+    (found,) = objects(meshwright("eval", job.id, *flags, MESHWRIGHT_HOME=serve.home))
+
+    assert (found["step"], found["loss"]) == (20, pytest.approx(job.status().eval_loss, abs=1e-5))
+    scoring = next(serve.client.jobs())
+    assert (scoring.name, math.prod(scoring.mesh.values())) == ("eval", 2)
+
+
+@pytest.mark.slow
 def test_a_family_of_ones_own_is_planned_tuned_with_lora_on_two_hosts_exported_and_sampled(serve, tmp_path):
     text = "one two three. " * 200
     (tmp_path / "text.txt").write_text(text)

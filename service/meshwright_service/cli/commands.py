@@ -26,6 +26,12 @@ FamilyCode = Annotated[str | None, Option(metavar="FOLDER", help="Where that fam
 Source = Annotated[
     str, Argument(metavar="SOURCE", help="A job's id or directory, a checkpoint, or a Hugging Face model.")
 ]
+Step = Annotated[
+    str | None, Option(metavar="N|best", help="A step, or the best by evaluation loss. Default: the newest.")
+]
+Precision = Annotated[
+    str | None, Option(metavar="f32|bf16", help="What to compute in. Default: the model's own.")
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON, one object a line.")]
 Force = Annotated[bool, Option("--force", help="Go ahead even if the planner says that it cannot fit.")]
 Overrides = Annotated[
@@ -334,6 +340,7 @@ def export(
         bool, Option("--adapter", help="Write LoRA as a PEFT adapter, and not merged.")
     ] = False,
     dtype: Annotated[str | None, Option(metavar="f32|bf16|f16", help="Default: as it is stored.")] = None,
+    step: Step = None,
     family: OwnFamily = None,
     code: FamilyCode = None,
     json: Json = False,
@@ -344,7 +351,7 @@ def export(
     with own_imports():
         from meshwright_service.cli import models
 
-    models.export(models.Source(source, family, code), out, adapter, dtype, json)
+    models.export(models.Source.of(source, step, family, code), out, adapter, dtype, json)
 
 
 @app.command()
@@ -357,6 +364,8 @@ def sample(
     temperature: Annotated[float, Option(min=0, max=100, help="0 takes the likeliest token.")] = 0.0,
     top_p: Annotated[float, Option(min=0, max=1, help="Draw from the likeliest that make this share.")] = 1.0,
     seed: Annotated[int, Option(min=0, max=2**31 - 1, metavar="N", help="For the draws.")] = 0,
+    precision: Precision = None,
+    step: Step = None,
     family: OwnFamily = None,
     code: FamilyCode = None,
     json: Json = False,
@@ -368,7 +377,88 @@ def sample(
         from meshwright_service.cli import models
 
     how = models.Sampling(max_tokens, temperature, top_p, seed)
-    models.sample(models.Source(source, family, code), prompt, system, raw, how, json)
+    models.sample(models.Source.of(source, step, family, code), prompt, system, raw, how, precision, json)
+
+
+@app.command("eval")
+def evaluate(
+    source: Source,
+    data: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Held-out data, in any form that a job takes. Repeatable."),
+    ] = None,
+    tasks: Annotated[
+        list[str] | None, Option(metavar="NAMES", help="lm-evaluation-harness tasks, with commas between.")
+    ] = None,
+    step: Step = None,
+    include_path: Annotated[
+        list[str] | None, Option(metavar="FOLDER", help="A folder of your own tasks. Repeatable.")
+    ] = None,
+    few_shot: Annotated[
+        int | None,
+        Option(min=0, max=10_000, metavar="N", help="Examples before each question. Default: the task's."),
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, max=2**31 - 1, metavar="N", help="Only the first N documents of each task.")
+    ] = None,
+    chat_template: Annotated[
+        bool, Option("--chat-template", help="Put the tasks' prompts in the model's chat template.")
+    ] = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message for the tasks.")] = None,
+    max_length: Annotated[
+        int | None,
+        Option(
+            min=1, max=2**24, metavar="N", help="The most tokens in a task's request. Default: the model's."
+        ),
+    ] = None,
+    samples: Annotated[
+        str | None, Option(metavar="FILE", help="Write the tasks' prompts and answers here, as JSON Lines.")
+    ] = None,
+    run_unsafe_code: Annotated[
+        bool, Option("--run-unsafe-code", help="Allow tasks that run the code that the model writes.")
+    ] = False,
+    batch_size: Annotated[
+        int | None,
+        Option(
+            min=1, max=2**16, metavar="N", help="Rows at a time, over all devices. Default: by their length."
+        ),
+    ] = None,
+    precision: Precision = None,
+    cluster: Annotated[
+        bool, Option("--cluster", help="Run as a job on the service's cluster, and not on this machine.")
+    ] = False,
+    overrides: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="A key of data, or with --cluster of resources or environment."
+        ),
+    ] = None,
+    family: OwnFamily = None,
+    code: FamilyCode = None,
+    json: Json = False,
+) -> None:
+    """Score a model on held-out files, or on lm-evaluation-harness tasks."""
+    from meshwright_service.cli import scores
+
+    status = scores.evaluate(
+        scores.Source.of(source, step, family, code),
+        data or [],
+        tasks or [],
+        include_path or [],
+        samples,
+        precision,
+        _parse(overrides),
+        cluster,
+        json,
+        batch_size=batch_size,
+        few_shot=few_shot,
+        limit=limit,
+        chat_template=chat_template,
+        system=system,
+        max_length=max_length,
+        runs_unsafe_code=run_unsafe_code,
+    )
+    raise typer.Exit(status)
 
 
 def _parse(overrides: list[str] | None) -> dict[str, Any]:

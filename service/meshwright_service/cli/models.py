@@ -1,48 +1,27 @@
-"""`meshwright export` and `meshwright sample`, which run here and need no cluster."""
+"""`meshwright export`, `sample` and `eval` in this process. No other module of the service loads JAX."""
 
 import itertools
-import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from meshwright.inference.export import DTYPES
 from meshwright.inference.export import export as write_folder
 from meshwright.inference.generate import Sampling, generate, prompt_tokens, sampling_mesh
 from meshwright.inference.load import SavedModel, with_model
+from meshwright.inference.placement import model_on, precision_of
+from meshwright.inference.prompts import answer_text
 from meshwright.schema.errors import one_of
+from meshwright.scoring.request import Request, naming_flags
+from meshwright.scoring.run import score as score_request
 from meshwright.spec import InputError
 from meshwright.spec.urls import is_url
-from meshwright.storage import home
-from meshwright_client import Client
+from meshwright_service.cli.sources import Source, precision_named
 from meshwright_service.cli.terminal import plain, say, say_json, tell
 
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    family: str | None
-    code: str | None
-
-    def use(self, work: Callable[[SavedModel], _Result]) -> _Result:
-        if self.code is not None:
-            if self.family is None:
-                raise InputError("--code: this is for a family of your own. Give --family module:Name too.")
-            if not (folder := Path(self.code).expanduser().absolute()).is_dir():
-                raise InputError(f"--code: {folder} is not a folder.")
-            sys.path.insert(0, str(folder))
-        try:
-            return with_model(_location(self.name), work, tell, self.family)
-        except InputError as error:  # Here, flags take the place of a job's keys.
-            message = str(error).replace("model.family", "--family")
-            raise InputError(
-                re.sub(r"Set code to the folder.*", "Give its folder as --code.", message)
-            ) from None
 
 
 def export(source: Source, out: str, adapter: bool, dtype: str | None, json_output: bool) -> None:
@@ -56,7 +35,7 @@ def export(source: Source, out: str, adapter: bool, dtype: str | None, json_outp
         write_folder(saved, folder, adapter, dtype)
         return saved.step
 
-    step = source.use(write)
+    step = _use(source, write)
     if json_output:
         say_json(
             {"path": str(folder), "step": step, "bytes": sum(x.stat().st_size for x in folder.iterdir())}
@@ -67,25 +46,26 @@ def export(source: Source, out: str, adapter: bool, dtype: str | None, json_outp
 
 
 def sample(
-    source: Source, prompt: str, system: str | None, raw: bool, how: Sampling, json_output: bool
+    source: Source,
+    prompt: str,
+    system: str | None,
+    raw: bool,
+    how: Sampling,
+    precision: str | None,
+    json_output: bool,
 ) -> None:
+    asked = precision_named(precision)
     for flag, text in (("--prompt", prompt), ("--system", system or "")):
         if re.search(r"[\ud800-\udfff]", text):
             raise InputError(f"{flag}: this is not UTF-8 text.")
 
     def write(saved: SavedModel) -> None:
-        given, mesh, ends = (
-            prompt_tokens(saved, prompt, system, raw),
-            sampling_mesh(saved.spec),
-            saved.end_tokens,
-        )
-        # A token's text can depend on the one before, as where a tokenizer drops a leading space.
-        lead, tokens, shown = saved.tokenizer.decode(given[-1:]), [], ""
-        new = itertools.takewhile(lambda token: token not in ends, generate(saved.on(mesh), mesh, given, how))
-        for token in itertools.chain(new, [None]):
+        given, mesh = prompt_tokens(saved, prompt, system, raw), sampling_mesh(saved.spec)
+        chosen, tokens, shown = asked or precision_of(saved), [], ""
+        drawn = generate(model_on(saved, mesh, chosen), mesh, given, how, chosen)
+        for token in itertools.chain(itertools.takewhile(lambda x: x not in saved.end_tokens, drawn), [None]):
             tokens += [] if token is None else [token]
-            text = saved.tokenizer.decode(given[-1:] + tokens)
-            text = text[len(lead) :] if text.startswith(lead) else saved.tokenizer.decode(tokens)
+            text = answer_text(saved.tokenizer, given, tokens)
             if not json_output and (token is None or not text.endswith("\ufffd")):  # A character may go on.
                 sys.stdout.write("\n".join(map(plain, text[len(shown) :].split("\n"))))
                 sys.stdout.flush()
@@ -95,16 +75,20 @@ def sample(
         else:
             print()
 
-    source.use(write)
+    _use(source, write)
 
 
-def _location(source: str) -> str:
-    """A job of `meshwright run` has no service to ask, and keeps its checkpoints in the home folder."""
-    if os.path.exists(source) or not re.fullmatch(r"j[0-9a-f]{10}|train-[0-9a-f]{8}", source):
-        return source
-    if (folder := home() / "checkpoints" / source).is_dir():
-        return str(folder)
-    with Client() as client:
-        if (directory := client.job(source).status().checkpoint_directory) is None:
-            raise InputError(f"SOURCE: job {source} is a script, which has no checkpoints.")
-    return directory
+def score(source: Source, request: Request) -> list[dict[str, Any]]:
+    _add_code(source)
+    return score_request(request, tell)
+
+
+def _use(source: Source, work: Callable[[SavedModel], _Result]) -> _Result:
+    _add_code(source)
+    with naming_flags():
+        return with_model(source.location, work, tell, source.family, source.step)
+
+
+def _add_code(source: Source) -> None:
+    if source.code:
+        sys.path.insert(0, source.code)

@@ -109,7 +109,9 @@ def test_a_standby_that_cannot_import_is_started_once_and_each_worker_says_why(t
         assert process_state(standby) != "Z"
 
 
-@pytest.mark.parametrize("words", [("export", "a", "b"), ("sample", "a", "--prompt", "b")])
-def test_export_and_sample_say_it_in_one_line(tmp_path, words):
+@pytest.mark.parametrize(
+    "words", [("export", "a", "b"), ("sample", "a", "--prompt", "b"), ("eval", "a", "--data", "b")]
+)
+def test_commands_that_open_a_model_say_it_in_one_line(tmp_path, words):
     path = environment_with(tmp_path, {"jax/__init__.py": MISMATCH})["PYTHONPATH"]
     assert_names_the_error_and_versions(one_line(meshwright(*words, PYTHONPATH=path), 1))
