@@ -16,6 +16,7 @@ from jax.profiler import ProfileData
 from safetensors.numpy import load_file
 
 from meshwright.inference.export import export
+from meshwright.inference.generate import Sampling, generate
 from meshwright_client import JobError
 from tests.end_to_end.processes import Serve, agent_of, survivors, tiny_job, wait_past, write_job
 from tests.service.command_line import COMMAND, meshwright, objects, one_line
@@ -73,6 +74,9 @@ def test_a_job_on_two_hosts_scores_the_checkpoint_of_a_run_that_answered_prompts
     assert (found["step"], found["loss"]) == (20, pytest.approx(job.status().eval_loss, abs=1e-5))
     scoring = next(serve.client.jobs())
     assert (scoring.name, math.prod(scoring.mesh.values())) == ("eval", 2)
+    model = opened(job.status().checkpoint_directory).on(one_device())
+    alone = [generate(model, one_device(), [*text.encode()], Sampling()) for text in ("The", "A longer one")]
+    assert job.samples()[-1].answers == [bytes(tokens).decode(errors="replace") for tokens in alone]
 
 
 @pytest.mark.slow
