@@ -118,7 +118,7 @@ class Generator:
         """
         numbers = range(len(prompts)) if numbers is None else numbers
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        answers: dict[int, list[int]] = {}
+        answers: dict[int, list[int]] = {index: [] for index in order}
         for first in range(0, len(order), self.rows):
             batch = order[first : first + self.rows]
             own, its_numbers = [prompts[index] for index in batch], [numbers[index] for index in batch]
@@ -229,7 +229,8 @@ def check_prompt(key: str, architecture: Architecture, prompt: Sequence[int]) ->
 
 def slots_for(architecture: Architecture, longest: int, max_tokens: int) -> int:
     """The length of a row, and so of its states."""
-    return _end_of_prompts(longest, _chunk_for(longest)) + _room(architecture, 1, max_tokens)
+    chunk = _chunk_for(longest)
+    return max(_end_of_prompts(longest, chunk) + _room(architecture, 1, max_tokens), chunk)
 
 
 def bytes_of_row(model: Decoder, target: Target, slots: int) -> int:
