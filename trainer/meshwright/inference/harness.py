@@ -103,6 +103,9 @@ class HarnessModel(TemplateLM):
             raise InputError(f"--chat-template: {error}") from None
         return text.rpartition(mark)[0] if mark in text else text.rpartition(mark.strip())[0].rstrip()
 
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm)
+
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = []
         for _texts, context, continuation in requests:

@@ -92,5 +92,9 @@ def naming_flags() -> Iterator[None]:
 
 
 def scoring_job(request: Request, code: str | None, overrides: Mapping[str, Any]) -> Document:
-    script = {"entry": SCORING_ENTRY, "args": dataclasses.asdict(request)}
-    return apply_overrides({"name": "eval", "script": script, **({"code": code} if code else {})}, overrides)
+    document = {
+        "name": "eval",
+        "script": {"entry": SCORING_ENTRY, "args": dataclasses.asdict(request)},
+        "environment": {"variables": {"TQDM_DISABLE": "1"}},  # The harness's bars would fill the log.
+    }
+    return apply_overrides(document | ({"code": code} if code else {}), overrides)

@@ -5,6 +5,7 @@ import difflib
 import importlib.util
 import json
 import os
+import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from meshwright.checkpoint.host_agreement import from_lead
 from meshwright.inference.load import SavedModel
@@ -73,7 +75,7 @@ def score_tasks(
     saved: SavedModel, model: Decoder, target: Target, tasks: Tasks, request: Request
 ) -> list[dict[str, Any]]:
     """One object for each task, and for each group that has metrics of its own."""
-    from lm_eval import simple_evaluate
+    from lm_eval.evaluator import evaluate
 
     from meshwright.inference.harness import HarnessModel
 
@@ -83,21 +85,33 @@ def score_tasks(
     if request.runs_unsafe_code:
         os.environ.setdefault("HF_ALLOW_CODE_EVAL", "1")
     with contextlib.redirect_stdout(sys.stderr), _naming_the_tasks():
-        found = simple_evaluate(
+        found = evaluate(
             HarnessModel(saved, model, target, request.batch_size, variables, request.max_length),
-            tasks=[*tasks.names],
-            task_manager=tasks.index,
-            num_fewshot=request.few_shot,
+            _loaded(tasks, request.few_shot),
             limit=request.limit,
             apply_chat_template=request.chat_template,
+            fewshot_as_multiturn=True,
             system_instruction=request.system,
             confirm_run_unsafe_code=request.runs_unsafe_code,
             log_samples=bool(request.samples_file),
-            torch_random_seed=None,
         )
     if file := request.samples_file:
         from_lead(lambda: _write_samples(file, found["samples"]))
-    return list(_results(found)) if found else []
+    return list(_results(found))
+
+
+def _loaded(tasks: Tasks, few_shot: int | None) -> Any:
+    """Sets them up as the harness's `simple_evaluate` does, which would also run git and import PyTorch."""
+    from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    loaded = tasks.index.load([*tasks.names])
+    for task in loaded["tasks"].values():
+        if (own := task.get_config("num_fewshot")) != 0:
+            task.set_config(key="num_fewshot", value=(own or 0) if few_shot is None else few_shot)
+        task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
+    return loaded
 
 
 @contextlib.contextmanager
