@@ -16,6 +16,7 @@ from jax.profiler import ProfileData
 from safetensors.numpy import load_file
 
 from meshwright.inference.export import export
+from meshwright.inference.generate import Sampling, generate
 from meshwright_client import JobError
 from tests.end_to_end.processes import Serve, agent_of, survivors, tiny_job, wait_past, write_job
 from tests.service.command_line import COMMAND, meshwright, objects, one_line
@@ -57,6 +58,25 @@ def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
     assert logged == [(step["step"], step["loss"]) for step in steps]
     job.delete(checkpoints=True)
     assert list((serve.home / "checkpoints").glob(job.id)) == []
+
+
+@pytest.mark.slow
+def test_a_job_on_two_hosts_scores_the_checkpoint_of_a_run_that_answered_prompts(serve, tmp_path):
+    (tmp_path / "held.txt").write_text("A function returns a value to its caller. " * 9)
+    spec = tiny_job(20, data={"eval": str(tmp_path / "held.txt")}, parallelism={"mesh": {"fsdp": 2}})
+    spec["training"] |= {"sample_prompts": ["The", "A longer one"], "precision": "f32"}
+    job = serve.client.submit(spec)
+    assert job.wait(300).state == "succeeded"
+    flags = ("--data", tmp_path / "held.txt", "--cluster", "--set", "resources.hosts=2", "--json")
+
+    (found,) = objects(meshwright("eval", job.id, *flags, MESHWRIGHT_HOME=serve.home))
+
+    assert (found["step"], found["loss"]) == (20, pytest.approx(job.status().eval_loss, abs=1e-5))
+    scoring = next(serve.client.jobs())
+    assert (scoring.name, math.prod(scoring.mesh.values())) == ("eval", 2)
+    model = opened(job.status().checkpoint_directory).on(one_device())
+    alone = [generate(model, one_device(), [*text.encode()], Sampling()) for text in ("The", "A longer one")]
+    assert job.samples()[-1].answers == [bytes(tokens).decode(errors="replace") for tokens in alone]
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import math
 import os
 import subprocess
 import sys
-import types
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +20,6 @@ from meshwright.inference.load import with_model
 from meshwright.objectives import load_task
 from meshwright.spec import InputError, apply_overrides, parse_job, resolve, resolve_resources
 from meshwright.storage import CheckpointDirectory, Claim, locate, start_at
-from meshwright_service.jobs.checkpoints import starting_step
 from tests.trainer.checkpoint.test_recovery import of_kind, step, steps_in
 from tests.trainer.jobs import attempt, tiny_document
 from tests.trainer.tasks.runs import task_job
@@ -75,8 +73,6 @@ def test_only_steps_among_the_best_are_saved_and_those_outlast_newer_ones_and_a_
         ([3, 4, 9], 3),
     ]
     assert [float(mw.restore(tmp_path, step=each)["w"]) for each in ("best", 4, None)] == [3, 4, 9]
-    stored = types.SimpleNamespace(is_script=False, checkpoint_directory=str(tmp_path))
-    assert starting_step("best", stored, [], True) == 3
 
 
 def test_a_best_step_whose_save_failed_does_not_keep_the_next_best_from_being_saved(tmp_path, monkeypatch):

@@ -30,6 +30,8 @@ def check_job(spec: JobSpec) -> None:
     if spec.data:
         _check_data(spec, spec.data)
     _check_uses_of_evaluation(spec)
+    if spec.training.sample_prompts:
+        _check_samples(spec)
     if spec.task and spec.training.remat not in ("auto", "none", "full"):
         raise InputError(f"training.remat: only a built-in model has {spec.training.remat}. Use full.")
     if spec.task and spec.training.precision == "fp8":
@@ -139,6 +141,16 @@ def _check_uses_of_evaluation(spec: JobSpec) -> None:
                 f"{key}: this compares evaluations, and only the last step is evaluated. Set "
                 "training.eval_every_steps."
             )
+
+
+def _check_samples(spec: JobSpec) -> None:
+    if spec.task:
+        raise InputError("training.sample_prompts: only a built-in model can answer them. Leave it out.")
+    if spec.data and not (spec.data.eval or spec.data.eval_fraction):
+        raise InputError(
+            "training.sample_prompts: they are answered at each evaluation, and nothing is held out. Set "
+            "data.eval or data.eval_fraction."
+        )
 
 
 def _check_origin(model: ModelSpec) -> None:

@@ -23,6 +23,7 @@ from meshwright.training.metrics import Meter
 from meshwright.training.moving_average import evaluated_state
 from meshwright.training.patience import Patience
 from meshwright.training.program import Program
+from meshwright.training.samples import Sampler
 from meshwright.training.save_and_stop import Requests
 from meshwright.training.saves import Saves
 from meshwright.training.state import State
@@ -62,6 +63,7 @@ def run_attempt(
     saves = Saves(program, splits, claim, start, state, stage, history, report)
     hook = EvaluationHook(program.states)
     program.compile_step()  # Before the first evaluation, since a worker's stages never go back.
+    sample = Sampler(program, splits, report) if splits and training.sample_prompts else None
 
     def evaluate(step: int, state: State) -> dict[str, float]:
         """All that happens at an evaluation, from that of step 0 on. It returns the metrics."""
@@ -69,6 +71,8 @@ def run_attempt(
         metrics = evaluator(state) if evaluator else {}
         if evaluator:
             patience.note(step, metrics["eval_loss"])
+        if sample:
+            sample(step, state)
         return metrics | hook(step, state, metrics)
 
     def is_due(step: int, every: int | None) -> bool:
