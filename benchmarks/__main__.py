@@ -56,12 +56,23 @@ def compiled(compiler: str, chip: str) -> Commands:
         return []
     job, python = Path(__file__).parent / "compiled_step" / "jobs" / f"{chip}.yaml", python_of("maxtext")
     beside_maxtext = [_module("compiled_step", job, f"--maxtext-python={python}")] if python else []
-    return [*beside_maxtext, _module("planned_jobs.memory", CHIPS[chip].platform)]
+    lora = [_module("fine_tuning.gpu_memory")] if CHIPS[chip].platform == "gpu" else []
+    return [*beside_maxtext, _module("planned_jobs.memory", CHIPS[chip].platform), *lora]
+
+
+def fine_tuning() -> Commands:
+    if not (python := python_of("trl")):
+        return []
+    return [
+        _module("fine_tuning", f"--trl-python={python}"),
+        _module("fine_tuning.quantized_loss", python=python),
+    ]
 
 
 _PARTS: dict[str, Callable[[], Commands]] = {
     "step": steps,
     "fsdp": fsdp,
+    "fine-tuning": fine_tuning,
     "service": lambda: [_module("service_overhead", _JOBS / "small.yaml")],
     "checkpoints": lambda: [_module("checkpoint_speed"), _module("bucket_checkpoints")],
     "recovery": lambda: [_module("recovery_speed", python=x)] if (x := python_of("ray")) else [],

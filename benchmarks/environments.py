@@ -63,6 +63,7 @@ def _packages(peer: str) -> list[str]:
     jax, optax = (importlib.metadata.version(name) for name in ("jax", "optax"))
     return {
         "torch": ["torch==2.13.0", "numpy"],
+        "trl": ["--constraint=tests/peers/constraints.txt", "--editable=.[peers]"],
         "jax": [f"jax{extra}=={jax}", f"optax=={optax}"],
         "maxtext": [_MAXTEXT, f"jax=={jax}", *(f"jax[{name}]" for name in compilers())],
         "ray": ["--constraint=constraints.txt", "--editable=.", "ray[train]"],

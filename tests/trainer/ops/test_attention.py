@@ -52,14 +52,14 @@ def test_a_cpu_attends_within_documents_in_long_rows():
 def test_a_cpu_reads_no_tile_of_another_document(window):
     query, key, value = np.random.default_rng(0).normal(size=(3, 2, 600, 1, 16)).astype("f4")
     # The second row is one document, which must not make the first row's queries look further back.
-    segment_ids = np.stack([np.arange(600) >= 330, np.ones(600)]).astype("i4")
+    segment_ids = np.stack([np.arange(600) >= 270, np.ones(600)]).astype("i4")
     reach = window and (window - 1, 0)
-    own = (x[:1, 330:] for x in (query, key, value))
+    own = (x[:1, 270:] for x in (query, key, value))
     expected = jax.nn.dot_product_attention(*own, is_causal=True, local_window_size=reach)
 
-    value[0, :320] = np.nan  # A masked score would still spread it.
+    value[0, :240] = np.nan  # A masked score would still spread it.
     found = jax.jit(functools.partial(attend, window=window))(query, key, value, segment_ids)
-    np.testing.assert_allclose(found[:1, 330:], expected, atol=1e-5)
+    np.testing.assert_allclose(found[:1, 270:], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("window", [None, 1, 129, 300])

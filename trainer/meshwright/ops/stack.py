@@ -13,9 +13,12 @@ from meshwright.ops.weights import with_gradient_of
 
 Layer = TypeVar("Layer")
 
+# On a CPU, a few blocks run 5% sooner unrolled and compile as quickly. For more, a loop wins on both counts.
+_MOST_UNROLLED = 8
+
 # A block's input is always kept.
 _POLICIES: dict[str, Any] = {
-    # For GPUs, on which norms and activations take less time to compute again than to store and load.
+    # In a loop, norms and activations take less time to compute again than to store and load.
     "none": jax.checkpoint_policies.save_only_these_names(ROUTES, MIXER, FEED_FORWARD, ATTENDED),
     "projections": jax.checkpoint_policies.save_only_these_names(ROUTES, MIXER, FEED_FORWARD),
     "attention": jax.checkpoint_policies.save_only_these_names(ROUTES, MIXER),
@@ -69,7 +72,11 @@ def apply_stacks(
         for place, stack in enumerate(stacks)
         for path, array in jax.tree.leaves_with_path(stack)
     )
-    is_recomputed = target.remat != "none" or target.platform == "gpu" or has_frozen_matrices
+    is_deep = len(stacks) * len(arrays[0][0][0]) > _MOST_UNROLLED
+    is_unrolled = (target.platform, target.remat) == ("cpu", "none") and not (is_deep or has_frozen_matrices)
+    is_recomputed = not is_unrolled and (
+        (target.platform, target.remat) != ("tpu", "none") or has_frozen_matrices
+    )
     # A barrier on a block's input keeps XLA from recomputing it early, or from merging that with the forward
     # pass. A loop with one block a trip does as much. But to start the gather of a split input a trip early,
     # the GPU compiler would run all that leads to the block's second gather twice, attention included.
@@ -96,5 +103,4 @@ def apply_stacks(
             results.append(result)
         return x, results
 
-    # XLA's CPU backend copies a loop's stacked arrays in and out, and runs a loop's body less in parallel.
-    return jax.lax.scan(trip, x, arrays, unroll=target.platform == "cpu" and not is_recomputed)
+    return jax.lax.scan(trip, x, arrays, unroll=is_unrolled)

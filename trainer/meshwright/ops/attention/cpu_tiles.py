@@ -80,4 +80,4 @@ def _backward(
     return [_by_token(x, side) for x in (_product(d_scores, key), d_key, d_value)]
 
 
-TILES = tiled.Tiles(64, _forward, _backward)
+TILES = tiled.Tiles(128, _forward, _backward)

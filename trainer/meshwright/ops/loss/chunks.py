@@ -42,7 +42,9 @@ def chunked_loss(
     """
     given, table = table, padded(table.astype(x.dtype), ALIGNMENT if platform == "gpu" else 1)
     tokens = targets.size
-    chunks = min(-(-tokens * len(table) // chunk_logits(platform, *table.shape, gradients)), tokens)
+    chunks = min(
+        -(-tokens * len(table) // chunk_logits(platform, len(table), table.shape[1], gradients)), tokens
+    )
     size = -(-tokens // chunks)
     size += -size % ALIGNMENT if platform == "gpu" else 0
     is_entry = jnp.arange(len(table)) < jnp.minimum(entries, len(given)) if platform == "gpu" else None
@@ -57,9 +59,11 @@ def chunked_loss(
         for array in (targets[order], weights[order], order)
     )
 
-    def score(table_gradient: Any, taken: jax.Array, *labels: jax.Array) -> tuple[Any, Any]:
+    def score(
+        table_gradient: Any, taken: jax.Array, targets: jax.Array, weights: jax.Array
+    ) -> tuple[Any, Any]:
         own = x[taken]
-        loss, cotangent = _chunk_loss(vocab, z_loss, own, table, *labels, is_entry)
+        loss, cotangent = _chunk_loss(vocab, z_loss, own, table, targets, weights, is_entry)
         if gradients == 2:
             if is_transposed:
                 left, right = own.T, cotangent
