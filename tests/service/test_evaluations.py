@@ -8,7 +8,7 @@ import sqlite3
 
 import pytest
 
-from meshwright.events import Evaluated, Finished, Prepared, Sampled, Saved, Started, Step
+from meshwright.events import Evaluated, Finished, HeldOutSince, Prepared, Sampled, Saved, Started, Step
 from meshwright.launch.redaction import Redactor
 from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright_client import Checkpoint, ServiceError
@@ -286,8 +286,11 @@ def test_a_resume_can_name_the_best_checkpoint(service, monkeypatch):
     job.wait(60)
 
 
-def test_losses_on_other_held_out_data_are_not_compared(service):
+@pytest.mark.parametrize(
+    ("overrides", "changes", "best"),
+    [({"data.sequence_length": 48}, [HeldOutSince(6)], (6.0, 8)), ({"data.eval": "/moved.txt"}, [], (3.5, 2))],
+)
+def test_the_worker_says_whether_earlier_losses_were_on_the_same_data(service, overrides, changes, best):
     job = ended_early(service)
-    rows = step(8, eval_loss=6.0), step(10, eval_loss=7.0)
-    status = resumed(service, job, {"data.eval": "/other.txt"}, 6, *rows)
-    assert (status.best_eval_loss, status.best_step) == (6.0, 8)
+    status = resumed(service, job, overrides, 6, *changes, step(8, eval_loss=6.0), step(10, eval_loss=7.0))
+    assert (status.best_eval_loss, status.best_step) == best

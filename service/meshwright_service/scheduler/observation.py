@@ -13,6 +13,7 @@ from meshwright.events import (
     Failed,
     FailureCode,
     Finished,
+    HeldOutSince,
     Notice,
     Output,
     Placed,
@@ -30,7 +31,6 @@ from meshwright.launch import describe_exit
 from meshwright.spec import JobPlan, JobSpec
 from meshwright_service.cluster import Record, Sighting
 from meshwright_service.scheduler.causes import blame, rank_name
-from meshwright_service.scheduler.patience import held_out_differs
 from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.scheduler.stored_plans import carried_over
 from meshwright_service.store import Cause, Rank, State, Update
@@ -146,8 +146,7 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
             return rank  # They would hide the rows of the work that is to be brought back.
         case Started():
             _begin(update)
-            since = min(update.job.held_out_since, event.step)
-            update.set(step=event.step, from_step=None, held_out_since=since)
+            update.set(step=event.step, from_step=None, held_out_since=0)
             update.set_gang(started=not update.job.is_script, first_step=event.step)
             if not event.is_borrowed:
                 update.set_recovery(saved_step=max(event.step, update.job.recovery.saved_step))
@@ -155,6 +154,9 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
                 is_again = update.job.reason and not (event.step or update.job.is_script)
                 again = " The job starts again from step 0." if is_again else ""
                 update.move(State.RUNNING, update.job.reason_code, update.job.reason + again)
+        case HeldOutSince():
+            update.set(held_out_since=event.step)
+            return rank
         case Step():
             _begin(update)
             update.set(step=event.step)
@@ -173,8 +175,6 @@ def _begin(update: Update) -> None:
     if resume := update.job.resume:
         update.placed, update.described = resume.placed, resume.described
         update.set(resume=None)
-        if held_out_differs(resume.before.spec, update.job.spec):
-            update.set(held_out_since=update.job.recovery.saved_step)
 
 
 def _note_preemption(update: Update, index: int) -> None:

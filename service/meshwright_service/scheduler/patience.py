@@ -14,8 +14,10 @@ def why_it_ended(job: Job) -> str:
     return f"It ended early, since its last {count} no better than the best (training.patience)."
 
 
-def held_out_differs(before: Document, after: Document) -> bool:
-    return before.get("data", {}).get("eval") != after.get("data", {}).get("eval")
+def _held_out_may_differ(before: Document, after: Document) -> bool:
+    """Only a worker can tell whether it does. A key that `after` leaves out may be decided as it was."""
+    old, new = before.get("data", {}), after.get("data", {})
+    return old.get("eval") != new.get("eval") or any(old.get(key) != value for key, value in new.items())
 
 
 def out_of_patience(job: Job, spec: Document, step: int) -> str | None:
@@ -24,7 +26,7 @@ def out_of_patience(job: Job, spec: Document, step: int) -> str | None:
         return None
     assert job.patience is not None
     patience = spec["training"].get("patience")
-    if patience is None or patience > job.patience or held_out_differs(job.spec, spec):
+    if patience is None or patience > job.patience or _held_out_may_differ(job.spec, spec):
         return None
     return (
         f"training.patience: the job ended early at step {job.step}, and a patience of {patience} is still "

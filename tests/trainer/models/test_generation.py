@@ -114,6 +114,21 @@ def test_uneven_prompts_get_the_tokens_that_each_would_alone_and_end_by_themselv
     assert len({token for answer in expected for token in answer}) > 8
 
 
+def test_generators_that_end_on_other_tokens_share_no_cached_program():
+    model, programs = mw.reshard(random_model("window"), mesh := mesh_of(fsdp=1)), {}
+    whole = likeliest("window", PROMPTS[2])
+
+    def cached(name, lower):
+        if name not in programs:
+            programs[name] = lower().compile()
+        return programs[name]
+
+    for end in (whole[0], whole[-1]):
+        generator = Generator(model, target_for(mesh, "f32"), Sampling(NEW), 1, LENGTHS[2], [end], cached)
+        assert generator(model, [PROMPTS[2]]) == [whole[: whole.index(end) + 1]]
+    assert whole[0] != whole[-1]
+
+
 def test_a_rows_draws_go_by_its_number_and_the_step_and_follow_the_models_distribution():
     sampling = Sampling(4, temperature=2.0, top_p=0.9, seed=3, top_k=12)
     model, alone = generator_on("window", {"fsdp": 1}, 1, sampling)

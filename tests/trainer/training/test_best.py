@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import meshwright as mw
-from meshwright.events import Evaluated, Finished, Notice, Saved, Started, Step
+from meshwright.events import Evaluated, Finished, HeldOutSince, Notice, Saved, Started, Step
 from meshwright.inference.export import export
 from meshwright.inference.load import with_model
 from meshwright.objectives import load_task
@@ -136,6 +136,8 @@ def test_other_held_out_data_begins_the_comparison_anew(tmp_path):
 
     assert "The held-out data has changed" in notices(events)
     assert (steps_in(tmp_path), start_at(locate(tmp_path), "best").step) == ([9, 12], 9)
+    assert HeldOutSince(5) in events
+    assert start_at(locate(tmp_path)).checkpoint.manifest().standing.since == 5
 
 
 def test_a_new_job_starts_from_the_best_step_or_a_named_one_and_is_told_what_there_is(tmp_path):

@@ -119,6 +119,16 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class HeldOutSince:
+    """Only the evaluations after `step` were on the present held-out data. From the lead, after `Started`.
+
+    An attempt does not report it if that holds for all of them.
+    """
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Sampled:
     """The answers to `training.sample_prompts` at an evaluation, even that of step 0. From the lead."""
 
@@ -230,6 +240,7 @@ Event = (
     | Started
     | Step
     | Evaluated
+    | HeldOutSince
     | Sampled
     | ExpertLoads
     | Saved

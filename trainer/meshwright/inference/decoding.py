@@ -8,6 +8,7 @@ If a layer cannot take that, they all begin at slot 0, and a short one is answer
 import dataclasses
 import functools
 import math
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -94,7 +95,9 @@ class Generator:
             jitted = jax.jit(self._advance, donate_argnums=1, out_shardings=(shardings, whole))
             return jitted.lower(arrays, states, *rest)
 
-        self._compiled = compile(f"generate-{name}", lower)
+        # A cache goes by the job and this name, and the end tokens and the chunk come from files.
+        constants = zlib.crc32(repr((self._chunk, self._ends.tolist(), sampling)).encode())
+        self._compiled = compile(f"generate-{name}-{constants:08x}", lower)
 
     @property
     def peak_bytes(self) -> int:

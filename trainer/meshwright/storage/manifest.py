@@ -44,6 +44,8 @@ class Standing:
     """It may be 0, or another step that has no checkpoint."""
     misses: int = 0
     """The evaluations since that step."""
+    since: int = 0
+    """The step after which the run came to have this held-out data."""
 
     def uses_up(self, patience: int | None) -> bool:
         return patience is not None and self.misses >= patience

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from meshwright.events import Notice, Report
+from meshwright.events import HeldOutSince, Notice, Report
 from meshwright.storage import Start
 from meshwright.storage.manifest import Standing
 
@@ -19,12 +19,14 @@ class Patience:
     def __init__(self, limit: int | None, held_out: str | None, start: Start | None, report: Report) -> None:
         """`held_out` identifies the held-out data, if there is any. `start` has been restored."""
         self._limit, self._report, self._evaluated_step = limit, report, -1
-        self._standing = None if held_out is None else Standing(held_out)
+        self._standing = None if held_out is None else Standing(held_out, since=start.step if start else 0)
         earlier = start.checkpoint.manifest().standing if start and not start.weights_only else None
         if earlier and earlier.held_out == held_out:
             self._standing = earlier
         elif earlier and self._standing:
             report(Notice(_CHANGED))
+        if self._standing and self._standing.since:
+            report(HeldOutSince(self._standing.since))
 
     def note(self, step: int, loss: float) -> None:
         """Takes in an evaluation. A loss that is not finite is never the best."""
@@ -33,7 +35,7 @@ class Patience:
         if not math.isfinite(loss):
             self._standing = dataclasses.replace(before, loss=None, misses=before.misses + bool(step))
         elif before.best_loss is None or loss < before.best_loss:
-            self._standing = Standing(before.held_out, loss, best_loss=loss, best_step=step)
+            self._standing = dataclasses.replace(before, loss=loss, best_loss=loss, best_step=step, misses=0)
         else:
             self._standing = dataclasses.replace(before, loss=loss, misses=before.misses + 1)
         if self.is_used_up:
