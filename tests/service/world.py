@@ -25,7 +25,8 @@ class World:
             **(sections or {}),
             "resources": {"hosts": hosts, **(sections or {}).get("resources", {})},
         }
-        sections |= {} if "script" in sections else {"checkpoint": {"directory": f"/{name}"}}
+        start = {"start_from": {"path": fields["source"]}} if "source" in fields else {}
+        sections |= {} if "script" in sections else {"checkpoint": {"directory": f"/{name}", **start}}
         spec = resolve_resources(parse_job(document(**sections))).document()
         self.store.create(Update(Job(name, spec, spec, f"/{name}", self.now, self.now, **fields), self.now))
         self.settle()

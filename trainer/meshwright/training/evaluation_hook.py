@@ -19,16 +19,16 @@ class EvaluationHook:
     """Every host calls it at the same steps, since the hook may compute with arrays that span hosts."""
 
     def __init__(self, states: StateLayout) -> None:
-        self._states, self._hook = states, states.task.on_evaluation
+        self.states = states
 
     def __call__(self, step: int, state: State, taken: Collection[str] = ()) -> dict[str, float]:
         """`eval_NAME` for each number. `state` has the evaluated weights, and `taken` the other metrics."""
-        if self._hook is None:
+        if (hook := self.states.task.on_evaluation) is None:
             return {}
         stage, at, part = position()
         mark(Stage.EVALUATING, step, part + 1 if (stage, at) == (Stage.EVALUATING, step) else 0)
-        arrays = [state[name] for name in self._states.names]
-        result = self._hook(step, self._states.model.fill(arrays))
+        arrays = [state[name] for name in self.states.names]
+        result = hook(step, self.states.model.fill(arrays))
         if any(array.is_deleted() for array in arrays):
             raise InputError(
                 "Task.on_evaluation: it donated or deleted an array of the model, which training still "
