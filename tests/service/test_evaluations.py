@@ -273,7 +273,8 @@ def test_a_resume_can_name_the_best_checkpoint(service, monkeypatch):
     monkeypatch.setenv("MESHWRIGHT_ADDRESS", service.ports.api_address)
     monkeypatch.setenv("MESHWRIGHT_TOKEN", TOKEN)
     job, unranked = ended_early(service), service.finished(Started(0), Saved(4, "/4", 9, [4]))
-    for target, text, message in ((job, "worst", "or best, got 'worst'"), (unranked, "best", "none is best")):
+    mistakes = [(job, text, f"'{text}' is not a step") for text in ("worst", str(2**31))]
+    for target, text, message in (*mistakes, (unranked, "best", "none is best")):
         with pytest.raises(InputError, match=message):
             control.resume(target.id, text, {}, False, False)
 
@@ -288,7 +289,10 @@ def test_a_resume_can_name_the_best_checkpoint(service, monkeypatch):
 
 @pytest.mark.parametrize(
     ("overrides", "changes", "best"),
-    [({"data.sequence_length": 48}, [HeldOutSince(6)], (6.0, 8)), ({"data.eval": "/moved.txt"}, [], (3.5, 2))],
+    [
+        ({"data.sequence_length": 48}, [HeldOutSince(6)], (6.0, 8)),
+        ({"data.eval": "/moved.txt"}, [], (3.5, 2)),
+    ],
 )
 def test_the_worker_says_whether_earlier_losses_were_on_the_same_data(service, overrides, changes, best):
     job = ended_early(service)

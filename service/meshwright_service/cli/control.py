@@ -2,10 +2,10 @@
 
 import shlex
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from meshwright_client import Client, Job
-from meshwright_client.discovery import input_error
+from meshwright_service.cli.steps import step_named
 from meshwright_service.cli.terminal import say, say_json, tell
 from meshwright_service.cli.views import say_status_json
 from meshwright_service.cli.watch import follow, report_end, report_outcome
@@ -53,7 +53,7 @@ def stop(job_id: str, now: bool, json_output: bool) -> int:
 
 
 def resume(job_id: str, step: str | None, overrides: dict[str, Any], force: bool, json_output: bool) -> None:
-    first = _step(step)
+    first = step_named(step)
     with Client() as client:
         resumed = client.job(job_id).resume(overrides, step=first, force=force)
     for note in resumed.notes:
@@ -99,16 +99,6 @@ def profile(job_id: str, seconds: float | None, rank: int, out: Path | None, jso
     else:
         say(f"XProf:    xprof --logdir {shlex.quote(str(logs))}")
         say(f"Perfetto: open {folder / PERFETTO_FILE}")
-
-
-def _step(text: str | None) -> int | Literal["best"] | None:
-    if text is None:
-        return None
-    if text == "best":
-        return "best"
-    if not (text.isascii() and text.isdecimal() and len(text) <= 10 and int(text) < 2**31):
-        raise input_error(f"--step: expected the step of a checkpoint, or best, got {text[:80]!r}.")
-    return int(text)
 
 
 def _watch(job: Job, json_output: bool) -> int:

@@ -10,6 +10,7 @@ from meshwright.spec import InputError
 from meshwright.spec.urls import is_url
 from meshwright.storage import home
 from meshwright_client import Client
+from meshwright_service.cli.steps import step_named
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Source:
                 raise InputError("--code: this is for a family of your own. Give --family module:Name too.")
             if not os.path.isdir(code := absolute(code)):
                 raise InputError(f"--code: {code} is not a folder.")
-        chosen = _step(step)
+        chosen = step_named(step)
         return cls(_location(name), chosen, family, code)
 
 
@@ -40,16 +41,6 @@ def precision_named(name: str | None) -> Literal["f32", "bf16"] | None:
     if name is None or name == "f32" or name == "bf16":
         return name  # type: ignore[return-value]
     raise InputError(f"--precision: {name[:80]!r} is not known. Use f32 or bf16.")
-
-
-def _step(text: str | None) -> int | Literal["best"] | None:
-    if text is None:
-        return None
-    if text == "best":
-        return "best"
-    if not re.fullmatch(r"[0-9]{1,10}", text):
-        raise InputError(f"--step: {text[:80]!r} is not a step. Use a number, or best.")
-    return int(text)
 
 
 def _location(source: str) -> str:
