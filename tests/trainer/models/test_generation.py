@@ -123,10 +123,9 @@ def test_generators_that_end_on_other_tokens_share_no_cached_program():
             programs[name] = lower().compile()
         return programs[name]
 
-    for end in (whole[0], whole[-1]):
+    for end in (whole[0], next(token for token in whole if token != whole[0])):
         generator = Generator(model, target_for(mesh, "f32"), Sampling(NEW), 1, LENGTHS[2], [end], cached)
         assert generator(model, [PROMPTS[2]]) == [whole[: whole.index(end) + 1]]
-    assert whole[0] != whole[-1]
 
 
 def test_a_rows_draws_go_by_its_number_and_the_step_and_follow_the_models_distribution():
