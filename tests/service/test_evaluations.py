@@ -204,7 +204,7 @@ def test_the_commands_show_the_evaluations_and_keep_json_to_steps(service, job, 
     watched = printed(watch.follow, job, False)
     assert "Before training: eval loss 5.0000  eval_perplexity 148\n" in watched
     assert "Answers at step 6:\n  > Why?\n    One\\x1b[2J.\n    Two.\n" in watched
-    assert watched.count("the best so far") == 1
+    assert watched.count("the best checkpoint") == 1
     assert [json.loads(line)["step"] for line in printed(watch.follow, job, True).splitlines()] == [2, 4, 6]
     ending = printed(watch.report_end, job.status(), False)
     assert (

@@ -105,7 +105,9 @@ class JobDisplay:
             self.note(line)
 
     def saved(self, step: int, path: str, bytes: int, is_best: bool = False) -> None:
-        self.note(f"Saved step {step} ({decimal(bytes)}{', the best so far' if is_best else ''}) in {path}")
+        self.note(
+            f"Saved step {step} ({decimal(bytes)}{', the best checkpoint' if is_best else ''}) in {path}"
+        )
 
     def note(self, text: str) -> None:
         if self._bar is not None:
