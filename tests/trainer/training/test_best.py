@@ -132,12 +132,14 @@ def test_other_held_out_data_begins_the_comparison_anew(tmp_path):
     attempt(job(tmp_path, 5, keys))
 
     # Its lowest loss is 0.16, at step 9. The first data had 0.04.
-    events = attempt(job(tmp_path, 20, keys | {"task.args.target": 9.4}))
+    events = attempt(spec := job(tmp_path, 12, keys | {"task.args.target": 9.4}))
 
     assert "The held-out data has changed" in notices(events)
     assert (steps_in(tmp_path), start_at(locate(tmp_path), "best").step) == ([9, 12], 9)
     assert HeldOutSince(5) in events
     assert start_at(locate(tmp_path)).checkpoint.manifest().standing.since == 5
+    # As for a worker that was killed just after its last save.
+    assert attempt(spec) == [Started(12), HeldOutSince(5), Finished(12, stopped=False)]
 
 
 def test_a_new_job_starts_from_the_best_step_or_a_named_one_and_is_told_what_there_is(tmp_path):

@@ -122,7 +122,7 @@ class Evaluated:
 class HeldOutSince:
     """Only the evaluations after `step` were on the present held-out data. From the lead, after `Started`.
 
-    An attempt does not report it if that holds for all of them.
+    An attempt does not report it if that holds for all of them. If it reports two, the second counts.
     """
 
     step: int

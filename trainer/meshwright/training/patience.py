@@ -13,6 +13,11 @@ _CHANGED = (
 )
 
 
+def standing_of(start: Start | None) -> Standing | None:
+    """That of the run which an attempt goes on with. `start` has been restored."""
+    return start.checkpoint.manifest().standing if start and not start.weights_only else None
+
+
 class Patience:
     """Every host gives it the same losses, and so all end at the same step."""
 
@@ -20,12 +25,11 @@ class Patience:
         """`held_out` identifies the held-out data, if there is any. `start` has been restored."""
         self._limit, self._report, self._evaluated_step = limit, report, -1
         self._standing = None if held_out is None else Standing(held_out, since=start.step if start else 0)
-        earlier = start.checkpoint.manifest().standing if start and not start.weights_only else None
-        if earlier and earlier.held_out == held_out:
+        if (earlier := standing_of(start)) and earlier.held_out == held_out:
             self._standing = earlier
-        elif earlier and self._standing:
-            report(Notice(_CHANGED))
-        if self._standing and self._standing.since:
+        elif self._standing and self._standing.since:
+            if earlier:
+                report(Notice(_CHANGED))
             report(HeldOutSince(self._standing.since))
 
     def note(self, step: int, loss: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data import Splits
 from meshwright.data.stages import stage_after
-from meshwright.events import Evaluated, Finished, Report, Started, Step
+from meshwright.events import Evaluated, Finished, HeldOutSince, Report, Started, Step
 from meshwright.events.progress import Stage, mark
 from meshwright.spec import InputError
 from meshwright.storage import Claim, Start, reaching
@@ -21,7 +21,7 @@ from meshwright.training.loop import FinishedStep, run_steps
 from meshwright.training.manual_checks import DISAGREEMENT
 from meshwright.training.metrics import Meter
 from meshwright.training.moving_average import evaluated_state
-from meshwright.training.patience import Patience
+from meshwright.training.patience import Patience, standing_of
 from meshwright.training.program import Program
 from meshwright.training.samples import Sampler
 from meshwright.training.save_and_stop import Requests
@@ -50,6 +50,8 @@ def run_attempt(
     for row in history.unheard(logged_step):
         report(row)
     report(Started(first, bool(start and start.is_borrowed)))
+    if (standing := standing_of(start)) and standing.since:
+        report(HeldOutSince(standing.since))
     if first >= last:
         return Finished(first, stopped=False)
 
