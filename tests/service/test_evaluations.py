@@ -204,7 +204,7 @@ def test_the_commands_show_the_evaluations_and_keep_json_to_steps(service, job, 
     watched = printed(watch.follow, job, False)
     assert "Before training: eval loss 5.0000  eval_perplexity 148\n" in watched
     assert "Answers at step 6:\n  > Why?\n    One\\x1b[2J.\n    Two.\n" in watched
-    assert watched.count("the best so far") == 1
+    assert watched.count("the best checkpoint") == 1
     assert [json.loads(line)["step"] for line in printed(watch.follow, job, True).splitlines()] == [2, 4, 6]
     ending = printed(watch.report_end, job.status(), False)
     assert (
@@ -273,7 +273,8 @@ def test_a_resume_can_name_the_best_checkpoint(service, monkeypatch):
     monkeypatch.setenv("MESHWRIGHT_ADDRESS", service.ports.api_address)
     monkeypatch.setenv("MESHWRIGHT_TOKEN", TOKEN)
     job, unranked = ended_early(service), service.finished(Started(0), Saved(4, "/4", 9, [4]))
-    for target, text, message in ((job, "worst", "or best, got 'worst'"), (unranked, "best", "none is best")):
+    mistakes = [(job, text, f"'{text}' is not a step") for text in ("worst", str(2**31))]
+    for target, text, message in (*mistakes, (unranked, "best", "none is best")):
         with pytest.raises(InputError, match=message):
             control.resume(target.id, text, {}, False, False)
 
@@ -288,7 +289,10 @@ def test_a_resume_can_name_the_best_checkpoint(service, monkeypatch):
 
 @pytest.mark.parametrize(
     ("overrides", "changes", "best"),
-    [({"data.sequence_length": 48}, [HeldOutSince(6)], (6.0, 8)), ({"data.eval": "/moved.txt"}, [], (3.5, 2))],
+    [
+        ({"data.sequence_length": 48}, [HeldOutSince(6)], (6.0, 8)),
+        ({"data.eval": "/moved.txt"}, [], (3.5, 2)),
+    ],
 )
 def test_the_worker_says_whether_earlier_losses_were_on_the_same_data(service, overrides, changes, best):
     job = ended_early(service)
