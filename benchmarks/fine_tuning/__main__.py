@@ -27,32 +27,34 @@ _RANK, _ROWS, _LENGTH, _RATE = 8, 2, 1024, 2e-4
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
 
-def our_job(chats: Path, epochs: int) -> Document:
+def our_job(chats: Path, precision: str, epochs: int) -> Document:
     return {
         "model": {"pretrained": MODEL, "lora": {"rank": _RANK, "alpha": 2 * _RANK}},
         "data": {"train": str(chats), "sequence_length": _LENGTH},
-        "training": {"epochs": epochs, "batch_size": _ROWS, "log_every_steps": 1, "precision": "f32"},
+        "training": {"epochs": epochs, "batch_size": _ROWS, "log_every_steps": 1, "precision": precision},
         "optimizer": {"learning_rate": _RATE},
         "resources": {"accelerator": "cpu", "devices_per_host": 1},
     }
 
 
-def ours(command: str, chats: Path, epochs: int) -> Timing:
+def ours(command: str, chats: Path, precision: str, epochs: int) -> Timing:
     with tempfile.TemporaryDirectory() as home:
-        Path(home, "job.json").write_text(json.dumps(our_job(chats, epochs)))
+        Path(home, "job.json").write_text(json.dumps(our_job(chats, precision, epochs)))
         program = str(Path(sys.executable).with_name("meshwright"))
         return measure([program, command, f"{home}/job.json", "--json"], _QUIET | {"MESHWRIGHT_HOME": home})
 
 
-def trl(python: str, settings: dict[str, Any], variables: dict[str, str], chats: Path, epochs: int) -> Timing:
-    common = {"bf16": False, "gradient_checkpointing": False, "learning_rate": _RATE, "max_length": _LENGTH}
+def trl(
+    python: str, settings: dict[str, Any], variables: dict[str, str], chats: Path, precision: str, epochs: int
+) -> Timing:
+    common = {"gradient_checkpointing": False, "learning_rate": _RATE, "max_length": _LENGTH}
     with tempfile.TemporaryDirectory() as folder:
-        given = json.dumps(common | settings | {"num_train_epochs": epochs})
+        given = json.dumps(common | settings | {"num_train_epochs": epochs, "bf16": precision == "bf16"})
         command = [python, "-m", f"{__package__}.trl_command", MODEL, str(chats), folder, str(_RANK), given]
         return measure(command, _QUIET | variables | {"TORCHINDUCTOR_CACHE_DIR": folder})
 
 
-def contestants(python: str, chats_a_step: int) -> dict[str, Callable[[Path, int], Timing]]:
+def contestants(python: str, chats_a_step: int) -> dict[str, Callable[[Path, str, int], Timing]]:
     """Each of TRL's settings has about as many tokens in a step as our job."""
     singly = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": chats_a_step}
     packed = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": _ROWS, "packing": True}
@@ -76,13 +78,15 @@ def main() -> None:
     parser.add_argument("corpus", nargs="?", type=Path, help="a text file. Default: Python's own source")
     parser.add_argument("--trl-python", default=sys.executable, help="a Python that has TRL and PEFT")
     parser.add_argument("--chats", type=int, default=40)
+    parser.add_argument("--precision", choices=["f32", "bf16"], default="f32")
     parser.add_argument("--only", nargs="+", default=[""], help="the contestants whose names end so")
     arguments = parser.parse_args()
     huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     print(describe_machine())
     with tempfile.TemporaryDirectory() as folder:
         write_chats(chats := Path(folder, "chats.jsonl"), read_corpus(arguments.corpus), arguments.chats)
-        data, plan = run("data", our_job(chats, 1))[0], run("plan", our_job(chats, 1))[-1]
+        job = our_job(chats, arguments.precision, 1)
+        data, plan = run("data", job)[0], run("plan", job)[-1]
         print(
             f"{data['tokens']:,} tokens, of which {data['trained_tokens'] / data['tokens']:.0%} are trained."
         )
@@ -92,7 +96,7 @@ def main() -> None:
         chats_a_step = round(_ROWS * _LENGTH * arguments.chats / data["tokens"])
         for name, contestant in contestants(arguments.trl_python, chats_a_step).items():
             if name.endswith(tuple(arguments.only)):
-                once, twice = contestant(chats, 1), contestant(chats, 2)
+                once, twice = (contestant(chats, arguments.precision, epochs) for epochs in (1, 2))
                 seconds = twice.seconds_a_pass(), once.steps[0], once.seconds
                 others = twice.peak_bytes / 1e9, twice.largest_process_bytes / 1e9, twice.losses[-1]
                 cells = [name, *(f"{x:.1f}" for x in seconds), *(f"{x:.2f}" for x in others)]

@@ -18,16 +18,17 @@ class _StepLines(transformers.TrainerCallback):
 
 
 def main(model: str, chats: str, folder: str, rank: str, settings: str) -> None:
+    given = json.loads(settings)
     config = trl.SFTConfig(
         folder,
         assistant_only_loss=True,
         use_cpu=True,
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": torch.bfloat16 if given["bf16"] else torch.float32},
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **json.loads(settings),
+        **given,
     )
     trainer = trl.SFTTrainer(
         model,

@@ -79,7 +79,7 @@ def test_under_remat_a_callback_runs_once(tmp_path):
     )
     jax.effects_barrier()
 
-    assert len(tasks.calls) == 3 + 1  # The last step is evaluated.
+    assert len(tasks.calls) == 3 + 2  # It is evaluated before the first step and after the last.
 
 
 @pytest.mark.parametrize("mode", ["auto", "manual"])
