@@ -71,9 +71,8 @@ def main() -> None:
         rows = splits.train.read(range(len(splits.train)))
         print(f"transformers, f32: {their_loss(rows):.4f}")
         nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        print(
-            f"transformers, bitsandbytes nf4: {their_loss(rows, quantization_config=nf4, device_map='cpu'):.4f}"
-        )
+        quantized = their_loss(rows, quantization_config=nf4, device_map="cpu")
+        print(f"transformers, bitsandbytes nf4: {quantized:.4f}")
         train(folder)
 
 
