@@ -83,6 +83,8 @@ def _open_gpu_compiler(resources: ResourcesSpec) -> list[Any]:
             f"--compile: the compiler cannot be told what {chip.name} is, and this machine lacks "
             f"{resources.devices} of them. Set resources.accelerator to {known}."
         )
+    # Otherwise the plugin checks for a GPU's libraries, and does not load on a machine that has no driver.
+    jax.config.update("jax_platforms", "cpu")
     shape = topology_of(chip, resources.hosts, resources.devices_per_host)
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
 
