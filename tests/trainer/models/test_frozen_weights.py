@@ -28,7 +28,7 @@ from tests.trainer.jobs import (
     tiny_document,
     trajectory,
 )
-from tests.trainer.models.test_export import opened
+from tests.trainer.models.test_export import logits_of, one_device, opened
 
 pytestmark = pytest.mark.xdist_group("frozen")
 
@@ -94,6 +94,13 @@ def test_frozen_weights_keep_their_files_type_unless_another_is_asked_for(dtype,
     names = ("layers.mlp.up", "embedding", "final_norm", "layers.mlp.up_lora_a")
 
     assert [arrays[f"parameters.{x}"].dtype.name for x in names] == [matrix, table, "float32", "float32"]
+
+
+def test_outside_a_job_narrow_weights_do_not_round_the_activations():
+    model = opened(folder_in(ml_dtypes.bfloat16)).on(one_device())
+    narrow = jax.tree.map(lambda x: x.astype(ml_dtypes.bfloat16) if x.ndim > 2 else x, model)
+
+    np.testing.assert_allclose(logits_of(narrow, [1, 2, 3]), logits_of(model, [1, 2, 3]), atol=1e-5)
 
 
 @functools.cache

@@ -79,7 +79,7 @@ def _own_heads_of(weight: Weight, inputs: int) -> Callable[[jax.Array], jax.Arra
 def _contract(x: jax.Array, weight: Weight, inputs: int, sequence_axes: tuple[str, ...]) -> jax.Array:
     target = active_target()
     layout, kept = target.layout, x.ndim - inputs
-    dtype = target.dtype or weight.dtype
+    dtype = target.dtype or jnp.result_type(x.dtype, weight.dtype)
     value = gather(weight, jnp.bfloat16 if target.rounds_operands else dtype).astype(dtype)
     # The CPU's product flattens the tokens, for which the compiler would gather a row that is split.
     is_flat = target.platform == "cpu" and (is_manual() or not target.token_axes)

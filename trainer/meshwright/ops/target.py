@@ -29,7 +29,7 @@ class Target:
     layout: Layout
     platform: Platform
     dtype: DTypeLike | None = None
-    """The type to compute in. With None, each product uses its weight's own type."""
+    """The type to compute in. With None, each product has the wider of its operands' types."""
     remat: str = "none"
     rounds_operands: bool = False
     """Whether products round their operands to bf16, while results stay in `dtype`. Tasks use it."""
