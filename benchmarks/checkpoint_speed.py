@@ -14,12 +14,12 @@ import jax
 import orbax.checkpoint as ocp
 
 from meshwright.checkpoint import Saver, restore_arrays
+from meshwright.hardware.allocator import keep_freed_memory
 from meshwright.sharding import make_mesh
 from meshwright.spec import ResolvedJob, parse_job, resolve, resolve_resources
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.program import Program
 from meshwright.training.state import State
-from meshwright.worker.allocator import keep_freed_memory
 
 _JOB = {
     "model": {

@@ -60,12 +60,12 @@ def train(config: dict[str, Any]) -> None:
 
     from meshwright.data import open_splits
     from meshwright.data.skip_steps import Positions
+    from meshwright.hardware.allocator import keep_freed_memory
     from meshwright.launch import Group, free_port
     from meshwright.sharding import make_mesh
     from meshwright.training.loading import load_feeds
     from meshwright.training.program import Program
     from meshwright.training.save_and_stop import Requests
-    from meshwright.worker.allocator import keep_freed_memory
     from meshwright.worker.group import join
 
     spec, folder = resolve(JobSpec.model_validate(config["spec"])), Path(config["folder"])

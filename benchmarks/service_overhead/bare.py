@@ -7,13 +7,13 @@ import jax
 
 from meshwright.data import open_splits
 from meshwright.data.skip_steps import Positions
+from meshwright.hardware.allocator import keep_freed_memory
 from meshwright.sharding import make_mesh
 from meshwright.spec import JobSpec, resolve
 from meshwright.training.loading import load_feeds
 from meshwright.training.loop import STEPS_IN_FLIGHT
 from meshwright.training.program import Program
 from meshwright.training.save_and_stop import Requests
-from meshwright.worker.allocator import keep_freed_memory
 
 
 def main() -> None:

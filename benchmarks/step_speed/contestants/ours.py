@@ -5,6 +5,7 @@ import jax
 from benchmarks.step_speed.contestants.protocol import Entry
 from meshwright.data import open_splits
 from meshwright.data.skip_steps import Positions
+from meshwright.hardware.allocator import keep_freed_memory
 from meshwright.launch import Group
 from meshwright.sharding import make_mesh
 from meshwright.spec import parse_job, resolve
@@ -12,7 +13,6 @@ from meshwright.training.loading import load_feeds
 from meshwright.training.loop import run_steps
 from meshwright.training.program import Program
 from meshwright.training.save_and_stop import Requests
-from meshwright.worker.allocator import keep_freed_memory
 from meshwright.worker.group import join
 
 

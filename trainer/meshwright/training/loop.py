@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from meshwright.events.progress import Stage, mark, note_step
+from meshwright.hardware.allocator import keep_blocks_if_light
 from meshwright.training.program import Program
 from meshwright.training.save_and_stop import Requests
 from meshwright.training.state import State
@@ -42,6 +43,8 @@ def run_steps(
     """Takes a step for each batch. It pauses where `pauses_at` says, which must include the last step,
     and soon after any host makes a request. Every host pauses at the same steps."""
     compiled = program.compile_step()
+    if program.spec.resources.chip.platform == "cpu":
+        _fit_allocator(program, compiled)
     placed = functools.cache(lambda requests: requests.place(program.requests_sharding))
     in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
     agreed, clock, waited = Requests(), time.perf_counter(), 0.0
@@ -64,3 +67,13 @@ def run_steps(
                 yield FinishedStep(oldest, outcome, seconds, state, agreed)
                 agreed, clock = Requests(), time.perf_counter()
                 mark(Stage.STEPPING, part=1)
+
+
+def _fit_allocator(program: Program, compiled: jax.stages.Compiled) -> None:
+    """It counts all the job's devices, since all its hosts may be on this machine."""
+    memory, devices = compiled.memory_analysis(), program.mesh.size
+    if row_flops := program.task.traits.row_flops:
+        flops = program.spec.training.batch_size * row_flops(None)
+    else:  # XLA counts a loop's body once, so a task with loops may seem lighter than it is.
+        flops = devices * (compiled.cost_analysis() or {}).get("flops", 0)
+    keep_blocks_if_light(flops, devices * memory.temp_size_in_bytes if memory else 0)

@@ -7,10 +7,10 @@ import traceback
 
 from meshwright.events import Failed, FailureCode
 from meshwright.hardware import local_platform
+from meshwright.hardware.allocator import keep_freed_memory
 from meshwright.launch.installation import BrokenInstallation, own_imports
 from meshwright.spec import InputError, parse_job
 from meshwright.storage import CheckpointError, StorageError, home
-from meshwright.worker.allocator import keep_freed_memory
 from meshwright.worker.channel import Channel
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.user_code import enter_code, shadowing_failure, user_failure

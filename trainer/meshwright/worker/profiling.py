@@ -7,10 +7,10 @@ from pathlib import Path
 import psutil
 
 from meshwright.events.progress import Stage, position
+from meshwright.hardware.allocator import return_freed_memory
 from meshwright.hardware.cpu import cpu_memory
 from meshwright.launch.profiles import NOTE, OUTCOME
 from meshwright.storage.files import write_whole
-from meshwright.worker.allocator import return_freed_memory
 
 _TOO_EARLY = (Stage.STARTING, Stage.PREPARING, Stage.JOINING)
 # Writing a trace takes several times the memory that recording it did.
