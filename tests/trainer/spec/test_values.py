@@ -1,6 +1,7 @@
 """Values keep their meaning, and odd or huge ones are refused by name."""
 
 import contextlib
+import gc
 import json
 import math
 import time
@@ -27,6 +28,14 @@ from meshwright_client.documents import anchor_overrides, job_document, to_json
 
 SCRIPT = {"script": {"entry": "fits:main"}}
 MODEL = {"model": {}, "data": {"train": "builtin:random"}, "training": {"steps": 1}}
+
+
+@pytest.fixture(autouse=True)
+def earlier_objects_frozen():
+    """Collecting what earlier tests left can take a second, which would count against a value."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def over_the_wire(document):
