@@ -9,13 +9,20 @@ from meshwright_service.cli.commands import app
 
 
 def parts() -> Iterator[str]:
-    group: Any = typer.main.get_command(app)
-    for name, command in group.commands.items():
+    for name, command in _commands(typer.main.get_command(app)):
         arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
         yield f"\n### `{' '.join([name, *arguments])}`\n\n{command.help}\n"
         if flags := [each for each in command.params if each.param_type_name == "option"]:
             yield "\n| flag | default | meaning |\n|---|---|---|\n"
             yield from map(_row, flags)
+
+
+def _commands(group: Any) -> Iterator[tuple[str, Any]]:
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from ((f"{name} {inner}", each) for inner, each in _commands(command))
+        else:
+            yield name, command
 
 
 def _row(flag: Any) -> str:

@@ -14,9 +14,13 @@ from meshwright_client.client import Client
 from meshwright_client.job import Job, JobError
 from meshwright_client.plans import Alternative, Plan, PlannedLink, Traffic
 from meshwright_client.report import plan_report, plan_summary
+from meshwright_client.search_space import Range
+from meshwright_client.sweep import Run, Sweep, SweepStatus
+from meshwright_client.users import Action, Share, Usage, User, Users
 from meshwright_client.values import (
     Checkpoint,
     Cluster,
+    Displaced,
     JobEvent,
     JobStatus,
     KeptLinks,
@@ -25,14 +29,17 @@ from meshwright_client.values import (
     Node,
     Resumed,
     StateChange,
+    Wait,
     Worker,
 )
 
 __all__ = [
+    "Action",
     "Alternative",
     "Checkpoint",
     "Client",
     "Cluster",
+    "Displaced",
     "Evaluated",
     "ExpertLoads",
     "Job",
@@ -46,14 +53,23 @@ __all__ = [
     "Notice",
     "Plan",
     "PlannedLink",
+    "Range",
     "Resumed",
+    "Run",
     "Sampled",
     "ServiceError",
+    "Share",
     "Started",
     "StateChange",
     "Step",
+    "Sweep",
+    "SweepStatus",
     "Tokenizing",
     "Traffic",
+    "Usage",
+    "User",
+    "Users",
+    "Wait",
     "Worker",
     "plan_report",
     "plan_summary",

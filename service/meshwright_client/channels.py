@@ -46,7 +46,8 @@ def explain(error: grpc.RpcError, endpoint: Endpoint, timeout: float | None = No
         case grpc.StatusCode.UNAUTHENTICATED:
             message = (
                 f"The service at {endpoint.address} {'refused the' if endpoint.token else 'needs a'} token. "
-                "Set MESHWRIGHT_TOKEN to the text of the file `token` in the service's home folder."
+                "Set MESHWRIGHT_TOKEN to the one that an admin gave you, or to the text of the file `token` "
+                "in the service's home folder."
             )
     return ServiceError(error.code().name, message)
 

@@ -74,6 +74,14 @@ class Connection:
                 self._answered(outage)
                 return response
 
+    def pages(self, method: "_Unary[Any]", request: Any) -> Iterator[Any]:
+        """Yields each page of a list."""
+        while True:
+            yield (page := self.call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
     def stream(
         self, method: "_Streaming[Any]", request: pb.WatchJobRequest | pb.StreamLogsRequest
     ) -> Iterator[Any]:

@@ -3,21 +3,18 @@
 import json
 import math
 import os
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from meshwright.events import Evaluated, ExpertLoads, Sampled, Step
+from meshwright.events.texts import encodable
 from meshwright_client import messages
-from meshwright_client.channels import ServiceError
 from meshwright_client.connection import Connection
 from meshwright_client.discovery import input_error
-from meshwright_client.values import Checkpoint, JobEvent, JobStatus, LogLine, Resumed
+from meshwright_client.polling import until_ended
+from meshwright_client.values import Checkpoint, Displaced, JobEvent, JobStatus, LogLine, Resumed
 from meshwright_protos.v1 import jobs_pb2 as pb
-
-_FIRST_POLL_SECONDS = 0.01
-_POLL_SECONDS = 0.2
 
 
 class JobError(Exception):
@@ -35,10 +32,12 @@ class JobError(Exception):
 class Job:
     """Get one from `Client.submit` or `Client.job`."""
 
-    def __init__(self, connection: Connection, id: str) -> None:
+    def __init__(self, connection: Connection, id: str, displaces: tuple[Displaced, ...] = ()) -> None:
         self._call, self._stream = connection.call, connection.stream
-        self._stream_once = connection.stream_once
-        self.id = id.encode(errors="backslashreplace").decode()
+        self._stream_once, self._pages = connection.stream_once, connection.pages
+        self.id = encodable(id)
+        self.displaces = displaces
+        """From `Client.submit`: the running jobs that this one would displace, as of then."""
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -64,23 +63,7 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Returns once the job has ended, however it did. Raises TimeoutError after `timeout` seconds."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        pause = _FIRST_POLL_SECONDS
-        while True:
-            try:
-                status = self._status(patience=deadline - time.monotonic())
-            except ServiceError as error:
-                if error.code == "UNAVAILABLE" and time.monotonic() >= deadline:
-                    raise TimeoutError(
-                        f"Job {self.id} was not seen to end in {timeout:g} seconds. {error}"
-                    ) from None
-                raise
-            if status.ended:
-                return status
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"Job {self.id} is still {status.state} after {timeout:g} seconds.")
-            time.sleep(pause)
-            pause = min(2 * pause, _POLL_SECONDS)
+        return until_ended(f"Job {self.id}", self._status, timeout)
 
     def result(self, timeout: float | None = None) -> Any:
         """Waits for what a script returns, or None for another job. Raises JobError unless it succeeds."""
@@ -124,13 +107,8 @@ class Job:
 
     def metrics(self) -> list[Step]:
         """One row for each logged step so far, in order."""
-        request, steps = pb.GetMetricsRequest(id=self.id), list[Step]()
-        while True:
-            page = self._call(lambda stub: stub.GetMetrics, request)
-            steps += map(messages.step_of, page.steps)
-            if not page.next_page_token:
-                return steps
-            request.page_token = page.next_page_token
+        pages = self._pages(lambda stub: stub.GetMetrics, pb.GetMetricsRequest(id=self.id))
+        return [messages.step_of(step) for page in pages for step in page.steps]
 
     def initial_evaluation(self) -> Evaluated | None:
         """The evaluation before the first update, which is no row of `metrics`."""
@@ -139,13 +117,8 @@ class Job:
 
     def samples(self) -> list[Sampled]:
         """The answers to `training.sample_prompts` at each evaluation whose answers are kept, in order."""
-        request, samples = pb.GetSamplesRequest(id=self.id), list[Sampled]()
-        while True:
-            page = self._call(lambda stub: stub.GetSamples, request)
-            samples += map(messages.sampled_of, page.samples)
-            if not page.next_page_token:
-                return samples
-            request.page_token = page.next_page_token
+        pages = self._pages(lambda stub: stub.GetSamples, pb.GetSamplesRequest(id=self.id))
+        return [messages.sampled_of(sampled) for page in pages for sampled in page.samples]
 
     def expert_loads(self) -> ExpertLoads | None:
         """The tokens that each expert got in the last logged step. None for a dense model."""

@@ -14,18 +14,21 @@ from meshwright_client.values import (
     MeasuredLink,
     Node,
     StateChange,
+    Wait,
     Worker,
 )
 from meshwright_protos.v1 import jobs_pb2 as pb
 
-_STATES = {number: name.removeprefix("JOB_STATE_").lower() for name, number in pb.JobState.items() if number}
+_STATES: dict[int, str] = {
+    number: name.removeprefix("JOB_STATE_").lower() for name, number in pb.JobState.items() if number
+}
 
 
 def status_of(job: pb.Job) -> JobStatus:
     return JobStatus(
         id=job.id,
         name=job.name,
-        state=_STATES.get(job.state, "unknown"),
+        state=state_of(job.state),
         ended=job.ended,
         step=job.step,
         total_steps=job.total_steps,
@@ -52,7 +55,21 @@ def status_of(job: pb.Job) -> JobStatus:
         initial_eval_loss=job.initial_eval_loss if job.HasField("initial_eval_loss") else None,
         best_eval_loss=job.best_eval_loss if job.HasField("best_eval_loss") else None,
         best_step=job.best_step if job.HasField("best_step") else None,
+        owner=job.owner,
+        tags=tuple(job.tags),
+        sweep=job.sweep or None,
+        wait=_wait_of(job.wait) if job.HasField("wait") else None,
     )
+
+
+def _wait_of(wait: pb.Wait) -> Wait:
+    return Wait(
+        wait.held_by, wait.why, wait.start_time.ToDatetime(UTC) if wait.HasField("start_time") else None
+    )
+
+
+def state_of(state: int) -> str:
+    return _STATES.get(state, "unknown")
 
 
 def event_of(event: pb.JobEvent) -> JobEvent | None:
@@ -60,8 +77,7 @@ def event_of(event: pb.JobEvent) -> JobEvent | None:
     match event.WhichOneof("kind"):
         case "state_change":
             change = event.state_change
-            state = _STATES.get(change.state, "unknown")
-            return StateChange(state, change.reason or None, change.reason_code or None)
+            return StateChange(state_of(change.state), change.reason or None, change.reason_code or None)
         case "plan":
             return plan_of(event.plan)
         case "tokenizing":

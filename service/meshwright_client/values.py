@@ -16,6 +16,22 @@ class Worker:
 
 
 @dataclass(frozen=True)
+class Wait:
+    held_by: str
+    """One of "hosts", "quota", "priority", "use", "age" and "sweep"."""
+    why: str
+    start: datetime | None
+    """About when the job will start. None if the length of a job ahead of it is not known."""
+
+
+@dataclass(frozen=True)
+class Displaced:
+    id: str
+    name: str
+    owner: str
+
+
+@dataclass(frozen=True)
 class JobStatus:
     id: str
     name: str
@@ -57,6 +73,12 @@ class JobStatus:
     best_eval_loss: float | None = None
     """The lowest of any step, which is `best_step`."""
     best_step: int | None = None
+    owner: str = ""
+    tags: tuple[str, ...] = ()
+    sweep: str | None = None
+    """The id of the sweep that it is a run of."""
+    wait: Wait | None = None
+    """What holds a job that waits for hosts."""
 
 
 @dataclass(frozen=True)

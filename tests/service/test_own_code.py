@@ -14,7 +14,7 @@ from meshwright.events import Exited, Failed, Notice, Output, Result, Started, S
 from meshwright.spec import InputError
 from meshwright_client import JobError, LogLine, ServiceError
 from meshwright_service.cluster.packages import install_failure
-from meshwright_service.scheduler.queue import MOST_PREPARING
+from meshwright_service.scheduler.preparing import MOST_PREPARING
 from meshwright_service.store import Order
 from tests.service.command_line import in_process, meshwright, objects, one_line
 from tests.service.fakes import SCRIPT, TOKEN, document, serving, step, wait_for, write_files

@@ -6,7 +6,7 @@ import pytest
 
 from meshwright.events import Exited, Failed, Finished, Saved, Started
 from meshwright_service.scheduler.life_cycle import EXIT_SECONDS
-from meshwright_service.scheduler.queue import MOST_PREPARING
+from meshwright_service.scheduler.preparing import MOST_PREPARING
 from meshwright_service.store import Order, StateChange
 from tests.service.fakes import SCRIPT, FakeCluster, cpu_node, step
 

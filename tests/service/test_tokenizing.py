@@ -8,7 +8,7 @@ from meshwright.events import Exited, Prepared, Tokenizing
 from meshwright_client.messages import event_of
 from meshwright_service.api.messages import event_message
 from meshwright_service.cli.display import JobDisplay
-from meshwright_service.scheduler.queue import BYTES_FOR_A_NODE
+from meshwright_service.scheduler.preparing import BYTES_FOR_A_NODE
 from tests.service.fakes import FakeCluster, cpu_node, gpu_node
 
 

@@ -29,7 +29,8 @@ class JobsStub:
     """Training jobs. Every call needs the metadata `authorization: Bearer TOKEN`.
 
     INVALID_ARGUMENT is a mistake in the request, NOT_FOUND an unknown job, and FAILED_PRECONDITION a call
-    that the state of a job or of its checkpoints forbids. The details are one line for the user.
+    that the state of a job or of its checkpoints forbids. PERMISSION_DENIED is a call that the token's user may
+    not make. The details are one line for the user.
     """
 
     def __init__(self, channel):
@@ -123,13 +124,74 @@ class JobsStub:
                 request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ForgetLinksRequest.SerializeToString,
                 response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ForgetLinksResponse.FromString,
                 _registered_method=True)
+        self.SubmitSweep = channel.unary_unary(
+                '/meshwright.v1.Jobs/SubmitSweep',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.SubmitSweepRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.FromString,
+                _registered_method=True)
+        self.GetSweep = channel.unary_unary(
+                '/meshwright.v1.Jobs/GetSweep',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSweepRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.FromString,
+                _registered_method=True)
+        self.ListSweeps = channel.unary_unary(
+                '/meshwright.v1.Jobs/ListSweeps',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListSweepsRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListSweepsResponse.FromString,
+                _registered_method=True)
+        self.StopSweep = channel.unary_unary(
+                '/meshwright.v1.Jobs/StopSweep',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.StopSweepRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.FromString,
+                _registered_method=True)
+        self.ResumeSweep = channel.unary_unary(
+                '/meshwright.v1.Jobs/ResumeSweep',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ResumeSweepRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ResumeSweepResponse.FromString,
+                _registered_method=True)
+        self.DeleteSweep = channel.unary_unary(
+                '/meshwright.v1.Jobs/DeleteSweep',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.DeleteSweepRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.DeleteJobResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/meshwright.v1.Jobs/GetUsage',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.Usage.FromString,
+                _registered_method=True)
+        self.ListUsers = channel.unary_unary(
+                '/meshwright.v1.Jobs/ListUsers',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListUsersRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListUsersResponse.FromString,
+                _registered_method=True)
+        self.AddUser = channel.unary_unary(
+                '/meshwright.v1.Jobs/AddUser',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.AddUserRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.User.FromString,
+                _registered_method=True)
+        self.SetUser = channel.unary_unary(
+                '/meshwright.v1.Jobs/SetUser',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.SetUserRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.User.FromString,
+                _registered_method=True)
+        self.RemoveUser = channel.unary_unary(
+                '/meshwright.v1.Jobs/RemoveUser',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.RemoveUserRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.RemoveUserResponse.FromString,
+                _registered_method=True)
+        self.ListActions = channel.unary_unary(
+                '/meshwright.v1.Jobs/ListActions',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListActionsRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListActionsResponse.FromString,
+                _registered_method=True)
 
 
 class JobsServicer:
     """Training jobs. Every call needs the metadata `authorization: Bearer TOKEN`.
 
     INVALID_ARGUMENT is a mistake in the request, NOT_FOUND an unknown job, and FAILED_PRECONDITION a call
-    that the state of a job or of its checkpoints forbids. The details are one line for the user.
+    that the state of a job or of its checkpoints forbids. PERMISSION_DENIED is a call that the token's user may
+    not make. The details are one line for the user.
     """
 
     def SubmitJob(self, request, context):
@@ -147,7 +209,7 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """The jobs, newest first, a page at a time.
+        """The jobs, a page at a time. By default it gives all of them, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -255,6 +317,90 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SubmitSweep(self, request, context):
+        """Makes a job for each run, all or none, and returns once they are stored durably.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSweep(self, request, context):
+        """One sweep, with all of its runs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSweeps(self, request, context):
+        """The sweeps, newest first, each with only its best run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopSweep(self, request, context):
+        """Stops every run that has not ended, as StopJob does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeSweep(self, request, context):
+        """Resumes every stopped run, except those that halving has stopped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSweep(self, request, context):
+        """Forgets an ended sweep and its runs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Chip-hours and goodput by user and by tag. Jobs that have been deleted still count.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUsers(self, request, context):
+        """Every user, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddUser(self, request, context):
+        """Makes a user, and returns their token, which cannot be read again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetUser(self, request, context):
+        """Changes a user. A token that is revoked stops working at once, in open streams too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveUser(self, request, context):
+        """Revokes a user's token and forgets them. Their jobs stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListActions(self, request, context):
+        """Who did what, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -343,6 +489,66 @@ def add_JobsServicer_to_server(servicer, server):
                     request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ForgetLinksRequest.FromString,
                     response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ForgetLinksResponse.SerializeToString,
             ),
+            'SubmitSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitSweep,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.SubmitSweepRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.SerializeToString,
+            ),
+            'GetSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSweep,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSweepRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.SerializeToString,
+            ),
+            'ListSweeps': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSweeps,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListSweepsRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListSweepsResponse.SerializeToString,
+            ),
+            'StopSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopSweep,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.StopSweepRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.SerializeToString,
+            ),
+            'ResumeSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeSweep,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ResumeSweepRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ResumeSweepResponse.SerializeToString,
+            ),
+            'DeleteSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSweep,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.DeleteSweepRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.DeleteJobResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetUsageRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.Usage.SerializeToString,
+            ),
+            'ListUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsers,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListUsersRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListUsersResponse.SerializeToString,
+            ),
+            'AddUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddUser,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.AddUserRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.User.SerializeToString,
+            ),
+            'SetUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetUser,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.SetUserRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.User.SerializeToString,
+            ),
+            'RemoveUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveUser,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.RemoveUserRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.RemoveUserResponse.SerializeToString,
+            ),
+            'ListActions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListActions,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListActionsRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.ListActionsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'meshwright.v1.Jobs', rpc_method_handlers)
@@ -355,7 +561,8 @@ class Jobs:
     """Training jobs. Every call needs the metadata `authorization: Bearer TOKEN`.
 
     INVALID_ARGUMENT is a mistake in the request, NOT_FOUND an unknown job, and FAILED_PRECONDITION a call
-    that the state of a job or of its checkpoints forbids. The details are one line for the user.
+    that the state of a job or of its checkpoints forbids. PERMISSION_DENIED is a call that the token's user may
+    not make. The details are one line for the user.
     """
 
     @staticmethod
@@ -807,6 +1014,330 @@ class Jobs:
             '/meshwright.v1.Jobs/ForgetLinks',
             meshwright__protos_dot_v1_dot_jobs__pb2.ForgetLinksRequest.SerializeToString,
             meshwright__protos_dot_v1_dot_jobs__pb2.ForgetLinksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/SubmitSweep',
+            meshwright__protos_dot_v1_dot_jobs__pb2.SubmitSweepRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/GetSweep',
+            meshwright__protos_dot_v1_dot_jobs__pb2.GetSweepRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSweeps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/ListSweeps',
+            meshwright__protos_dot_v1_dot_jobs__pb2.ListSweepsRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.ListSweepsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/StopSweep',
+            meshwright__protos_dot_v1_dot_jobs__pb2.StopSweepRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/ResumeSweep',
+            meshwright__protos_dot_v1_dot_jobs__pb2.ResumeSweepRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.ResumeSweepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/DeleteSweep',
+            meshwright__protos_dot_v1_dot_jobs__pb2.DeleteSweepRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.DeleteJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/GetUsage',
+            meshwright__protos_dot_v1_dot_jobs__pb2.GetUsageRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.Usage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/ListUsers',
+            meshwright__protos_dot_v1_dot_jobs__pb2.ListUsersRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.ListUsersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/AddUser',
+            meshwright__protos_dot_v1_dot_jobs__pb2.AddUserRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.User.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/SetUser',
+            meshwright__protos_dot_v1_dot_jobs__pb2.SetUserRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.User.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/RemoveUser',
+            meshwright__protos_dot_v1_dot_jobs__pb2.RemoveUserRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.RemoveUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListActions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/ListActions',
+            meshwright__protos_dot_v1_dot_jobs__pb2.ListActionsRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.ListActionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -30,7 +30,8 @@ class JobsStub:
     """Training jobs. Every call needs the metadata `authorization: Bearer TOKEN`.
 
     INVALID_ARGUMENT is a mistake in the request, NOT_FOUND an unknown job, and FAILED_PRECONDITION a call
-    that the state of a job or of its checkpoints forbids. The details are one line for the user.
+    that the state of a job or of its checkpoints forbids. PERMISSION_DENIED is a call that the token's user may
+    not make. The details are one line for the user.
     """
 
     @_typing.overload
@@ -42,7 +43,7 @@ class JobsStub:
     GetJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]
     """One job, with its spec, its plan and a script's result."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]
-    """The jobs, newest first, a page at a time."""
+    """The jobs, a page at a time. By default it gives all of them, newest first."""
     WatchJob: _grpc.UnaryStreamMultiCallable[_jobs_pb2.WatchJobRequest, _jobs_pb2.JobEvent]
     """What has happened to a job, and then what happens, until it has ended. A client that stops reading
     holds up no other.
@@ -79,13 +80,38 @@ class JobsStub:
     """
     ForgetLinks: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ForgetLinksRequest, _jobs_pb2.ForgetLinksResponse]
     """Has later jobs planned without some measured links."""
+    SubmitSweep: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SubmitSweepRequest, _jobs_pb2.Sweep]
+    """Makes a job for each run, all or none, and returns once they are stored durably."""
+    GetSweep: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetSweepRequest, _jobs_pb2.Sweep]
+    """One sweep, with all of its runs."""
+    ListSweeps: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListSweepsRequest, _jobs_pb2.ListSweepsResponse]
+    """The sweeps, newest first, each with only its best run."""
+    StopSweep: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.StopSweepRequest, _jobs_pb2.Sweep]
+    """Stops every run that has not ended, as StopJob does."""
+    ResumeSweep: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ResumeSweepRequest, _jobs_pb2.ResumeSweepResponse]
+    """Resumes every stopped run, except those that halving has stopped."""
+    DeleteSweep: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.DeleteSweepRequest, _jobs_pb2.DeleteJobResponse]
+    """Forgets an ended sweep and its runs."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetUsageRequest, _jobs_pb2.Usage]
+    """Chip-hours and goodput by user and by tag. Jobs that have been deleted still count."""
+    ListUsers: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListUsersRequest, _jobs_pb2.ListUsersResponse]
+    """Every user, by name."""
+    AddUser: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.AddUserRequest, _jobs_pb2.User]
+    """Makes a user, and returns their token, which cannot be read again."""
+    SetUser: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetUserRequest, _jobs_pb2.User]
+    """Changes a user. A token that is revoked stops working at once, in open streams too."""
+    RemoveUser: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.RemoveUserRequest, _jobs_pb2.RemoveUserResponse]
+    """Revokes a user's token and forgets them. Their jobs stay."""
+    ListActions: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListActionsRequest, _jobs_pb2.ListActionsResponse]
+    """Who did what, newest first."""
 
 @_typing.type_check_only
 class JobsAsyncStub(JobsStub):
     """Training jobs. Every call needs the metadata `authorization: Bearer TOKEN`.
 
     INVALID_ARGUMENT is a mistake in the request, NOT_FOUND an unknown job, and FAILED_PRECONDITION a call
-    that the state of a job or of its checkpoints forbids. The details are one line for the user.
+    that the state of a job or of its checkpoints forbids. PERMISSION_DENIED is a call that the token's user may
+    not make. The details are one line for the user.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -94,7 +120,7 @@ class JobsAsyncStub(JobsStub):
     GetJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     """One job, with its spec, its plan and a script's result."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]  # type: ignore[assignment]
-    """The jobs, newest first, a page at a time."""
+    """The jobs, a page at a time. By default it gives all of them, newest first."""
     WatchJob: _aio.UnaryStreamMultiCallable[_jobs_pb2.WatchJobRequest, _jobs_pb2.JobEvent]  # type: ignore[assignment]
     """What has happened to a job, and then what happens, until it has ended. A client that stops reading
     holds up no other.
@@ -131,12 +157,37 @@ class JobsAsyncStub(JobsStub):
     """
     ForgetLinks: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ForgetLinksRequest, _jobs_pb2.ForgetLinksResponse]  # type: ignore[assignment]
     """Has later jobs planned without some measured links."""
+    SubmitSweep: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SubmitSweepRequest, _jobs_pb2.Sweep]  # type: ignore[assignment]
+    """Makes a job for each run, all or none, and returns once they are stored durably."""
+    GetSweep: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetSweepRequest, _jobs_pb2.Sweep]  # type: ignore[assignment]
+    """One sweep, with all of its runs."""
+    ListSweeps: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListSweepsRequest, _jobs_pb2.ListSweepsResponse]  # type: ignore[assignment]
+    """The sweeps, newest first, each with only its best run."""
+    StopSweep: _aio.UnaryUnaryMultiCallable[_jobs_pb2.StopSweepRequest, _jobs_pb2.Sweep]  # type: ignore[assignment]
+    """Stops every run that has not ended, as StopJob does."""
+    ResumeSweep: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ResumeSweepRequest, _jobs_pb2.ResumeSweepResponse]  # type: ignore[assignment]
+    """Resumes every stopped run, except those that halving has stopped."""
+    DeleteSweep: _aio.UnaryUnaryMultiCallable[_jobs_pb2.DeleteSweepRequest, _jobs_pb2.DeleteJobResponse]  # type: ignore[assignment]
+    """Forgets an ended sweep and its runs."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetUsageRequest, _jobs_pb2.Usage]  # type: ignore[assignment]
+    """Chip-hours and goodput by user and by tag. Jobs that have been deleted still count."""
+    ListUsers: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListUsersRequest, _jobs_pb2.ListUsersResponse]  # type: ignore[assignment]
+    """Every user, by name."""
+    AddUser: _aio.UnaryUnaryMultiCallable[_jobs_pb2.AddUserRequest, _jobs_pb2.User]  # type: ignore[assignment]
+    """Makes a user, and returns their token, which cannot be read again."""
+    SetUser: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetUserRequest, _jobs_pb2.User]  # type: ignore[assignment]
+    """Changes a user. A token that is revoked stops working at once, in open streams too."""
+    RemoveUser: _aio.UnaryUnaryMultiCallable[_jobs_pb2.RemoveUserRequest, _jobs_pb2.RemoveUserResponse]  # type: ignore[assignment]
+    """Revokes a user's token and forgets them. Their jobs stay."""
+    ListActions: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListActionsRequest, _jobs_pb2.ListActionsResponse]  # type: ignore[assignment]
+    """Who did what, newest first."""
 
 class JobsServicer(metaclass=_abc_1.ABCMeta):
     """Training jobs. Every call needs the metadata `authorization: Bearer TOKEN`.
 
     INVALID_ARGUMENT is a mistake in the request, NOT_FOUND an unknown job, and FAILED_PRECONDITION a call
-    that the state of a job or of its checkpoints forbids. The details are one line for the user.
+    that the state of a job or of its checkpoints forbids. PERMISSION_DENIED is a call that the token's user may
+    not make. The details are one line for the user.
     """
 
     @_abc_1.abstractmethod
@@ -161,7 +212,7 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         request: _jobs_pb2.ListJobsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ListJobsResponse, _abc.Awaitable[_jobs_pb2.ListJobsResponse]]:
-        """The jobs, newest first, a page at a time."""
+        """The jobs, a page at a time. By default it gives all of them, newest first."""
 
     @_abc_1.abstractmethod
     def WatchJob(
@@ -282,5 +333,101 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ForgetLinksResponse, _abc.Awaitable[_jobs_pb2.ForgetLinksResponse]]:
         """Has later jobs planned without some measured links."""
+
+    @_abc_1.abstractmethod
+    def SubmitSweep(
+        self,
+        request: _jobs_pb2.SubmitSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.Sweep, _abc.Awaitable[_jobs_pb2.Sweep]]:
+        """Makes a job for each run, all or none, and returns once they are stored durably."""
+
+    @_abc_1.abstractmethod
+    def GetSweep(
+        self,
+        request: _jobs_pb2.GetSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.Sweep, _abc.Awaitable[_jobs_pb2.Sweep]]:
+        """One sweep, with all of its runs."""
+
+    @_abc_1.abstractmethod
+    def ListSweeps(
+        self,
+        request: _jobs_pb2.ListSweepsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ListSweepsResponse, _abc.Awaitable[_jobs_pb2.ListSweepsResponse]]:
+        """The sweeps, newest first, each with only its best run."""
+
+    @_abc_1.abstractmethod
+    def StopSweep(
+        self,
+        request: _jobs_pb2.StopSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.Sweep, _abc.Awaitable[_jobs_pb2.Sweep]]:
+        """Stops every run that has not ended, as StopJob does."""
+
+    @_abc_1.abstractmethod
+    def ResumeSweep(
+        self,
+        request: _jobs_pb2.ResumeSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ResumeSweepResponse, _abc.Awaitable[_jobs_pb2.ResumeSweepResponse]]:
+        """Resumes every stopped run, except those that halving has stopped."""
+
+    @_abc_1.abstractmethod
+    def DeleteSweep(
+        self,
+        request: _jobs_pb2.DeleteSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.DeleteJobResponse, _abc.Awaitable[_jobs_pb2.DeleteJobResponse]]:
+        """Forgets an ended sweep and its runs."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _jobs_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.Usage, _abc.Awaitable[_jobs_pb2.Usage]]:
+        """Chip-hours and goodput by user and by tag. Jobs that have been deleted still count."""
+
+    @_abc_1.abstractmethod
+    def ListUsers(
+        self,
+        request: _jobs_pb2.ListUsersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ListUsersResponse, _abc.Awaitable[_jobs_pb2.ListUsersResponse]]:
+        """Every user, by name."""
+
+    @_abc_1.abstractmethod
+    def AddUser(
+        self,
+        request: _jobs_pb2.AddUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.User, _abc.Awaitable[_jobs_pb2.User]]:
+        """Makes a user, and returns their token, which cannot be read again."""
+
+    @_abc_1.abstractmethod
+    def SetUser(
+        self,
+        request: _jobs_pb2.SetUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.User, _abc.Awaitable[_jobs_pb2.User]]:
+        """Changes a user. A token that is revoked stops working at once, in open streams too."""
+
+    @_abc_1.abstractmethod
+    def RemoveUser(
+        self,
+        request: _jobs_pb2.RemoveUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.RemoveUserResponse, _abc.Awaitable[_jobs_pb2.RemoveUserResponse]]:
+        """Revokes a user's token and forgets them. Their jobs stay."""
+
+    @_abc_1.abstractmethod
+    def ListActions(
+        self,
+        request: _jobs_pb2.ListActionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ListActionsResponse, _abc.Awaitable[_jobs_pb2.ListActionsResponse]]:
+        """Who did what, newest first."""
 
 def add_JobsServicer_to_server(servicer: JobsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,3 +7,6 @@ MOST_CODE_DEPTH = 32
 
 STREAM_OPENED = "meshwright-stream-opened"
 """The header with which the service answers a stream before it has anything to send."""
+
+FIRST_ADMIN = "admin"
+"""The user who has the service's own token."""

@@ -22,14 +22,26 @@ from meshwright.spec import JobPlan
 from meshwright_protos.v1 import jobs_pb2 as pb
 from meshwright_service.api.plans import plan_message
 from meshwright_service.jobs import NodeUse
-from meshwright_service.store import EVERY_RANK, Entry, Job, Mark, State, StateChange, StoredCheckpoint
+from meshwright_service.scheduler import Wait
+from meshwright_service.store import (
+    EVERY_RANK,
+    WAITING,
+    Entry,
+    Job,
+    Mark,
+    State,
+    StateChange,
+    StoredCheckpoint,
+)
 
 _STEP_FIELDS = tuple(pb.Step.DESCRIPTOR.fields_by_name)
 _CHECKPOINT_FIELDS = tuple(pb.Checkpoint.DESCRIPTOR.fields_by_name)
 _STATES = {state: pb.JobState.Value(f"JOB_STATE_{state.name}") for state in State}
 
 
-def job_message(job: Job, with_spec: bool = True, result: str | None = None) -> pb.Job:
+def job_message(
+    job: Job, with_spec: bool = True, result: str | None = None, wait: Wait | None = None
+) -> pb.Job:
     return pb.Job(
         id=job.id,
         name=job.name,
@@ -50,7 +62,7 @@ def job_message(job: Job, with_spec: bool = True, result: str | None = None) -> 
         ],
         checkpoint_directory=job.checkpoint_directory,
         spec_json=json.dumps(job.spec_to_submit) if with_spec else "",
-        create_time=_timestamp(job.created_at),
+        create_time=timestamp(job.created_at),
         kind=job.kind,
         mode=job.mode,
         traceback=job.traceback,
@@ -65,11 +77,24 @@ def job_message(job: Job, with_spec: bool = True, result: str | None = None) -> 
         initial_eval_loss=job.initial_eval_loss,
         best_eval_loss=job.best_eval_loss,
         best_step=job.best_step,
+        owner=job.owner,
+        tags=job.tags,
+        sweep=job.run.sweep if job.run else "",
+        wait=_wait_message(wait) if wait and job.state in WAITING else None,
     )
 
 
+def _wait_message(wait: Wait) -> pb.Wait:
+    start = None if wait.start is None else timestamp(wait.start)
+    return pb.Wait(held_by=wait.held_by.value, why=wait.why, start_time=start)
+
+
+def state_value(state: State) -> pb.JobState.ValueType:
+    return _STATES[state]
+
+
 def event_message(entry: Entry) -> pb.JobEvent:
-    message = pb.JobEvent(cursor=entry.cursor, time=_timestamp(entry.time), attempt=entry.attempt)
+    message = pb.JobEvent(cursor=entry.cursor, time=timestamp(entry.time), attempt=entry.attempt)
     match event := entry.event:
         case StateChange():
             change = pb.StateChange(
@@ -107,7 +132,7 @@ def log_message(entry: Entry, asked_rank: int = 0) -> pb.LogLine:
     assert isinstance(entry.event, Output | Mark)
     return pb.LogLine(
         cursor=entry.cursor,
-        time=_timestamp(entry.time),
+        time=timestamp(entry.time),
         attempt=entry.attempt,
         rank=asked_rank if entry.rank == EVERY_RANK else entry.rank,
         text=entry.event.text,
@@ -157,5 +182,5 @@ def link_message(link: MeasuredLink) -> pb.MeasuredLink:
     return pb.MeasuredLink(**vars(link))
 
 
-def _timestamp(seconds: float) -> Timestamp:
+def timestamp(seconds: float) -> Timestamp:
     return Timestamp(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))

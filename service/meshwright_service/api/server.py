@@ -8,7 +8,7 @@ from meshwright_protos.v1 import jobs_pb2, jobs_pb2_grpc
 from meshwright_protos.v1.limits import MOST_CODE_BYTES
 from meshwright_service.api.guard import Guard
 from meshwright_service.api.servicer import JobsServicer
-from meshwright_service.jobs import Jobs
+from meshwright_service.jobs import Operations
 
 _OPTIONS = [
     # By default two gRPC servers share a port in silence, and each gets some of the calls.
@@ -23,11 +23,11 @@ _OPTIONS = [
 ]
 
 
-async def make_server(jobs: Jobs, token: str) -> grpc.aio.Server:
+async def make_server(operations: Operations) -> grpc.aio.Server:
     """Returns a server that has no port yet, and is not started."""
-    server = grpc.aio.server(interceptors=[Guard(token)], options=_OPTIONS)
+    server = grpc.aio.server(interceptors=[Guard(operations.users)], options=_OPTIONS)
     name = jobs_pb2.DESCRIPTOR.services_by_name["Jobs"].full_name
-    jobs_pb2_grpc.add_JobsServicer_to_server(JobsServicer(jobs), server)
+    jobs_pb2_grpc.add_JobsServicer_to_server(JobsServicer(operations), server)
     checks = health.aio.HealthServicer()
     await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -1,12 +1,27 @@
 """The commands and their flags. What each does is in the module that it imports."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from meshwright_service.cli.completion import job_ids
+from meshwright_service.cli import team_commands
+from meshwright_service.cli.flags import (
+    FamilyCode,
+    Force,
+    JobFile,
+    JobId,
+    JobOrSweepId,
+    Json,
+    Overrides,
+    OwnFamily,
+    Precision,
+    RequestId,
+    Source,
+    Step,
+    parse_overrides,
+)
 
 app = typer.Typer(
     name="meshwright",
@@ -17,35 +32,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-JobFile = Annotated[Path, Argument(metavar="JOB.yaml", help="The job file, in YAML or JSON.", readable=False)]
-JobId = Annotated[str, Argument(metavar="ID", help="The job's id.", autocompletion=job_ids)]
-OwnFamily = Annotated[
-    str | None, Option(metavar="MODULE:NAME", help="The model's family, if it is your own.")
-]
-FamilyCode = Annotated[str | None, Option(metavar="FOLDER", help="Where that family's module is.")]
-Source = Annotated[
-    str, Argument(metavar="SOURCE", help="A job's id or directory, a checkpoint, or a Hugging Face model.")
-]
-Step = Annotated[
-    str | None, Option(metavar="N|best", help="A step, or the best by evaluation loss. Default: the newest.")
-]
-Precision = Annotated[
-    str | None, Option(metavar="f32|bf16", help="What to compute in. Default: the model's own.")
-]
-Json = Annotated[bool, Option("--json", help="Print only JSON, one object a line.")]
-Force = Annotated[bool, Option("--force", help="Go ahead even if the planner says that it cannot fit.")]
-Overrides = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Override a key, such as training.steps=100. null clears it."),
-]
-
 
 @app.command()
 def run(job: JobFile, overrides: Overrides = None, force: Force = False, json: Json = False) -> None:
     """Run a job on this machine, through a service of its own."""
     from meshwright_service.cli.run import run
 
-    raise typer.Exit(run(job, _parse(overrides), force, json))
+    raise typer.Exit(run(job, parse_overrides(overrides), force, json))
 
 
 @app.command()
@@ -53,7 +46,7 @@ def train(job: JobFile, overrides: Overrides = None, force: Force = False, json:
     """Run the trainer alone: here, or under Slurm, MPI or a TPU VM."""
     from meshwright_service.cli.train import train
 
-    raise typer.Exit(train(job, _parse(overrides), force, json))
+    raise typer.Exit(train(job, parse_overrides(overrides), force, json))
 
 
 @app.command()
@@ -68,7 +61,7 @@ def plan(
     """Show a job's layout, memory and step time, with no cluster."""
     from meshwright_service.cli.plan import plan
 
-    raise typer.Exit(plan(job, _parse(overrides), compile, json))
+    raise typer.Exit(plan(job, parse_overrides(overrides), compile, json))
 
 
 @app.command()
@@ -81,7 +74,7 @@ def data(
     """Prepare a job's data, and show what would be trained on."""
     from meshwright_service.cli.data import data
 
-    data(job, _parse(overrides), examples, json)
+    data(job, parse_overrides(overrides), examples, json)
 
 
 @app.command()
@@ -101,7 +94,7 @@ def check(
     """Test the kernels, chips and links."""
     from meshwright_service.cli.check import check
 
-    raise typer.Exit(check(cluster, _parse(overrides), save, json))
+    raise typer.Exit(check(cluster, parse_overrides(overrides), save, json))
 
 
 @app.command()
@@ -168,39 +161,52 @@ def submit(
     overrides: Overrides = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Watch the job until it ends.")] = False,
     force: Force = False,
-    request_id: Annotated[
-        str | None, Option(metavar="TEXT", help="Submitting again with the same one makes no second job.")
-    ] = None,
+    request_id: RequestId = None,
     json: Json = False,
 ) -> None:
     """Send a job to the service, and print its id."""
     from meshwright_service.cli import control
 
-    raise typer.Exit(control.submit(job, _parse(overrides), force, request_id, follow, json))
+    raise typer.Exit(control.submit(job, parse_overrides(overrides), force, request_id, follow, json))
 
 
 @app.command("list")
-def list_jobs(json: Json = False) -> None:
-    """List the jobs, newest first."""
+def list_jobs(
+    owner: Annotated[str | None, Option(metavar="NAME", help="Only this user's.")] = None,
+    tag: Annotated[
+        list[str] | None, Option(metavar="WORD", help="Only those with this tag. Repeatable.")
+    ] = None,
+    sweep: Annotated[str | None, Option(metavar="ID", help="Only this sweep's runs.")] = None,
+    loss_below: Annotated[
+        float | None, Option(metavar="LOSS", help="Only those whose best evaluation loss is below this.")
+    ] = None,
+    sort: Annotated[
+        str, Option(metavar="KEY", help="newest, best_eval_loss, owner, tags or name.")
+    ] = "newest",
+    json: Json = False,
+) -> None:
+    """List the jobs."""
     from meshwright_service.cli import views
 
-    views.list_jobs(json)
+    views.list_jobs(
+        json, owner=owner or "", tags=tag or (), sweep=sweep or "", loss_below=loss_below, sort=sort
+    )
 
 
 @app.command()
-def status(id: JobId, json: Json = False) -> None:
-    """Show a job's state, and why it is in it."""
-    from meshwright_service.cli import views
+def status(id: JobOrSweepId, json: Json = False) -> None:
+    """Show a job's state and why it is in it, or rank a sweep's runs."""
+    from meshwright_service.cli import sweeps, views
 
-    views.status(id, json)
+    (sweeps.status if sweeps.is_sweep(id) else views.status)(id, json)
 
 
 @app.command()
-def watch(id: JobId, json: Json = False) -> None:
-    """Show a job's progress until it ends."""
-    from meshwright_service.cli import control
+def watch(id: JobOrSweepId, json: Json = False) -> None:
+    """Show a job's or a sweep's progress until it ends."""
+    from meshwright_service.cli import control, sweeps
 
-    raise typer.Exit(control.watch(id, json))
+    raise typer.Exit((sweeps.watch if sweeps.is_sweep(id) else control.watch)(id, json))
 
 
 @app.command()
@@ -291,19 +297,19 @@ def links(
 
 @app.command()
 def stop(
-    id: JobId,
+    id: JobOrSweepId,
     now: Annotated[bool, Option("--now", help="Do not wait for a checkpoint.")] = False,
     json: Json = False,
 ) -> None:
-    """Save a checkpoint, then free the job's hosts."""
-    from meshwright_service.cli import control
+    """Save a checkpoint, then free the hosts of a job, or of a sweep's runs."""
+    from meshwright_service.cli import control, sweeps
 
-    raise typer.Exit(control.stop(id, now, json))
+    raise typer.Exit((sweeps.stop if sweeps.is_sweep(id) else control.stop)(id, now, json))
 
 
 @app.command()
 def resume(
-    id: JobId,
+    id: JobOrSweepId,
     step: Annotated[
         str | None, Option(metavar="N|best", help="Go on from this checkpoint. Later ones are set aside.")
     ] = None,
@@ -311,22 +317,24 @@ def resume(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Go on with an ended job from its newest checkpoint. A script runs again."""
-    from meshwright_service.cli import control
+    """Go on with an ended job or a stopped sweep, from the newest checkpoint. A script runs again."""
+    from meshwright_service.cli import control, sweeps
 
-    control.resume(id, step, _parse(overrides), force, json)
+    (sweeps.resume if sweeps.is_sweep(id) else control.resume)(
+        id, step, parse_overrides(overrides), force, json
+    )
 
 
 @app.command()
 def delete(
-    id: JobId,
+    id: JobOrSweepId,
     checkpoints: Annotated[bool, Option("--checkpoints", help="Also remove its checkpoints.")] = False,
     json: Json = False,
 ) -> None:
-    """Forget an ended job."""
-    from meshwright_service.cli import control
+    """Forget an ended job or sweep."""
+    from meshwright_service.cli import control, sweeps
 
-    control.delete(id, checkpoints, json)
+    (sweeps.delete if sweeps.is_sweep(id) else control.delete)(id, checkpoints, json)
 
 
 @app.command()
@@ -444,7 +452,7 @@ def evaluate(
         include_path or [],
         samples,
         precision,
-        _parse(overrides),
+        parse_overrides(overrides),
         cluster,
         json,
         batch_size=batch_size,
@@ -458,13 +466,4 @@ def evaluate(
     raise typer.Exit(status)
 
 
-def _parse(overrides: list[str] | None) -> dict[str, Any]:
-    if not overrides:
-        return {}
-    from meshwright.spec import parse_override
-
-    parsed: dict[str, Any] = {}
-    for key, value in map(parse_override, overrides):
-        parsed.pop(key, None)  # They apply in order, so a key that is given again moves to the end.
-        parsed[key] = value
-    return parsed
+app.add_typer(team_commands.app)

@@ -25,6 +25,8 @@ def submit(
             say_status_json(job.status(reconnect=True))
         else:
             say(job.id)
+        for other in job.displaces:
+            tell(f"Once it is prepared, it would displace job {other.id} ({other.name}) of {other.owner}.")
         return _watch(job, json_output) if following else 0
 
 

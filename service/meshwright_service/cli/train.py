@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import signal
+import threading
 import uuid
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda *_: run.interrupt())
+    if spec.time_limit_hours:
+        _stop_after(spec.time_limit_hours, run)
     directory, result, best, steps = None, None, None, 0
     with JobDisplay(json_output, spec.steps) as display, contextlib.closing(run.events()) as events:
         if spec.environment.pip:
@@ -88,6 +91,16 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
     if result is not None:
         say_result(result.value, json_output)
     return 0
+
+
+def _stop_after(hours: float, run: LocalRun) -> None:
+    def stop() -> None:
+        tell(f"The job has run for {hours:g} h (time_limit_hours).")
+        run.interrupt()
+
+    timer = threading.Timer(hours * 3600, stop)
+    timer.daemon = True
+    timer.start()
 
 
 def _describe(spec: ResolvedJob) -> str:

@@ -5,37 +5,43 @@ import dataclasses
 import json
 import math
 import sys
+from datetime import UTC, datetime
+from typing import Any
 
 from meshwright.events import Step
 from meshwright.events.series import IMBALANCE, series_of, table_header, table_row
 from meshwright_client import Client, JobStatus, plan_summary
 from meshwright_client.discovery import input_error
+from meshwright_client.report import duration_text
+from meshwright_protos.v1.limits import FIRST_ADMIN
 from meshwright_service.cli.terminal import plain, say, say_json, say_table, step_json, tell
 
 
-def list_jobs(json_output: bool) -> None:
+def list_jobs(json_output: bool, **selection: Any) -> None:
     with Client() as client:
-        jobs = list(client.jobs())
+        jobs = list(client.jobs(**selection))
     if json_output:
         for job in jobs:
             say_status_json(job)
         return
-    say_table(
-        ["ID", "NAME", "STATE", "STEP", "LOSS", "HOSTS", "PRIORITY", "REASON"],
-        (
-            [
-                job.id,
-                job.name,
-                job.state,
-                _progress(job),
-                _loss(job.loss),
-                _hosts(job),
-                job.priority,
-                job.reason_code or "",
-            ]
-            for job in jobs
-        ),
-    )
+    columns: dict[str, list[object]] = {
+        "ID": [job.id for job in jobs],
+        "NAME": [job.name for job in jobs],
+        "STATE": [job.state for job in jobs],
+        "STEP": [progress_text(job) for job in jobs],
+        "LOSS": [loss_text(job.loss) for job in jobs],
+        "HOSTS": [_hosts(job) for job in jobs],
+        "PRIORITY": [job.priority for job in jobs],
+    }
+    # Someone who works alone, with no tags or held-out data, gets none of these.
+    if any(job.best_eval_loss is not None for job in jobs):
+        columns["BEST_EVAL"] = [loss_text(job.best_eval_loss) for job in jobs]
+    if any(job.owner != FIRST_ADMIN for job in jobs):
+        columns["OWNER"] = [job.owner for job in jobs]
+    if any(job.tags for job in jobs):
+        columns["TAGS"] = [",".join(job.tags) or "-" for job in jobs]
+    columns["REASON"] = [job.reason_code or "" for job in jobs]
+    say_table(list(columns), zip(*columns.values(), strict=True))
 
 
 def status(job_id: str, json_output: bool) -> None:
@@ -48,13 +54,21 @@ def status(job_id: str, json_output: bool) -> None:
     lines = [
         ("id", job.id),
         ("name", job.name),
+        ("owner", job.owner != FIRST_ADMIN and job.owner),
+        ("tags", ", ".join(job.tags)),
+        ("sweep", job.sweep),
         ("state", job.state),
         ("reason", job.reason and f"{job.reason} ({job.reason_code})"),
-        ("step", job.total_steps and _progress(job)),
-        ("loss", job.loss is not None and _loss(job.loss)),
-        ("eval loss", job.eval_loss is not None and _loss(job.eval_loss)),
-        ("initial eval", job.initial_eval_loss is not None and _loss(job.initial_eval_loss)),
-        ("best eval", job.best_step is not None and f"{_loss(job.best_eval_loss)} at step {job.best_step}"),
+        ("held by", job.wait and f"{job.wait.why} ({job.wait.held_by})"),
+        ("starts", job.wait and _start_text(job.wait.start)),
+        ("step", job.total_steps and progress_text(job)),
+        ("loss", job.loss is not None and loss_text(job.loss)),
+        ("eval loss", job.eval_loss is not None and loss_text(job.eval_loss)),
+        ("initial eval", job.initial_eval_loss is not None and loss_text(job.initial_eval_loss)),
+        (
+            "best eval",
+            job.best_step is not None and f"{loss_text(job.best_eval_loss)} at step {job.best_step}",
+        ),
         ("priority", str(job.priority)),
         ("attempt", job.attempt),
         ("retries", f"{job.retries} of {job.max_retries} used"),
@@ -111,8 +125,8 @@ def metrics(job_id: str, csv_output: bool, json_output: bool) -> None:
         (
             [
                 step.step,
-                _loss(step.loss),
-                _loss(step.eval_loss),
+                loss_text(step.loss),
+                loss_text(step.eval_loss),
                 "-" if math.isnan(step.learning_rate) else f"{step.learning_rate:.2e}",
                 f"{step.gradient_norm:.3f}",
                 f"{step.tokens_per_second:.0f}",
@@ -174,7 +188,7 @@ def checkpoints(job_id: str, verify: bool, json_output: bool) -> int:
             columns["CHECK"] = [each.damage or "ok" for each in found]
         if is_ranked:
             columns["EVAL_LOSS"] = [
-                _loss(each.eval_loss) + (" best" if each.is_best else "") for each in found
+                loss_text(each.eval_loss) + (" best" if each.is_best else "") for each in found
             ]
         say_table(list(columns), zip(*columns.values(), strict=True))
     if damaged := [str(each.step) for each in found if each.damage]:
@@ -209,14 +223,27 @@ def cluster(json_output: bool) -> None:
 
 
 def say_status_json(job: JobStatus) -> None:
+    say_json(status_json(job))
+
+
+def status_json(job: JobStatus) -> dict[str, Any]:
     values = {**dataclasses.asdict(job), "created_at": job.created_at.isoformat()}
     values["plan"] = job.plan and job.plan.document()
-    say_json(
-        {key: value for key, value in values.items() if key not in ("result", "plan") or value is not None}
-    )
+    if job.wait and job.wait.start:
+        values["wait"]["start"] = job.wait.start.isoformat()
+    optional = ("result", "plan", "sweep", "wait")
+    return {key: value for key, value in values.items() if key not in optional or value is not None}
 
 
-def _progress(job: JobStatus) -> str:
+def _start_text(start: datetime | None) -> str:
+    if start is None:
+        return "It is not yet known when."
+    if (seconds := (start - datetime.now(UTC)).total_seconds()) < 60:
+        return "within about a minute"
+    return f"in about {duration_text(seconds)}, at {start.astimezone():%Y-%m-%d %H:%M}"
+
+
+def progress_text(job: JobStatus) -> str:
     return f"{job.step}/{job.total_steps}" if job.total_steps else "-"
 
 
@@ -224,5 +251,5 @@ def _hosts(job: JobStatus) -> str:
     return f"{job.hosts}/{job.requested_hosts}" if job.hosts < job.requested_hosts else str(job.hosts)
 
 
-def _loss(value: float | None) -> str:
+def loss_text(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"

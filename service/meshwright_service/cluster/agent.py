@@ -115,8 +115,10 @@ class Agent:
     ) -> None:
         asked = assignment.spec["environment"]
         if missing := [name for name in asked["secrets"] if name not in secrets]:
-            remedy = "Start the service with it, and resume the job."
-            message = f"environment.secrets: {missing[0]} is no longer in the service's environment. {remedy}"
+            message = (
+                f"environment.secrets: {missing[0]} is no longer in the service's environment, or no longer "
+                "granted to the job's owner. Resume the job once it is both."
+            )
             self._give_up(FailureCode.BAD_INPUT, message)
             return
         if code:

@@ -1,5 +1,6 @@
 """A cluster as the scheduler sees it."""
 
+import functools
 import math
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ class Wish:
     topology: str | None = None
     slices: int = 1
 
-    @property
+    @functools.cached_property
     def platform(self) -> Platform:
         return "tpu" if self.accelerator == OTHER_TPU else CHIPS[self.accelerator].platform
 
@@ -68,6 +69,11 @@ class Wish:
         if not self.topology:
             return self.devices_per_host
         return math.prod(map(int, self.topology.split("x"))) * self.slices // self.hosts
+
+    @functools.cached_property
+    def chips(self) -> int:
+        """What it takes of a quota, in which a `cpu` host counts as one."""
+        return self.hosts * (1 if self.platform == "cpu" else self.chips_per_host)
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,8 @@ class Work:
     """Gives the job's archive, or nothing. That takes a while, and any thread may call it."""
     held: tuple[str, ...] = ()
     """The checkpoints that its retention must spare for now, as `Claim.held` gives them."""
+    withheld: tuple[str, ...] = ()
+    """The secrets that the job names and its owner may not have."""
 
 
 class Cluster(Protocol):

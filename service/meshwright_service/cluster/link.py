@@ -53,7 +53,7 @@ class GangLink:
         self._name, self.gang, self._assignment = name, gang, work.assignment
         self._read_code, self._held = work.read_code, work.held
         self._code: Any = None
-        names = work.assignment.spec["environment"]["secrets"]
+        names = [name for name in work.assignment.spec["environment"]["secrets"] if name not in work.withheld]
         self._secrets = {name: os.environ[name] for name in names if name in os.environ}
         self._has_node, self._news = has_node, News(gang, announce)
         self._ranks = range(len(gang.ranks))

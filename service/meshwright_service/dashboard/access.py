@@ -1,4 +1,4 @@
-"""Who may look, and who may act.
+"""Who a browser is signed in as.
 
 A browser sends a host's cookies to all of its ports, and with requests that other sites start. So the cookie
 only opens pages. To act, a page sends a key from its own storage, which no other site or port can read.
@@ -9,16 +9,21 @@ import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import parse_qs, quote, urlencode
 
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
 from meshwright_service.dashboard.rendering import page
 from meshwright_service.dashboard.sessions import SESSION_SECONDS, Sessions
+from meshwright_service.jobs import Act, Principal, Users, may, token_digest
+from meshwright_service.store import Role
 
 ACTIONS = "/actions/"
 HEALTH = "/healthz"
+VIEW_TOKEN_HOLDER = Principal("the view token", Role.VIEWER)
+"""No user can have this name."""
 _KEY_HEADER = "x-meshwright-key"
 _KEY_COOKIE = "meshwright_key"
 """Carries the key to the first page, which moves it into its storage."""
@@ -38,10 +43,13 @@ def viewing_key(token: str) -> str:
 
 
 class Access:
-    """Takes a token from a form, from `?token=` or as a bearer."""
+    """Finds who a request is from, by its session or by a token in a form, in `?token=` or as a bearer.
 
-    def __init__(self, keys: Keys, sessions_file: Path) -> None:
-        self._token, self._either = keys.token, (keys.token, keys.view_token)
+    What they may do is for the operations to decide.
+    """
+
+    def __init__(self, keys: Keys, users: Users, sessions_file: Path) -> None:
+        self._token, self._users, self._view_digest = keys.token, users, token_digest(keys.view_token)
         self._cookie_name = f"meshwright_{_derived(keys.token, 'name')[:12]}"
         self._sessions = Sessions(sessions_file, _derived(keys.token, f"sessions {keys.view_token}"))
 
@@ -49,36 +57,37 @@ class Access:
         self, request: Request, call_next: Callable[[Request], Awaitable[Response]]
     ) -> Response:
         path, is_post = request.scope["path"], request.method == "POST"
-        request.state.may_look = request.state.may_act = False
+        request.state.caller = None
         if path == HEALTH and not is_post:
             return await call_next(request)
         if is_post and _is_from_elsewhere(request):
             return JSONResponse({"error": "This request came from another site."}, 403)
-        cookie, bearer = request.cookies.get(self._cookie_name, ""), _bearer(request)
+        cookie = request.cookies.get(self._cookie_name, "")
         if is_post and path == "/sign-out":
             return await self._sign_out(cookie)
-        session, has_token = self._sessions.find(cookie), _is_one_of(bearer, self._token)
-        request.state.may_look = may_look = session is not None or _is_one_of(bearer, *self._either)
-        request.state.may_act = has_token or (session is not None and session.may_act)
-        if is_post and path.startswith(ACTIONS) and may_look:
-            has_key = _is_one_of(request.headers.get(_KEY_HEADER, ""), self._key_of(cookie))
-            if has_token or (request.state.may_act and has_key):
+        session, bearer = self._sessions.find(cookie), self._holder_of(token_digest(_bearer(request)))
+        request.state.caller = caller = bearer or (self._holder_of(session.token) if session else None)
+        if is_post and path.startswith(ACTIONS) and caller:
+            if bearer or _is_same(request.headers.get(_KEY_HEADER, ""), self._key_of(cookie)):
                 return await call_next(request)
-            return JSONResponse({"error": "This browser may only look. Sign in with the token to act."}, 403)
+            return JSONResponse({"error": "This browser may only look. Sign in with your token to act."}, 403)
         offered = await _token_in_form(request) if is_post else request.query_params.get("token")
-        if offered is not None and _is_one_of(offered.strip(), *self._either):
-            return await self._sign_in(request, cookie, may_act=_is_one_of(offered.strip(), self._token))
-        if not is_post and may_look:
+        if offered is not None and (holder := self._holder_of(digest := token_digest(offered.strip()))):
+            return await self._sign_in(request, cookie, digest, may_act=may(holder, Act.SUBMIT))
+        if not is_post and caller:
             return await call_next(request)
         return await page(request, "sign_in.html", 401, refused=offered is not None)
 
-    async def _sign_in(self, request: Request, earlier_cookie: str, may_act: bool) -> Response:
+    def _holder_of(self, digest: str) -> Principal | None:
+        return VIEW_TOKEN_HOLDER if _is_same(digest, self._view_digest) else self._users.holder_of(digest)
+
+    async def _sign_in(self, request: Request, earlier_cookie: str, digest: str, may_act: bool) -> Response:
         # Exactly one leading slash, or a browser would take the path for another site.
         path = "/" + quote(request.scope["path"].lstrip("/"))
         query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
         response = RedirectResponse("/" if path == "/sign-in" else f"{path}?{query}".rstrip("?"), 303)
         secure = request.scope["scheme"] == "https"
-        cookie = await self._sessions.begin(may_act, replacing=earlier_cookie)
+        cookie = await self._sessions.begin(digest, replacing=earlier_cookie)
         response.set_cookie(
             self._cookie_name, cookie, SESSION_SECONDS, secure=secure, httponly=True, samesite="lax"
         )
@@ -96,6 +105,14 @@ class Access:
 
     def _key_of(self, cookie: str) -> str:
         return _derived(self._token, f"actions {cookie}")
+
+
+async def _caller(request: Request) -> Principal:
+    return request.state.caller
+
+
+Caller = Annotated[Principal, Depends(_caller)]
+"""A route's parameter for who is signed in."""
 
 
 async def read_body(request: Request, most_bytes: int) -> bytes | None:
@@ -130,5 +147,5 @@ def _derived(token: str, purpose: str) -> str:
     return hmac.new(token.encode(), purpose.encode(), "sha256").hexdigest()[:32]
 
 
-def _is_one_of(given: str, *secrets: str) -> bool:
-    return any(hmac.compare_digest(given.encode(errors="replace"), secret.encode()) for secret in secrets)
+def _is_same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), secret.encode())

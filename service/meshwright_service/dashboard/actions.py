@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from meshwright.events.texts import encodable
 from meshwright.spec import InputError
 from meshwright.spec.documents import MOST_BYTES
-from meshwright_service.dashboard.access import ACTIONS, read_body
+from meshwright_service.dashboard.access import ACTIONS, Caller, read_body
 from meshwright_service.dashboard.job_files import TOO_LARGE, read_job_file
 from meshwright_service.dashboard.rendering import fragment
 from meshwright_service.dashboard.resume_form import number_in, overrides_json
@@ -22,34 +22,36 @@ from meshwright_service.store import Job
 
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.post(f"{ACTIONS}plan")
-    async def plan(request: Request) -> Response:
+    async def plan(caller: Caller, request: Request) -> Response:
         fields = await _fields(request)
         spec_json, is_script = await in_yaml_thread(read_job_file, fields.get("job", ""))
-        await jobs.check(spec_json)
+        await jobs.check(caller, spec_json)
         found = None
         if not is_script:
-            found = await _unless_abandoned(request, jobs.plan(spec_json, checks_data=True))
+            found = await _unless_abandoned(request, jobs.plan(caller, spec_json, checks_data=True))
         # Sending this plan's form twice makes one job.
         html = await fragment("planned.html", plan=found, request_id=secrets.token_hex(16))
         return JSONResponse({"html": html})
 
     @app.post(f"{ACTIONS}submit")
-    async def submit(request: Request) -> Response:
+    async def submit(caller: Caller, request: Request) -> Response:
         fields = await _fields(request)
         spec_json, _ = await in_yaml_thread(read_job_file, fields.get("job", ""))
-        return _show(await jobs.submit(spec_json, fields.get("request_id", ""), force="force" in fields))
+        return _show(
+            await jobs.submit(caller, spec_json, fields.get("request_id", ""), force="force" in fields)
+        )
 
     @app.post(ACTIONS + "stop/{job_id}")
-    async def stop(job_id: str, request: Request) -> Response:
-        jobs.stop(job_id, now="now" in await _fields(request))
+    async def stop(caller: Caller, job_id: str, request: Request) -> Response:
+        jobs.stop(caller, job_id, now="now" in await _fields(request))
         return JSONResponse({})
 
     @app.post(ACTIONS + "resume/{job_id}")
-    async def resume(job_id: str, request: Request) -> Response:
+    async def resume(caller: Caller, job_id: str, request: Request) -> Response:
         fields = await _fields(request)
-        overrides = await in_yaml_thread(overrides_json, fields, await shown_job(jobs, job_id))
+        overrides = await in_yaml_thread(overrides_json, fields, await shown_job(jobs, caller, job_id))
         step = number_in(fields, "other_step" if "other_step" in fields else "step")
-        job, notes = await jobs.resume(job_id, step, overrides, "force" in fields)
+        job, notes = await jobs.resume(caller, job_id, step, overrides, "force" in fields)
         return _show(job, notes)
 
 

@@ -20,7 +20,7 @@ from meshwright_service.dashboard import actions, curves, job_pages, pages, prom
 from meshwright_service.dashboard.access import ACTIONS, Access, Keys
 from meshwright_service.dashboard.rendering import page
 from meshwright_service.dashboard.threads import in_rendering_thread
-from meshwright_service.jobs import Conflict, DuplicateRequest, Jobs, PlanFailed, UnknownJob
+from meshwright_service.jobs import Conflict, Denied, DuplicateRequest, NotFound, Operations, PlanFailed
 from meshwright_service.scheduler import PlannerBusy, PlanTimeout
 from meshwright_service.store import StoreFull
 
@@ -37,7 +37,8 @@ _HEADERS = {
 _STATUS: dict[type[Exception], int] = {
     InputError: 400,
     RequestValidationError: 400,
-    UnknownJob: 404,
+    Denied: 403,
+    NotFound: 404,
     HTTPException: 404,
     Conflict: 409,
     DuplicateRequest: 409,
@@ -49,11 +50,13 @@ _STATUS: dict[type[Exception], int] = {
 }
 
 
-def make_dashboard(jobs: Jobs, keys: Keys, health: prometheus.Health, sessions_file: Path) -> FastAPI:
+def make_dashboard(
+    operations: Operations, keys: Keys, health: prometheus.Health, sessions_file: Path
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.state.jobs = jobs
+    app.state.jobs = jobs = operations.jobs
     app.add_middleware(GZipMiddleware, compresslevel=1)
-    app.middleware("http")(Access(keys, sessions_file))
+    app.middleware("http")(Access(keys, operations.users, sessions_file))
     app.middleware("http")(_add_headers)
     for kind in _STATUS:
         app.exception_handler(kind)(_refuse)
@@ -80,7 +83,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case RequestValidationError():
             first = error.errors()[0]
             message = f"{first['loc'][-1]}: {first['msg']}."
-        case UnknownJob():
+        case NotFound():
             message = f"{message.partition('. `')[0]}. It may have been deleted."
         case HTTPException():
             status, message = error.status_code, f"{error.detail}."

@@ -14,9 +14,10 @@ from fastapi.responses import StreamingResponse
 
 from meshwright.events import Evaluated
 from meshwright.events.series import series_before_training, table_header, table_row
+from meshwright_service.dashboard.access import Caller
 from meshwright_service.dashboard.pages import Position
 from meshwright_service.dashboard.threads import shown_job
-from meshwright_service.jobs import Jobs, UnknownJob
+from meshwright_service.jobs import Jobs, Principal, UnknownJob
 from meshwright_service.store import Snapshot
 from meshwright_service.store.summaries import NO_END, Block, Spread, merged, peaks_of
 
@@ -29,7 +30,9 @@ _ROWS_AT_ONCE = 2_000
 
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/jobs/{job_id}/curves")
-    async def curves(job_id: str, first: Position = 0, last: Position = NO_END, seen: int = -1) -> Response:
+    async def curves(
+        caller: Caller, job_id: str, first: Position = 0, last: Position = NO_END, seen: int = -1
+    ) -> Response:
         """Sends no curves if the job's `version` is still `seen`."""
 
         def read(snapshot: Snapshot) -> bytes:
@@ -39,19 +42,19 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
                 return b""
             return orjson.dumps({"version": version, **_curves(snapshot, job_id, first, last)})
 
-        body = await jobs.reports.read(read)
+        body = await jobs.read(caller, read)
         return Response(body, 200 if body else 204, media_type="application/json")
 
     @app.get("/jobs/{job_id}/expert-loads.json")
-    async def expert_loads(job_id: str) -> Response:
-        return Response(orjson.dumps(await jobs.expert_loads(job_id)), media_type="application/json")
+    async def expert_loads(caller: Caller, job_id: str) -> Response:
+        return Response(orjson.dumps(await jobs.expert_loads(caller, job_id)), media_type="application/json")
 
     @app.get("/jobs/{job_id}/metrics.csv")
-    async def table(job_id: str) -> Response:
-        job = await shown_job(jobs, job_id)
+    async def table(caller: Caller, job_id: str) -> Response:
+        job = await shown_job(jobs, caller, job_id)
         name = f'attachment; filename="{job.id}.csv"'
         return StreamingResponse(
-            _csv(jobs, job_id), media_type="text/csv", headers={"Content-Disposition": name}
+            _csv(jobs, caller, job_id), media_type="text/csv", headers={"Content-Disposition": name}
         )
 
 
@@ -124,8 +127,8 @@ def _series(name: str, blocks: Sequence[Block]) -> dict[str, Any]:
     return {"points": points, "means": means if is_reduced else None}
 
 
-async def _csv(jobs: Jobs, job_id: str) -> AsyncIterator[str]:
-    blocks = await jobs.reports.read(lambda snapshot: snapshot.blocks(job_id, 0, NO_END))
+async def _csv(jobs: Jobs, caller: Principal, job_id: str) -> AsyncIterator[str]:
+    blocks = await jobs.read(caller, lambda snapshot: snapshot.blocks(job_id, 0, NO_END))
     layers = (layer for block in blocks for layer in block.peaks)
     header, after = table_header((name for block in blocks for name in block.series), layers), 0
 
@@ -136,7 +139,7 @@ async def _csv(jobs: Jobs, job_id: str) -> AsyncIterator[str]:
     text = _lines([header])
     while text:
         yield text
-        text, after = await jobs.reports.read(read)
+        text, after = await jobs.read(caller, read)
 
 
 def _lines(rows: Iterable[Sequence[object]]) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import FastAPI, Query, Request, Response
 
+from meshwright_service.dashboard.access import Caller
 from meshwright_service.dashboard.differences import flattened
 from meshwright_service.dashboard.evaluations import answers_of, figures_of
 from meshwright_service.dashboard.job_files import write_job_file
@@ -13,7 +14,7 @@ from meshwright_service.dashboard.pages import Position, Words
 from meshwright_service.dashboard.rendering import page
 from meshwright_service.dashboard.resume_form import offered_axes
 from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
-from meshwright_service.jobs import Conflict, Jobs
+from meshwright_service.jobs import Conflict, Jobs, Principal
 from meshwright_service.jobs.vitals import Vitals, vitals_of
 from meshwright_service.store import Job, State
 
@@ -21,46 +22,49 @@ _LINES_ON_A_PAGE = 300
 
 
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
-    async def vitals(job: Job) -> Vitals:
-        return await jobs.reports.read(lambda snapshot: vitals_of(snapshot, job, time.time()))
+    async def vitals(caller: Principal, job: Job) -> Vitals:
+        return await jobs.read(caller, lambda snapshot: vitals_of(snapshot, job, time.time()))
 
     @app.get("/jobs/{job_id}")
     async def overview(
-        request: Request, job_id: str, answers: Annotated[int | None, Query(ge=0)] = None
+        caller: Caller, request: Request, job_id: str, answers: Annotated[int | None, Query(ge=0)] = None
     ) -> Response:
-        job = await shown_job(jobs, job_id)
+        job = await shown_job(jobs, caller, job_id)
         result = None
         if job.state is State.SUCCEEDED:
-            result = await jobs.reports.read(lambda snapshot: snapshot.result(job.id))
-        evaluations = await jobs.reports.read(
+            result = await jobs.read(caller, lambda snapshot: snapshot.result(job.id))
+        evaluations = await jobs.read(
+            caller,
             lambda snapshot: {
                 "figures": figures_of(snapshot, job),
                 "best_checkpoint": snapshot.best_checkpoint(job.id),
                 "answers": answers_of(snapshot, job, answers),
-            }
+            },
         )
-        values = {"job": job, "result": result, "vitals": await vitals(job), "asked": answers}
+        values = {"job": job, "result": result, "vitals": await vitals(caller, job), "asked": answers}
         return await page(request, "job/overview.html", 200, **values, **evaluations)
 
     @app.get("/jobs/{job_id}/time")
-    async def timeline(request: Request, job_id: str) -> Response:
-        job = await shown_job(jobs, job_id)
-        return await page(request, "job/time.html", job=job, vitals=await vitals(job))
+    async def timeline(caller: Caller, request: Request, job_id: str) -> Response:
+        job = await shown_job(jobs, caller, job_id)
+        return await page(request, "job/time.html", job=job, vitals=await vitals(caller, job))
 
     @app.get("/jobs/{job_id}/logs")
     async def logs(
+        caller: Caller,
         request: Request,
         job_id: str,
         q: Words = "",
         rank: Annotated[str, Query(pattern=r"^[0-9]{0,8}$")] = "",
         before: Position = 0,
     ) -> Response:
-        job, only = await shown_job(jobs, job_id), int(rank) if rank else None
-        lines, attempts = await jobs.reports.read(
+        job, only = await shown_job(jobs, caller, job_id), int(rank) if rank else None
+        lines, attempts = await jobs.read(
+            caller,
             lambda snapshot: (
                 snapshot.log(job.id, only, q, before, _LINES_ON_A_PAGE + 1),
                 snapshot.attempts(job.id),
-            )
+            ),
         )
         return await page(
             request,
@@ -75,30 +79,30 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         )
 
     @app.get("/jobs/{job_id}/data")
-    async def data(request: Request, job_id: str) -> Response:
-        job = await shown_job(jobs, job_id)
-        described = await jobs.reports.read(lambda snapshot: snapshot.description(job.id))
+    async def data(caller: Caller, request: Request, job_id: str) -> Response:
+        job = await shown_job(jobs, caller, job_id)
+        described = await jobs.read(caller, lambda snapshot: snapshot.description(job.id))
         return await page(request, "job/data.html", job=job, data=described)
 
     @app.get("/jobs/{job_id}/mesh")
-    async def mesh(request: Request, job_id: str, array: str = "") -> Response:
-        job = await shown_job(jobs, job_id)
-        drawn = await jobs.reports.read(
-            lambda snapshot: picture(job, snapshot.placement(job.id), snapshot.paces(job.id), array)
+    async def mesh(caller: Caller, request: Request, job_id: str, array: str = "") -> Response:
+        job = await shown_job(jobs, caller, job_id)
+        drawn = await jobs.read(
+            caller, lambda snapshot: picture(job, snapshot.placement(job.id), snapshot.paces(job.id), array)
         )
-        last = await jobs.reports.read(lambda snapshot: snapshot.steps(job.id, job.logged_step - 1, 1))
+        last = await jobs.read(caller, lambda snapshot: snapshot.steps(job.id, job.logged_step - 1, 1))
         return await page(
             request, "job/mesh.html", job=job, picture=drawn, measured=last and last[0].memory_bytes
         )
 
     @app.get("/jobs/{job_id}/checkpoints")
-    async def checkpoints(request: Request, job_id: str) -> Response:
+    async def checkpoints(caller: Caller, request: Request, job_id: str) -> Response:
         try:
-            found, problem = await jobs.checkpoints(job_id), None
+            found, problem = await jobs.checkpoints(caller, job_id), None
         except Conflict as error:
             found, problem = [], str(error)
-        attempts = await jobs.reports.read(lambda snapshot: snapshot.attempts(job_id))
-        job = await shown_job(jobs, job_id)
+        attempts = await jobs.read(caller, lambda snapshot: snapshot.attempts(job_id))
+        job = await shown_job(jobs, caller, job_id)
         return await page(
             request,
             "job/checkpoints.html",
@@ -110,15 +114,15 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         )
 
     @app.get("/jobs/{job_id}/spec")
-    async def spec(request: Request, job_id: str) -> Response:
-        job = await shown_job(jobs, job_id)
+    async def spec(caller: Caller, request: Request, job_id: str) -> Response:
+        job = await shown_job(jobs, caller, job_id)
         keys, given = await in_rendering_thread(
             lambda: (list(flattened(job.spec)), dict(flattened(job.requested)))
         )
         return await page(request, "job/spec.html", job=job, keys=keys, given=given)
 
     @app.get("/jobs/{job_id}/job.yaml")
-    async def job_file(job_id: str) -> Response:
-        job = await shown_job(jobs, job_id)
+    async def job_file(caller: Caller, job_id: str) -> Response:
+        job = await shown_job(jobs, caller, job_id)
         headers = {"Content-Disposition": f'attachment; filename="{job.id}.yaml"'}
         return Response(await in_yaml_thread(write_job_file, job.requested), 200, headers, "application/yaml")

@@ -1,6 +1,7 @@
 """The pages that are about many jobs, or none."""
 
 import collections
+import itertools
 import time
 from typing import Annotated, Literal
 
@@ -8,24 +9,24 @@ from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from meshwright.spec import InputError
+from meshwright_service.dashboard.access import Caller
 from meshwright_service.dashboard.differences import differences
 from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.rendering import page
 from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
-from meshwright_service.jobs import Jobs, UnknownJob
+from meshwright_service.jobs import Jobs, Principal, UnknownJob
 from meshwright_service.jobs.vitals import vitals_of
 from meshwright_service.scheduler import Demand
-from meshwright_service.store import Job, Snapshot, State
+from meshwright_service.store import WAITING, Selection, Snapshot, State
 
 MOST_COMPARED = 8
 _JOBS_ON_A_PAGE = 50
 _QUEUE_IN_THE_LIST = 3
 _QUEUE_ON_ITS_PAGE = 200
-_WAITING = (State.QUEUED, State.RESTARTING)
 _FILTERS = {
     "all": tuple(State),
     "running": (State.STARTING, State.RUNNING, State.STOPPING),
-    "waiting": (State.PREPARING, *_WAITING),
+    "waiting": (State.PREPARING, *WAITING),
     "succeeded": (State.SUCCEEDED,),
     "failed": (State.FAILED,),
     "stopped": (State.STOPPED,),
@@ -39,17 +40,21 @@ Ids = Annotated[list[str] | None, Query(max_length=200)]
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/")
     async def job_list(
+        caller: Caller,
         request: Request,
         q: Words = "",
         state: Literal["all", "running", "waiting", "succeeded", "failed", "stopped"] = "all",
         before: Position = 0,
     ) -> Response:
-        live = jobs.live()
+        live, selection = jobs.live(caller), Selection(q, _FILTERS[state])
         running = {job.id: job for job in live if job.state is State.RUNNING}
 
         def read(snapshot: Snapshot) -> dict:
-            found, older = snapshot.page(before, _JOBS_ON_A_PAGE, q, _FILTERS[state])
-            shown, counts = [running[job.id].shown for job in found if job.id in running], snapshot.counts(q)
+            found, older = snapshot.page(selection, before, _JOBS_ON_A_PAGE)
+            shown, counts = (
+                [running[job.id].shown for job in found if job.id in running],
+                snapshot.counts(selection),
+            )
             return {
                 "jobs": found,
                 "older": older,
@@ -57,25 +62,25 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
                 "counts": {name: sum(counts[each] for each in states) for name, states in _FILTERS.items()},
             }
 
-        values = await jobs.reports.read(read) | await in_rendering_thread(_queue, live, _QUEUE_IN_THE_LIST)
+        values = await jobs.read(caller, read) | await _queue(jobs, caller, _QUEUE_IN_THE_LIST)
         return await page(
             request, "jobs.html", q=q, state=state, is_first=not before, most_compared=MOST_COMPARED, **values
         )
 
     @app.get("/deleted")
-    async def deleted(job: Ids = None) -> Response:
+    async def deleted(caller: Caller, job: Ids = None) -> Response:
         """Which of these jobs are deleted. The list page asks, to untick jobs that it no longer shows."""
-        return JSONResponse(await jobs.reports.read(lambda snapshot: snapshot.missing(job or ())))
+        return JSONResponse(await jobs.read(caller, lambda snapshot: snapshot.missing(job or ())))
 
     @app.get("/queue")
-    async def queue(request: Request) -> Response:
-        values = await in_rendering_thread(_queue, jobs.live(), _QUEUE_ON_ITS_PAGE)
+    async def queue(caller: Caller, request: Request) -> Response:
+        values = await _queue(jobs, caller, _QUEUE_ON_ITS_PAGE)
         return await page(request, "queue.html", **values)
 
     @app.get("/cluster")
-    async def cluster(request: Request) -> Response:
-        uses, can_grow = jobs.cluster()
-        holders = [job for job in jobs.live() if job.ranks]
+    async def cluster(caller: Caller, request: Request) -> Response:
+        uses, can_grow = jobs.cluster(caller)
+        holders = [job for job in jobs.live(caller) if job.ranks]
         names = await in_rendering_thread(lambda: {job.id: job.shown.name for job in holders})
         held: dict[str, collections.Counter[tuple[str, bool]]] = collections.defaultdict(collections.Counter)
         for job in holders:
@@ -94,13 +99,13 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         )
 
     @app.get("/compare")
-    async def compare(request: Request, job: Ids = None) -> Response:
+    async def compare(caller: Caller, request: Request, job: Ids = None) -> Response:
         if not 1 <= len(ids := list(dict.fromkeys(job or ()))) <= MOST_COMPARED:
             raise InputError(f"Choose up to {MOST_COMPARED} jobs in the list, and compare those.")
         found, missing = [], []
         for each in ids:
             try:
-                found.append(await shown_job(jobs, each))
+                found.append(await shown_job(jobs, caller, each))
             except UnknownJob:
                 missing.append(each)
         if not found:
@@ -109,9 +114,9 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         return await page(request, "compare.html", jobs=found, missing=missing, differences=differing)
 
     @app.get("/submit")
-    async def submit(request: Request, job: Words = "") -> Response:
+    async def submit(caller: Caller, request: Request, job: Words = "") -> Response:
         """With `job`, the form holds that job's file."""
-        source = await shown_job(jobs, job) if job else None
+        source = await shown_job(jobs, caller, job) if job else None
         text = await in_yaml_thread(write_job_file, source.requested) if source else None
         return await page(request, "submit.html", source=source, text=text)
 
@@ -125,8 +130,12 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         return await page(request, "sign_in.html", refused=False)
 
 
-def _queue(live: list[Job], most: int) -> dict:
-    waiting = [job for job in live if job.state in _WAITING]
+async def _queue(jobs: Jobs, caller: Principal, most: int) -> dict:
+    waits = await jobs.waits(caller)
+    waiting = {job.id: job for job in jobs.live(caller) if job.state in WAITING}
+    first = list(itertools.islice((waiting[id] for id in waits if id in waiting), most))
     # A resumed job is listed with its new hosts and priority, although its shown spec is still the old one.
-    line = [(job.shown, Demand.of(job.full_spec), job.priority) for job in waiting[:most]]
-    return {"line": line, "waiting": len(waiting)}
+    line = await in_rendering_thread(
+        lambda: [(job.shown, Demand.of(job.full_spec), job.priority) for job in first]
+    )
+    return {"line": line, "waiting": len(waiting), "waits": waits}

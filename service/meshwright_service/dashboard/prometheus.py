@@ -11,10 +11,10 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, genera
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from meshwright_service.cluster import Node
-from meshwright_service.dashboard.access import HEALTH
+from meshwright_service.dashboard.access import HEALTH, Caller
 from meshwright_service.jobs import Jobs
 from meshwright_service.jobs.vitals import Vitals, vitals_of
-from meshwright_service.store import Job, Snapshot, State
+from meshwright_service.store import Job, Selection, Snapshot, State
 
 _STUCK_SECONDS = 60
 _FAILURE_SECONDS = 3600
@@ -80,13 +80,13 @@ def add_routes(app: FastAPI, jobs: Jobs, health: Health) -> None:
         return PlainTextResponse("ok\n")
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        live, nodes = jobs.live(), [use.node for use in jobs.cluster()[0]]
+    async def metrics(caller: Caller) -> Response:
+        live, nodes = jobs.live(caller), [use.node for use in jobs.cluster(caller)[0]]
 
         def read(snapshot: Snapshot) -> bytes:
             return _text([*_of_service(health, nodes), *_of_jobs(snapshot, live, time.time())])
 
-        return Response(await jobs.reports.read(read), media_type=CONTENT_TYPE_LATEST)
+        return Response(await jobs.read(caller, read), media_type=CONTENT_TYPE_LATEST)
 
 
 def _text(samples: Sequence[_Sample]) -> bytes:
@@ -118,8 +118,8 @@ def _of_service(health: Health, nodes: Sequence[Node]) -> Iterator[_Sample]:
 
 def _of_jobs(snapshot: Snapshot, live: Sequence[Job], now: float) -> Iterator[_Sample]:
     """Jobs that have not begun have no series of their own, so a long queue costs Prometheus nothing."""
-    yield from (("jobs", (state,), count) for state, count in snapshot.counts().items())
-    waits = (now - job.queued_at for job in live if job.state is State.QUEUED)
+    yield from (("jobs", (state,), count) for state, count in snapshot.counts(Selection()).items())
+    waits = (now - job.queued_at for job in live if job.state is State.QUEUED and not job.waits_for_sweep)
     yield "queue_longest_wait_seconds", (), max(waits, default=0)
     yield from (("job_failed", labels, 1) for labels in snapshot.failures(now - _FAILURE_SECONDS))
     for job in (job.shown for job in live if job.state not in (State.PREPARING, State.QUEUED)):

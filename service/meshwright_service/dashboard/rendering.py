@@ -18,6 +18,7 @@ from meshwright.spec.mesh_axes import MESH_AXES
 from meshwright_client import Plan, plan_report
 from meshwright_client.report import duration_text, size_text, time_range
 from meshwright_service.dashboard.threads import in_rendering_thread
+from meshwright_service.jobs import Act, may
 from meshwright_service.scheduler.reasons import Reason
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
@@ -106,8 +107,10 @@ _TEMPLATES.filters.update(
 
 
 async def page(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:
-    values["may_act"] = request.state.may_act
-    values["trouble"] = request.app.state.jobs.trouble if request.state.may_look else ""
+    values["caller"] = caller = request.state.caller
+    values["may"] = lambda act, owner=None: caller is not None and may(caller, Act(act), owner)
+    values["may_act"] = caller is not None and may(caller, Act.SUBMIT)
+    values["trouble"] = request.app.state.jobs.trouble if caller else ""
     return HTMLResponse(await in_rendering_thread(_render, template, values), status_code)
 
 

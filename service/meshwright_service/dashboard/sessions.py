@@ -14,13 +14,14 @@ from meshwright.storage.files import write_whole
 
 SESSION_SECONDS = 30 * 86_400
 MOST_SESSIONS = 500
-"""The limit applies to viewers and to full users separately, so that viewers cannot evict the others."""
+"""The limit applies to each token separately, so that no user can evict the others."""
 
 _LOG = logging.getLogger(__name__)
 
 
 class Session(NamedTuple):
-    may_act: bool
+    token: str
+    """The digest of the token that it was signed in with. It lasts no longer than that token."""
     began: float
 
 
@@ -35,8 +36,7 @@ class Sessions:
             stored = json.loads(path.read_bytes())
             if stored["secret"] == self._digest("secret"):
                 self._open = {
-                    digest: Session(may_act is True, float(began))
-                    for digest, may_act, began in stored["open"]
+                    digest: Session(str(token), float(began)) for digest, token, began in stored["open"]
                 }
         self._stored = set(self._open)
         if not self._open:  # Or going back to an earlier token would bring its sessions back.
@@ -46,14 +46,14 @@ class Sessions:
         session = self._open.get(self._digest(cookie))
         return session if session and time.time() < session.began + SESSION_SECONDS else None
 
-    async def begin(self, may_act: bool, replacing: str) -> str:
+    async def begin(self, token: str, replacing: str) -> str:
         """Returns the new session's cookie, and ends that of the cookie `replacing`."""
         self._open.pop(self._digest(replacing), None)
-        same_kind = [digest for digest, session in self._open.items() if session.may_act == may_act]
+        same_kind = [digest for digest, session in self._open.items() if session.token == token]
         for oldest in same_kind[: max(len(same_kind) + 1 - MOST_SESSIONS, 0)]:
             del self._open[oldest]
         cookie = secrets.token_hex(32)
-        self._open[self._digest(cookie)] = Session(may_act, time.time())
+        self._open[self._digest(cookie)] = Session(token, time.time())
         await self._save()
         return cookie
 

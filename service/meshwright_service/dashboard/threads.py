@@ -9,7 +9,7 @@ import concurrent.futures
 from collections.abc import Callable
 from typing import TypeVar
 
-from meshwright_service.jobs import Jobs, UnknownJob
+from meshwright_service.jobs import Jobs, Principal, UnknownJob
 from meshwright_service.store import Job
 
 _Result = TypeVar("_Result")
@@ -17,9 +17,9 @@ _RENDERING = concurrent.futures.ThreadPoolExecutor(1, "rendering")
 _YAML = concurrent.futures.ThreadPoolExecutor(1, "yaml")
 
 
-async def shown_job(jobs: Jobs, job_id: str) -> Job:
+async def shown_job(jobs: Jobs, caller: Principal, job_id: str) -> Job:
     """Its spec is parsed, and its credentials are hidden, in the thread of the store's reports."""
-    if (job := await jobs.reports.read(lambda snapshot: snapshot.job(job_id))) is None:
+    if (job := await jobs.read(caller, lambda snapshot: snapshot.job(job_id))) is None:
         raise UnknownJob(job_id)
     return job
 

@@ -1,7 +1,64 @@
-"""The operations that the API and the dashboard share. A mistake in a request raises `InputError`."""
+"""The operations that the API and the dashboard share. Each takes its caller, and `permissions` checks that.
 
+A mistake in a request raises `InputError`.
+"""
+
+from dataclasses import dataclass
+
+from meshwright.storage import StorageRoot
+from meshwright_service.cluster import Cluster
 from meshwright_service.jobs.admission import check_secrets
-from meshwright_service.jobs.errors import Conflict, DuplicateRequest, PlanFailed, UnknownJob
+from meshwright_service.jobs.errors import (
+    Conflict,
+    Denied,
+    DuplicateRequest,
+    NotFound,
+    PlanFailed,
+    UnknownJob,
+)
+from meshwright_service.jobs.intake import Intake
 from meshwright_service.jobs.operations import Jobs, NodeUse
+from meshwright_service.jobs.permissions import Act, Principal, may
+from meshwright_service.jobs.sweeps import Ranking, Sweeps
+from meshwright_service.jobs.usage import Share, Usage
+from meshwright_service.jobs.users import Account, Changes, Users, token_digest
+from meshwright_service.store import Store
 
-__all__ = ["Conflict", "DuplicateRequest", "Jobs", "NodeUse", "PlanFailed", "UnknownJob", "check_secrets"]
+
+@dataclass(frozen=True)
+class Operations:
+    jobs: Jobs
+    sweeps: Sweeps
+    users: Users
+
+    @classmethod
+    def on(cls, store: Store, cluster: Cluster, storage: StorageRoot, token: str) -> "Operations":
+        """`token` is the first admin's."""
+        intake = Intake(store, cluster, storage)
+        jobs = Jobs(store, cluster, intake)
+        return cls(jobs, Sweeps(store, intake, jobs), Users(store, token, cluster.embedded))
+
+
+__all__ = [
+    "Account",
+    "Act",
+    "Changes",
+    "Conflict",
+    "Denied",
+    "DuplicateRequest",
+    "Jobs",
+    "NodeUse",
+    "NotFound",
+    "Operations",
+    "PlanFailed",
+    "Principal",
+    "Ranking",
+    "Share",
+    "Sweeps",
+    "UnknownJob",
+    "Usage",
+    "Users",
+    "check_secrets",
+    "may",
+    "token_digest",
+]

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+from collections.abc import Set
 
 from meshwright.hardware import CHIPS
 from meshwright.launch.planning import check_plannable, usual_offer
@@ -71,15 +72,19 @@ def check_secrets(spec: JobSpec) -> None:
             )
 
 
-def check_code(spec: JobSpec, code: bytes, shares_files: bool) -> None:
-    """Checks a job's archive, and that its wheels are there as far as the service can tell."""
-    if spec.code and not code:
+def files_in(code: bytes) -> Set[str] | None:
+    """Checks an archive, and returns the names of its files. None if there is no archive."""
+    return check_archive(code) if code else None
+
+
+def check_code(spec: JobSpec, files: Set[str] | None, shares_files: bool) -> None:
+    """Checks that a job has its code, and that its wheels are there as far as the service can tell."""
+    if spec.code and files is None:
         raise InputError("code: the request has no archive of this folder. Send one in its code field.")
-    if code and not spec.code:
+    if files is not None and not spec.code:
         raise InputError("code: the request has an archive, so the spec must name its folder.")
-    names = check_archive(code) if code else set()
     for path, name in wheels_of(spec).items():
-        if name is not None and name not in names:
+        if name is not None and name not in (files or ()):
             raise InputError(f"environment.pip: {path} is not in the code that the job was sent with.")
         if name is None and shares_files and not os.path.isfile(path):
             raise InputError(f"environment.pip: {path} does not exist.")
@@ -90,7 +95,6 @@ def _parse(document: Document, before: JobSpec | None = None) -> JobSpec:
     for key in (key for key, value in document.items() if HIDDEN in json.dumps(value)):
         raise InputError(f"{key}: a URL has {HIDDEN} where the service hid its own. Write them in again.")
     _check_paths(spec)
-    check_secrets(spec)
     return spec
 
 

@@ -4,38 +4,53 @@ They share no lock. Each does its slow work in a thread, and then checks and com
 """
 
 import asyncio
-import concurrent.futures
 import dataclasses
 import functools
-import hashlib
-import json
-import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from meshwright.events import Evaluated, ExpertLoads, Failed, FailureCode, Sampled, Step
+from meshwright.events import Evaluated, ExpertLoads, Failed, FailureCode, Notice, Sampled, Step
 from meshwright.hardware.links import MeasuredLink
 from meshwright.launch import Assignment
-from meshwright.spec import InputError, JobPlan, JobSpec
-from meshwright.storage import CheckpointError, StorageError, StorageRoot
-from meshwright.storage.source_check import look_briefly
-from meshwright_client.documents import with_chip
+from meshwright.schema.errors import one_of
+from meshwright.spec import Document, InputError, JobPlan
+from meshwright.storage import CheckpointError, StorageError
 from meshwright_service.cluster import Cluster, Node
 from meshwright_service.jobs import admission, checkpoints, profiling, resuming
-from meshwright_service.jobs.errors import Conflict, DuplicateRequest, PlanFailed, UnknownJob
+from meshwright_service.jobs.errors import Conflict, PlanFailed, UnknownJob
 from meshwright_service.jobs.feed import Feed
+from meshwright_service.jobs.intake import Intake, Request, in_parts
 from meshwright_service.jobs.links import links_of_check
-from meshwright_service.scheduler import Planning, Reason, free_nodes, lies_in, mark_avoided, request_stop
-from meshwright_service.store import Entry, Job, Recovery, State, StateChange, Store, StoredCheckpoint, Update
+from meshwright_service.jobs.outlook import Outlook
+from meshwright_service.jobs.permissions import Act, Principal, action, check
+from meshwright_service.jobs.usage import Usage, usage_of
+from meshwright_service.scheduler import (
+    Planning,
+    Reason,
+    Wait,
+    free_nodes,
+    lies_in,
+    mark_avoided,
+    request_stop,
+)
+from meshwright_service.store import (
+    SORTS,
+    Entry,
+    Job,
+    Selection,
+    Snapshot,
+    State,
+    Store,
+    StoredCheckpoint,
+    Update,
+)
 
 _Result = TypeVar("_Result")
-_LONGEST_REQUEST_ID = 200
 _TRACEBACK_LINES = 12
-# So many, since one that reads a bucket or waits for a mount is gone for long.
-_THREADS = 64
-_PAUSE_SECONDS = 0.002
+_MOST_DAYS = 36_500
+_MOST_TAGS = 20
 
 
 @dataclass(frozen=True)
@@ -45,14 +60,10 @@ class NodeUse:
 
 
 class Jobs:
-    def __init__(self, store: Store, cluster: Cluster, storage: StorageRoot) -> None:
-        self._store, self._cluster, self._storage = store, cluster, storage
-        self._feed = Feed(store)
-        self.reports = store.reports
+    def __init__(self, store: Store, cluster: Cluster, intake: Intake) -> None:
+        self._store, self._cluster, self._intake, self._in_thread = store, cluster, intake, intake.in_thread
+        self._feed, self._outlook = Feed(store), Outlook(store, cluster)
         self.planning = Planning(cluster)
-        self._threads = concurrent.futures.ThreadPoolExecutor(_THREADS, "operations")
-        self._deleting: dict[str, str] = {}
-        """The jobs that are being deleted, each with its directory if its checkpoints go too."""
 
     @property
     def trouble(self) -> str:
@@ -60,41 +71,58 @@ class Jobs:
         return self._store.trouble
 
     async def submit(
-        self, spec_json: str, request_id: str = "", code: bytes = b"", force: bool = False
+        self, caller: Principal, spec_json: str, request_id: str = "", code: bytes = b"", force: bool = False
     ) -> Job:
-        if len(request_id) > _LONGEST_REQUEST_ID:
-            raise InputError(f"request_id: it may have at most {_LONGEST_REQUEST_ID} characters.")
-        digest = await self._in_thread(_digest, spec_json, force, code)
-        if earlier := self._earlier(request_id, digest):
-            return await self.get(earlier)
-        job = await self._in_thread(self._admit, spec_json, code)
-        try:
-            await _in_parts(self._store.add_code(job.id, code))
-            if not (earlier := self._earlier(request_id, digest)):
-                self._check_is_free(job)
-                now = time.time()
-                update = Update(dataclasses.replace(job, created_at=now, queued_at=now, force=force), now)
-                update.set(recovery=Recovery(links=self.links()))
-                update.add(StateChange(State.PREPARING))
-                self._store.create(update, request_id or None, digest)
-        finally:
-            if code and self._store.state(job.id) is None:
-                await asyncio.shield(_in_parts(self._store.delete(job.id)))
-        return await self.get(earlier or job.id)
+        check(caller, Act.SUBMIT)
+        intake = self._intake
 
-    async def check(self, spec_json: str) -> None:
-        """Refuses what `submit` would refuse."""
-        self._check_is_free(await self._in_thread(self._admit, spec_json, b""))
+        def parse() -> tuple[Document, Request]:
+            document = admission.parse_object("spec_json", spec_json)
+            return document, Request.of(caller, request_id, [document, force], code)
+
+        document, request = await self._in_thread(parse)
+        if earlier := intake.earlier(request):
+            return await self.get(caller, earlier)
+        job = await self._in_thread(lambda: intake.admit(caller, document, admission.files_in(code)))
+
+        def create() -> None:
+            intake.check_directory(caller, job)
+            record = action(caller, Act.SUBMIT, job.id, job.name)
+            self._store.create(
+                intake.first_update(job, force, time.time()), request.id, request.digest, record
+            )
+
+        return await self.get(caller, await intake.with_code(job.id, code, request, create))
+
+    async def check(self, caller: Principal, spec_json: str) -> list[Job]:
+        """Refuses what `submit` would refuse. Returns the jobs that this one would displace."""
+        check(caller, Act.SUBMIT)
+        document = await self._in_thread(admission.parse_object, "spec_json", spec_json)
+        job = await self._in_thread(self._intake.admit, caller, document, None)
+        self._intake.check_directory(caller, job)
+        return await self._outlook.displaced_by(job)
+
+    async def displaced_by(self, caller: Principal, job: Job) -> list[Job]:
+        """The jobs that one which was just submitted would displace, if it were prepared now."""
+        check(caller, Act.LOOK)
+        return await self._outlook.displaced_by(job) if job.state is State.PREPARING else []
 
     async def plan(
-        self, spec_json: str, code: bytes = b"", compile: bool = False, checks_data: bool = False
+        self,
+        caller: Principal,
+        spec_json: str,
+        code: bytes = b"",
+        compile: bool = False,
+        checks_data: bool = False,
     ) -> JobPlan:
         """With `checks_data`, the worker that plans also looks for the data's files."""
-        links = self.links()
+        check(caller, Act.PLAN)
+        links = self._store.links()
 
         def assign() -> Assignment:
             spec = admission.suppose(admission.parse_object("spec_json", spec_json), self._cluster.capacity())
-            admission.check_code(spec, code, self._cluster.embedded)
+            self._intake.check_secrets(caller.name, spec)
+            admission.check_code(spec, admission.files_in(code), self._cluster.embedded)
             return Assignment("plan", spec.document(), compile=compile, checks_data=checks_data, links=links)
 
         outcome = await self.planning.plan(await self._in_thread(assign), code)
@@ -104,87 +132,138 @@ class Jobs:
             raise InputError(outcome.message)
         raise PlanFailed("\n".join([outcome.message, *outcome.traceback.splitlines()[-_TRACEBACK_LINES:]]))
 
-    def stop(self, job_id: str, now: bool = False) -> None:
-        update = Update(self._stored(job_id), time.time())
-        request_stop(update, now)
-        self._store.save(update, is_vital=True)
+    def stop(
+        self, caller: Principal, job_id: str, now: bool = False, why: tuple[str, str] = ("", "")
+    ) -> None:
+        """`why` is the code and the sentence that the job shows once it has stopped."""
+        job = self._allowed(caller, Act.STOP, job_id)
+        if job.state.ended:
+            return
+        update = Update(job, time.time())
+        if caller.name != job.owner and not why[0]:
+            update.add(Notice(f"{caller.name} has stopped the job."))
+        request_stop(update, now, *why)
+        record = action(caller, Act.STOP, job.id, "without a checkpoint" if now else why[1])
+        self._store.save(update, is_vital=True, action=record)
 
     async def resume(
-        self, job_id: str, step: int | None, overrides_json: str, force: bool = False
+        self, caller: Principal, job_id: str, step: int | None, overrides_json: str, force: bool = False
     ) -> tuple[Job, list[str]]:
         """Also returns notes on what the overrides change."""
-        job, capacity = self._ended(job_id, "resumed"), self._cluster.capacity()
+        self._allowed(caller, Act.RESUME, job_id)
+        job, capacity, intake = self._ended(job_id, "resumed"), self._cluster.capacity(), self._intake
         changed = await self._in_thread(resuming.Changed.of, job, step, overrides_json, capacity)
+        await self._in_thread(intake.check_limits, caller, job.owner, changed.spec)
         first_step = await self._on_disk(functools.partial(checkpoints.starting_step, step), job)
-        links = self.links()
+        links = self._store.links()
 
-        def check() -> tuple[Job, list[str]]:
-            resumed, spec, notes = changed.resumed(first_step, step, force, self._storage, links)
-            return self._located(resumed, spec, self._store.code(job.id)), notes
+        def locate() -> tuple[Job, list[str]]:
+            resumed, spec, notes = changed.resumed(first_step, step, force, intake.storage, links)
+            return intake.located(resumed, spec, admission.files_in(self._store.code(job.id))), notes
 
-        resumed, notes = await self._in_thread(check)
+        resumed, notes = await self._in_thread(locate)
         if self._ended(job_id, "resumed").gangs != job.gangs:
             raise Conflict(f"Job {job.id} was resumed by another call meanwhile. Try again.")
-        self._check_is_free(resumed)
-        self._store.save(resuming.begin(resumed, notes, time.time()))
-        return await self.get(job.id), notes
+        intake.check_directory(caller, resumed, before=job.directory)
+        detail = f"{'' if step is None else f'from step {step}'} {', '.join(changed.keys)}".strip()
+        record = action(caller, Act.RESUME, job.id, detail)
+        self._store.save(resuming.begin(resumed, notes, time.time()), action=record)
+        return await self.get(caller, job.id), notes
 
-    async def delete(self, job_id: str, with_checkpoints: bool) -> int:
+    async def delete(self, caller: Principal, job_id: str, with_checkpoints: bool) -> int:
         """Returns how many checkpoints went with the job. A caller that leaves does not break it off."""
-        return await asyncio.shield(self._delete(job_id, with_checkpoints))
+        self._allowed(caller, Act.DELETE, job_id)
+        return await asyncio.shield(self._delete(caller, job_id, with_checkpoints))
 
-    async def get(self, job_id: str) -> Job:
-        job = self._stored(job_id)
-        # Not in one of `_threads`, all of which may be waiting for a disk.
+    async def read(self, caller: Principal, work: Callable[[Snapshot], _Result]) -> _Result:
+        """Runs a long read of the store, in the thread of its reports."""
+        check(caller, Act.LOOK)
+        return await self._store.reports.read(work)
+
+    async def get(self, caller: Principal, job_id: str) -> Job:
+        job = self._allowed(caller, Act.LOOK, job_id)
+        # Not in one of the intake's threads, all of which may be waiting for a disk.
         return self._with_trouble(await asyncio.to_thread(lambda: job.shown))
 
-    def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
-        jobs, following = self._store.page(before, limit)
+    async def page(
+        self, caller: Principal, selection: Selection, position: int | None, limit: int
+    ) -> tuple[list[Job], int | None]:
+        if selection.sort not in SORTS:
+            raise InputError(f"sort: expected {one_of(SORTS)}, got {selection.sort[:80]!r}.")
+        if len(selection.tags) > _MOST_TAGS:
+            raise InputError(f"tags: a job has at most {_MOST_TAGS}, so give no more.")
+        jobs, following = await self.read(caller, lambda snapshot: snapshot.page(selection, position, limit))
         return list(map(self._with_trouble, jobs)), following
 
-    def result(self, job: Job) -> str | None:
+    async def waits(self, caller: Principal) -> dict[str, Wait]:
+        """What holds each waiting job, by its id and in the order of the line."""
+        check(caller, Act.LOOK)
+        return await self._outlook.waits()
+
+    async def usage(self, caller: Principal, days: float) -> Usage:
+        if not 0 < days <= _MOST_DAYS:
+            raise InputError(f"days: expected above 0 and up to {_MOST_DAYS:,}, got {days:g}.")
+        now = time.time()
+        since = max(now - days * 86_400, 0)
+        return await self.read(caller, lambda snapshot: usage_of(snapshot.holdings(since), since, now))
+
+    def result(self, caller: Principal, job: Job) -> str | None:
         """The JSON of what a script returned, once it has succeeded."""
+        check(caller, Act.LOOK)
         return self._store.result(job.id) if job.state is State.SUCCEEDED else None
 
-    def history(self, job_id: str, cursor: int, follow: bool, output: bool = False) -> AsyncIterator[Entry]:
+    def history(
+        self, caller: Principal, job_id: str, cursor: int, follow: bool, output: bool = False
+    ) -> AsyncIterator[Entry]:
+        check(caller, Act.LOOK)
         return self._feed.entries(
             functools.partial(self._store.history, output=output), job_id, cursor, follow
         )
 
-    def logs(self, job_id: str, cursor: int, follow: bool) -> AsyncIterator[Entry]:
+    def logs(self, caller: Principal, job_id: str, cursor: int, follow: bool) -> AsyncIterator[Entry]:
+        check(caller, Act.LOOK)
         return self._feed.entries(self._store.logs, job_id, cursor, follow)
 
-    def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
-        return self._store.metrics(self._stored(job_id).id, after_step, limit)
+    def metrics(self, caller: Principal, job_id: str, after_step: int, limit: int) -> list[Step]:
+        return self._store.metrics(self._allowed(caller, Act.LOOK, job_id).id, after_step, limit)
 
-    async def initial_evaluation(self, job_id: str) -> Evaluated | None:
+    async def initial_evaluation(self, caller: Principal, job_id: str) -> Evaluated | None:
         job = self._stored(job_id)
-        return await self.reports.read(lambda snapshot: snapshot.initial_evaluation(job.id))
+        return await self.read(caller, lambda snapshot: snapshot.initial_evaluation(job.id))
 
-    async def samples(self, job_id: str, first_step: int, limit: int) -> list[Sampled]:
+    async def samples(self, caller: Principal, job_id: str, first_step: int, limit: int) -> list[Sampled]:
         job = self._stored(job_id)
-        return await self.reports.read(lambda snapshot: snapshot.samples(job.id, first_step, limit))
+        return await self.read(caller, lambda snapshot: snapshot.samples(job.id, first_step, limit))
 
-    async def expert_loads(self, job_id: str) -> ExpertLoads | None:
+    async def expert_loads(self, caller: Principal, job_id: str) -> ExpertLoads | None:
         job = self._stored(job_id)
-        return await self.reports.read(lambda snapshot: snapshot.expert_loads(job.id))
+        return await self.read(caller, lambda snapshot: snapshot.expert_loads(job.id))
 
-    async def checkpoints(self, job_id: str, verify: bool = False) -> list[StoredCheckpoint]:
+    async def checkpoints(
+        self, caller: Principal, job_id: str, verify: bool = False
+    ) -> list[StoredCheckpoint]:
         """With `verify`, every file is read and checked."""
-        job = self._stored(job_id)
+        job = self._allowed(caller, Act.LOOK, job_id)
         found = await self._on_disk(functools.partial(checkpoints.list_checkpoints, verify), job)
-        return await self.reports.read(lambda snapshot: snapshot.rated(job.id, found))
+        return await self.read(caller, lambda snapshot: snapshot.rated(job.id, found))
 
-    def profile(self, job_id: str, rank: int, seconds: float) -> AsyncIterator[bytes]:
-        return profiling.profile(self._cluster, self.reports, self._stored(job_id), rank, seconds)
+    async def profile(
+        self, caller: Principal, job_id: str, rank: int, seconds: float
+    ) -> AsyncIterator[bytes]:
+        job = self._allowed(caller, Act.PROFILE, job_id)
+        profiling.check_request(job, rank, seconds)
+        self._store.save(is_vital=True, action=action(caller, Act.PROFILE, job.id, f"rank {rank}"))
+        async for piece in profiling.profile(self._cluster, self._store.reports, job, rank, seconds):
+            yield piece
 
-    def live(self) -> list[Job]:
-        """Those that have not ended, in their order in line. Show only `Job.shown`, made in a thread."""
-        return sorted(self._store.live_jobs(), key=lambda job: -job.priority)
+    def live(self, caller: Principal) -> list[Job]:
+        """Those that have not ended, oldest first. Show only `Job.shown`, made in a thread."""
+        check(caller, Act.LOOK)
+        return self._store.live_jobs()
 
-    def cluster(self) -> tuple[list[NodeUse], bool]:
+    def cluster(self, caller: Principal) -> tuple[list[NodeUse], bool]:
         """The nodes, and whether more can join."""
-        capacity, live = self._cluster.capacity(), self._store.live_jobs()
+        capacity, live = self._cluster.capacity(), self.live(caller)
         holders: dict[str, list[str]] = {}
         for job in live:
             for node_id in {rank.node for rank in job.ranks}:
@@ -193,28 +272,36 @@ class Jobs:
         nodes = free_nodes(marked, [rank for job in live for rank in job.ranks])
         return [NodeUse(node, holders.get(node.id, [])) for node in nodes], capacity.can_grow
 
-    def links(self) -> tuple[MeasuredLink, ...]:
+    def links(self, caller: Principal) -> tuple[MeasuredLink, ...]:
         """What checks have measured, for the planner."""
+        check(caller, Act.LOOK)
         return self._store.links()
 
-    async def keep_links(self, job_id: str) -> tuple[list[MeasuredLink], list[str]]:
+    async def keep_links(self, caller: Principal, job_id: str) -> tuple[list[MeasuredLink], list[str]]:
         """Takes the rates from a check's stored result. Also returns notes on those that are not kept."""
+        check(caller, Act.KEEP_LINKS)
         job, nodes = self._stored(job_id), self._cluster.capacity().nodes
-        links, notes = await self._in_thread(links_of_check, job, self.result(job), nodes)
-        self._store.keep_links(links)
-        stored = self.links()
+        links, notes = await self._in_thread(links_of_check, job, self.result(caller, job), nodes)
+        self._store.keep_links(links, action(caller, Act.KEEP_LINKS, job.id))
+        stored = self._store.links()
         if any(link not in stored for link in links):
             notes.append("The rates that a later check has measured stay as they are.")
         return [link for link in links if link in stored], notes
 
-    def forget_links(self, check: str) -> int:
-        """`check` is a job's id, or `all`. Returns how many rates were forgotten."""
-        count = self._store.forget_links(None if check == "all" else check)
-        if not count and check != "all":
+    def forget_links(self, caller: Principal, job_id: str) -> int:
+        """`job_id` is that of a check, or `all`. Returns how many rates were forgotten."""
+        check(caller, Act.FORGET_LINKS)
+        if job_id != "all" and all(link.check != job_id for link in self._store.links()):
             raise InputError(
-                f"check: no rate is from {check[:80]!r}. Use an id that `meshwright links` shows, or all."
+                f"check: no rate is from {job_id[:80]!r}. Use an id that `meshwright links` shows, or all."
             )
-        return count
+        record = action(caller, Act.FORGET_LINKS, job_id)
+        return self._store.forget_links(None if job_id == "all" else job_id, record)
+
+    def _allowed(self, caller: Principal, act: Act, job_id: str) -> Job:
+        job = self._stored(job_id)
+        check(caller, act, job.owner)
+        return job
 
     def _stored(self, job_id: str) -> Job:
         if (job := self._store.job(job_id)) is None:
@@ -226,68 +313,30 @@ class Jobs:
             return dataclasses.replace(job, reason_code=Reason.STORE_FULL, reason=self.trouble)
         return job
 
-    def _earlier(self, request_id: str, digest: str) -> str | None:
-        """The id of the job that this request has made already."""
-        if not (request_id and (earlier := self._store.request(request_id))):
-            return None
-        if earlier[1] != digest:
-            raise DuplicateRequest(
-                f"request_id: it made job {earlier[0]}, which has another spec or other code."
-            )
-        return earlier[0]
-
     def _ended(self, job_id: str, participle: str) -> Job:
         job = self._stored(job_id)
         if not job.state.ended:
             raise Conflict(f"Job {job.id} is {job.state}. Only a job that has ended can be {participle}.")
-        if job.id in self._deleting:
+        if job.id in self._intake.deleting:
             raise Conflict(f"Job {job.id} is being deleted.")
         return job
 
-    def _admit(self, spec_json: str, code: bytes) -> Job:
-        document, job_id = admission.parse_object("spec_json", spec_json), f"j{secrets.token_hex(5)}"
-        spec = self._storage.with_default_paths(admission.fit(document, self._cluster.capacity()), job_id)
-        return self._located(Job(job_id, with_chip(document, spec), spec.document(), "", 0, 0), spec, code)
-
-    def _located(self, job: Job, spec: JobSpec, code: bytes) -> Job:
-        """Checks its files, and gives it the real paths of its checkpoints."""
-        admission.check_code(spec, code, self._cluster.embedded)
-        if spec.script:
-            return job
-        if self._cluster.embedded:
-            look_briefly(spec)
-        assert spec.checkpoint.directory is not None
-        source = checkpoints.real_directory(start.path) if (start := spec.checkpoint.start_from) else ""
-        directory = checkpoints.real_directory(spec.checkpoint.directory)
-        return dataclasses.replace(job, directory=directory, source=source)
-
-    def _check_is_free(self, job: Job) -> None:
-        for other, directory in self._deleting.items():
-            for key, path in (("directory", job.directory), ("start_from.path", job.source)):
-                if lies_in(path, directory):
-                    raise Conflict(
-                        f"checkpoint.{key}: job {other} is being deleted with its checkpoints there."
-                    )
-        for other, state in self._store.jobs_in(job.directory).items() if job.directory else ():
-            if not state.ended:
-                raise Conflict(
-                    f"checkpoint.directory: job {other} is {state} in {job.directory}. "
-                    "Stop that job, or use another directory."
-                )
-
-    async def _delete(self, job_id: str, with_checkpoints: bool) -> int:
-        job, count = self._ended(job_id, "deleted"), 0
-        self._deleting[job.id] = job.directory if with_checkpoints else ""
+    async def _delete(self, caller: Principal, job_id: str, with_checkpoints: bool) -> int:
+        job, count, deleting = self._ended(job_id, "deleted"), 0, self._intake.deleting
+        deleting[job.id] = job.directory if with_checkpoints else ""
         try:
-            if self._deleting[job.id]:
+            if deleting[job.id]:
                 if await self._on_disk(checkpoints.owns_checkpoints, job):
                     self._check_is_unused(job)
                 # Its claims, even with no checkpoint, are what a live job in the directory counts on from.
                 if all(state.ended for state in self._store.jobs_in(job.directory).values()):
                     count = await self._on_disk(checkpoints.delete_checkpoints, job)
-            await _in_parts(self._store.delete(job.id))
+            detail = f"{job.name}, with {count} checkpoints" if count else job.name
+            await in_parts(self._store.delete(job.id, action(caller, Act.DELETE, job.id, detail)))
+            if count:
+                self._store.release_directory(job.directory)
         finally:
-            del self._deleting[job.id]
+            del deleting[job.id]
         return count
 
     def _check_is_unused(self, job: Job) -> None:
@@ -306,26 +355,10 @@ class Jobs:
     async def _on_disk(
         self, work: Callable[[Job, list[StoredCheckpoint], bool], _Result], job: Job
     ) -> _Result:
-        reported = await self.reports.read(lambda snapshot: snapshot.checkpoints(job.id))
+        reported = await self._store.reports.read(lambda snapshot: snapshot.checkpoints(job.id))
         try:
             return await self._in_thread(work, job, reported, self._cluster.embedded)
         except (CheckpointError, StorageError) as error:
             raise Conflict(str(error)) from None
         except OSError as error:
             raise Conflict(f"checkpoint.directory: cannot use {error.filename}: {error.strerror}.") from None
-
-    async def _in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-
-
-def _digest(spec_json: str, force: bool, code: bytes) -> str:
-    document = admission.parse_object("spec_json", spec_json)
-    digest = hashlib.sha256(json.dumps([document, force], sort_keys=True).encode())
-    digest.update(code)
-    return digest.hexdigest()
-
-
-async def _in_parts(parts: Iterator[None]) -> None:
-    """A call takes several rounds of the event loop, so each part is followed by a pause for whole calls."""
-    for _ in parts:
-        await asyncio.sleep(_PAUSE_SECONDS)

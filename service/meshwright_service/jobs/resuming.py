@@ -24,6 +24,8 @@ class Changed:
     before: JobSpec
     requested: Document
     spec: JobSpec
+    keys: tuple[str, ...]
+    """Those that the overrides set."""
 
     @classmethod
     def of(cls, job: Job, step: int | None, overrides_json: str, capacity: Capacity) -> "Changed":
@@ -37,7 +39,7 @@ class Changed:
             raise InputError(
                 f"{spec.kind}: job {job.id} is a {before.kind}, and stays one. Submit a new job."
             )
-        return cls(job, before, requested, spec)
+        return cls(job, before, requested, spec, tuple(overrides))
 
     def resumed(
         self,
@@ -74,6 +76,9 @@ class Changed:
         ended = Ended.of(job)
         if job.reason_code == Reason.RESUME_REFUSED:
             ended = dataclasses.replace(ended, reason_code="", reason="", traceback="")
+        run = job.run
+        if run and (job.reason_code == Reason.HALVED or job.state is State.SUCCEEDED):
+            run = dataclasses.replace(run, rungs=0)  # Its sweep is done with it, so it runs to its end.
         is_same = same_work(before, spec)
         plan = carried_over(job.plan, spec) if is_same else None
         if plan and has_work and spec.parallelism.mesh is None:
@@ -85,6 +90,7 @@ class Changed:
             spec=document,
             force=force or (is_same and job.force),
             plan=plan,
+            run=run,
             from_step=asked_step,
             recovery=Recovery(saved_step=first_step, links=links),
         )

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from meshwright_service.cluster import Capacity, Sighting
 from meshwright_service.scheduler.ending import alone
-from meshwright_service.scheduler.life_cycle import advance, refund_lost_node
+from meshwright_service.scheduler.life_cycle import advance, enforce_time_limit, refund_lost_node
 from meshwright_service.scheduler.observation import observe
+from meshwright_service.scheduler.preparing import start_preparing
 from meshwright_service.scheduler.queue import admit
+from meshwright_service.scheduler.shares import Shares
 from meshwright_service.scheduler.supervision import supervise
 from meshwright_service.store import Job, Update
 
@@ -15,6 +17,7 @@ def decide(
     jobs: Sequence[Job],
     sightings: Mapping[str, Sighting],
     capacity: Capacity,
+    shares: Shares,
     now: float,
     draining: bool,
     watching_since: float = 0.0,
@@ -25,12 +28,20 @@ def decide(
     """
     updates = [Update(job, now) for job in jobs]
     for update in updates:
+        if not (update.job.gang or update.job.recovery.retries or update.job.time_limit_hours):
+            continue  # Most of a long queue.
         with alone(update):
             refund_lost_node(update, capacity)
             if update.job.gang is not None:
                 observe(update, sighting := sightings.get(update.job.gang.name, Sighting()))
                 supervise(update, watching_since, sighting.lag)
                 advance(update, capacity, draining, sighting.lag)
+            enforce_time_limit(update)
     if not draining:
-        admit(updates, capacity)
-    return [update for job, update in zip(jobs, updates, strict=True) if update.entries or update.job != job]
+        start_preparing(updates, capacity.nodes)
+        admit(updates, capacity, shares)
+    return [
+        update
+        for job, update in zip(jobs, updates, strict=True)
+        if update.entries or (update.job is not job and update.job != job)
+    ]

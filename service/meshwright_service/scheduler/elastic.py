@@ -17,15 +17,18 @@ _SIZES_AHEAD = 16
 def sizes_of(job: Job) -> tuple[Demand, ...]:
     """Largest first, as far as `find_sizes` has come."""
     full = Demand.of(job.full_spec)
+    if not job.recovery.smaller_hosts:
+        return (full,)
     return full, *(full.on(n) for n in reversed(job.recovery.smaller_hosts) if n > job.recovery.too_small)
 
 
 def find_sizes(update: Update, nodes: Sequence[Node]) -> None:
     """Checks the sizes that have come within the cluster's reach, so the work is bounded by its size."""
     document, recovery = update.job.full_spec, update.job.recovery
-    if not {"min_hosts", "min_slices"} & document["resources"].keys():
+    full = Demand.of(document)
+    if recovery.sizes_checked_to + full.hosts_at_a_time >= full.hosts:
         return
-    full, least = Demand.of(document), Demand.least_of(document).hosts
+    least = Demand.least_of(document).hosts
     room = sum(node.cpus if full.platform == "cpu" else node.chips // full.chips_per_host for node in nodes)
     stride = full.hosts_at_a_time
     first = max(least, recovery.sizes_checked_to + stride)

@@ -13,6 +13,7 @@ from meshwright_service.store import Job, Mark, State, StateChange, Update
 
 _LOG = logging.getLogger(__name__)
 _LONGEST_ERROR = 300
+_SWEEP_STOPS = (Reason.HALVED, Reason.SWEEP_STOPPED)
 
 
 def end(update: Update, state: State, code: str = "", reason: str = "", traceback: str = "") -> None:
@@ -30,6 +31,8 @@ def end(update: Update, state: State, code: str = "", reason: str = "", tracebac
         update.set(reason_code=code, reason=reason, traceback=traceback)
     else:
         update.add(Notice("The resume was stopped before it had started, so the job is as it was."))
+        if code in _SWEEP_STOPS and before.state is State.STOPPED:
+            update.set(reason_code=code, reason=reason)
     update.add(StateChange(before.state, update.job.reason, update.job.reason_code))
 
 
@@ -65,5 +68,11 @@ def alone(update: Update) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        failure = failure_of(job, update.now, error)
-        update.job, update.entries = failure.job, [*entries, *failure.entries]
+        update.entries = entries
+        fail_alone(update, error, job)
+
+
+def fail_alone(update: Update, error: Exception, job: Job | None = None) -> None:
+    """`job` is as it was before the work that raised the error."""
+    failure = failure_of(job or update.job, update.now, error)
+    update.job, update.entries = failure.job, [*update.entries, *failure.entries]

@@ -1,12 +1,15 @@
 """What a gang is told next, and what its end means for its job."""
 
+import math
+from typing import Literal
+
 from meshwright.events import FailureCode
 from meshwright_service.cluster import Capacity
 from meshwright_service.scheduler.causes import blame, rank_name
 from meshwright_service.scheduler.ending import end, nothing_to_train
 from meshwright_service.scheduler.patience import has_ended_early, why_it_ended
 from meshwright_service.scheduler.reasons import FAULTS, Reason
-from meshwright_service.store import Cause, Gang, Job, Mark, Order, State, Update
+from meshwright_service.store import Cause, Gang, Job, Mark, Order, Rank, State, Update
 
 EXIT_SECONDS = 30.0
 """How long workers that are done, or killed, get to exit and hand over their last lines."""
@@ -19,13 +22,35 @@ _LONGEST_PAUSE_SECONDS = 600.0
 _LATE_NEWS_SECONDS = 90.0
 
 
-def request_stop(update: Update, now: bool) -> None:
+def give_gang(update: Update, action: Literal["prepare", "train"], ranks: tuple[Rank, ...]) -> None:
+    number = update.job.gangs + 1
+    update.set(gangs=number, gang=Gang(f"{update.job.id}-{number}", action, ranks, launched_at=update.now))
+
+
+def request_stop(update: Update, now: bool, code: str = "", why: str = "") -> None:
     """Has the job save and stop. With `now`, or with nothing to save yet, its workers are killed."""
     if update.job.gang is not None:
+        if update.job.state is not State.STOPPING:
+            update.set_gang(stops_for=(code, why))
         update.move(State.STOPPING)
         _order(update, Order.KILL if now else Order.SAVE_AND_STOP)
     elif not update.job.state.ended:
-        end(update, State.STOPPED)
+        end(update, State.STOPPED, code, why)
+
+
+def seconds_left(job: Job, now: float) -> float:
+    """For which the job may still hold hosts, by its `time_limit_hours`."""
+    if job.time_limit_hours is None:
+        return math.inf
+    attempt = job.gang.held_until(now) - job.gang.launched_at if job.gang and job.ranks else 0.0
+    return job.time_limit_hours * 3600 - job.recovery.held_seconds - attempt
+
+
+def enforce_time_limit(update: Update) -> None:
+    job = update.job
+    if seconds_left(job, update.now) <= 0 and not job.state.ended and job.state is not State.STOPPING:
+        why = f"It has held its hosts for {job.time_limit_hours:g} h (time_limit_hours)."
+        request_stop(update, False, Reason.TIME_LIMIT, why)
 
 
 def ask_to_leave(update: Update, code: Reason, why: str) -> None:
@@ -34,6 +59,16 @@ def ask_to_leave(update: Update, code: Reason, why: str) -> None:
     if update.job.gang.leaves_for is None:
         update.set_gang(leaves_for=(code, why))
     _order(update, Order.SAVE_AND_STOP)
+
+
+def wait_for_sweep(update: Update) -> None:
+    run = update.job.run
+    assert run is not None
+    if run.is_held:
+        why = "It waits for another run of its sweep to compile the step that they share."
+    else:
+        why = f"It waits at step {update.job.recovery.saved_step} to be compared with the sweep's other runs."
+    update.move(State.QUEUED, Reason.WAITING_FOR_SWEEP, why)
 
 
 def advance(update: Update, capacity: Capacity, draining: bool, lag: float = 0.0) -> None:
@@ -93,12 +128,16 @@ def _order(update: Update, order: Order) -> None:
 def _conclude(update: Update, gang: Gang, has_lost_node: bool) -> str:
     """Returns why it ended."""
     update.set(gang=None)
+    if gang.action == "train":
+        update.released_at = gang.held_until(update.now)
+        held = update.job.recovery.held_seconds + update.released_at - gang.launched_at
+        update.set_recovery(held_seconds=held)
     was_stopping = update.job.state is State.STOPPING
     _decide_what_follows(update, gang, has_lost_node)
     if _is_done(gang):
         return f"The job has succeeded. {update.job.reason}".rstrip()
     if was_stopping and gang.cause is None:
-        return "It was stopped."
+        return f"It was stopped. {gang.stops_for[1]}".rstrip()
     return update.job.reason or (gang.cause.message if gang.cause else "")
 
 
@@ -121,7 +160,7 @@ def _decide_what_follows(update: Update, gang: Gang, has_lost_node: bool) -> Non
         elif gang.order is Order.SAVE_AND_STOP and not _finished(gang):
             end(update, State.STOPPED, Reason.INTERRUPTED, "Its workers were gone before they could save.")
         else:
-            end(update, State.STOPPED)
+            end(update, State.STOPPED, *gang.stops_for)
     elif gang.action == "prepare" and _finished(gang):
         if job.resume and (refusal := nothing_to_train(job.spec, job.recovery.saved_step)):
             end(update, State.FAILED, FailureCode.BAD_INPUT, refusal)
@@ -133,6 +172,9 @@ def _decide_what_follows(update: Update, gang: Gang, has_lost_node: bool) -> Non
         _restart(update, gang, cause.code, f"It does not fit on {len(gang.ranks)} hosts, and needs more.")
     elif cause is not None:
         _after_fault(update, gang, cause, has_lost_node)
+    elif _finished(gang) and job.waits_for_sweep:
+        update.set_recovery(last_restart=None, last_nodes=tuple(rank.node for rank in gang.ranks))
+        wait_for_sweep(update)
     elif gang.leaves_for:
         _restart(
             update,

@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from meshwright.hardware import Platform
 from meshwright_service.cluster import Capacity, Need, Node, Wish
-from meshwright_service.scheduler.elastic import sizes_of
+from meshwright_service.scheduler.line import Line
 from meshwright_service.scheduler.placement import Demand, usable
 from meshwright_service.scheduler.reasons import Reason
+from meshwright_service.scheduler.shares import Shares
 from meshwright_service.store import Job, State
 
 # Each host is a request to the autoscaler, so they are bounded.
@@ -17,23 +18,31 @@ _MOST_JOBS = 1000
 _MOST_HOSTS = 2**15
 
 
-def needs_of(jobs: Iterable[Job], capacity: Capacity) -> list[Need]:
+def needs_of(jobs: Sequence[Job], capacity: Capacity, shares: Shares, now: float) -> list[Need]:
     """In the order in which the queue gives out hosts. `jobs` are oldest first.
 
     Ray's other users and running scripts come before all, since no job can take their hosts.
+    No node is asked for that a job would only borrow.
     """
-    line = [job for job in jobs if not job.state.ended and job.state not in (State.PREPARING, State.STOPPING)]
-    line.sort(key=lambda job: (not (job.is_script and job.ranks), -job.priority))
-    busy = {rank.node for job in line for rank in job.ranks}
+    if not capacity.can_grow:
+        return []
+    line = Line([job for job in jobs if job.state is not State.STOPPING], shares, now)
+    places = sorted(line.in_order(), key=lambda place: place.seniority[0])
+    busy = {rank.node for place in line.holders for rank in place.job.ranks}
     nodes = [node for node in capacity.nodes if not node.draining]
     idle = [node for node in nodes if node.id not in busy]
     shunned = {node.id for node in idle if node.avoided}
     closed_to_scripts: set[Platform] = set()
     needs, room = [], _MOST_HOSTS
-    for job in (job for place, job in enumerate(line) if place < _MOST_JOBS or job.ranks):
+    for place in (place for number, place in enumerate(places) if number < _MOST_JOBS or place.job.gang):
         with contextlib.suppress(Exception):  # The queue meets it too, and fails the job.
+            job, within = place.job, line.sizes_within(place)
             held = len(job.ranks)
-            sizes = [size for size in reversed(sizes_of(job)) if held <= size.hosts <= max(room, held)]
+            sizes = [
+                size
+                for size in reversed(place.sizes)
+                if size.hosts == held or (held < size.hosts <= room and size in within)
+            ]
             if not sizes or (job.is_script and not held and sizes[0].platform in closed_to_scripts):
                 continue
             kept = {rank.node for rank in job.ranks}

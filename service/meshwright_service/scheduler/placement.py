@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -18,10 +19,15 @@ class Demand(Wish):
 
     @classmethod
     def of(cls, spec: Document) -> "Demand":
-        values = {field.name: spec["resources"].get(field.name) for field in dataclasses.fields(cls)}
-        # The job carries its chip. Validating it again would read the service's own chips file.
-        values["accelerator"] = ResourcesSpec.model_construct(**spec["resources"]).chip.offered_as
-        return cls(**values)
+        resources = spec["resources"]
+        name = resources["accelerator"]
+        if "custom_chip" in resources:
+            # The job carries its chip. Validating it again would read the service's own chips file.
+            name = ResourcesSpec.model_construct(**resources).chip.offered_as
+        else:
+            name = CHIPS[name].offered_as
+        sizes = resources["hosts"], resources["devices_per_host"], resources.get("topology")
+        return _demand(name, *sizes, resources["slices"])
 
     @classmethod
     def least_of(cls, spec: Document) -> "Demand":
@@ -32,7 +38,7 @@ class Demand(Wish):
 
     def on(self, hosts: int) -> "Demand":
         slices = hosts // self.hosts_at_a_time if self.platform == "tpu" else self.slices
-        return dataclasses.replace(self, hosts=hosts, slices=slices)
+        return _demand(self.accelerator, hosts, self.devices_per_host, self.topology, slices)
 
     @property
     def hosts_at_a_time(self) -> int:
@@ -53,6 +59,10 @@ class Demand(Wish):
         if self.platform == "gpu":
             return f"{_count(self.hosts, 'host')} with {self.devices_per_host} x {self.accelerator}"
         return _count(self.hosts, "cpu host")
+
+
+# A long queue has few sizes, and each pass asks for every job's.
+_demand = functools.lru_cache(maxsize=4096)(Demand)
 
 
 def place(demand: Demand, nodes: Sequence[Node]) -> tuple[Rank, ...] | None:
@@ -113,7 +123,7 @@ def free_nodes(nodes: Iterable[Node], held: Iterable[Rank]) -> list[Node]:
 
 def shortage(demand: Demand, nodes: Sequence[Node]) -> str | None:
     """Why the job would not fit even if nothing else ran, or None if it would."""
-    idle = [dataclasses.replace(node, free_cpus=node.cpus, free_chips=node.chips) for node in nodes]
+    idle = list(map(_idle, nodes))
     if place(demand, idle):
         return None
     suitable = [node for node in nodes if demand.accepts(node)]
@@ -128,6 +138,12 @@ def shortage(demand: Demand, nodes: Sequence[Node]) -> str | None:
     else:
         key = "hosts"
     return f"resources.{key}: the job needs {demand}, and the cluster has {_inventory(nodes)}."
+
+
+def _idle(node: Node) -> Node:
+    if (node.free_cpus, node.free_chips) == (node.cpus, node.chips):
+        return node
+    return dataclasses.replace(node, free_cpus=node.cpus, free_chips=node.chips)
 
 
 def _deal(hosts: int, room: dict[Node, int]) -> list[Node]:

@@ -1,178 +1,328 @@
-"""Gives hosts to the jobs that wait, by priority and then by age.
+"""Gives hosts to the jobs that wait, in the order of `line`.
 
 A job may take any hosts that are free. A job that is ahead of it takes them back, through a checkpoint, once
-that lets it start. So gaps are filled, and no job waits for one that is behind it.
+that lets it start. So gaps are filled, and no job whose turn has come waits for one that is behind it.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Literal
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from meshwright.events import Notice
 from meshwright.hardware import Platform
-from meshwright_service.cluster import Capacity, Node
-from meshwright_service.scheduler.elastic import find_sizes, sizes_of, spec_at
-from meshwright_service.scheduler.ending import alone, end
-from meshwright_service.scheduler.life_cycle import ask_to_leave
-from meshwright_service.scheduler.placement import Demand, free_nodes, place, preparing_rank, shortage, usable
+from meshwright_service.cluster import Capacity
+from meshwright_service.scheduler.elastic import find_sizes, spec_at
+from meshwright_service.scheduler.ending import alone, end, fail_alone
+from meshwright_service.scheduler.life_cycle import ask_to_leave, give_gang, wait_for_sweep
+from meshwright_service.scheduler.line import Line, Place
+from meshwright_service.scheduler.placement import Demand, shortage
 from meshwright_service.scheduler.reasons import Reason
-from meshwright_service.store import Gang, Job, Mark, Order, Rank, State, Update
+from meshwright_service.scheduler.room import Room, Victim
+from meshwright_service.scheduler.shares import Shares
+from meshwright_service.store import WAITING, Mark, Rank, State, Update
 
-MOST_PREPARING = 4
-BYTES_FOR_A_NODE = 2**28
-"""A node that helps to tokenize must have this much to do, to be worth starting."""
 GROW_SECONDS = 10.0
 """How long more hosts must stay free before a job restarts to use them. They tend to come in batches."""
 
 # Hosts are kept for a job through this much of its back-off.
 _HOLD_SECONDS = 30.0
-# Helpers come by a restart, which loses the parts that are under way.
-_RECRUITING_SECONDS = 15.0
 
 
-def admit(updates: Sequence[Update], capacity: Capacity) -> None:
+class _Found(NamedTuple):
+    size: Demand
+    ranks: tuple[Rank, ...]
+    victims: list[Victim]
+
+
+def admit(updates: Sequence[Update], capacity: Capacity, shares: Shares) -> None:
     """`updates` has every live job, oldest first."""
-    line = sorted(updates, key=lambda update: -update.job.priority)
-    busy = {rank.node for update in updates for rank in update.job.ranks}
-    # Jobs that install packages take turns among themselves, so that slow installs hold up no other job.
-    for installs in (False, True):
-        _start_preparing([u for u in line if u.job.installs_packages == installs], capacity.nodes, busy)
-    _Pass(line, capacity).run()
+    for update in updates:
+        job = update.job
+        if job.state in WAITING and job.run and job.waits_for_sweep:
+            wait_for_sweep(update)
+        elif job.is_elastic and (job.state in WAITING or (job.state is State.RUNNING and job.is_shrunk)):
+            with alone(update):
+                find_sizes(update, capacity.nodes)
+    if updates:
+        _Pass(updates, capacity, shares).run()
 
 
 class _Pass:
-    def __init__(self, line: Sequence[Update], capacity: Capacity) -> None:
-        self._line, self._capacity = line, capacity
-        self._holders = {place: update for place, update in enumerate(line) if update.job.ranks}
-        self._promised: list[Rank] = []
-        """To jobs that wait for other gangs to leave, or for their back-off to end."""
-        self._blocked: set[tuple[Demand, ...]] = set()
+    def __init__(self, updates: Sequence[Update], capacity: Capacity, shares: Shares) -> None:
+        self._updates, self._capacity = updates, capacity
+        self._line = Line([update.job for update in updates], shares, updates[0].now)
+        for age, error in self._line.errors.items():
+            fail_alone(updates[age], error)
+        self._room = Room(capacity.nodes, (rank for place in self._line.holders for rank in place.job.ranks))
+        self._blocked: set[tuple[object, ...]] = set()
         self._contested: set[Platform] = set()
+        self._closed: set[tuple[str, int]] = set()
+        """By accelerator and priority, where a job's turn has come and it still waits."""
+        self._unreachable: set[tuple[Demand, int]] = set()
+        self._borrowing = False
+        self._avoided = [node for node in capacity.nodes if node.avoided]
+        self._wanted_by: dict[Platform, set[str]] = {}
+        for place in self._line.places:
+            if place.job.gang is None:
+                self._wanted_by.setdefault(place.sizes[0].platform, set()).add(place.job.owner)
 
     def run(self) -> None:
-        for place_in_line, update in enumerate(self._line):
-            job = update.job
-            with alone(update):
-                if job.gang is None and job.state in (State.QUEUED, State.RESTARTING):
-                    find_sizes(update, self._capacity.nodes)
-                    self._serve(place_in_line, update)
-                elif job.state is State.RUNNING and job.is_shrunk:
-                    find_sizes(update, self._capacity.nodes)
-                    self._grow(place_in_line, update)
+        """Goes through the jobs that quotas cover, and then through those that borrow."""
+        left = self._line.places
+        for self._borrowing in (False, True):
+            self._blocked, self._closed, self._unreachable = set(), set(), set()
+            ordered = sorted(left, key=functools.partial(self._line.standing, borrows=self._borrowing))
+            left = [place for place in ordered if not self._visit(place)]
 
-    def _serve(self, own: int, update: Update) -> None:
-        job, sizes = update.job, sizes_of(update.job)
-        least, nodes = sizes[-1], usable(sizes[-1], self._capacity.nodes)
-        lack = shortage(least, nodes)
+    def _visit(self, place: Place) -> bool:
+        """Returns False for a job that must borrow, and so is left to the second round."""
+        update = self._updates[place.age]
+        try:
+            if place.job.gang:
+                return self._keep(place, update)
+            if sizes := place.sizes if self._borrowing else self._line.sizes_within(place):
+                self._serve(place, update, sizes)
+            return bool(sizes)
+        except Exception as error:
+            fail_alone(update, error, place.job)
+            return True
+
+    def _keep(self, place: Place, update: Update) -> bool:
+        borrows = self._line.borrows(place)
+        if borrows == self._borrowing and self._is_open(place):
+            self._give_turn(place, update)
+        if borrows and not self._borrowing:
+            return False
+        if not (place.job.state is State.RUNNING and place.job.is_shrunk):
+            return True
+        sizes = place.sizes if self._borrowing else self._line.sizes_within(place)
+        larger = [size for size in sizes if size.hosts > len(place.job.ranks)]
+        found = self._find(place, larger, is_growing=True)
+        if found is None and sizes != place.sizes:
+            return False
+        self._grow(place, update, found)
+        return True
+
+    def _serve(self, place: Place, update: Update, sizes: tuple[Demand, ...]) -> None:
+        job, least = place.job, sizes[-1]
+        nodes, lack = self._room.usable(least)
         is_resting = update.now < job.recovery.not_before - _HOLD_SECONDS
         if job.state is State.RESTARTING and (lack or is_resting):
             self._contested.add(least.platform)  # Or a script would take the hosts that it has left.
         if lack:
-            # A cluster that cannot grow loses its node only when it ends, and then it is started again.
-            everything = self._capacity.nodes
-            if self._capacity.can_grow or not (everything and shortage(least, everything)):
-                reason = f"{lack} It waits for nodes to join."
-                if job.id in self._capacity.refused:
-                    reason += " Ray's autoscaler cannot add them: check its node types' labels and limits."
-                _wait(update, Reason.CLUSTER_TOO_SMALL, reason)
-            else:
-                end(update, State.FAILED, Reason.CLUSTER_TOO_SMALL, lack)
+            self._lack(place, update, lack)
             return
         if is_resting:
             return
-        is_behind = least.platform in self._contested
         # A script cannot save, so it could not give its hosts back.
-        must_wait = sizes in self._blocked or (job.is_script and is_behind)
-        if must_wait or (found := self._find(own, sizes, nodes)) is None:
-            if not job.is_script:
-                self._blocked.add(sizes)
+        if job.is_script and (self._borrowing or least.platform in self._contested):
+            self._wait(place, update)
+            return
+        if (found := self._find_in_turn(place, update, sizes)) is None:
+            self._wait(place, update)
             self._contested.add(least.platform)
-            code = Reason.WAITING_IN_LINE if is_behind else Reason.WAITING_FOR_HOSTS
-            reason = f"It waits for {least} to be free{', behind other jobs' * is_behind}."
-            if avoided := sum(node.avoided and node not in nodes for node in self._capacity.nodes):
-                reason += f" Nodes that are avoided after faults: {avoided}."
-            _wait(update, code, reason)
             return
         size, ranks, victims = found
         is_due = update.now >= job.recovery.not_before
-        if is_due and (free := _place(job, size, self._free(nodes, without=()))):
-            self._start(own, update, size, free)
-            return
-        self._promised += ranks
+        # If it started within its quota, it would soon restart to borrow the chips that no one else wants.
+        may_borrow = self._wanted_by[least.platform] == {job.owner} and not victims
+        spare = [each for each in place.sizes if each not in sizes and may_borrow]
+        for each in [*spare, size] if is_due else ():
+            if free := self._room.place(each, nodes, last=job.recovery.last_nodes):
+                self._start(place, update, each, free)
+                return
+        self._promise(place, size, ranks)
         self._contested.add(least.platform)
         for victim in victims:
-            ask_to_leave(
-                self._holders[victim], Reason.DISPLACED, f"Job {job.id} is ahead of it, and took its hosts."
-            )
+            self._displace(victim, job.id)
         if is_due:
-            _wait(update, Reason.WAITING_FOR_HOSTS, f"It waits for {size}, which other jobs are leaving.")
+            _say(update, Reason.WAITING_FOR_HOSTS, f"It waits for {size}, which other jobs are leaving.")
 
-    def _find(
-        self, own: int, sizes: Sequence[Demand], nodes: Sequence[Node], is_growing: bool = False
-    ) -> tuple[Demand, tuple[Rank, ...], list[int]] | None:
+    def _find_in_turn(self, place: Place, update: Update, sizes: tuple[Demand, ...]) -> _Found | None:
+        """Gives the job its turn if that has come. No later turn comes while it waits for its equals."""
+        turn, is_open = place.turn, self._is_open(place)
+        if is_open and turn == math.inf:
+            place.turn = self._line.next_turn()
+        # Later jobs can displace no more than this one, but for their owner's own.
+        has_quota = not self._borrowing and self._line.quotas[place.account].limit < math.inf
+        key = (sizes, has_quota and place.account, place.turn < math.inf)
+        if (found := None if key in self._blocked else self._find(place, sizes)) is None:
+            self._blocked.add(key)
+            if is_open and not self._is_reachable(place, sizes[-1]):
+                place.turn = turn
+                return None
+            self._closed.add((sizes[0].accelerator, place.priority))
+        if is_open:
+            self._give_turn(place, update)
+        return found
+
+    def _find(self, place: Place, sizes: Sequence[Demand], is_growing: bool = False) -> _Found | None:
         """The largest size that the job is due, where it would go, and the jobs that must leave for it.
 
-        Among equal priorities, a job displaces others only to get its least size.
+        A job displaces its equals only to get its least size.
         """
-        priority = self._line[own].job.priority
-        leaving = {n for n, update in self._holders.items() if _is_leaving(update) or n == own}
-        behind = [
-            n
-            for n, update in self._holders.items()
-            if n > own and n not in leaving and not update.job.is_script
-        ]
-        lower = [n for n in behind if self._line[n].job.priority < priority]
-        for size, victims in [*((size, lower) for size in sizes), *[(sizes[-1], behind)] * (not is_growing)]:
-            if place(size, self._free(nodes, leaving | set(victims))):
-                needed = sorted(victims)
-                for victim in sorted(victims):
-                    if place(size, self._free(nodes, leaving | set(needed) - {victim})):
-                        needed.remove(victim)
-                ranks = _place(self._line[own].job, size, self._free(nodes, leaving | set(needed)))
+        nodes, leaving = self._room.usable(place.sizes[-1])[0], self._leaving(place)
+        for size in sizes:
+            lower, equal = self._victims(place, size)
+            behind = [victim for victim in equal if _turn_of(place) < _turn_of(victim.place)]
+            needed = self._room.fewest(size, nodes, leaving, lower)
+            if needed is None and size is sizes[-1] and behind and place.turn < math.inf and not is_growing:
+                needed = self._room.fewest(size, nodes, leaving, self._merged(behind, lower))
+            if needed is not None:
+                ranks = self._room.place(size, nodes, [*leaving, *needed], place.job.recovery.last_nodes)
                 assert ranks is not None
-                return size, ranks, needed
+                return _Found(size, ranks, needed)
         return None
 
-    def _grow(self, own: int, update: Update) -> None:
-        job, sizes = update.job, sizes_of(update.job)
-        larger = [size for size in sizes if size.hosts > len(job.ranks)]
-        found = self._find(own, larger, usable(sizes[-1], self._capacity.nodes), is_growing=True)
-        since = job.recovery.can_grow_since
-        update.set_recovery(can_grow_since=None if found is None else update.now if since is None else since)
-        if found is None:
-            return
-        more = list(found[1])
-        for held in job.ranks:
-            more = _without_one_on(held.node, more)
-        self._promised += more
-        if since is not None and update.now - since >= GROW_SECONDS:
-            ask_to_leave(update, Reason.GROWING, "More hosts are free.")
+    def _is_reachable(self, place: Place, size: Demand) -> bool:
+        """Whether the job would fit once its equals had ended. If not, making them wait would not help it."""
+        if self._line.has_one_owner:
+            return True
+        if (size, place.priority) not in self._unreachable:
+            lower, equal = self._victims(place, size, with_scripts=True)
+            freed = [*self._leaving(place), *self._merged(equal, lower)]
+            if self._room.place(size, self._room.usable(size)[0], freed):
+                return True
+            self._unreachable.add((size, place.priority))
+        return False
 
-    def _start(self, own: int, update: Update, size: Demand, ranks: tuple[Rank, ...]) -> None:
+    def _victims(
+        self, place: Place, size: Demand, with_scripts: bool = False
+    ) -> tuple[list[Victim], list[Victim]]:
+        """The holders of a lower rank, and the job's equals. Those that should be spared come first."""
+        line, own = self._line, (self._borrowing, -place.priority)
+        quotas = {**line.quotas, place.account: line.quotas[place.account].plus(place.claim(size.hosts))}
+        lower, equal = [], []
+        for holder in line.holders:
+            if holder is place or holder.is_leaving or (holder.job.is_script and not with_scripts):
+                continue
+            ranks, room = holder.job.ranks, quotas[holder.account].room_for(holder.seniority)
+            parts = [(holder.job.chips > room, ranks)]
+            if parts[0][0] and (kept := next((each.hosts for each in holder.sizes if each.chips <= room), 0)):
+                parts = [(False, ranks), (True, ranks[kept:])]
+            for borrows, part in parts:
+                if (rank := (borrows, -holder.priority)) >= own:
+                    (lower if rank > own else equal).append(Victim(holder, part, borrows))
+                    if rank > own:
+                        break
+
+        def order(victim: Victim) -> tuple[object, ...]:
+            # A job takes back its owner's own loans before those of others.
+            is_own = victim.borrows and not self._borrowing and victim.place.account == place.account
+            return is_own, *line.standing(victim.place, victim.borrows)
+
+        return sorted(lower, key=order), sorted(equal, key=order)
+
+    @staticmethod
+    def _merged(equal: list[Victim], lower: list[Victim]) -> list[Victim]:
+        """An elastic job that borrows may be in both lists, whole and in part."""
+        whole = {victim.place for victim in equal}
+        return [*equal, *(victim for victim in lower if victim.place not in whole)]
+
+    def _leaving(self, place: Place) -> list[Victim]:
+        return [
+            Victim(each, each.job.ranks) for each in self._line.holders if each.is_leaving or each is place
+        ]
+
+    def _is_open(self, place: Place) -> bool:
+        return (place.sizes[0].accelerator, place.priority) not in self._closed
+
+    def _give_turn(self, place: Place, update: Update) -> None:
+        if place.turn == math.inf:
+            place.turn = self._line.next_turn()
+        if update.job.recovery.turn != place.turn:
+            update.set_recovery(turn=place.turn)
+            place.job = update.job
+
+    def _promise(self, place: Place, size: Demand, ranks: Sequence[Rank]) -> None:
+        self._room.take(ranks)
+        self._line.quotas[place.account] = self._line.quotas[place.account].plus(place.claim(size.hosts))
+
+    def _displace(self, victim: Victim, job_id: str) -> None:
+        place, update = victim.place, self._updates[victim.place.age]
+        what = "back the hosts that it had borrowed" if victim.borrows > self._borrowing else "its hosts"
+        ask_to_leave(update, Reason.DISPLACED, f"Job {job_id} is ahead of it, and took {what}.")
+        place.job = update.job
+        self._line.quotas[place.account] = self._line.quotas[place.account].without(place.seniority)
+
+    def _grow(self, place: Place, update: Update, found: _Found | None) -> None:
+        since = update.job.recovery.can_grow_since
+        update.set_recovery(can_grow_since=None if found is None else update.now if since is None else since)
+        if found is not None:
+            more = list(found.ranks)
+            for held in update.job.ranks:
+                more = _without_one_on(held.node, more)
+            self._promise(place, found.size, more)
+            if since is not None and update.now - since >= GROW_SECONDS:
+                ask_to_leave(update, Reason.GROWING, "More hosts are free.")
+        place.job = update.job
+
+    def _start(self, place: Place, update: Update, size: Demand, ranks: tuple[Rank, ...]) -> None:
         job = update.job
         update.set(attempt=job.attempt + 1, spec=spec_at(job, size))
         if job.is_shrunk or update.job.is_shrunk:
             update.set(plan=None if update.job.is_shrunk else job.recovery.full_plan)
         update.set_recovery(last_nodes=())
-        _give_gang(update, "train", ranks)
+        give_gang(update, "train", ranks)
         update.move(State.STARTING, *job.recovery.last_restart or ())
         update.add(Mark(f"Attempt {update.job.attempt} starts on {size}."))
         if update.job.is_shrunk:
-            update.add(Notice(f"It runs on {size}, of {sizes_of(job)[0]}, until more are free."))
-        self._holders[own] = update
+            update.add(Notice(f"It runs on {size}, of {place.sizes[0]}, until more are free."))
+        place.job = update.job
+        self._line.holders.append(place)
+        self._promise(place, size, ranks)
 
-    def _free(self, nodes: Sequence[Node], without: Collection[int]) -> list[Node]:
-        held = (rank for n, update in self._holders.items() if n not in without for rank in update.job.ranks)
-        return free_nodes(nodes, [*held, *self._promised])
+    def _lack(self, place: Place, update: Update, lack: str) -> None:
+        # A cluster that cannot grow loses its node only when it ends, and then it is started again.
+        everything = self._capacity.nodes
+        if not self._capacity.can_grow and everything and shortage(place.sizes[-1], everything):
+            end(update, State.FAILED, Reason.CLUSTER_TOO_SMALL, lack)
+        elif self._borrowing:  # No node is added for a job that would borrow it.
+            self._wait(place, update)
+        else:
+            reason = f"{lack} It waits for nodes to join."
+            if place.job.id in self._capacity.refused:
+                reason += " Ray's autoscaler cannot add them: check its node types' labels and limits."
+            _say(update, Reason.CLUSTER_TOO_SMALL, reason)
+
+    def _wait(self, place: Place, update: Update) -> None:
+        """The sentence must seldom change, since each change is stored for every job in a long queue."""
+        least = place.sizes[-1]
+        if self._borrowing:
+            code, quota = Reason.OVER_QUOTA, self._line.quotas[place.account].limit
+            reason = _over_quota(least, place.job.owner, quota, place.job.is_script)
+        else:
+            is_behind = least.platform in self._contested
+            code = Reason.WAITING_IN_LINE if is_behind else Reason.WAITING_FOR_HOSTS
+            reason = _waiting(least, is_behind)
+        if self._avoided and (count := self._count_avoided(least)):
+            reason += f" Nodes that are avoided after faults: {count}."
+        _say(update, code, reason)
+
+    def _count_avoided(self, least: Demand) -> int:
+        usable = {node.id for node in self._room.usable(least)[0]}
+        return sum(least.accepts(node) and node.id not in usable for node in self._avoided)
 
 
-def _place(job: Job, size: Demand, free: Sequence[Node]) -> tuple[Rank, ...] | None:
-    """A job goes back to its last nodes if it can. They have its spares, standbys and compiled programs."""
-    last = set(job.recovery.last_nodes)
-    own = [node for node in free if node.id in last]
-    return place(size, own) or place(size, [*own, *(node for node in free if node.id not in last)])
+def _turn_of(place: Place) -> tuple[float, int]:
+    return place.turn, place.age
 
 
-def _wait(update: Update, code: Reason, reason: str) -> None:
+@functools.lru_cache(maxsize=4096)
+def _waiting(size: Demand, is_behind: bool) -> str:
+    return f"It waits for {size} to be free{', behind other jobs' * is_behind}."
+
+
+@functools.lru_cache(maxsize=4096)
+def _over_quota(size: Demand, owner: str, quota: float, is_script: bool) -> str:
+    how = (
+        "A script cannot borrow, so it waits for room in that" if is_script else f"It waits to borrow {size}"
+    )
+    return f"It would take {owner} past their quota of {quota}. {how}."
+
+
+def _say(update: Update, code: Reason, reason: str) -> None:
     """A job that waits to restart goes on saying why it left."""
     job = update.job
     if job.state is State.RESTARTING and job.recovery.last_restart:
@@ -185,38 +335,3 @@ def _wait(update: Update, code: Reason, reason: str) -> None:
 def _without_one_on(node: str, ranks: list[Rank]) -> list[Rank]:
     found = next((index for index, rank in enumerate(ranks) if rank.node == node), len(ranks))
     return ranks[:found] + ranks[found + 1 :]
-
-
-def _is_leaving(update: Update) -> bool:
-    return update.job.gang is not None and update.job.gang.order is not Order.RUN
-
-
-def _start_preparing(updates: Sequence[Update], nodes: Sequence[Node], busy: Collection[str]) -> None:
-    preparing = [update for update in updates if update.job.state is State.PREPARING]
-    for update in preparing if nodes else ():
-        gang = update.job.gang
-        is_early = update.now - update.job.recovery.tokenizing_since < _RECRUITING_SECONDS
-        with alone(update):
-            if gang and is_early and len(gang.ranks) == 1 and len(_preparing_ranks(update, nodes, busy)) > 1:
-                ask_to_leave(update, Reason.GROWING, "More nodes can help to tokenize.")
-    waiting = [u for u in preparing if u.job.gang is None and not u.job.state.ended]
-    room = MOST_PREPARING - (len(preparing) - len(waiting)) if nodes else 0
-    for update in [u for u in waiting if u.now >= u.job.recovery.not_before][: max(room, 0)]:
-        with alone(update):
-            _give_gang(update, "prepare", _preparing_ranks(update, nodes, busy))
-        if update.job.gang and update.job.installs_packages:
-            update.add(Notice("Installing environment.pip. The first time on a node can take minutes."))
-
-
-def _preparing_ranks(update: Update, nodes: Sequence[Node], busy: Collection[str]) -> tuple[Rank, ...]:
-    """The lead, and for a large corpus also nodes on which nothing trains."""
-    lead = preparing_rank(Demand.of(update.job.spec), nodes)
-    workers = [node for node in nodes if (node.cpus or node.chips) and node.id != lead.node]
-    idle = [node for node in workers if not (node.draining or node.avoided or node.id in busy)]
-    wanted = update.job.recovery.bytes_to_tokenize // BYTES_FOR_A_NODE
-    return lead, *(Rank(node.id, node.host) for node in idle[: max(wanted - 1, 0)])
-
-
-def _give_gang(update: Update, action: Literal["prepare", "train"], ranks: tuple[Rank, ...]) -> None:
-    number = update.job.gangs + 1
-    update.set(gangs=number, gang=Gang(f"{update.job.id}-{number}", action, ranks, launched_at=update.now))

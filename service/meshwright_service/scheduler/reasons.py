@@ -8,6 +8,8 @@ from meshwright.events import FailureCode
 class Reason(StrEnum):
     WAITING_FOR_HOSTS = "waiting_for_hosts"
     WAITING_IN_LINE = "waiting_in_line"
+    OVER_QUOTA = "over_quota"
+    WAITING_FOR_SWEEP = "waiting_for_sweep"
     CLUSTER_TOO_SMALL = "cluster_too_small"
     INTERRUPTED = "interrupted"
     PREEMPTED = "preempted"
@@ -19,6 +21,9 @@ class Reason(StrEnum):
     START_TIMEOUT = "start_timeout"
     HOST_LOST = "host_lost"
     ENDED_EARLY = "ended_early"
+    TIME_LIMIT = "time_limit"
+    HALVED = "halved"
+    SWEEP_STOPPED = "sweep_stopped"
     RESUME_REFUSED = "resume_refused"
     SERVICE_ERROR = "service_error"
     STORE_FULL = "store_full"

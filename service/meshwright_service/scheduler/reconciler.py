@@ -16,6 +16,7 @@ from meshwright_service.scheduler.decision import decide
 from meshwright_service.scheduler.ending import alone, failure_of
 from meshwright_service.scheduler.holds import held_in
 from meshwright_service.scheduler.needs import needs_of
+from meshwright_service.scheduler.shares import Shares
 from meshwright_service.store import Gang, Job, Order, State, Store, StoreError, StoreFull, Update
 
 _LOG = logging.getLogger(__name__)
@@ -59,11 +60,12 @@ class Scheduler:
             self._watching_since = now
         self._last_pass = now
         stored = {job.id: job for job in jobs}
-        for update in decide(jobs, sightings, capacity, now, self.draining, self._watching_since):
+        shares = Shares.of(self._store)
+        for update in decide(jobs, sightings, capacity, shares, now, self.draining, self._watching_since):
             with contextlib.suppress(StoreFull):
                 stored[update.job.id] = self._commit(stored[update.job.id], update)
         self._is_killing = any(_was_just_killed(job.gang, now) for job in stored.values() if job.gang)
-        self._cluster.ask_for(needs_of(stored.values(), capacity))
+        self._cluster.ask_for(needs_of(list(stored.values()), capacity, shares, now))
         gangs = {job.gang.name for job in stored.values() if job.gang}
         self._cluster.keep_only(gangs | set(self._other_gangs))
         return not self._store.trouble
@@ -96,9 +98,11 @@ class Scheduler:
         """The jobs that are still live, and the news of their gangs."""
         readers, live, sightings = [job for job in jobs if job.needs_source], [], {}
         for job in jobs:
+            if job.gang is None:
+                live.append(job)
+                continue
             with alone(update := Update(job, self._last_pass)):
-                if job.gang:
-                    sightings[job.gang.name] = self._cluster.follow(*self._work(job, held_in(job, readers)))
+                sightings[job.gang.name] = self._cluster.follow(*self._work(job, held_in(job, readers)))
             if update.job.state.ended:
                 self._store.save(update, is_vital=True)
             else:
@@ -134,8 +138,12 @@ class Scheduler:
             attempt=job.attempt,
             logged_step=job.logged_step if job.attempt > 1 else None,
             links=job.recovery.links,
+            until_step=job.until_step if job.gang.action == "train" else None,
         )
-        return job.gang, Work(assignment, functools.partial(self._store.code, job.id), held)
+        # A grant may have been taken back since the job was submitted.
+        owner, names = self._store.users.by_name.get(job.owner), job.spec["environment"]["secrets"]
+        withheld = tuple(name for name in names if not (owner and owner.has_secret(name)))
+        return job.gang, Work(assignment, functools.partial(self._store.code, job.id), held, withheld)
 
 
 def _was_just_killed(gang: Gang, now: float) -> bool:

@@ -12,7 +12,7 @@ from meshwright.storage import StorageRoot
 from meshwright_service.api import make_server
 from meshwright_service.cluster import Cluster
 from meshwright_service.dashboard import Health, Keys, make_dashboard, viewing_key
-from meshwright_service.jobs import Jobs
+from meshwright_service.jobs import Operations
 from meshwright_service.scheduler import Scheduler
 from meshwright_service.server.home import SESSIONS_FILE, ServeError
 from meshwright_service.server.ports import Ports
@@ -37,9 +37,9 @@ class Service:
     ) -> None:
         self._store, self._ports, self._token = store, ports, token
         self._view_token = view_token or viewing_key(token)
-        self._jobs = Jobs(store, cluster, storage)
+        self._operations = Operations.on(store, cluster, storage, token)
         self._scheduler = Scheduler(
-            store, cluster, storage.compile_cache, other_gangs=self._jobs.planning.gangs
+            store, cluster, storage.compile_cache, other_gangs=self._operations.jobs.planning.gangs
         )
         self._ready = concurrent.futures.Future[None]()
         self._leaving = threading.Event()
@@ -77,7 +77,7 @@ class Service:
             self._ready.set_exception(error)
 
     async def _serve(self) -> None:
-        api = await make_server(self._jobs, self._token)
+        api = await make_server(self._operations)
         self._ports.api.close()  # gRPC cannot take over a socket.
         tls = self._ports.tls
         try:
@@ -93,7 +93,7 @@ class Service:
         await api.start()
         health = Health(lambda: self._scheduler.passed_at, tls.expires_at if tls else None)
         sessions_file = self._store.reports.path.with_name(SESSIONS_FILE)
-        pages = make_dashboard(self._jobs, Keys(self._token, self._view_token), health, sessions_file)
+        pages = make_dashboard(self._operations, Keys(self._token, self._view_token), health, sessions_file)
         # No access log: a sign-in link has the token in it.
         config = uvicorn.Config(
             pages,
@@ -109,12 +109,15 @@ class Service:
         dashboard = uvicorn.Server(config)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(dashboard.serve([self._ports.dashboard]))
-            scheduling = tasks.create_task(self._scheduler.run())
+            loops = [
+                tasks.create_task(loop) for loop in (self._scheduler.run(), self._operations.sweeps.tend())
+            ]
             self._ready.set_result(None)
             while not self._leaving.is_set():
                 await asyncio.sleep(_TICK_SECONDS)
                 if self._scheduler.draining and not any(job.gang for job in self._store.live_jobs()):
                     self.drained.set()
-            scheduling.cancel()
+            for loop in loops:
+                loop.cancel()
             dashboard.should_exit = True
             await api.stop(_GRACE_SECONDS)

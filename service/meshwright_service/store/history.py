@@ -79,6 +79,8 @@ class Update:
     """By attempt and rank, each with its host."""
     placed: Placed | None = None
     described: Described | None = None
+    released_at: float | None = None
+    """Until when the attempt that this update ends held its hosts."""
 
     def set(self, **fields: Any) -> None:
         self.job = dataclasses.replace(self.job, **fields)

@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import sqlite3
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from meshwright.events import Step
 from meshwright_service.store import evaluations, rows
@@ -13,16 +14,42 @@ from meshwright_service.store.records import Job, State, StoredCheckpoint
 METRICS = "metrics INDEXED BY metrics_by_step"
 EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
 _BEST = evaluations.BEST.format(job="jobs.number", since="jobs.held_out_since")
+_BEST_LOSS = f"(SELECT eval_loss FROM {_BEST})"
 _FIRST_AND_BEST = f"""
     (SELECT body FROM {evaluations.INITIAL.format(job="jobs.number")}) AS initial,
-    (SELECT eval_loss FROM {_BEST}) AS best_eval_loss, (SELECT step FROM {_BEST}) AS best_step
+    {_BEST_LOSS} AS best_eval_loss, (SELECT step FROM {_BEST}) AS best_step
 """
 _HAS_WORD = "instr(folded(id || ' ' || json_extract(outline, '$[0].name')), ?)"
+_HAS_TAG = "? IN (SELECT value FROM json_each(outline, '$[0].tags'))"
+SORTS = {
+    "newest": "",
+    "best_eval_loss": f"{_BEST_LOSS} NULLS LAST,",
+    "owner": "owner,",
+    "tags": "json_extract(outline, '$[0].tags') COLLATE NOCASE NULLS LAST,",
+    "name": "json_extract(outline, '$[0].name') COLLATE NOCASE,",
+}
+"""The orders of a list. In each, equal jobs go from the newest down."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which jobs a list has, and in which order. A field that is empty selects all."""
+
+    text: str = ""
+    """Each of its words must be in the job's name or id."""
+    states: tuple[State, ...] = ()
+    owner: str = ""
+    tags: tuple[str, ...] = ()
+    """The job must have every one."""
+    sweep: str = ""
+    loss_below: float | None = None
+    """A bound on the best evaluation loss."""
+    sort: str = "newest"
 
 
 def whole_jobs(database: sqlite3.Connection, condition: str, *values: object) -> list[Job]:
     newest = "job = ? AND hidden = 0 ORDER BY step DESC LIMIT 1"
-    logged = f"SELECT step, loss, task_metrics FROM {METRICS} WHERE {newest}"
+    logged = f"SELECT step, loss, step_seconds, task_metrics FROM {METRICS} WHERE {newest}"
     evaluated = f"SELECT eval_loss, task_metrics FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}"
     return [
         rows.job_of(
@@ -33,39 +60,53 @@ def whole_jobs(database: sqlite3.Connection, condition: str, *values: object) ->
 
 
 def page(
-    database: sqlite3.Connection,
-    before: int | None,
-    limit: int,
-    text: str = "",
-    states: Collection[State] = (),
+    database: sqlite3.Connection, selection: Selection, position: int | None, limit: int
 ) -> tuple[list[Job], int | None]:
-    """Jobs from the newest down, and the `before` of the next page if there is one.
+    """Some of the selected jobs in their order, and the `position` of the next page if there is one.
 
     They have only what a list shows: no plan, no task's metrics, and a few keys of the spec.
-    Each word of `text` must be in the job's name or id.
     """
-    words = text.casefold().split()
-    conditions = [_HAS_WORD] * len(words)
-    if states:
-        conditions.append(f"+state IN ({', '.join('?' * len(states))})")
+    conditions, values = _conditions(selection)
+    if selection.states:
+        conditions.append(f"+state IN ({', '.join('?' * len(selection.states))})")
+    # New jobs must not shift the pages of the usual order, so its position is a job's number.
+    is_by_age = selection.sort == "newest"
+    before, offset = (position, 0) if is_by_age else (None, position or 0)
+    order = f"ORDER BY {SORTS[selection.sort]} number DESC"
     newest = "job = jobs.number AND hidden = 0 ORDER BY step DESC LIMIT 1"
     query = f"""
         SELECT {rows.LISTED_COLUMNS}, {_FIRST_AND_BEST},
             (SELECT ifnull(loss, 'nan') FROM {METRICS} WHERE {newest}) AS loss,
             (SELECT ifnull(eval_loss, 'nan') FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}) AS eval_loss
-        FROM jobs WHERE {" AND ".join([*conditions, "number < ?"])} ORDER BY number DESC LIMIT ?
+        FROM jobs WHERE number IN (
+            SELECT number FROM jobs WHERE {" AND ".join([*conditions, "number < ?"])} {order} LIMIT ? OFFSET ?
+        ) {order}
     """
-    found = database.execute(query, (*words, *states, before or 2**63 - 1, limit + 1)).fetchall()
-    following = found[limit - 1]["number"] if len(found) > limit else None
+    arguments = (*values, *selection.states, before or 2**63 - 1, limit + 1, offset)
+    found, following = database.execute(query, arguments).fetchall(), None
+    if len(found) > limit:
+        following = found[limit - 1]["number"] if is_by_age else offset + limit
     return [rows.listed_job_of(row) for row in found[:limit]], following
 
 
-def counts(database: sqlite3.Connection, text: str) -> dict[State, int]:
-    """How many jobs `page` finds for `text` in each state."""
-    words = text.casefold().split()
-    where = f"WHERE {' AND '.join([_HAS_WORD] * len(words))}" if words else ""
-    found = dict(database.execute(f"SELECT state, count(*) FROM jobs {where} GROUP BY state", words))
+def counts(database: sqlite3.Connection, selection: Selection) -> dict[State, int]:
+    """How many jobs `page` would find in each state, whichever states are selected."""
+    conditions, values = _conditions(selection)
+    where = f"WHERE {' AND '.join(conditions)}" if conditions else ""
+    found = dict(database.execute(f"SELECT state, count(*) FROM jobs {where} GROUP BY state", values))
     return {state: found.get(state, 0) for state in State}
+
+
+def _conditions(selection: Selection) -> tuple[list[str], list[object]]:
+    pairs: list[tuple[str, object]] = [(_HAS_WORD, word) for word in selection.text.casefold().split()]
+    pairs += [(_HAS_TAG, tag) for tag in selection.tags]
+    if selection.owner:
+        pairs.append(("owner = ?", selection.owner))
+    if selection.sweep:
+        pairs.append(("sweep = ?", selection.sweep))
+    if selection.loss_below is not None:
+        pairs.append((f"{_BEST_LOSS} < ?", selection.loss_below))
+    return [condition for condition, _ in pairs], [value for _, value in pairs]
 
 
 def number_of(database: sqlite3.Connection, job_id: str) -> int:

@@ -187,4 +187,92 @@ MIGRATIONS = [
         UNIQUE (job, cursor)
     );
     """,
+    """
+    CREATE TABLE users (
+        name TEXT PRIMARY KEY,
+        role TEXT NOT NULL,
+        quota INTEGER,
+        max_priority INTEGER NOT NULL,
+        secrets TEXT NOT NULL,
+        token_digest TEXT UNIQUE
+    );
+    INSERT INTO users VALUES ('admin', 'admin', NULL, 1000, '[]', NULL);
+    ALTER TABLE jobs ADD COLUMN owner TEXT NOT NULL DEFAULT 'admin';
+    CREATE INDEX jobs_by_owner ON jobs (owner);
+
+    CREATE TABLE actions (
+        number INTEGER PRIMARY KEY,
+        time REAL NOT NULL,
+        user TEXT NOT NULL,
+        act TEXT NOT NULL,
+        subject TEXT NOT NULL,
+        detail TEXT NOT NULL
+    );
+    CREATE INDEX actions_by_user ON actions (user);
+    CREATE INDEX actions_by_subject ON actions (subject);
+
+    -- Who first saved a checkpoint in a directory. It outlasts a job that is deleted without its checkpoints.
+    CREATE TABLE directories (path TEXT PRIMARY KEY, owner TEXT NOT NULL) WITHOUT ROWID;
+    INSERT INTO directories SELECT DISTINCT directory, 'admin' FROM jobs WHERE directory != '';
+
+    CREATE TABLE sweeps (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL UNIQUE,
+        request_id TEXT UNIQUE,
+        request_digest TEXT,
+        name TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        keys TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        rungs INTEGER NOT NULL
+    );
+    ALTER TABLE jobs ADD COLUMN sweep TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD COLUMN run TEXT;
+    CREATE INDEX jobs_by_sweep ON jobs (sweep);
+
+    -- The last four columns are set when the attempt ends. `job` is an id, since the job may be deleted.
+    CREATE TABLE holdings (
+        job TEXT NOT NULL,
+        attempt INTEGER NOT NULL,
+        owner TEXT NOT NULL,
+        tags TEXT NOT NULL,
+        accelerator TEXT NOT NULL,
+        chips INTEGER NOT NULL,
+        has_steps INTEGER NOT NULL,
+        began REAL NOT NULL,
+        ended REAL,
+        first_step INTEGER,
+        kept_step INTEGER,
+        step_seconds REAL,
+        PRIMARY KEY (job, attempt)
+    ) WITHOUT ROWID;
+    CREATE INDEX holdings_by_end ON holdings (ended);
+    CREATE TEMPORARY TABLE spans AS
+    SELECT job, attempt, min(iif(is_holding, time, NULL)) AS began, min(iif(is_holding, NULL, time)) AS ended
+    FROM (
+        SELECT *, json_extract(body, '$.state') IN ('starting', 'running', 'stopping') AS is_holding
+        FROM events WHERE kind = 'state'
+    ) GROUP BY job, attempt;
+    INSERT INTO holdings
+    SELECT
+        id, attempts.attempt, 'admin', '[]', accelerator, iif(accelerator = 'cpu', hosts, devices),
+        directory != '', began, ended, first_step,
+        iif(ended IS NULL, NULL, min(ifnull(last_step, 0), ifnull((
+            SELECT min(first_step) FROM attempts AS later
+            WHERE later.job = number AND later.attempt > attempts.attempt
+        ), iif(state = 'succeeded', step, ifnull(json_extract(recovery, '$.saved_step'), 0))))),
+        seconds / max(last_step - first_step, 1)
+    FROM attempts JOIN spans USING (job, attempt) JOIN jobs ON number = job WHERE began IS NOT NULL;
+    DROP TABLE spans;
+
+    -- Chip-seconds that decay with time, as of that moment.
+    CREATE TABLE recent_use (
+        owner TEXT NOT NULL,
+        on_cpu INTEGER NOT NULL,
+        chip_seconds REAL NOT NULL,
+        as_of REAL NOT NULL,
+        PRIMARY KEY (owner, on_cpu)
+    ) WITHOUT ROWID;
+    """,
 ]

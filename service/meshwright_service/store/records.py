@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
@@ -10,6 +11,12 @@ from meshwright.events import Described, Placed
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import Document, JobPlan
 from meshwright.spec.credentials import without_credentials
+from meshwright_protos.v1.limits import FIRST_ADMIN
+
+HALVING_FACTOR = 3
+"""At each rung of a sweep one run in so many goes on, for so many times as long."""
+
+_SILENT_SECONDS = 60
 
 
 class State(StrEnum):
@@ -26,6 +33,10 @@ class State(StrEnum):
     @property
     def ended(self) -> bool:
         return self in (State.STOPPED, State.SUCCEEDED, State.FAILED)
+
+
+WAITING = (State.QUEUED, State.RESTARTING)
+"""The states of a prepared job that has no hosts."""
 
 
 class Order(StrEnum):
@@ -90,6 +101,13 @@ class Gang:
     first_step: int = 0
     leaves_for: tuple[str, str] | None = None
     """The code and sentence of a reason to leave that is no fault, such as preemption."""
+    stops_for: tuple[str, str] = ("", "")
+    """The code and sentence that the job shows once it has stopped."""
+
+    def held_until(self, now: float) -> float:
+        """Workers that have gone silent do not count as holding their hosts, since they may have ended."""
+        heard = max(rank.heard_at for rank in self.ranks)
+        return min(now, heard + _SILENT_SECONDS) if heard else now
 
 
 @dataclass(frozen=True)
@@ -123,6 +141,28 @@ class Recovery:
     tokenizing_since: float = 0.0
     links: tuple[MeasuredLink, ...] = ()
     """As of its submission or resume, so that no later check changes how an attempt is planned."""
+    turn: float | None = None
+    """When its turn in the queue came. It never displaces an equal job whose turn came sooner."""
+    held_seconds: float = 0.0
+    """For which its ended attempts held hosts, since it was submitted or resumed."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A job's part in a sweep."""
+
+    sweep: str
+    index: int
+    values: Document
+    """By dotted key, what the sweep set in it."""
+    program: int = 0
+    """The index of the first run that has the same compiled step."""
+    is_held: bool = False
+    """Whether it waits for another run to compile that step."""
+    rungs: int = 0
+    """How many times it is compared with the others on its way to the end."""
+    scores: tuple[float, ...] = ()
+    """Its score at each rung that it has passed."""
 
 
 @dataclass(frozen=True)
@@ -200,12 +240,15 @@ class Job:
     source: str = ""
     """`checkpoint.start_from.path` with links followed, if it has one."""
     resume: Resume | None = None
+    owner: str = FIRST_ADMIN
+    run: Run | None = None
     step: int = 0
     held_out_since: int = 0
     """The step at which a resume last changed the held-out data. Losses up to there do not compare."""
     logged_step: int = 0
     """Like all that follows, the store takes it from the newest steps that count."""
     loss: float | None = None
+    step_seconds: float | None = None
     eval_loss: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     initial_eval_loss: float | None = None
@@ -222,7 +265,8 @@ class Job:
             settings = {name: getattr(before, name) for name in ("requested", "spec", "force", "plan")}
             job = dataclasses.replace(self, recovery=recovery, **settings)
         requested, spec = without_credentials([job.requested, job.spec])
-        return dataclasses.replace(job, requested=requested, spec=spec)
+        run = job.run and dataclasses.replace(job.run, values=without_credentials(job.run.values))
+        return dataclasses.replace(job, requested=requested, spec=spec, run=run)
 
     @property
     def full_spec(self) -> Document:
@@ -243,6 +287,39 @@ class Job:
         return self.spec["priority"]
 
     @property
+    def tags(self) -> list[str]:
+        return self.spec.get("tags", [])
+
+    @property
+    def time_limit_hours(self) -> float | None:
+        return self.spec.get("time_limit_hours")
+
+    @functools.cached_property
+    def chips(self) -> int:
+        """Those that it holds now. A `cpu` host counts as one."""
+        return sum(rank.chips or rank.cpus for rank in self.ranks)
+
+    @property
+    def until_step(self) -> int | None:
+        """The step of a prepared run's next rung, where it saves and waits. None if it runs to its end."""
+        if self.run is None or len(self.run.scores) >= self.run.rungs:
+            return None
+        step = self.total_steps / HALVING_FACTOR ** (self.run.rungs - len(self.run.scores))
+        every = self.spec["training"].get("eval_every_steps", 1)
+        step = max(round(step / every), 1) * every
+        return step if step < self.total_steps else None
+
+    @property
+    def waits_for_sweep(self) -> bool:
+        if self.run is None:
+            return False
+        return self.run.is_held or self.recovery.saved_step >= (self.until_step or math.inf)
+
+    @property
+    def is_elastic(self) -> bool:
+        return "min_hosts" in self.spec["resources"] or "min_slices" in self.spec["resources"]
+
+    @property
     def is_shrunk(self) -> bool:
         """Whether its last attempt has fewer hosts than it asked for."""
         return self.spec["resources"]["hosts"] < self.full_spec["resources"]["hosts"]
@@ -254,7 +331,7 @@ class Job:
     @property
     def is_script(self) -> bool:
         """A script has no steps and no checkpoints."""
-        return self.kind == "script"
+        return "script" in self.spec
 
     @property
     def total_steps(self) -> int:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from meshwright.events import Described, Evaluated, ExpertLoads, Output, Placed, Sampled, Step
 from meshwright.spec.credentials import hide_credentials
-from meshwright_service.store import evaluations, listing, rows, summaries
+from meshwright_service.store import evaluations, ledger, listing, rows, summaries, sweeps, users
 from meshwright_service.store.attempts import (
     Attempt,
     Pace,
@@ -19,7 +19,9 @@ from meshwright_service.store.attempts import (
     placement_of,
 )
 from meshwright_service.store.history import Entry
+from meshwright_service.store.listing import Selection
 from meshwright_service.store.records import Job, State, StoredCheckpoint
+from meshwright_service.store.sweeps import Sweep
 from meshwright_service.store.volume import EVERY_RANK
 
 _Result = TypeVar("_Result")
@@ -35,14 +37,27 @@ class Snapshot:
         """As users see it."""
         return next((job.shown for job in listing.whole_jobs(self._database, "id = ?", job_id)), None)
 
-    def page(
-        self, before: int | None, limit: int, text: str, states: Collection[State]
-    ) -> tuple[list[Job], int | None]:
-        found, older = listing.page(self._database, before, limit, text, states)
-        return [job.shown for job in found], older
+    def page(self, selection: Selection, position: int | None, limit: int) -> tuple[list[Job], int | None]:
+        found, following = listing.page(self._database, selection, position, limit)
+        return [job.shown for job in found], following
 
-    def counts(self, text: str = "") -> dict[State, int]:
-        return listing.counts(self._database, text)
+    def counts(self, selection: Selection) -> dict[State, int]:
+        return listing.counts(self._database, selection)
+
+    def sweep(self, sweep_id: str) -> Sweep | None:
+        return sweeps.find(self._database, sweep_id)
+
+    def sweeps(self, before: int | None, limit: int) -> tuple[list[Sweep], int | None]:
+        return sweeps.page(self._database, before, limit)
+
+    def runs(self, sweep: Sweep) -> list[Job]:
+        return [job.shown for job in sweeps.runs(self._database, sweep)]
+
+    def holdings(self, since: float) -> list[ledger.Holding]:
+        return ledger.holdings(self._database, since)
+
+    def actions(self, user: str, subject: str, before: int | None, limit: int) -> list[users.Action]:
+        return users.actions(self._database, user, subject, before, limit)
 
     def missing(self, job_ids: Collection[str]) -> list[str]:
         return [job_id for job_id in job_ids if not self._number(job_id)]

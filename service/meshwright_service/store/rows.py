@@ -23,11 +23,12 @@ from meshwright.events.series import IMBALANCE, MEASURES
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import Document, JobPlan
 from meshwright_service.store.history import Entry, Happening, StateChange
-from meshwright_service.store.records import Gang, Job, Recovery, Resume, State
+from meshwright_service.store.records import Gang, Job, Recovery, Resume, Run, State
 
 _GANG = TypeAdapter(Gang)
 _RECOVERY = TypeAdapter(Recovery)
 _RESUME = TypeAdapter(Resume)
+_RUN = TypeAdapter(Run)
 _EVENT_KINDS = {
     "state": StateChange,
     "started": Started,
@@ -60,8 +61,9 @@ _PLAIN_JOB_COLUMNS = (
     "from_step",
     "step",
     "held_out_since",
+    "owner",
 )
-LISTED_COLUMNS = ", ".join(("number", "state", "force", "gang", "outline", *_PLAIN_JOB_COLUMNS))
+LISTED_COLUMNS = ", ".join(("number", "state", "force", "gang", "run", "outline", *_PLAIN_JOB_COLUMNS))
 
 
 def job_columns(job: Job) -> dict[str, Any]:
@@ -77,6 +79,8 @@ def job_columns(job: Job) -> dict[str, Any]:
         "plan": job.plan and json.dumps(job.plan.model_dump()),
         "recovery": _RECOVERY.dump_json(job.recovery).decode(),
         "gang": job.gang and _GANG.dump_json(job.gang).decode(),
+        "sweep": job.run.sweep if job.run else "",
+        "run": job.run and _RUN.dump_json(job.run).decode(),
     }
 
 
@@ -95,6 +99,8 @@ def job_of(row: sqlite3.Row, logged: sqlite3.Row | None, evaluated: sqlite3.Row 
         plan=row["plan"] and JobPlan.model_validate(json.loads(row["plan"])),
         recovery=_RECOVERY.validate_json(row["recovery"]),
         gang=row["gang"] and _GANG.validate_json(row["gang"]),
+        run=row["run"] and _RUN.validate_json(row["run"]),
+        step_seconds=None if logged is None else logged["step_seconds"],
         logged_step=0 if logged is None else logged["step"],
         loss=None if logged is None else _number(logged["loss"]),
         eval_loss=None if evaluated is None else _number(evaluated["eval_loss"]),
@@ -114,6 +120,7 @@ def listed_job_of(row: sqlite3.Row) -> Job:
         force=bool(row["force"]),
         recovery=Recovery(full_spec=full_spec, retries=retries),
         gang=row["gang"] and _GANG.validate_json(row["gang"]),
+        run=row["run"] and _RUN.validate_json(row["run"]),
         loss=_listed_number(row["loss"]),
         eval_loss=_listed_number(row["eval_loss"]),
         **_first_and_best(row),
@@ -139,7 +146,7 @@ def _listed_keys(spec: Document) -> Document:
         for name, keys in _LISTED_SECTIONS.items()
         if name in spec
     }
-    return sections | {key: spec[key] for key in ("name", "priority") if key in spec}
+    return sections | {key: spec[key] for key in ("name", "priority", "tags") if key in spec}
 
 
 def _listed_number(value: float | str | None) -> float | None:

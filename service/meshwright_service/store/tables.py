@@ -9,7 +9,7 @@ import json
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,13 +27,14 @@ from meshwright.events import (
 )
 from meshwright.events.texts import clip
 from meshwright.hardware.links import MeasuredLink
-from meshwright_service.store import attempts, evaluations, listing, rows, summaries, volume
+from meshwright_service.store import attempts, evaluations, ledger, listing, rows, summaries, sweeps, volume
 from meshwright_service.store.database import StoreFull, is_full, open_database
 from meshwright_service.store.history import Entry, Mark, Update
 from meshwright_service.store.listing import METRICS
 from meshwright_service.store.records import Job, State, StoredCheckpoint
 from meshwright_service.store.reports import Reports
 from meshwright_service.store.reserve import Reserve
+from meshwright_service.store.users import Action, UserTable, record
 
 _Result = TypeVar("_Result")
 _OF_JOB = "job = (SELECT number FROM jobs WHERE id = ?)"
@@ -62,7 +63,8 @@ class Store:
         self._full_at = 0.0
         self.trouble = ""
         """What users should know while changes cannot be stored."""
-        self._change(lambda: self._query("DELETE FROM archives WHERE id NOT IN (SELECT id FROM jobs)"), True)
+        self.users = UserTable(self._database, self._change)
+        self._remove("archives WHERE id NOT IN (SELECT id FROM jobs UNION SELECT id FROM sweeps)")
         self.tend()
 
     def close(self) -> None:
@@ -79,29 +81,43 @@ class Store:
         if self._reserve.refill() and time.monotonic() - self._full_at > _QUIET_SECONDS:
             self._note_room()
 
-    def add_code(self, job_id: str, code: bytes) -> Iterator[None]:
-        """Before `create`. It yields after each part, so that the caller can let other work run."""
+    def add_code(self, id: str, code: bytes) -> Iterator[None]:
+        """Before its job or sweep is made. It yields after each part, so that other work can run."""
         for part, start in enumerate(range(0, len(code), _BYTES_AT_ONCE)):
-            row = {"id": job_id, "part": part, "bytes": code[start : start + _BYTES_AT_ONCE]}
+            row = {"id": id, "part": part, "bytes": code[start : start + _BYTES_AT_ONCE]}
             self._change(functools.partial(self._insert, "archives", **row))
             yield
 
-    def create(self, update: Update, request_id: str | None = None, digest: str | None = None) -> None:
-        def write() -> None:
-            self._insert("jobs", request_id=request_id, request_digest=digest, **rows.job_columns(update.job))
-            self._write(update)
-
-        self._change(write)
+    def create(
+        self,
+        update: Update,
+        request_id: str | None = None,
+        digest: str | None = None,
+        action: Action | None = None,
+    ) -> None:
+        self._change(lambda: self._create(update, request_id, digest), action=action)
         self._announce(update.job.id)
 
-    def save(self, update: Update, is_vital: bool = False) -> None:
-        """One that `is_vital` is stored even on a full disk, at worst without its printed lines."""
+    def create_sweep(
+        self, sweep: sweeps.Sweep, runs: Sequence[Update], request_id: str | None, digest: str, action: Action
+    ) -> None:
+        def write() -> None:
+            sweeps.insert(self._database, sweep, request_id, digest)
+            for update in runs:
+                self._create(update)
+
+        self._change(write, action=action)
+        self._announce(*(update.job.id for update in runs))
+
+    def save(self, *updates: Update, is_vital: bool = False, action: Action | None = None) -> None:
+        """A change that `is_vital` is stored even on a full disk, at worst without its printed lines."""
 
         def write() -> None:
-            self._write(_quiet(update) if is_vital and self.trouble and self._reserve.is_low else update)
+            for update in updates:
+                self._write(_quiet(update) if is_vital and self.trouble and self._reserve.is_low else update)
 
-        self._change(write, is_vital)
-        self._announce(update.job.id)
+        self._change(write, is_vital, action)
+        self._announce(*(update.job.id for update in updates))
 
     def hide_some_steps(self, update: Update) -> bool:
         """If saving `update` would hide very many steps, hides the last of them instead, and returns True."""
@@ -118,7 +134,7 @@ class Store:
             self._announce(update.job.id)
         return row is not None
 
-    def delete(self, job_id: str) -> Iterator[None]:
+    def delete(self, job_id: str, action: Action | None = None) -> Iterator[None]:
         """It yields after each part, since a long history at once would take seconds."""
         for table, column in _ROW_BYTES.items():
             sizes = f"SELECT cursor, length({column}) FROM {table} WHERE {_OF_JOB} ORDER BY cursor LIMIT ?"
@@ -128,24 +144,37 @@ class Store:
         blocks = f"SELECT job, level, last_step FROM summaries WHERE {_OF_JOB} LIMIT {_ROWS_AT_ONCE // 10}"
         while self._remove(f"summaries WHERE (job, level, last_step) IN ({blocks})", job_id):
             yield
-        self._remove("jobs WHERE id = ?", job_id)
+        self._remove("jobs WHERE id = ?", job_id, action=action)
         self._announce(job_id)
-        while self._remove("archives WHERE rowid = (SELECT max(rowid) FROM archives WHERE id = ?)", job_id):
+        yield from self.delete_code(job_id)
+
+    def delete_sweep(self, sweep_id: str, action: Action) -> Iterator[None]:
+        """After its runs have been deleted."""
+        self._remove("sweeps WHERE id = ?", sweep_id, action=action)
+        yield from self.delete_code(sweep_id)
+
+    def delete_code(self, id: str) -> Iterator[None]:
+        while self._remove("archives WHERE rowid = (SELECT max(rowid) FROM archives WHERE id = ?)", id):
             yield
         self._checkpoint("PASSIVE" if self.trouble else "TRUNCATE")  # Only this makes the files shrink.
 
-    def keep_links(self, links: Iterable[MeasuredLink]) -> None:
+    def release_directory(self, path: str) -> None:
+        """Once the checkpoints in it are deleted."""
+        self._remove("directories WHERE path = ?", path)
+
+    def keep_links(self, links: Iterable[MeasuredLink], action: Action | None = None) -> None:
         """Each takes the place of the rate of its kind, unless that was measured later."""
         statement = (
             "INSERT INTO links VALUES (:kind, :body) ON CONFLICT (kind) DO UPDATE SET body = :body "
             "WHERE json_extract(body, '$.measured_at') <= json_extract(:body, '$.measured_at')"
         )
         columns = list(map(rows.link_columns, links))
-        self._change(lambda: self._database.executemany(statement, columns))
+        self._change(lambda: self._database.executemany(statement, columns), action=action)
 
-    def forget_links(self, check: str | None) -> int:
+    def forget_links(self, check: str | None, action: Action | None = None) -> int:
         """Those of one check, or with None all. Returns how many there were."""
-        return self._remove("links WHERE ? IS NULL OR json_extract(body, '$.check') = ?", check, check)
+        condition = "? IS NULL OR json_extract(body, '$.check') = ?"
+        return self._remove(f"links WHERE {condition}", check, check, action=action)
 
     def links(self) -> tuple[MeasuredLink, ...]:
         return tuple(map(rows.link_of, self._query("SELECT body FROM links ORDER BY kind")))
@@ -172,18 +201,40 @@ class Store:
         found = self._query("SELECT id, state FROM jobs WHERE directory = ?", directory)
         return {id: State(state) for id, state in found}
 
-    def page(self, before: int | None, limit: int) -> tuple[list[Job], int | None]:
-        return listing.page(self._database, before, limit)
+    def count_jobs_of(self, owner: str) -> int:
+        return self._query("SELECT count(*) FROM jobs WHERE owner = ?", owner).fetchone()[0]
+
+    def directories_around(self, path: str) -> list[tuple[str, str]]:
+        """Each checkpoint directory that is `path`, holds it or lies in it, with its owner."""
+        parts = path.rstrip("/").split("/")
+        above = json.dumps(["/".join(parts[:count]) for count in range(1, len(parts) + 1)])
+        # The character after the slash is "0".
+        query = (
+            "SELECT {0}, owner FROM {1} WHERE {0} != '' AND ({0} IN (SELECT value FROM json_each(:above)) "
+            "OR ({0} >= :path || '/' AND {0} < :path || '0'))"
+        )
+        both = f"{query.format('path', 'directories')} UNION {query.format('directory', 'jobs')}"
+        return list(map(tuple, self._database.execute(both, {"above": above, "path": path.rstrip("/")})))
+
+    def recent_use(self) -> dict[tuple[str, bool], ledger.RecentUse]:
+        return ledger.recent_use(self._database)
+
+    def sweep(self, sweep_id: str) -> sweeps.Sweep | None:
+        return sweeps.find(self._database, sweep_id)
 
     def request(self, request_id: str) -> tuple[str, str] | None:
-        """The id of the job that a request made, and the digest of its spec."""
-        row = self._query("SELECT id, request_digest FROM jobs WHERE request_id = ?", request_id).fetchone()
+        """The id of the job or sweep that a request made, and the request's digest."""
+        query = "SELECT id, request_digest FROM {} WHERE request_id = ?"
+        both = f"{query.format('jobs')} UNION ALL {query.format('sweeps')}"
+        row = self._query(both, request_id, request_id).fetchone()
         return row and tuple(row)
 
     def code(self, job_id: str) -> bytes:
         """The archive that a job was sent with. Empty if there was none. Any thread may call this."""
         with contextlib.closing(sqlite3.connect(self._path)) as database:
-            parts = database.execute("SELECT bytes FROM archives WHERE id = ? ORDER BY part", (job_id,))
+            ids = "(:id, (SELECT sweep FROM jobs WHERE id = :id))"  # A sweep's runs share one.
+            query = f"SELECT bytes FROM archives WHERE id IN {ids} ORDER BY part"
+            parts = database.execute(query, {"id": job_id})
             return b"".join(part for (part,) in parts)
 
     def result(self, job_id: str) -> str | None:
@@ -218,12 +269,15 @@ class Store:
     def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
         return listing.checkpoints(self._database, listing.number_of(self._database, job_id))
 
-    def _change(self, write: Callable[[], _Result], is_vital: bool = False) -> _Result:
+    def _change(
+        self, write: Callable[[], _Result], is_vital: bool = False, action: Action | None = None
+    ) -> _Result:
         """One transaction. Another change than a vital one must not take the room that was made for those."""
         while is_vital or not self.trouble or self._reserve.refill():
             try:
                 with self._database:
                     result = write()
+                    record(self._database, action)
             except sqlite3.OperationalError as error:
                 if not is_full(error):
                     raise
@@ -244,8 +298,8 @@ class Store:
             _LOG.warning("The store's disk has room again.")
         self.trouble = ""
 
-    def _remove(self, what: str, *values: object) -> int:
-        return self._change(lambda: self._query(f"DELETE FROM {what}", *values).rowcount, is_vital=True)
+    def _remove(self, what: str, *values: object, action: Action | None = None) -> int:
+        return self._change(lambda: self._query(f"DELETE FROM {what}", *values).rowcount, True, action)
 
     def _checkpoint(self, mode: str) -> None:
         """It is not worth waiting for a report that is being read, and may wait for room."""
@@ -266,9 +320,18 @@ class Store:
             "UPDATE jobs SET state = 'failed', reason_code = 'service_error', reason = ?, "
             "gang = NULL, plan = NULL, resume = NULL, recovery = '{}' WHERE id = ?"
         )
-        self._change(lambda: self._query(failing, reason, job_id), is_vital=True)
+
+        def write() -> None:
+            self._query(failing, reason, job_id)
+            self._query("UPDATE holdings SET ended = ? WHERE job = ? AND ended IS NULL", time.time(), job_id)
+
+        self._change(write, is_vital=True)
         self._announce(job_id)
         return None
+
+    def _create(self, update: Update, request_id: str | None = None, digest: str | None = None) -> None:
+        self._insert("jobs", request_id=request_id, request_digest=digest, **rows.job_columns(update.job))
+        self._write(update)
 
     def _write(self, update: Update) -> None:
         self._live.pop(update.job.id, None)
@@ -278,6 +341,10 @@ class Store:
             self._append(number, cursor := cursor + 1, entry)
             attempts.note_entry(self._database, number, update.job, entry)
         attempts.note_workers(self._database, number, update)
+        ledger.note(self._database, number, update)
+        if update.job.directory and any(isinstance(entry.event, Saved) for entry in update.entries):
+            claim = "INSERT OR IGNORE INTO directories VALUES (?, ?)"
+            self._query(claim, update.job.directory, update.job.owner)
         if any(isinstance(entry.event, Step) for entry in update.entries):
             summaries.extend(self._database, number)
         if any(isinstance(entry.event, Output | Notice | Failed | Mark) for entry in update.entries):
@@ -346,8 +413,8 @@ class Store:
     def _query(self, statement: str, *values: object) -> sqlite3.Cursor:
         return self._database.execute(statement, values)
 
-    def _announce(self, job_id: str) -> None:
-        for listener in self._listeners:
+    def _announce(self, *job_ids: str) -> None:
+        for listener, job_id in itertools.product(self._listeners, job_ids):
             listener(job_id)
 
 

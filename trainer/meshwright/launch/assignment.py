@@ -59,6 +59,8 @@ class Assignment:
     """The last of the earlier attempts' steps that the service has heard of."""
     links: tuple[MeasuredLink, ...] = ()
     """Measured links for the planner. In the spec, a new measurement would look like other hardware."""
+    until_step: int | None = None
+    """Evaluate, save and stop at this step. The schedule is still that of the whole run."""
 
     def encode(self) -> str:
         return json.dumps({"protocol": PROTOCOL, **dataclasses.asdict(self)})

@@ -15,7 +15,7 @@ from meshwright.spec.mistakes import naming_mistakes
 SCORING_ENTRY = "meshwright.scoring.run:score_in_job"
 
 _DATA_KEYS = ("fields", "text_field", "sequence_length", "chat_template_kwargs")
-_JOB_KEYS = ("resources", "environment", "priority", "name")
+_JOB_KEYS = ("resources", "environment", "priority", "name", "tags", "time_limit_hours")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from meshwright.spec.argument_keys import with_real_keys, with_spelt_keys
 
 _NAME = r"[^\W\d]\w*"
 ENTRY = re.compile(rf"{_NAME}(\.{_NAME})*:{_NAME}(\.{_NAME})*")
-_RESERVED_PREFIXES = ("MESHWRIGHT_", "RAY_")
+RESERVED_PREFIXES = ("MESHWRIGHT_", "RAY_")
 _LONGEST_VARIABLE = 2**17 - 2
 """Linux starts no process with a longer name and value."""
 
@@ -108,7 +108,7 @@ class EnvironmentSpec(Section):
             # The entry is not quoted: it may be a secret's value, given by mistake.
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise ValueError(f"entry {position} is not a variable's name. Use one like HF_TOKEN")
-            if name.startswith(_RESERVED_PREFIXES):
+            if name.startswith(RESERVED_PREFIXES):
                 raise ValueError(f"{name[:80]} belongs to the service. Use another name")
         return names
 

@@ -17,6 +17,7 @@ from meshwright.spec.model import load_family, parse_model
 from meshwright.spec.objective import ObjectiveSpec
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
+from meshwright.spec.tags import Tags
 
 TRAINING_SECTIONS = ("data", "training", "optimizer", "checkpoint")
 MOST_HOSTS = 16_384
@@ -169,6 +170,10 @@ class JobSpec(Section):
     """A label."""
     priority: Annotated[Integer, Field(ge=-1000, le=1000)] = 0
     """A higher priority goes first, and may displace a lower one, which saves and waits."""
+    tags: Tags | None = None
+    """Up to 20 words, such as a project's name, by which jobs are listed and chip-hours are added up."""
+    time_limit_hours: Annotated[Positive, Field(le=1e6)] | None = None
+    """Save and stop once the job has held its hosts for this long. A resume begins the count again."""
     model: Annotated[SerializeAsAny[ModelSpec | None], BeforeValidator(parse_model)] = None
     objective: ObjectiveSpec = ObjectiveSpec()
     task: EntrySpec | None = None

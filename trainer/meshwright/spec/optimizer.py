@@ -17,6 +17,10 @@ SCHEDULE_KEYS = (
     "decay_steps",
     "cooldown_steps",
 )
+NUMBER_KEYS = tuple(
+    key for key in (*RULE_KEYS, *SCHEDULE_KEYS, "clip_norm") if key not in ("name", "schedule")
+)
+"""Jobs that differ only in these, or in the seed, share their compiled programs."""
 
 
 class OptimizerSpec(Section):

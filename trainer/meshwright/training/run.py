@@ -37,23 +37,25 @@ def run_attempt(
     report: Report,
     wants_to_stop: Callable[[], bool],
     logged_step: int | None = None,
+    until_step: int | None = None,
 ) -> Finished:
     """Every host calls this with the same claim and start, and reports the same events, except for saves.
 
     The steps between `logged_step` and the start are reported again, from the checkpoint's history.
+    At `until_step`, the attempt evaluates, saves and stops.
     """
     spec, training = program.spec, program.spec.training
     state, start = starting_state(program, claim, start, report)
     with reaching("checkpoint.directory"):
         stage = stage_after(start.checkpoint if start and not start.weights_only else None, spec, splits)
-    first, last, history = stage.positions.step, spec.steps, History(start)
+    first, last, history = stage.positions.step, min(until_step or spec.steps, spec.steps), History(start)
     for row in history.unheard(logged_step):
         report(row)
     report(Started(first, bool(start and start.is_borrowed)))
     if (standing := standing_of(start)) and standing.since:
         report(HeldOutSince(standing.since))
     if first >= last:
-        return Finished(first, stopped=False)
+        return Finished(first, stopped=first < spec.steps)
 
     mark(Stage.COMPILING, first)
     feed, held_out = load_feeds(spec, program.task, splits)
@@ -115,11 +117,13 @@ def run_attempt(
                 history.add(log(done, evaluation))
             if done.state:
                 standing = patience.standing_at(done.step)
-                must_save = any(done.requests) or saves.is_due(done.step) or patience.is_used_up
+                must_save = (
+                    any(done.requests) or saves.is_due(done.step) or done.step == last or patience.is_used_up
+                )
                 if must_save or saves.is_among_best(done.step, standing):
                     saves.save(done.step, done.state, standing)
             if done.requests.stop or patience.is_used_up:
                 break
         assert done.state is not None
         saves.finish(done.step, done.state)
-    return Finished(done.step, stopped=done.step < last and not patience.is_used_up)
+    return Finished(done.step, stopped=done.step < spec.steps and not patience.is_used_up)

@@ -121,7 +121,8 @@ def _train(
     report(placement(program))
     is_lead = jax.process_index() == 0
     with also_to_tensorboard(report, claim) if is_lead else contextlib.nullcontext(report) as tell:
-        return run_attempt(program, splits, claim, start, tell, channel.wants_to_stop, assignment.logged_step)
+        steps = (assignment.logged_step, assignment.until_step)
+        return run_attempt(program, splits, claim, start, tell, channel.wants_to_stop, *steps)
 
 
 def _prove_kernels(program: Program, report: Report) -> None:

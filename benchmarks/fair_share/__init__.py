@@ -1,0 +1,1 @@
+"""The queue's policy, on a simulated cluster."""

@@ -1,0 +1,101 @@
+"""A team's jobs over some days, and how well the cluster was shared meanwhile."""
+
+import collections
+import heapq
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks.fair_share.cluster import CHIPS_A_NODE, SimulatedCluster, gpu_nodes, spec_of
+from meshwright_service.store import Order, State
+
+DAY = 86_400.0
+_TICK_SECONDS = 60.0
+_SIZES = {1: 20, 2: 12, 4: 16, 8: 28, 16: 12, 32: 7, 64: 4, 128: 1}
+"""A job's chips, and how often it has so many."""
+_MEAN_SECONDS = 8 * 3600.0
+_SPREAD = 1.0
+_LOAD = 2.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    jobs: int
+    displacements: int
+    held: float
+    """The share of the chips that jobs held, while any job waited."""
+    training: float
+    """The same, without the time in which jobs started or saved to leave."""
+    contended_days: float
+    """For which every user had a job waiting."""
+    shares: dict[str, float]
+    """Each user's chips in that time, over their quota."""
+
+
+def quotas_of(users: int, chips: int, draws: random.Random) -> dict[str, int]:
+    """Each is at least 4, and a few users have far more than most."""
+    quotas = dict.fromkeys((f"user{number}" for number in range(users)), 4)
+    weights = [draws.lognormvariate(0, 0.8) for _ in quotas]
+    for user in draws.choices(list(quotas), weights, k=(chips - 4 * users) // 4):
+        quotas[user] += 4
+    return quotas
+
+
+def submissions(
+    user: str, quota: int, days: float, seed: int
+) -> Iterator[tuple[float, str, int, int, float]]:
+    """The time, owner, chips, priority and length of each job.
+
+    A user asks for twice their quota, in jobs of which some are larger than that quota. In the first half of
+    the time they are away as often as not, for about two days on end.
+    """
+    draws, time = random.Random(f"{seed} {user}"), 0.0
+    sizes = {
+        size: weight if size <= quota else weight / 5 for size, weight in _SIZES.items() if size <= 4 * quota
+    }
+    mean = sum(size * weight for size, weight in sizes.items()) / sum(sizes.values())
+    is_away, changes_at = draws.random() < 0.5, draws.expovariate(1 / (2 * DAY))
+    while (time := time + draws.expovariate(_LOAD * quota / (mean * _MEAN_SECONDS))) < days * DAY:
+        while time > changes_at:
+            is_away, changes_at = not is_away, changes_at + draws.expovariate(1 / (2 * DAY))
+        if not is_away or time > days * DAY / 2:
+            seconds = draws.lognormvariate(math.log(_MEAN_SECONDS) - _SPREAD**2 / 2, _SPREAD)
+            (chips,), priority = draws.choices(list(sizes), list(sizes.values())), int(draws.random() < 0.1)
+            yield time, user, chips, priority, seconds
+
+
+def simulate(users: int, chips: int, days: float, seed: int) -> Outcome:
+    quotas = quotas_of(users, chips, random.Random(seed))
+    cluster = SimulatedCluster(gpu_nodes(chips // CHIPS_A_NODE), quotas)
+    arrivals = collections.deque(heapq.merge(*(submissions(*user, days, seed) for user in quotas.items())))
+    waited = contended = held = training = 0.0
+    by_user = dict.fromkeys(quotas, 0.0)
+    while cluster.now < days * DAY:
+        while arrivals and arrivals[0][0] <= cluster.now:
+            _, user, size, priority, length = arrivals.popleft()
+            cluster.submit(user, spec_of(size, priority), length)
+        cluster.run_pass()
+        # News waits for the next whole minute. That only adds to the time in which chips are not training.
+        soonest = min(cluster.next_news, arrivals[0][0] if arrivals else math.inf, days * DAY)
+        seconds = max(math.ceil((soonest - cluster.now) / _TICK_SECONDS), 1) * _TICK_SECONDS
+        holders, wanting = cluster.holders, {job.owner for job in cluster.waiting}
+        if wanting:
+            waited += seconds
+            held += seconds * sum(job.chips for job in holders)
+            running = (
+                job
+                for job in holders
+                if job.state is State.RUNNING and job.gang and job.gang.order is Order.RUN
+            )
+            training += seconds * sum(job.chips for job in running)
+        if len(wanting) == users:
+            contended += seconds
+            for job in holders:
+                by_user[job.owner] += seconds * job.chips
+        cluster.now += seconds
+    shares = {user: by_user[user] / contended / quota for user, quota in quotas.items()} if contended else {}
+    used = (seconds / (waited * chips) for seconds in (held, training))
+    return Outcome(
+        cluster.submitted, len(cluster.displacements), next(used), next(used), contended / DAY, shares
+    )
