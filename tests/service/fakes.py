@@ -4,7 +4,7 @@ import contextlib
 import copy
 import textwrap
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from unittest import mock
 
 from meshwright.events import Exited, ExpertLoads, Finished, Planned, Prepared, Step
@@ -12,10 +12,14 @@ from meshwright.spec import JobPlan, parse_job, resolve
 from meshwright.storage import StorageRoot
 from meshwright_client import Client
 from meshwright_service.cluster import Capacity, Node, Record, Sighting
+from meshwright_service.jobs import Principal
 from meshwright_service.scheduler import reconciler
 from meshwright_service.server import Home, Ports, Service
+from meshwright_service.store import Role
+from tests.service.command_line import in_process
 
 TOKEN = "a-token-for-tests"
+ADMIN = Principal("admin", Role.ADMIN)
 SCRIPT = {"entry": "mine:main"}
 GIB = 2**30
 
@@ -112,6 +116,7 @@ class FakeGang:
             announce,
         )
         self.records, self.lost, self.held, self.lag = [], {}, work.held, 0.0
+        self.withheld = work.withheld
 
     def emit(self, *events, rank=0, at=None, after_kill=False):
         for event in events:
@@ -185,6 +190,15 @@ class Served:
     cluster: FakeCluster
     ports: Ports
     client: Client
+    members: list[Client] = field(default_factory=list)
+
+    def member(self, name, **settings):
+        """Adds a user, and returns their client."""
+        self.members.append(Client(self.ports.api_address, self.client.users.add(name, **settings).token))
+        return self.members[-1]
+
+    def command(self, *arguments):
+        return in_process(*arguments, MESHWRIGHT_ADDRESS=self.ports.api_address, MESHWRIGHT_TOKEN=TOKEN)
 
     def gang(self, job, action="train"):
         return wait_for(lambda: self.cluster.gang_of(job.id, action))
@@ -224,4 +238,6 @@ def serving(folder, cluster=None):
         Service(home.store, cluster, StorageRoot(folder), ports, TOKEN),
         Client(ports.api_address, TOKEN) as client,
     ):
-        yield Served(cluster, ports, client)
+        yield (served := Served(cluster, ports, client))
+        for member in served.members:
+            member.close()

@@ -14,7 +14,7 @@ from meshwright.spec import InputError, parse_job, resolve, resolve_resources
 from meshwright_client import Checkpoint, ServiceError
 from meshwright_service.cli import control, train, views, watch
 from meshwright_service.cluster.spool import Spool
-from meshwright_service.store import Store
+from meshwright_service.store import Selection, Store, listing
 from meshwright_service.store.migrations import MIGRATIONS
 from tests.service.fakes import TOKEN, FakeCluster, document, serving, step
 from tests.service.test_agent import read_all
@@ -42,7 +42,7 @@ def overfitting():
 
 
 def figures(store):
-    (listed,), whole = store.page(None, 1)[0], store.job("j")
+    (listed,), whole = listing.page(store._database, Selection(), None, 1)[0], store.job("j")
     found = [(job.initial_eval_loss, job.best_eval_loss, job.best_step) for job in (listed, whole)]
     assert repr(found[0]) == repr(found[1])
     return found[0]

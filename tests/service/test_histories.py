@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from meshwright.events import Exited, Failed, Finished, Progress, Saved, Started
 from meshwright.spec import parse_job, resolve, resolve_resources
 from meshwright_service.cluster import Capacity, Record, Sighting
-from meshwright_service.scheduler import request_stop
+from meshwright_service.scheduler import Shares, request_stop
 from meshwright_service.scheduler.decision import decide
 from meshwright_service.store import Job, Order, Recovery, State, Update
 from tests.service.fakes import SCRIPT, cpu_node, document, step
@@ -55,7 +55,9 @@ class History(RuleBasedStateMachine):
             records.append(Record(rank, number, self.now, event, gang.order is Order.KILL))
 
     def decide(self, sightings):
-        return decide(self.live(), sightings, Capacity(tuple(self.nodes.values()), True), self.now, False)
+        return decide(
+            self.live(), sightings, Capacity(tuple(self.nodes.values()), True), Shares(), self.now, False
+        )
 
     def run_pass(self):
         # All that was ever said comes again, and from gangs that ended long ago too.

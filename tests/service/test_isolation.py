@@ -7,7 +7,7 @@ import pytest
 from meshwright.events import Exited, Output, Progress, Saved, Started, encode
 from meshwright_service.cluster.news import News
 from meshwright_service.cluster.spool import BATCH
-from meshwright_service.scheduler import queue
+from meshwright_service.scheduler import line
 from meshwright_service.store import Gang, Rank, Update
 from tests.service.fakes import FakeCluster, cpu_node, step
 
@@ -23,8 +23,8 @@ def test_a_job_that_cannot_be_stored_fails_alone(world):
 
 
 def test_a_job_that_cannot_be_placed_fails_alone(world, monkeypatch):
-    sizes_of = queue.sizes_of
-    monkeypatch.setattr(queue, "sizes_of", lambda job: sizes_of(job) if job.id == "b" else 1 / 0)
+    sizes_of = line.sizes_of
+    monkeypatch.setattr(line, "sizes_of", lambda job: sizes_of(job) if job.id == "b" else 1 / 0)
     world.queue("a")
     world.queue("b")
     assert (world.state("a"), world.state("b")) == ("failed service_error", "starting")

@@ -18,11 +18,11 @@ from meshwright.events import Exited, Failed, Prepared, Saved, Started
 from meshwright.spec import InputError, parse_job, resolve
 from meshwright.storage import CheckpointDirectory, CheckpointError, Manifest, StorageRoot
 from meshwright.worker.prepare import prepare
-from meshwright_service.jobs import Jobs
+from meshwright_service.jobs import Operations
 from meshwright_service.jobs.errors import Conflict
 from meshwright_service.scheduler import Scheduler
 from meshwright_service.store import Order, Store
-from tests.service.fakes import SCRIPT, FakeCluster, cpu_node, document
+from tests.service.fakes import ADMIN, SCRIPT, TOKEN, FakeCluster, cpu_node, document
 
 ACTIONS = {"submit": 3, "branch": 2, "work": 24, "stop": 1, "kill": 1, "resume": 4, "delete": 3}
 LENGTH = 250
@@ -43,7 +43,7 @@ class History:
     def __init__(self, folder, store, draw):
         self.folder, self.store, self.draw = folder, store, draw
         self.cluster = FakeCluster([cpu_node(cpus=2)])
-        self.jobs = Jobs(store, self.cluster, StorageRoot(folder))
+        self.jobs = Operations.on(store, self.cluster, StorageRoot(folder), TOKEN).jobs
         self.scheduler = Scheduler(store, self.cluster, "/compiled")
         self.saves, self.workers, self.sources, self.ids = {}, {}, {}, []
         self.seen = collections.Counter()
@@ -85,7 +85,7 @@ class History:
             checkpoint={"directory": f"{self.folder}/run-{self.draw.randrange(3)}", **self.retention()}
             | checkpoint,
         )
-        self.ids.append((await self.jobs.submit(json.dumps(spec))).id)
+        self.ids.append((await self.jobs.submit(ADMIN, json.dumps(spec))).id)
 
     async def branch(self):
         if found := sorted(self.on_disk()):
@@ -97,7 +97,7 @@ class History:
             self.sources[self.ids[-1]] = path
 
     async def stop(self):
-        self.jobs.stop(self.pick(ended=False).id, now=self.draw.random() < 0.5)
+        self.jobs.stop(ADMIN, self.pick(ended=False).id, now=self.draw.random() < 0.5)
 
     async def kill(self):
         if (gang := self.pick(ended=False).gang) and gang.action == "train":
@@ -111,7 +111,7 @@ class History:
         overrides = {f"checkpoint.{key}": value for key, value in self.retention().items()}
         overrides["training.steps"] = job.step + self.draw.randint(0, 8)
         await self.jobs.resume(
-            job.id, self.draw.choice([None, self.draw.choice(steps or [None])]), json.dumps(overrides)
+            ADMIN, job.id, self.draw.choice([None, self.draw.choice(steps or [None])]), json.dumps(overrides)
         )
 
     async def delete(self):
@@ -122,7 +122,7 @@ class History:
         )
         is_needed = any(path.is_relative_to(job.directory) for path in self.needed())
         self.seen["deletions of what is needed"] += is_needed and with_checkpoints
-        await self.jobs.delete(job.id, with_checkpoints)
+        await self.jobs.delete(ADMIN, job.id, with_checkpoints)
         self.ids.remove(job.id)
         if not with_checkpoints or is_shared or is_needed:
             return set()

@@ -5,7 +5,18 @@ import sqlite3
 import pytest
 
 from meshwright.events import Notice, Output, Saved, Started
-from meshwright_service.store import Gang, Order, Rank, Store, StoreError, Update, database, volume
+from meshwright_service.store import (
+    Gang,
+    Order,
+    Rank,
+    Selection,
+    Store,
+    StoreError,
+    Update,
+    database,
+    listing,
+    volume,
+)
 from meshwright_service.store.migrations import MIGRATIONS
 from tests.service.fakes import step
 
@@ -53,7 +64,7 @@ def test_a_page_and_the_live_jobs_follow_every_change(store):
         ([Started(1)], "3.0 2.0"),
     ):
         add(store, *events)
-        for job in (*store.page(None, 1)[0], *store.live_jobs()):
+        for job in (*listing.page(store._database, Selection(), None, 1)[0], *store.live_jobs()):
             assert (job.name, job.kind, f"{job.loss} {job.eval_loss}") == ("tiny", "model", losses)
 
 

@@ -7,12 +7,12 @@ import pytest
 
 from meshwright.events import Exited, Failed, Output, Progress, Saved, Started
 from meshwright.storage import StorageRoot
-from meshwright_service.jobs import Jobs
+from meshwright_service.jobs import Operations
 from meshwright_service.scheduler import mark_avoided
 from meshwright_service.scheduler.avoidance import MEMORY_SECONDS
 from meshwright_service.scheduler.life_cycle import EXIT_SECONDS
 from meshwright_service.store import Order
-from tests.service.fakes import SCRIPT, FakeCluster, cpu_node, step
+from tests.service.fakes import ADMIN, SCRIPT, TOKEN, FakeCluster, cpu_node, step
 
 DEADLINES = {"start_timeout_seconds": 200, "step_timeout_seconds": 50}
 
@@ -288,7 +288,8 @@ def test_a_resumed_job_does_not_start_again_in_a_directory_that_the_service_cann
     world.stop("a")
     gang.finish(5, stopped=True)
     world.settle()
-    asyncio.run(Jobs(world.store, world.cluster, StorageRoot(tmp_path)).resume("a", None, ""))
+    jobs = Operations.on(world.store, world.cluster, StorageRoot(tmp_path), TOKEN).jobs
+    asyncio.run(jobs.resume(ADMIN, "a", None, ""))
     world.settle()
     world.cluster.gang_of("a", "prepare").prepare()
 

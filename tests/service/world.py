@@ -3,7 +3,7 @@
 from meshwright.events import Progress, Started
 from meshwright.spec import parse_job, resolve_resources
 from meshwright_service.scheduler import Scheduler, request_stop
-from meshwright_service.store import Job, Update
+from meshwright_service.store import Job, Role, Update, User
 from tests.service.fakes import FakeCluster, document, step
 
 
@@ -37,8 +37,12 @@ class World:
         self.settle()
         return self.cluster.gang_of(name, "train")
 
-    def run(self, name, hosts=2, **sections):
-        self.queue(name, hosts, sections=sections)
+    def add_users(self, **quotas):
+        for name, quota in quotas.items():
+            self.store.users.put(User(name, Role.MEMBER, quota), None)
+
+    def run(self, name, hosts=2, owner="admin", **sections):
+        self.queue(name, hosts, sections=sections, owner=owner)
         return self.start(name)
 
     def start(self, name, at=0):

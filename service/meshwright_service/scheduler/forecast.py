@@ -109,7 +109,7 @@ def displaced_by(job: Job, jobs: Sequence[Job], capacity: Capacity, shares: Shar
     """The running `jobs` that would be asked to leave if `job` were prepared and joined the line now."""
     # A waiting job whose turn has not come is in no one's way.
     others = [
-        each for each in jobs if each.ranks or (each.state in WAITING and each.recovery.turn is not None)
+        each for each in jobs if each.ranks or (each.state in WAITING and each.recovery.turns != (None, None))
     ]
     newcomer = dataclasses.replace(job, state=State.QUEUED, gang=None, queued_at=now, run=None)
     updates = [Update(each, now) for each in (*others, newcomer)]

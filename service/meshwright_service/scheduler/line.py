@@ -20,13 +20,13 @@ Standing = tuple[bool, int, float, float, int]
 class Place:
     """A job in the line."""
 
-    __slots__ = ("account", "age", "job", "priority", "seniority", "sizes", "turn")
+    __slots__ = ("account", "age", "job", "priority", "seniority", "sizes", "turns")
 
     def __init__(self, job: Job, age: int) -> None:
         self.job, self.age, self.priority, self.sizes = job, age, job.priority, sizes_of(job)
         self.account = (job.owner, self.sizes[0].accelerator == "cpu")
         """A quota holds for accelerators and for `cpu` hosts separately."""
-        self.turn = math.inf if job.recovery.turn is None else job.recovery.turn
+        self.turns = job.recovery.turns
         # A running script cannot give its hosts back, so the quota covers it first.
         self.seniority: Seniority = (not (job.gang and job.is_script), -self.priority, age)
 
@@ -57,27 +57,32 @@ class Line:
         for place in self.holders:
             assert place.job.gang is not None
             use[place.account] = use[place.account].plus(place.job.chips, place.job.gang.launched_at, now)
-            if not place.is_leaving:
-                claims[place.account].append(place.claim(len(place.job.ranks)))
+            claims[place.account].append(place.claim(len(place.job.ranks)))
         self.quotas = {account: Quota(shares.quota_of(account[0]), claims[account]) for account in accounts}
         self._use = {account: used.at(now) for account, used in use.items()}
         # Idle chips are lent in proportion to the quotas.
         self._use_for_quota = {key: used / max(self.quotas[key].limit, 1) for key, used in self._use.items()}
-        self._last_turn = max([now, *(place.turn for place in self.places if place.turn < math.inf)])
+        self._last_turn = max([now, *(turn for place in self.places for turn in place.turns if turn)])
         self.has_one_owner = len({owner for owner, _ in accounts}) == 1
         if self.has_one_owner:  # Their use is the same, so each job's turn came when it was submitted.
             for place in self.places:
-                place.turn = place.job.queued_at
+                place.turns = (place.job.queued_at, place.job.queued_at)
 
     def standing(self, place: Place, borrows: bool) -> Standing:
-        if place.turn < math.inf:
-            return borrows, -place.priority, place.turn, 0.0, place.age
+        if (turn := place.turns[borrows]) is not None:
+            return borrows, -place.priority, turn, 0.0, place.age
         use = self._use_for_quota if borrows else self._use
         return borrows, -place.priority, math.inf, use[place.account], place.age
 
-    def next_turn(self) -> float:
-        self._last_turn = math.nextafter(self._last_turn, math.inf)
-        return self._last_turn
+    def give_turn(self, place: Place, borrows: bool) -> None:
+        if place.turns[borrows] is None:
+            self._last_turn = turn = math.nextafter(self._last_turn, math.inf)
+            place.turns = (place.turns[0], turn) if borrows else (turn, place.turns[1])
+
+    def is_ahead(self, place: Place, other: Place, borrows: bool) -> bool:
+        """Whether the turn of `place` has come, and before that of its equal `other`."""
+        is_sooner = self.standing(place, borrows) < self.standing(other, borrows)
+        return is_sooner and place.turns[borrows] is not None
 
     def sizes_within(self, place: Place) -> tuple[Demand, ...]:
         """Those that its owner's quota covers, largest first."""

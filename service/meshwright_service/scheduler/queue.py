@@ -62,10 +62,7 @@ class _Pass:
         self._unreachable: set[tuple[Demand, int]] = set()
         self._borrowing = False
         self._avoided = [node for node in capacity.nodes if node.avoided]
-        self._wanted_by: dict[Platform, set[str]] = {}
-        for place in self._line.places:
-            if place.job.gang is None:
-                self._wanted_by.setdefault(place.sizes[0].platform, set()).add(place.job.owner)
+        self._is_alone = len(self._line.places) == len(self._line.holders) + 1
 
     def run(self) -> None:
         """Goes through the jobs that quotas cover, and then through those that borrow."""
@@ -78,6 +75,8 @@ class _Pass:
     def _visit(self, place: Place) -> bool:
         """Returns False for a job that must borrow, and so is left to the second round."""
         update = self._updates[place.age]
+        if self._borrowing and place.job.recovery.turns[0] is not None and self._line.borrows(place):
+            self._drop_turn(place, update)
         try:
             if place.job.gang:
                 return self._keep(place, update)
@@ -90,7 +89,7 @@ class _Pass:
 
     def _keep(self, place: Place, update: Update) -> bool:
         borrows = self._line.borrows(place)
-        if borrows == self._borrowing and self._is_open(place):
+        if borrows == self._borrowing and self._is_open(place) and not place.is_leaving:
             self._give_turn(place, update)
         if borrows and not self._borrowing:
             return False
@@ -125,8 +124,9 @@ class _Pass:
             return
         size, ranks, victims = found
         is_due = update.now >= job.recovery.not_before
-        # If it started within its quota, it would soon restart to borrow the chips that no one else wants.
-        may_borrow = self._wanted_by[least.platform] == {job.owner} and not victims
+        # An elastic job grows past its quota only once the others have been served, unless none waits.
+        has_grown = job.recovery.last_restart and job.recovery.last_restart[0] == Reason.GROWING
+        may_borrow = (self._is_alone or has_grown) and not victims
         spare = [each for each in place.sizes if each not in sizes and may_borrow]
         for each in [*spare, size] if is_due else ():
             if free := self._room.place(each, nodes, last=job.recovery.last_nodes):
@@ -135,22 +135,22 @@ class _Pass:
         self._promise(place, size, ranks)
         self._contested.add(least.platform)
         for victim in victims:
-            self._displace(victim, job.id)
+            self._displace(victim, place)
         if is_due:
             _say(update, Reason.WAITING_FOR_HOSTS, f"It waits for {size}, which other jobs are leaving.")
 
     def _find_in_turn(self, place: Place, update: Update, sizes: tuple[Demand, ...]) -> _Found | None:
         """Gives the job its turn if that has come. No later turn comes while it waits for its equals."""
-        turn, is_open = place.turn, self._is_open(place)
-        if is_open and turn == math.inf:
-            place.turn = self._line.next_turn()
+        turns, is_open = place.turns, self._is_open(place)
+        if is_open:
+            self._line.give_turn(place, self._borrowing)
         # Later jobs can displace no more than this one, but for their owner's own.
         has_quota = not self._borrowing and self._line.quotas[place.account].limit < math.inf
-        key = (sizes, has_quota and place.account, place.turn < math.inf)
+        key = (sizes, has_quota and place.account, place.turns[self._borrowing] is None)
         if (found := None if key in self._blocked else self._find(place, sizes)) is None:
             self._blocked.add(key)
             if is_open and not self._is_reachable(place, sizes[-1]):
-                place.turn = turn
+                place.turns = turns
                 return None
             self._closed.add((sizes[0].accelerator, place.priority))
         if is_open:
@@ -160,14 +160,14 @@ class _Pass:
     def _find(self, place: Place, sizes: Sequence[Demand], is_growing: bool = False) -> _Found | None:
         """The largest size that the job is due, where it would go, and the jobs that must leave for it.
 
-        A job displaces its equals only to get its least size.
+        A job displaces its equals only to get its least size, and grows past its quota only on idle hosts.
         """
         nodes, leaving = self._room.usable(place.sizes[-1])[0], self._leaving(place)
         for size in sizes:
-            lower, equal = self._victims(place, size)
-            behind = [victim for victim in equal if _turn_of(place) < _turn_of(victim.place)]
+            lower, equal = ([], []) if is_growing and self._borrowing else self._victims(place, size)
+            behind = [victim for victim in equal if self._line.is_ahead(place, victim.place, self._borrowing)]
             needed = self._room.fewest(size, nodes, leaving, lower)
-            if needed is None and size is sizes[-1] and behind and place.turn < math.inf and not is_growing:
+            if needed is None and size is sizes[-1] and behind and not is_growing:
                 needed = self._room.fewest(size, nodes, leaving, self._merged(behind, lower))
             if needed is not None:
                 ranks = self._room.place(size, nodes, [*leaving, *needed], place.job.recovery.last_nodes)
@@ -229,22 +229,29 @@ class _Pass:
         return (place.sizes[0].accelerator, place.priority) not in self._closed
 
     def _give_turn(self, place: Place, update: Update) -> None:
-        if place.turn == math.inf:
-            place.turn = self._line.next_turn()
-        if update.job.recovery.turn != place.turn:
-            update.set_recovery(turn=place.turn)
+        self._line.give_turn(place, self._borrowing)
+        if update.job.recovery.turns != place.turns:
+            update.set_recovery(turns=place.turns)
+            place.job = update.job
+
+    def _drop_turn(self, place: Place, update: Update) -> None:
+        """With a turn from before it borrowed, it could take room in the quota ahead of a more senior job."""
+        if not self._line.has_one_owner:
+            place.turns = (None, place.turns[1])
+            update.set_recovery(turns=place.turns)
             place.job = update.job
 
     def _promise(self, place: Place, size: Demand, ranks: Sequence[Rank]) -> None:
         self._room.take(ranks)
         self._line.quotas[place.account] = self._line.quotas[place.account].plus(place.claim(size.hosts))
 
-    def _displace(self, victim: Victim, job_id: str) -> None:
+    def _displace(self, victim: Victim, by: Place) -> None:
         place, update = victim.place, self._updates[victim.place.age]
         what = "back the hosts that it had borrowed" if victim.borrows > self._borrowing else "its hosts"
-        ask_to_leave(update, Reason.DISPLACED, f"Job {job_id} is ahead of it, and took {what}.")
+        ask_to_leave(update, Reason.DISPLACED, f"Job {by.job.id} is ahead of it, and took {what}.")
         place.job = update.job
-        self._line.quotas[place.account] = self._line.quotas[place.account].without(place.seniority)
+        if victim.borrows:
+            self._drop_turn(place, update)
 
     def _grow(self, place: Place, update: Update, found: _Found | None) -> None:
         since = update.job.recovery.can_grow_since
@@ -303,10 +310,6 @@ class _Pass:
     def _count_avoided(self, least: Demand) -> int:
         usable = {node.id for node in self._room.usable(least)[0]}
         return sum(least.accepts(node) and node.id not in usable for node in self._avoided)
-
-
-def _turn_of(place: Place) -> tuple[float, int]:
-    return place.turn, place.age
 
 
 @functools.lru_cache(maxsize=4096)

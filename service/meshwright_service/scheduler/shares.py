@@ -52,9 +52,8 @@ class Quota:
         """The chips that a job may have without borrowing. Less senior jobs do not count against it."""
         return self._left[bisect.bisect_left(self._order, seniority)]
 
-    def without(self, seniority: Seniority) -> "Quota":
-        return Quota(self.limit, (claim for claim in self._claims if claim.seniority != seniority))
-
     def plus(self, claim: Claim) -> "Quota":
         """It takes the place of the job's earlier claim, if there is one."""
-        return Quota(self.limit, [*self.without(claim.seniority)._claims, claim])
+        return Quota(
+            self.limit, [*(each for each in self._claims if each.seniority != claim.seniority), claim]
+        )

@@ -141,8 +141,8 @@ class Recovery:
     tokenizing_since: float = 0.0
     links: tuple[MeasuredLink, ...] = ()
     """As of its submission or resume, so that no later check changes how an attempt is planned."""
-    turn: float | None = None
-    """When its turn in the queue came. It never displaces an equal job whose turn came sooner."""
+    turns: tuple[float | None, float | None] = (None, None)
+    """When its turn in the queue came: among the jobs within their quotas, and among those that borrow."""
     held_seconds: float = 0.0
     """For which its ended attempts held hosts, since it was submitted or resumed."""
 

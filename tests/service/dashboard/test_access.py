@@ -6,6 +6,7 @@ import pytest
 from meshwright.spec import InputError
 from meshwright_client import Client, ServiceError
 from meshwright_service.dashboard import Health, Keys, make_dashboard, viewing_key
+from meshwright_service.jobs import Operations
 from meshwright_service.server import Home, Ports
 from tests.service.fakes import TOKEN
 
@@ -14,7 +15,9 @@ VIEW = viewing_key(TOKEN)
 
 def test_nothing_but_the_health_check_answers_without_a_token(served, stranger, tmp_path):
     job = served.finished(name="secret-name")
-    routes = make_dashboard(None, Keys(TOKEN, VIEW), Health(lambda: 0), tmp_path / "sessions").routes
+    routes = make_dashboard(
+        Operations(None, None, None), Keys(TOKEN, VIEW), Health(lambda: 0), tmp_path / "sessions"
+    ).routes
     paths = {route.path.format(job_id=job.id) for route in routes} - {"/healthz"}
     paths |= {f"/static/{file.name}" for file in (files("meshwright_service.dashboard") / "static").iterdir()}
     assert {f"/jobs/{job.id}/curves", "/static/style.css", "/metrics", "/actions/submit"} < paths

@@ -16,8 +16,8 @@ def path(tmp_path):
     return tmp_path / "sessions.json"
 
 
-def begin(opened, may_act=True):
-    return asyncio.run(opened.begin(may_act, replacing=""))
+def begin(opened, token="one"):
+    return asyncio.run(opened.begin(token, replacing=""))
 
 
 def test_a_session_outlasts_a_restart_unless_it_was_signed_out_and_only_its_digest_is_stored(tmp_path, path):
@@ -49,14 +49,14 @@ def test_signing_in_with_the_view_token_ends_the_right_to_act(stranger):
 
 def test_another_token_ends_every_session_for_good(path):
     cookie = begin(Sessions(path, "first"))
-    assert Sessions(path, "first").find(cookie).may_act
+    assert Sessions(path, "first").find(cookie).token == "one"
     assert [Sessions(path, secret).find(cookie) for secret in ("second", "first")] == [None, None]
 
 
-def test_sessions_are_bounded_in_number_and_age_and_viewers_push_out_only_viewers(path, monkeypatch):
+def test_sessions_are_bounded_in_number_and_age_and_a_token_pushes_out_only_its_own(path, monkeypatch):
     monkeypatch.setattr(sessions, "MOST_SESSIONS", 2)
     opened = Sessions(path, "secret")
-    cookies = [begin(opened), *(begin(opened, may_act=False) for _ in range(3))]
+    cookies = [begin(opened), *(begin(opened, "another") for _ in range(3))]
     assert [opened.find(cookie) is not None for cookie in cookies] == [True, False, True, True]
     later = time.time() + SESSION_SECONDS
     monkeypatch.setattr(time, "time", lambda: later)

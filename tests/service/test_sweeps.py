@@ -1,0 +1,246 @@
+"""Sweeps, on a real service whose workers follow a known loss curve."""
+
+import math
+import random
+
+import pytest
+
+from meshwright.events import Exited, Failed, Saved, Started
+from meshwright.spec import InputError
+from meshwright_client import Range, ServiceError
+from meshwright_client.search_space import parse_over, runs_of
+from meshwright_service.store import Order
+from tests.service.command_line import objects, one_line
+from tests.service.fakes import SCRIPT, FakeCluster, cpu_node, document, serving, step, wait_for, write_files
+
+RATE = "optimizer.learning_rate"
+JOB = document(training={"steps": 90, "eval_every_steps": 10}, data={"eval_fraction": 0.1})
+RATES = Range(1e-5, 1.0, log=True, points=16)
+
+
+def loss_of(rate, at):
+    """It is lowest at a rate of 1e-3."""
+    return abs(math.log10(rate) + 3.01) + 10 / at
+
+
+class Workers:
+    """Carries out the fake cluster's gangs, one at a time and in a seeded order."""
+
+    def __init__(self, seed=0, failing=()):
+        self.draws, self.failing, self.done = random.Random(seed), failing, set()
+        self.saved, self.steps = {}, 0
+
+    def work(self, served, until):
+        def advance():
+            if gangs := [gang for name, gang in list(served.cluster.gangs.items()) if name not in self.done]:
+                self._carry_out(self.draws.choice(gangs))
+            return until()
+
+        wait_for(advance)
+
+    def _carry_out(self, gang):
+        self.done.add(gang.gang.name)
+        job, rate = gang.assignment.job, gang.assignment.spec["optimizer"]["learning_rate"]
+        first, last = self.saved.get(job, 0), gang.assignment.until_step or 90
+        if gang.gang.order is not Order.RUN:
+            gang.obey_kill()
+        elif gang.gang.action == "prepare":
+            gang.prepare()
+        elif rate in self.failing:
+            gang.emit(Failed("not_finite", "The loss is NaN."), Exited(1))
+        else:
+            rows = (step(n, eval_loss=loss_of(rate, n)) for n in range(first + 10, last + 1, 10))
+            gang.emit(Started(first), *rows, Saved(last, "p", 1, [last]))
+            gang.finish(last, stopped=last < 90)
+            self.saved[job], self.steps = last, self.steps + last - first
+
+
+def external(cpus=2):
+    return FakeCluster([cpu_node(cpus=cpus)], embedded=False)
+
+
+def steps_by_rank(sweep):
+    return [run.job.step for run in sweep.status().runs]
+
+
+@pytest.mark.parametrize(("seed", "cpus"), [(0, 1), (1, 16)])
+def test_halving_keeps_the_best_third_whatever_the_order(tmp_path, seed, cpus):
+    with serving(tmp_path, external(cpus)) as served:
+        sweep, workers = served.client.submit_sweep(JOB, {RATE: RATES}, halving=True), Workers(seed)
+        workers.work(served, lambda: sweep.status().ended)
+        status = sweep.status()
+        assert (status.state, status.metric, status.best.values) == (
+            "succeeded",
+            "best_eval_loss",
+            {RATE: 1e-3},
+        )
+        assert status.best.job.name == "tiny/learning_rate=0.001"
+        assert steps_by_rank(sweep) == [90] * 2 + [30] * 4 + [10] * 10
+        assert workers.steps == 2 * 90 + 4 * 30 + 10 * 10
+        assert {run.job.reason_code for run in status.runs[2:]} == {"halved"}
+        assert [job.id for job in served.client.jobs(sweep=sweep.id, sort="best_eval_loss")] == [
+            run.job.id for run in status.runs
+        ]
+
+        halved = served.client.job(status.runs[-1].job.id)
+        halved.resume()
+        workers.work(served, lambda: halved.status().ended)
+        assert (halved.status().state, halved.status().step) == ("succeeded", 90)
+
+
+def test_runs_that_fail_give_their_places_to_others(tmp_path):
+    with serving(tmp_path, external()) as served:
+        sweep = served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1, 1.0]}, halving=True)
+        Workers(failing=[1e-3]).work(served, lambda: sweep.status().ended)
+        found = [(run.values[RATE], run.job.state, run.job.step) for run in sweep.status().runs]
+        assert found == [
+            (1e-2, "succeeded", 90),
+            (1e-1, "succeeded", 90),
+            (1.0, "stopped", 30),
+            (1e-3, "failed", 0),
+        ]
+
+
+def test_a_sweep_outlives_the_service_and_is_stopped_and_resumed_as_one(tmp_path):
+    workers = Workers()
+    with serving(tmp_path, external()) as served:
+        id = served.client.submit_sweep(JOB, {RATE: RATES}, halving=True).id
+        workers.work(served, lambda: workers.steps >= 50)
+        wait_for(lambda: sum(steps_by_rank(served.client.sweep(id))) == workers.steps)
+    with serving(tmp_path, external()) as served:
+        sweep = served.client.sweep(id)
+        workers.work(served, lambda: workers.steps >= 180)
+        wait_for(lambda: sum(steps_by_rank(sweep)) == workers.steps)
+        with pytest.raises(ServiceError, match="Only a sweep that has ended"):
+            sweep.delete()
+        sweep.stop()
+        wait_for(
+            lambda: all(gang.gang.order is not Order.RUN for gang in list(served.cluster.gangs.values()))
+        )
+        workers.work(served, lambda: sweep.status().ended)
+        assert sweep.status().state == "stopped"
+        assert {run.job.reason_code for run in sweep.status().runs} == {"halved", "sweep_stopped"}
+        assert sweep.resume() == ()
+        workers.work(served, lambda: sweep.status().ended)
+        assert (sweep.status().state, steps_by_rank(sweep)) == ("succeeded", [90] * 2 + [30] * 4 + [10] * 10)
+        with pytest.raises(ServiceError, match="has no stopped run to resume"):
+            sweep.resume()
+        sweep.delete()
+        assert (list(served.client.sweeps()), list(served.client.jobs())) == ([], [])
+
+
+def test_of_the_runs_that_share_a_step_one_compiles_it_first(tmp_path):
+    with serving(tmp_path, external(8)) as served:
+        sweep = served.client.submit_sweep(JOB, {"model.width": [32, 64], "training.seed": [1, 2, 3]})
+        jobs = [served.client.job(run.job.id) for run in sweep.status().runs]
+        for job in jobs:
+            served.gang(job, "prepare").prepare()
+
+        def states():
+            return "".join(job.status().state[0] for job in jobs)
+
+        wait_for(lambda: states() == "sqqsqq")
+        assert (jobs[1].status().name, jobs[1].status().wait.held_by) == ("tiny/width=32,seed=2", "sweep")
+        served.gang(jobs[0]).emit(Started(0), step(1))
+        served.gang(jobs[3]).emit(Failed("bad_input", "No."), Exited(1))
+        wait_for(lambda: states() == "rssfsq")
+
+
+def test_runs_share_one_copy_of_the_code_and_get_directories_of_their_own(served, tmp_path):
+    code = write_files(tmp_path / "code", {"mine.py": "def build(): ..."})
+    job = document(task={"entry": "mine:build"}, code=code, checkpoint={"directory": str(tmp_path / "runs")})
+    sweep = served.client.submit_sweep(job, {"task.args.width": [1, 2]}, request_id="r")
+    assert served.client.submit_sweep(job, {"task.args.width": [1, 2]}, request_id="r").id == sweep.id
+    runs = [run.job for run in sweep.status().runs]
+    assert [run.checkpoint_directory for run in runs] == [f"{tmp_path}/runs/{sweep.id}-{n}" for n in (0, 1)]
+    first, second = (served.gang(run, "prepare") for run in runs)
+    assert first.code == second.code != b""
+    assert second.assignment.spec["task"]["args"] == {"width": 2}
+
+
+@pytest.mark.parametrize(
+    ("job", "over", "message"),
+    [
+        (JOB, {RATE: [1e-3, -1]}, r"optimizer\.learning_rate: .*In the run with learning_rate=-1"),
+        (JOB, {"optimizer.rate": [1, 2]}, r"optimizer\.rate"),
+        (JOB, {RATE: [1e-3]}, "a sweep has 2 to 1,000 runs, and this has 1"),
+        (JOB, {"name": ["a", "b"]}, "name: a sweep cannot vary this"),
+        (JOB, {"checkpoint": [{"directory": "/a"}, {"directory": "/b"}]}, "checkpoint: a sweep cannot vary"),
+        (document(script=SCRIPT), {"script.args.x": [1, 2]}, "halving: a script has no loss"),
+    ],
+)
+def test_a_sweep_with_a_wrong_run_makes_no_job(served, job, over, message):
+    with pytest.raises(InputError, match=message):
+        served.client.submit_sweep(job, over, halving=True)
+    assert list(served.client.jobs()) == []
+
+
+def test_a_grid_has_every_combination():
+    over = parse_over(
+        ["a.b=1e-3, 2,x", "c=[q],[q,v]", "d=log:1e-4..1e-2:3", "e=0..10:2", "f=0..0.5:2", "g=1,1"]
+    )
+    runs = runs_of(over)
+    assert len(runs) == 3 * 2 * 3 * 2 * 2
+    assert {key: list({repr(run[key]): run[key] for run in runs}.values()) for key in over} == {
+        "a.b": [1e-3, 2, "x"],
+        "c": [["q"], ["q", "v"]],
+        "d": [1e-4, 1e-3, 1e-2],
+        "e": [0, 10],
+        "f": [0.0, 0.5],
+        "g": [1],
+    }
+
+
+def test_random_runs_differ_and_follow_from_the_seed():
+    over = parse_over(["rate=log:1e-6..1e-2", "seed=1,2"])
+    runs = runs_of(over, random=400, seed=3)
+    assert runs == runs_of(over, random=400, seed=3) != runs_of(over, random=400, seed=4)
+    assert all(1e-6 <= run["rate"] <= 1e-2 for run in runs)
+    assert 160 < sum(run["rate"] < 1e-4 for run in runs) < 240
+    assert sorted(run["a"] for run in runs_of({"a": range(50)}, random=50)) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    ("texts", "count", "message"),
+    [
+        ([], None, "a sweep needs a key"),
+        (["a"], None, "expected KEY=VALUES"),
+        (["a=1", "a=2"], None, "given twice"),
+        (["a=[1,2"], None, "--over a"),
+        (["a=0..1"], None, "a range needs --random"),
+        (["a=log:0..1:3"], None, "with log from above 0"),
+        (["a=0..1e999:3"], None, "from low to high"),
+        (["a=0..1:999999999"], None, "2 to 1,000 points"),
+        (["a=0..99:100", "b=0..99:100"], None, "the grid has 10,000 runs"),
+        (["a=1,2,3"], 4, "--random: expected 2 to 3"),
+        (["a=1..3"], 4, "only about 3 different runs"),
+    ],
+)
+def test_values_that_make_no_sweep_are_refused(texts, count, message):
+    with pytest.raises(InputError, match=message):
+        runs_of(parse_over(texts), count)
+
+
+def test_the_sweep_commands(tmp_path):
+    with serving(tmp_path / "home", external()) as served:
+        path = f"{write_files(tmp_path, {'job.yaml': str(JOB)})}/job.yaml"
+        (made,) = objects(served.command("sweep", path, "--over", f"{RATE}=1e-2,1e-3", "--json"))
+        assert (list(made), len(made["jobs"])) == (["id", "jobs"], 2)
+        Workers().work(served, lambda: served.client.sweep(made["id"]).status().ended)
+        lines = served.command("watch", made["id"]).stdout.splitlines()
+        assert lines[0] == f"Sweep {made['id']} (tiny) of admin: succeeded, 2 of 2 runs ended."
+        assert [line.split()[:4] for line in lines[1:3]] == [
+            ["RANK", "ID", RATE, "BEST_EVAL_LOSS"],
+            ["1", made["jobs"][1], "0.001", "0.1211"],
+        ]
+        assert served.command("sweeps").stdout.split()[-2:] == ["0.1211", "tiny/learning_rate=0.001"]
+        (shown,) = objects(served.command("status", made["id"], "--json"))
+        assert [(run["job"]["sweep"], run["index"]) for run in shown["runs"]] == [
+            (made["id"], 1),
+            (made["id"], 0),
+        ]
+        assert "--set: a sweep goes on as it was" in one_line(
+            served.command("resume", made["id"], "--set", "a=1"), 2
+        )
+        assert served.command("delete", made["id"]).returncode == 0
+        assert "There is no sweep" in one_line(served.command("stop", made["id"]), 1)
