@@ -30,7 +30,7 @@ def bounds(extra, python="3.13"):
 
 
 @pytest.mark.parametrize("python", PYTHONS)
-@pytest.mark.parametrize("extra", ["", "dev", "gcs", "s3", "tpu"])
+@pytest.mark.parametrize("extra", ["", "dev", "gcs", "mlflow", "s3", "tpu", "wandb"])
 def test_every_requirement_has_a_tested_version_that_it_admits(extra, python):
     tested = pins(python)
     for name, admitted in bounds(extra, python).items():

@@ -228,14 +228,14 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(folder, cluster=None):
+def serving(folder, cluster=None, hosts=frozenset()):
     cluster = cluster or FakeCluster()
     with (
         # The pause lets real workers' news gather. Here each piece would only wait for it.
         mock.patch.object(reconciler, "_PAUSE_SECONDS", 0.005),
         Home(folder) as home,
         Ports("127.0.0.1", 0, 0) as ports,
-        Service(home.store, cluster, StorageRoot(folder), ports, TOKEN),
+        Service(home.store, cluster, StorageRoot(folder), ports, TOKEN, allowed_hosts=hosts),
         Client(ports.api_address, TOKEN) as client,
     ):
         yield (served := Served(cluster, ports, client))

@@ -148,11 +148,19 @@ def serve(
     allow_unencrypted: Annotated[
         bool, Option("--allow-unencrypted", help="Listen beyond loopback without TLS.")
     ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(
+            metavar="HOST[:PORT]",
+            help="A host that trackers and webhooks may reach. Repeatable. Default: MESHWRIGHT_ALLOW_HOSTS.",
+        ),
+    ] = None,
 ) -> None:
     """Start the service and its dashboard."""
     from meshwright_service.cli.serve import serve
 
-    serve(host, port, dashboard_port, ray_address, cpu_hosts, storage, tls_cert, tls_key, allow_unencrypted)
+    tls = (tls_cert, tls_key, allow_unencrypted)
+    serve(host, port, dashboard_port, ray_address, cpu_hosts, storage, *tls, allow_host)
 
 
 @app.command()

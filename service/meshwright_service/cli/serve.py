@@ -17,6 +17,7 @@ from meshwright_client.discovery import TOKEN_FILE
 from meshwright_service.cli.signals import on_interrupt
 from meshwright_service.cli.terminal import say, tell
 from meshwright_service.cluster import MOST_CPU_HOSTS, Cluster, ClusterError, connect
+from meshwright_service.jobs import allowed_hosts
 from meshwright_service.server import Home, Ports, Restart, Service, Tls
 
 _CHECK_SECONDS = 0.2
@@ -37,7 +38,9 @@ def serve(
     tls_cert: Path | None,
     tls_key: Path | None,
     allow_unencrypted: bool,
+    allow_host: list[str] | None,
 ) -> None:
+    hosts = allowed_hosts(allow_host or [os.environ.get("MESHWRIGHT_ALLOW_HOSTS", "")])
     cpu_hosts, root = _cpu_hosts(cpu_hosts, ray_address), _storage_root(storage)
     tls = _tls(tls_cert, tls_key, allow_unencrypted)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
@@ -82,7 +85,7 @@ def serve(
         finally:
             deadline.cancel()
         stack.enter_context(on_interrupt(interrupted))
-        service = stack.enter_context(Service(folder.store, cluster, root, ports, token, view_token))
+        service = stack.enter_context(Service(folder.store, cluster, root, ports, token, view_token, hosts))
         # The objects loaded so far live for ever. Scanning them in each full collection would delay calls.
         gc.freeze()
         # The event loop releases the GIL at each query, and waits this long for a busy thread.

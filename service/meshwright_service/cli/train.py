@@ -47,6 +47,10 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
     with JobDisplay(json_output, spec.steps) as display, contextlib.closing(run.events()) as events:
         if spec.environment.pip:
             display.note("`meshwright train` installs nothing, so environment.pip must be installed already.")
+        for key in (key for key in ("tracking", "notify") if getattr(spec, key)):
+            tell(
+                f"warning: {key}: `meshwright train` has no service, and sends nothing. Use `meshwright run`."
+            )
         for event in events:
             match event:
                 case Planned(plan):

@@ -3,11 +3,14 @@
 A mistake in a request raises `InputError`.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from meshwright.storage import StorageRoot
 from meshwright_service.cluster import Cluster
 from meshwright_service.jobs.admission import check_secrets
+from meshwright_service.jobs.deliveries import Deliveries
+from meshwright_service.jobs.destinations import allowed_hosts, hosts_of
 from meshwright_service.jobs.errors import (
     Conflict,
     Denied,
@@ -30,13 +33,21 @@ class Operations:
     jobs: Jobs
     sweeps: Sweeps
     users: Users
+    deliveries: Deliveries
 
     @classmethod
-    def on(cls, store: Store, cluster: Cluster, storage: StorageRoot, token: str) -> "Operations":
-        """`token` is the first admin's."""
-        intake = Intake(store, cluster, storage)
+    def on(
+        cls, store: Store, cluster: Cluster, storage: StorageRoot, token: str, hosts: Set[str] = frozenset()
+    ) -> "Operations":
+        """`token` is the first admin's. `hosts` are those to which trackers and webhooks may send."""
+        intake = Intake(store, cluster, storage, hosts)
         jobs = Jobs(store, cluster, intake)
-        return cls(jobs, Sweeps(store, intake, jobs), Users(store, token, cluster.embedded))
+        return cls(
+            jobs,
+            Sweeps(store, intake, jobs),
+            Users(store, token, cluster.embedded),
+            Deliveries(store, intake),
+        )
 
 
 __all__ = [
@@ -44,6 +55,7 @@ __all__ = [
     "Act",
     "Changes",
     "Conflict",
+    "Deliveries",
     "Denied",
     "DuplicateRequest",
     "Jobs",
@@ -58,7 +70,9 @@ __all__ = [
     "UnknownJob",
     "Usage",
     "Users",
+    "allowed_hosts",
     "check_secrets",
+    "hosts_of",
     "may",
     "token_digest",
 ]

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, TypeVar
 
 from meshwright.spec import Document, InputError, JobSpec
+from meshwright.spec.tracking import Outlet
 from meshwright.storage import StorageRoot
 from meshwright.storage.source_check import look_briefly
 from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Cluster
-from meshwright_service.jobs import admission, checkpoints
+from meshwright_service.jobs import admission, checkpoints, destinations
 from meshwright_service.jobs.errors import Conflict, Denied, DuplicateRequest
 from meshwright_service.jobs.permissions import Principal
 from meshwright_service.scheduler import Demand, lies_in
@@ -47,8 +48,9 @@ class Request:
 
 
 class Intake:
-    def __init__(self, store: Store, cluster: Cluster, storage: StorageRoot) -> None:
-        self._store, self._cluster, self.storage = store, cluster, storage
+    def __init__(self, store: Store, cluster: Cluster, storage: StorageRoot, hosts: Set[str]) -> None:
+        """`hosts` are those to which trackers and webhooks may send."""
+        self._store, self._cluster, self.storage, self._hosts = store, cluster, storage, hosts
         self._threads = concurrent.futures.ThreadPoolExecutor(_THREADS, "operations")
         self.deleting: dict[str, str] = {}
         """The jobs that are being deleted, each with its directory if its checkpoints go too."""
@@ -87,6 +89,8 @@ class Intake:
     def check_limits(self, caller: Principal, owner: str, spec: JobSpec) -> None:
         """An admin who resumes another's job gives it their own priority, but not their secrets."""
         self.check_secrets(owner, spec)
+        for key, outlet in destinations.outlets_of(spec):
+            self.destination(owner, key, outlet)
         if spec.priority > (highest := self._user(caller.name).max_priority):
             raise Denied(
                 f"priority: {spec.priority} is above the highest that {caller.name} may take. "
@@ -98,6 +102,10 @@ class Intake:
                 f"resources: the script needs {chips} chips, and the quota of {owner} is {quota}. "
                 "A script cannot give chips back, so it never borrows. Ask for fewer."
             )
+
+    def destination(self, owner: str, key: str, outlet: Outlet) -> destinations.Destination:
+        """Raises unless the owner's job may send there now."""
+        return destinations.destination_of(key, outlet, self._user(owner), self._hosts)
 
     def located(self, job: Job, spec: JobSpec, files: Set[str] | None) -> Job:
         """Checks its files, and gives it the real paths of its checkpoints. Call it in a thread."""

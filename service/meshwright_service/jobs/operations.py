@@ -19,6 +19,7 @@ from meshwright.spec import Document, InputError, JobPlan
 from meshwright.storage import CheckpointError, StorageError
 from meshwright_service.cluster import Cluster, Node
 from meshwright_service.jobs import admission, checkpoints, profiling, resuming
+from meshwright_service.jobs.deliveries import wait_for_deliveries
 from meshwright_service.jobs.errors import Conflict, PlanFailed, UnknownJob
 from meshwright_service.jobs.feed import Feed
 from meshwright_service.jobs.intake import Intake, Request, in_parts
@@ -325,6 +326,7 @@ class Jobs:
         job, count, deleting = self._ended(job_id, "deleted"), 0, self._intake.deleting
         deleting[job.id] = job.directory if with_checkpoints else ""
         try:
+            await wait_for_deliveries(self._store, job.id)
             if deleting[job.id]:
                 if await self._on_disk(checkpoints.owns_checkpoints, job):
                     self._check_is_unused(job)

@@ -10,7 +10,7 @@ from meshwright_service.jobs import admission
 
 _LONGEST_NAME = 200
 _MOST_BYTES = 16 * 2**20
-_FIXED_KEYS = ("name", "code", "checkpoint.directory")
+_FIXED_KEYS = ("name", "code", "checkpoint.directory", "notify.url")
 _UNCOMPILED_KEYS = {"training.seed", *(f"optimizer.{key}" for key in NUMBER_KEYS)}
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import concurrent.futures
 import threading
+from collections.abc import Set
+from pathlib import Path
 from typing import Self
 
 import grpc
@@ -17,6 +19,7 @@ from meshwright_service.scheduler import Scheduler
 from meshwright_service.server.home import SESSIONS_FILE, ServeError
 from meshwright_service.server.ports import Ports
 from meshwright_service.store import Store
+from meshwright_service.tracking import Dispatcher
 
 _GRACE_SECONDS = 1
 _TICK_SECONDS = 0.05
@@ -34,10 +37,14 @@ class Service:
         ports: Ports,
         token: str,
         view_token: str | None = None,
+        allowed_hosts: Set[str] = frozenset(),
+        home: Path | None = None,
     ) -> None:
+        """`home` is where trackers' offline files go. By default that is the store's folder."""
         self._store, self._ports, self._token = store, ports, token
         self._view_token = view_token or viewing_key(token)
-        self._operations = Operations.on(store, cluster, storage, token)
+        self._operations = Operations.on(store, cluster, storage, token, allowed_hosts)
+        self.dispatcher = Dispatcher(self._operations.deliveries, home or store.reports.path.parent)
         self._scheduler = Scheduler(
             store, cluster, storage.compile_cache, other_gangs=self._operations.jobs.planning.gangs
         )
@@ -112,6 +119,7 @@ class Service:
             loops = [
                 tasks.create_task(loop) for loop in (self._scheduler.run(), self._operations.sweeps.tend())
             ]
+            loops.append(tasks.create_task(self.dispatcher.run()))
             self._ready.set_result(None)
             while not self._leaving.is_set():
                 await asyncio.sleep(_TICK_SECONDS)

@@ -3,6 +3,7 @@
 from meshwright_protos.v1.limits import FIRST_ADMIN
 from meshwright_service.store.attempts import Attempt, Pace
 from meshwright_service.store.database import StoreError, StoreFull
+from meshwright_service.store.deliveries import Delivery, Transition
 from meshwright_service.store.history import Entry, Mark, StateChange, Update
 from meshwright_service.store.ledger import Holding, RecentUse
 from meshwright_service.store.listing import SORTS, Selection
@@ -36,6 +37,7 @@ __all__ = [
     "Action",
     "Attempt",
     "Cause",
+    "Delivery",
     "Ended",
     "Entry",
     "Gang",
@@ -60,6 +62,7 @@ __all__ = [
     "StoreFull",
     "StoredCheckpoint",
     "Sweep",
+    "Transition",
     "Update",
     "User",
 ]

@@ -231,6 +231,17 @@ MIGRATIONS = [
     ALTER TABLE jobs ADD COLUMN run TEXT;
     CREATE INDEX jobs_by_sweep ON jobs (sweep);
 
+    -- One for each tracker and webhook of a job. It is open until the job has ended and all is delivered.
+    CREATE TABLE deliveries (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        key TEXT NOT NULL,
+        is_open INTEGER NOT NULL DEFAULT 1,
+        cursor INTEGER NOT NULL,
+        trouble TEXT NOT NULL DEFAULT '',
+        progress TEXT NOT NULL DEFAULT '{}',
+        PRIMARY KEY (job, key)
+    ) WITHOUT ROWID;
+
     -- The last four columns are set when the attempt ends. `job` is an id, since the job may be deleted.
     CREATE TABLE holdings (
         job TEXT NOT NULL,

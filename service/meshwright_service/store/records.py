@@ -11,6 +11,7 @@ from meshwright.events import Described, Placed
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import Document, JobPlan
 from meshwright.spec.credentials import without_credentials
+from meshwright.spec.tracking import without_webhook
 from meshwright_protos.v1.limits import FIRST_ADMIN
 
 HALVING_FACTOR = 3
@@ -264,7 +265,7 @@ class Job:
             recovery = dataclasses.replace(self.recovery, full_spec=before.recovery.full_spec)
             settings = {name: getattr(before, name) for name in ("requested", "spec", "force", "plan")}
             job = dataclasses.replace(self, recovery=recovery, **settings)
-        requested, spec = without_credentials([job.requested, job.spec])
+        requested, spec = without_credentials([without_webhook(job.requested), job.spec])
         run = job.run and dataclasses.replace(job.run, values=without_credentials(job.run.values))
         return dataclasses.replace(job, requested=requested, spec=spec, run=run)
 

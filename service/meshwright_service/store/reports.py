@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from meshwright.events import Described, Evaluated, ExpertLoads, Output, Placed, Sampled, Step
 from meshwright.spec.credentials import hide_credentials
-from meshwright_service.store import evaluations, ledger, listing, rows, summaries, sweeps, users
+from meshwright_service.store import deliveries, evaluations, ledger, listing, rows, summaries, sweeps, users
 from meshwright_service.store.attempts import (
     Attempt,
     Pace,
@@ -93,6 +93,12 @@ class Snapshot:
 
     def steps(self, job_id: str, after: int, limit: int) -> list[Step]:
         return listing.steps(self._database, self._number(job_id), after, limit)
+
+    def timed_steps(self, job_id: str, after: int, limit: int) -> list[Entry]:
+        return deliveries.steps(self._database, self._number(job_id), after, limit)
+
+    def last_resume(self, job_id: str) -> int:
+        return deliveries.last_resume(self._database, self._number(job_id))
 
     def initial_evaluation(self, job_id: str) -> Evaluated | None:
         return evaluations.initial(self._database, self._number(job_id))

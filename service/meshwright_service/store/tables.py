@@ -29,6 +29,7 @@ from meshwright.events.texts import clip
 from meshwright.hardware.links import MeasuredLink
 from meshwright_service.store import attempts, evaluations, ledger, listing, rows, summaries, sweeps, volume
 from meshwright_service.store.database import StoreFull, is_full, open_database
+from meshwright_service.store.deliveries import DeliveryTable, open_deliveries
 from meshwright_service.store.history import Entry, Mark, Update
 from meshwright_service.store.listing import METRICS
 from meshwright_service.store.records import Job, State, StoredCheckpoint
@@ -64,6 +65,7 @@ class Store:
         self.trouble = ""
         """What users should know while changes cannot be stored."""
         self.users = UserTable(self._database, self._change)
+        self.deliveries = DeliveryTable(self._database, self._change)
         self._remove("archives WHERE id NOT IN (SELECT id FROM jobs UNION SELECT id FROM sweeps)")
         self.tend()
 
@@ -342,6 +344,7 @@ class Store:
             attempts.note_entry(self._database, number, update.job, entry)
         attempts.note_workers(self._database, number, update)
         ledger.note(self._database, number, update)
+        open_deliveries(self._database, number, counted, update)
         if update.job.directory and any(isinstance(entry.event, Saved) for entry in update.entries):
             claim = "INSERT OR IGNORE INTO directories VALUES (?, ?)"
             self._query(claim, update.job.directory, update.job.owner)

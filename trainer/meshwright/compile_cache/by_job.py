@@ -22,7 +22,7 @@ from meshwright.compile_cache.folder import CompileCache
 from meshwright.compile_cache.toolchain import FLAG_VARIABLES
 from meshwright.spec import ResolvedJob
 
-_UNREAD = {"name", "priority", "tags", "time_limit_hours", "checkpoint", "recovery"}
+_UNREAD = {"name", "priority", "tags", "time_limit_hours", "checkpoint", "recovery", "tracking", "notify"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 _DAY_MILLISECONDS = 86_400_000
 _waits = itertools.count()

@@ -18,6 +18,7 @@ from meshwright.spec.objective import ObjectiveSpec
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
 from meshwright.spec.tags import Tags
+from meshwright.spec.tracking import Notify, TrackingSpec, without_webhook
 
 TRAINING_SECTIONS = ("data", "training", "optimizer", "checkpoint")
 MOST_HOSTS = 16_384
@@ -190,6 +191,8 @@ class JobSpec(Section):
     resources: ResourcesSpec = ResourcesSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     recovery: RecoverySpec = RecoverySpec()
+    tracking: TrackingSpec | None = None
+    notify: Notify = None
 
     @model_validator(mode="wrap")
     @classmethod
@@ -207,7 +210,10 @@ class JobSpec(Section):
         return spec
 
     def document(self) -> dict[str, Any]:
-        """Every key with its value, defaults included, as JSON types. Those still open are left out."""
+        """Every key with its value, defaults included, as JSON types. Those still open are left out.
+
+        Workers and checkpoints get this, so a webhook's URL has only its host.
+        """
         unused: dict[str, Any] = dict.fromkeys(TRAINING_SECTIONS if self.script else (), True)
         if "objective" not in self.model_fields_set:  # A task has none, and a stored job stays as it was.
             unused["objective"] = True
@@ -221,7 +227,7 @@ class JobSpec(Section):
             unused["model"] = parts | unused["model"]
         elif self.model and self.model.experts and not self.known_model:  # A config or a family has the rest.
             unused["model"] = {"experts": _left_out(self.model.experts)} | unused["model"]
-        return self.model_dump(mode="json", exclude_none=True, exclude=unused)
+        return without_webhook(self.model_dump(mode="json", exclude_none=True, exclude=unused))
 
     def given(self) -> dict[str, Any]:
         """Only the keys that were given, so that defaults still follow the keys they derive from."""

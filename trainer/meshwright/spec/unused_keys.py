@@ -79,6 +79,12 @@ def _in_job(spec: JobSpec) -> Iterator[Unused]:
         yield from _in_sized_model(sized, sized)
     if spec.data:
         yield from _in_data(spec, spec.data)
+    for name, tracker in spec.tracking or ():
+        if tracker and spec.script:
+            yield Unused(f"tracking.{name}", tracker, "a script logs no steps", was_written=True)
+    if spec.tracking and (wandb := spec.tracking.wandb) and wandb.offline:
+        reasons = dict.fromkeys(("url", "secret"), "an offline run contacts no server")
+        yield from unused_in("tracking.wandb", wandb, reasons)
 
 
 def _in_model(model: ModelSpec, family: ModelSpec | None) -> Iterator[Unused]:

@@ -1,0 +1,79 @@
+"""Gives each open delivery a task of its own, so that none waits for another."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from meshwright_service.jobs import Deliveries
+from meshwright_service.store import Delivery
+from meshwright_service.tracking.courier import Courier
+from meshwright_service.tracking.processes import Senders
+from meshwright_service.tracking.runs import Tracker
+from meshwright_service.tracking.webhooks import Webhook
+
+_LOG = logging.getLogger(__name__)
+_RETRY_SECONDS = 5.0
+
+
+class Dispatcher:
+    def __init__(self, deliveries: Deliveries, home: Path) -> None:
+        """W&B's offline files go below `home`."""
+        self._deliveries, self._home, self._senders = deliveries, home, Senders()
+        self._couriers: dict[str, dict[str, Courier]] = {}
+        """By job, and then by key."""
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def owed(self) -> list[str]:
+        """The keys of the deliveries that are not done. Any thread may ask."""
+        return sorted(key for couriers in list(self._couriers.values()) for key in list(couriers))
+
+    async def run(self) -> None:
+        """Until it is cancelled. What is unsent then stays in the store for the next service."""
+        due, changed = asyncio.Event(), set[str | None]([None])  # None stands for all jobs.
+
+        def hear(job_id: str) -> None:
+            for courier in self._couriers.get(job_id, {}).values():
+                courier.has_news.set()
+            changed.add(job_id)
+            due.set()
+
+        self._deliveries.listen(hear)
+        try:
+            while True:
+                due.clear()
+                try:
+                    while changed:
+                        for delivery in self._deliveries.open(changed.pop()):
+                            self._start(delivery)
+                except Exception:
+                    _LOG.exception("Trackers and webhooks will be looked at again.")
+                    changed.add(None)
+                    await asyncio.sleep(_RETRY_SECONDS)
+                else:
+                    await due.wait()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            # The senders end first, so that the runs of live jobs are not closed on the way out.
+            await self._senders.close()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, delivery: Delivery) -> None:
+        couriers = self._couriers.setdefault(delivery.job, {})
+        if delivery.key in couriers:
+            return
+        if delivery.key == "notify":
+            couriers[delivery.key] = Webhook(delivery, self._deliveries, self._senders)
+        else:
+            couriers[delivery.key] = Tracker(delivery, self._deliveries, self._senders, self._home)
+        self._tasks.add(task := asyncio.create_task(self._deliver(delivery.job, delivery.key)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _deliver(self, job_id: str, key: str) -> None:
+        try:
+            await self._couriers[job_id][key].run()
+        finally:
+            del self._couriers[job_id][key]
+            if not self._couriers[job_id]:
+                del self._couriers[job_id]
