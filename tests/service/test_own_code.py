@@ -183,8 +183,9 @@ def test_train_installs_nothing_and_ends_with_a_scripts_result_or_traceback(tmp_
     write_files(tmp_path, {"mine.py": "def main(n):\n    print('dividing')\n    return 6 / n"})
     job = document(script={**SCRIPT, "args": {"n": 4}}, code=".", environment={"pip": ["anything"]})
     (tmp_path / "job.json").write_text(json.dumps(job))
-    done = meshwright("train", tmp_path / "job.json", "--json")
+    done = meshwright("train", tmp_path / "job.json", "--json", "--set", "notify.secret=HOOK")
     assert objects(done) == [{"result": 1.5}]
+    assert "notify: `meshwright train` has no service, and sends nothing" in done.stderr
     assert ("installs nothing" in done.stderr, "dividing\n" in done.stderr) == (True, True)
     failed = meshwright("train", tmp_path / "job.json", "--set", "script.args.n=0")
     assert (failed.returncode, "    return 6 / n\n" in failed.stderr) == (1, True)

@@ -1,15 +1,11 @@
 """`meshwright run`. Its service has a store, token and ports of its own, so it runs beside any other."""
 
 import contextlib
-import itertools
 import os
 import secrets
 import shlex
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +13,10 @@ from meshwright.hardware import local_platform
 from meshwright.spec import InputError, JobSpec, resolve_resources
 from meshwright.spec.accelerators import platform_here
 from meshwright.storage import StorageRoot, check_sources, home
-from meshwright_client import Client, Job, JobStatus, Notice, ServiceError, StateChange
+from meshwright_client import Client, Job, JobStatus, ServiceError
 from meshwright_client.documents import job_document
 from meshwright_client.packing import choose_files
+from meshwright_service.cli.deliveries import notices_after_the_end, wait_until_delivered
 from meshwright_service.cli.signals import on_interrupt
 from meshwright_service.cli.terminal import say, tell
 from meshwright_service.cli.watch import follow, report_outcome
@@ -27,13 +24,9 @@ from meshwright_service.cluster import MOST_CPU_HOSTS, PASSED_VARIABLES, connect
 from meshwright_service.dashboard import viewing_key
 from meshwright_service.jobs import check_secrets, hosts_of
 from meshwright_service.server import Home, Ports, Service
-from meshwright_service.store import FIRST_ADMIN, Role, State, User
-from meshwright_service.tracking import Dispatcher
+from meshwright_service.store import FIRST_ADMIN, Role, User
 
 _LAST_LOG_LINES = 30
-_CHECK_SECONDS = 0.05
-_QUIET_SECONDS = 10
-_DELIVERY_SECONDS = 600
 
 
 def run(path: Path, overrides: dict[str, Any], force: bool, json_output: bool) -> int:
@@ -65,6 +58,7 @@ def run(path: Path, overrides: dict[str, Any], force: bool, json_output: bool) -
                 # The terminal or the pipe has gone, but the work is still worth saving.
                 job.stop()
                 job.wait()
+                wait_until_delivered(service.dispatcher)
                 raise
             if status.reason_code in ("worker_error", "worker_died", "environment_error"):
                 for line in list(job.logs())[-_LAST_LOG_LINES:]:
@@ -73,29 +67,10 @@ def run(path: Path, overrides: dict[str, Any], force: bool, json_output: bool) -
                 note(_where_to_go_on(status, spec))
             exit_status = report_outcome(status, json_output)
         if spec.tracking or spec.notify:
-            _wait_for_deliveries(service.dispatcher, job, note)
+            wait_until_delivered(service.dispatcher)
+            for text in notices_after_the_end(job):
+                note(text)
         return exit_status
-
-
-def _wait_for_deliveries(dispatcher: Dispatcher, job: Job, note: Callable[[str], None]) -> None:
-    """The store ends with this command, so what is not sent now never will be."""
-    interrupted, began, has_told = threading.Event(), time.monotonic(), False
-    with on_interrupt(lambda count: interrupted.set()):
-        while (owed := dispatcher.owed) and not interrupted.wait(_CHECK_SECONDS):
-            if (waited := time.monotonic() - began) > _DELIVERY_SECONDS:
-                break
-            if waited > _QUIET_SECONDS and not has_told:
-                has_told = True
-                tell(f"Waiting up to {_DELIVERY_SECONDS} s for {', '.join(owed)}. Interrupt to leave now.")
-    after_the_end = itertools.dropwhile(lambda event: not _is_end(event), job.watch())
-    for notice in (event for event in after_the_end if isinstance(event, Notice)):
-        note(notice.text)
-    for key in dispatcher.owed:
-        tell(f"warning: {key}: not all was delivered, and the rest is lost.")
-
-
-def _is_end(event: object) -> bool:
-    return isinstance(event, StateChange) and State(event.state).ended
 
 
 def _cpu_hosts(spec: JobSpec) -> int:

@@ -11,7 +11,7 @@ from meshwright.spec.tracking import Outlet
 from meshwright_service.jobs.destinations import Destination
 from meshwright_service.jobs.errors import UnknownJob
 from meshwright_service.jobs.intake import Intake
-from meshwright_service.store import Delivery, Job, Snapshot, Store, Transition, Update
+from meshwright_service.store import Delivery, Job, Snapshot, Store, StoreFull, Transition, Update
 
 _Result = TypeVar("_Result")
 _PATIENCE_SECONDS = 20
@@ -54,15 +54,18 @@ class Deliveries:
         """Adds a notice to the job's events."""
         update = Update(self.job(job_id), time.time())
         update.add(Notice(text))
-        self._store.save(update)
+        with contextlib.suppress(StoreFull):
+            self._store.save(update)
 
     def keep(self, delivery: Delivery, is_open: bool = True) -> None:
-        self._store.deliveries.put(delivery, is_open)
+        """On a full disk the delivery goes on unrecorded. At worst, the next service repeats a post."""
+        with contextlib.suppress(StoreFull):
+            self._store.deliveries.put(delivery, is_open)
 
 
 async def wait_for_deliveries(store: Store, job_id: str) -> None:
     """Gives an ended job's trackers and webhook time to finish, except those that are known to fail."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            while any(not delivery.trouble for delivery in store.deliveries.open(job_id)):
+            while not store.trouble and any(not each.trouble for each in store.deliveries.open(job_id)):
                 await asyncio.sleep(_CHECK_SECONDS)

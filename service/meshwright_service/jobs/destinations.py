@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 
 from meshwright.spec import InputError, JobSpec
-from meshwright.spec.credentials import HIDDEN
 from meshwright.spec.tracking import NotifySpec, Outlet, WandbSpec, host_of
 from meshwright_service.jobs.errors import Denied
 from meshwright_service.store import User
@@ -69,10 +68,6 @@ def _unchecked(key: str, outlet: Outlet, owner: User) -> Destination:
         raise InputError(f"{key}: the service lacks this library. Install Meshwright there with [{extra}].")
     if isinstance(outlet, WandbSpec) and outlet.offline:
         return Destination()
-    if HIDDEN in (outlet.url or ""):
-        raise InputError(
-            f"{key}.url: this is the URL as it is shown, without its secret part. Give it whole."
-        )
     secret = _secret(key, outlet.secret, owner) if outlet.secret else ""
     if outlet.url:
         return Destination(outlet.url, secret)

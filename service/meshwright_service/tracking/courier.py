@@ -5,12 +5,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import sqlite3
 from typing import Any
 
 from meshwright.launch.redaction import Redactor
 from meshwright.spec import InputError
 from meshwright_service.jobs import Deliveries, Denied, UnknownJob
-from meshwright_service.store import Delivery, StoreFull
+from meshwright_service.store import Delivery
 from meshwright_service.tracking.processes import SendError, Senders
 
 _LOG = logging.getLogger(__name__)
@@ -25,9 +26,13 @@ class Courier(abc.ABC):
 
     def __init__(self, delivery: Delivery, deliveries: Deliveries, senders: Senders) -> None:
         self._delivery, self._deliveries, self._senders = delivery, deliveries, senders
-        self._secrets: dict[str, str] = {}
-        """By name, the values that an error's text must not show."""
+        self._redactor = Redactor({})
+        """For the secrets that an error's text must not show."""
         self.has_news = asyncio.Event()
+
+    @property
+    def trouble(self) -> str:
+        return self._delivery.trouble
 
     @abc.abstractmethod
     async def _catch_up(self) -> bool:
@@ -52,7 +57,7 @@ class Courier(abc.ABC):
                     return
                 except Exception as error:
                     self._let_go()
-                    with contextlib.suppress(StoreFull, UnknownJob):
+                    with contextlib.suppress(UnknownJob, sqlite3.Error):
                         self._failed(error)
                     await asyncio.sleep(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
                     failures += 1
@@ -86,12 +91,10 @@ class Courier(abc.ABC):
 
     def _failed(self, error: Exception) -> None:
         key = self._delivery.key
-        if isinstance(error, StoreFull):  # Every job shows that already.
-            return
         if isinstance(error, InputError | Denied):
             trouble = str(error)
         elif isinstance(error, SendError):
-            trouble = f"{key}: {self._one_line(str(error)).rstrip('.')}."
+            trouble = f"{key}: {one_line(self._redactor.text(str(error)), _LONGEST_TROUBLE).rstrip('.')}."
         else:
             trouble = f"{key}: the service has met an error of its own, which its log shows."
             if trouble != self._delivery.trouble:
@@ -101,9 +104,10 @@ class Courier(abc.ABC):
             self._tell(f"{trouble} What is unsent is kept, and will be tried again.")
             self._keep(trouble=trouble)
 
-    def _one_line(self, text: str) -> str:
-        words = Redactor(self._secrets).text(text).split()
-        return "".join(filter(str.isprintable, " ".join(words)))[:_LONGEST_TROUBLE]
+
+def one_line(text: str, most: int) -> str:
+    """A server's text, made safe for a terminal."""
+    return "".join(filter(str.isprintable, " ".join(text.split())))[:most]
 
 
 def _letters(trouble: str) -> str:

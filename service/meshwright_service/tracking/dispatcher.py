@@ -24,9 +24,10 @@ class Dispatcher:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def owed(self) -> list[str]:
-        """The keys of the deliveries that are not done. Any thread may ask."""
-        return sorted(key for couriers in list(self._couriers.values()) for key in list(couriers))
+    def owed(self) -> list[tuple[str, str]]:
+        """The key of each delivery that is not done, with its trouble if it has any. Any thread may ask."""
+        jobs = list(self._couriers.values())
+        return [(key, courier.trouble) for couriers in jobs for key, courier in list(couriers.items())]
 
     async def run(self) -> None:
         """Until it is cancelled. What is unsent then stays in the store for the next service."""

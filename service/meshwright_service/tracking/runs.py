@@ -4,6 +4,7 @@ No tracker can take a row back. When a job goes back to a checkpoint, the steps 
 again, since it computes them as before. If its settings have changed, it does not, and gets a new run.
 """
 
+import base64
 import dataclasses
 import hashlib
 import json
@@ -13,15 +14,17 @@ from typing import Any
 
 from meshwright.events import Evaluated, Step
 from meshwright.events.series import layer_series_of, series_before_training, series_of
+from meshwright.launch.redaction import Redactor
 from meshwright.spec import Document
 from meshwright.spec.credentials import without_credentials
 from meshwright.spec.tracking import MlflowSpec, WandbSpec, host_of, outlet_in
 from meshwright_service.jobs import Deliveries, UnknownJob
 from meshwright_service.store import Delivery, Entry, Job, Snapshot, State
-from meshwright_service.tracking.courier import Courier
+from meshwright_service.tracking.courier import Courier, one_line
 from meshwright_service.tracking.processes import Sender, Senders
 
 _ROWS_AT_ONCE = 200
+_LONGEST_PLACE = 5_000
 _LEARNING_SECTIONS = ("model", "objective", "task", "data", "training", "optimizer", "environment")
 _REPORTING_KEYS = ("log_every_steps", "eval_every_steps", "patience", "sample_prompts")
 _NAMES = {"wandb": "W&B", "mlflow": "MLflow"}
@@ -169,14 +172,14 @@ class Tracker(Courier):
         if self._session and self._session.begun_with == description:
             return False
         self._let_go()
-        self._secrets = {section.secret or "": destination.secret}
+        self._redactor = _redactor_of(section, destination.secret)
         host = host_of(destination.url) if destination.url else ""
         sender = self._senders.hold(self._kind, host, _variables(section, destination.secret, self._home))
         run = job.id if progress.number == 1 else f"{job.id}-{progress.number}"
         self._session = session = _Session(sender, run, description)
         found = await sender.call(run, "begin", known_as=progress.known_as, **description)
         session.last_step = found["last_step"]
-        if (place := self._one_line(found["place"])) != progress.place:
+        if (place := one_line(found["place"], _LONGEST_PLACE)) != progress.place:
             self._tell(f"{_NAMES[self._kind]} {'run' if host else 'files'}: {place}")
         self._note(known_as=found["id"], place=place)
         return True
@@ -215,6 +218,13 @@ def _settings_of(requested: Document) -> str:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _redactor_of(section: WandbSpec | MlflowSpec, secret: str) -> Redactor:
+    """A server's error may repeat the request's header, in which a password is encoded."""
+    user = section.username if isinstance(section, MlflowSpec) else "api"
+    header = base64.b64encode(f"{user}:{secret}".encode(errors="replace")).decode()
+    return Redactor({section.secret or "": secret}, [header] if secret else [])
 
 
 def _variables(section: WandbSpec | MlflowSpec, secret: str, home: Path) -> dict[str, str]:

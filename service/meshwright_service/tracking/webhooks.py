@@ -3,8 +3,10 @@
 import dataclasses
 import html
 import math
+import urllib.parse
 from typing import Any
 
+from meshwright.launch.redaction import Redactor
 from meshwright.spec.credentials import hide_credentials
 from meshwright.spec.tracking import NotifySpec, host_of, outlet_in
 from meshwright_service.scheduler import Reason
@@ -47,7 +49,8 @@ class Webhook(Courier):
         if not isinstance(hook, NotifySpec) or event not in hook.events:
             return
         url = self._deliveries.destination(job, "notify", hook).url
-        host, self._secrets = host_of(url), {"URL": url}
+        host, parts = host_of(url), urllib.parse.urlsplit(url)
+        self._redactor = Redactor({}, [parts.path, parts.query])
         sender = self._senders.hold("webhook", host, {})
         try:
             status = await sender.call(job.id, "post", url=url, message=message_of(job, event, transition))

@@ -93,7 +93,7 @@ class MlflowServer:
 
     def __init__(self, folder):
         if not _SERVER_PYTHON.exists():
-            pytest.skip("needs an MLflow server: run `make .venv-mlflow/.installed`")
+            pytest.skip("needs the MLflow server that .ci/run installs, or MLFLOW_SERVER_PYTHON")
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self._folder, self.host = folder, f"127.0.0.1:{self._port}"
@@ -111,7 +111,15 @@ class MlflowServer:
         quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         with (self._folder / "server.log").open("a") as log:
             self._process = subprocess.Popen(
-                [_SERVER_PYTHON, "-m", "mlflow", "server", "--backend-store-uri", "sqlite:///runs.db", *flags],
+                [
+                    _SERVER_PYTHON,
+                    "-m",
+                    "mlflow",
+                    "server",
+                    "--backend-store-uri",
+                    "sqlite:///runs.db",
+                    *flags,
+                ],
                 cwd=self._folder,
                 env={"PATH": os.environ["PATH"], "HOME": str(self._folder), **quiet},
                 stdout=log,

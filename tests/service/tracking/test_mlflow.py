@@ -50,7 +50,9 @@ def test_a_run_has_the_spec_and_every_value_under_names_that_mlflow_takes(tmp_pa
             name="it's <b>",
             tags=["a+b"],
             tracking={"mlflow": {"url": f"{mlflow.url}/", "experiment": "o'clock"}},
-            environment={"variables": {"INDEX": "https://me:hunter2hunter2@pypi.invalid/", "LONG": "é" * 7_000}},
+            environment={
+                "variables": {"INDEX": "https://me:hunter2hunter2@pypi.invalid/", "LONG": "é" * 7_000}
+            },
         )
         link = notice(job, "MLflow run: ")
         job.delete()  # It waits for the tracker.

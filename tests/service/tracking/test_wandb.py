@@ -22,7 +22,9 @@ def test_one_file_holds_each_step_once_after_restarts_of_the_worker_the_sender_a
     with serving(home, cluster) as served:
         job, gang = served.start(tracking=OFFLINE, tags=["vision"], optimizer={"learning_rate": 0.02})
         folder = home / "wandb" / job.id
-        gang.emit(Started(0), Evaluated(9.0), step(1, 8.0), step(2, 7.0), Saved(2, "/c/2", 1, [2]), step(3, 6.0))
+        gang.emit(
+            Started(0), Evaluated(9.0), step(1, 8.0), step(2, 7.0), Saved(2, "/c/2", 1, [2]), step(3, 6.0)
+        )
         wait_for(lambda: len(OfflineRun(folder).rows) == 4)
         gang.emit(Exited(-9))
         wait_for(lambda: job.status().attempt == 2)
@@ -46,7 +48,12 @@ def test_one_file_holds_each_step_once_after_restarts_of_the_worker_the_sender_a
     assert (run.rows[-1]["metrics/top.1"], run.rows[-1]["expert_imbalance/2"]) == (0.5, 1.5)
     assert run.rows[1]["_timestamp"] == 2  # A fake worker's clock counts its events.
     about = run.runs[-1]
-    assert (about.run_id, about.project, about.display_name, about.tags) == (job.id, "lab", "tiny", ["vision"])
+    assert (about.run_id, about.project, about.display_name, about.tags) == (
+        job.id,
+        "lab",
+        "tiny",
+        ["vision"],
+    )
     assert run.config["optimizer"]["learning_rate"] == 0.02
     assert run.exit_codes == [0]
 

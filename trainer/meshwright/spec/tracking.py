@@ -129,7 +129,9 @@ class TrackingSpec(Section):
     """Where a service sends the job's settings and logged steps. See [trackers](../guides/trackers.md)."""
 
     wandb: Annotated[WandbSpec | None, _short_for("project")] = None
+    """The service needs the `wandb` extra for it."""
     mlflow: Annotated[MlflowSpec | None, _short_for("url")] = None
+    """The service needs the `mlflow` extra for it."""
 
     @model_validator(mode="before")
     @classmethod
