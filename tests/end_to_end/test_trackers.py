@@ -9,7 +9,7 @@ import pytest
 from tests.end_to_end.processes import Serve, one_cluster_at_a_time, tiny_job, wait_past, write_job
 from tests.service.command_line import meshwright
 from tests.service.fakes import wait_for
-from tests.service.tracking.servers import Listener, MlflowServer, OfflineRun, notice, notices
+from tests.service.tracking.servers import Listener, MlflowServer, OfflineRun, notice
 
 pytestmark = [pytest.mark.processes, one_cluster_at_a_time]
 EVERY = 25
@@ -46,9 +46,9 @@ def test_trackers_hold_one_row_a_step_after_a_killed_worker_and_an_outage(tmp_pa
         wait_past(job, killed.step + 4 * EVERY, attempt=3)
         notice(job, "tracking.mlflow: Connection refused.")
         time.sleep(max(back_at - time.monotonic(), 0))
+        mlflow.start()
         job.stop()
         job.wait(120)
-        mlflow.start()
         mlflow.wait_until_ready()
         wait_for(lambda: mlflow.runs(job)[0]["status"] == "KILLED" and OfflineRun(folder).exit_codes, 300)
 
@@ -59,7 +59,7 @@ def test_trackers_hold_one_row_a_step_after_a_killed_worker_and_an_outage(tmp_pa
         assert [step for step, _ in mlflow.history(run, "tokens_per_second")] == [step for step, _ in rows]
         assert (len(files.files), files.history()) == (1, rows)
         assert [message["event"] for message in hook.accepted] == ["stopped", "restarted", "stopped"]
-        assert notice(job, "tracking.mlflow works again."), notices(job)
+        assert notice(job, "tracking.mlflow works again.")
 
 
 @pytest.mark.slow

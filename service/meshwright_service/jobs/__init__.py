@@ -33,7 +33,6 @@ class Operations:
     jobs: Jobs
     sweeps: Sweeps
     users: Users
-    deliveries: Deliveries
 
     @classmethod
     def on(
@@ -42,12 +41,7 @@ class Operations:
         """`token` is the first admin's. `hosts` are those to which trackers and webhooks may send."""
         intake = Intake(store, cluster, storage, hosts)
         jobs = Jobs(store, cluster, intake)
-        return cls(
-            jobs,
-            Sweeps(store, intake, jobs),
-            Users(store, token, cluster.embedded),
-            Deliveries(store, intake),
-        )
+        return cls(jobs, Sweeps(store, intake, jobs), Users(store, token, cluster.embedded))
 
 
 __all__ = [

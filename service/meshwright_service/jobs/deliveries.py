@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import TypeVar
 
 from meshwright.events import Notice
 from meshwright.spec.tracking import Outlet
-from meshwright_service.jobs.destinations import Destination
+from meshwright_service.jobs.destinations import Destination, destination_of
 from meshwright_service.jobs.errors import UnknownJob
-from meshwright_service.jobs.intake import Intake
-from meshwright_service.store import Delivery, Job, Snapshot, Store, StoreFull, Transition, Update
+from meshwright_service.store import Delivery, Job, Role, Snapshot, Store, StoreFull, Transition, Update, User
 
 _Result = TypeVar("_Result")
 _PATIENCE_SECONDS = 20
@@ -19,8 +18,9 @@ _CHECK_SECONDS = 0.05
 
 
 class Deliveries:
-    def __init__(self, store: Store, intake: Intake) -> None:
-        self._store, self._intake, self._reading = store, intake, asyncio.Lock()
+    def __init__(self, store: Store, hosts: Set[str]) -> None:
+        """`hosts` are those to which they may send."""
+        self._store, self._hosts, self._reading = store, hosts, asyncio.Lock()
 
     def listen(self, listener: Callable[[str], None]) -> None:
         self._store.listen(listener)
@@ -48,7 +48,8 @@ class Deliveries:
 
     def destination(self, job: Job, key: str, outlet: Outlet) -> Destination:
         """Raises if the host or the secret has been withdrawn since the job was submitted."""
-        return self._intake.destination(job.owner, key, outlet)
+        owner = self._store.users.by_name.get(job.owner) or User(job.owner, Role.VIEWER)
+        return destination_of(key, outlet, owner, self._hosts)
 
     def tell(self, job_id: str, text: str) -> None:
         """Adds a notice to the job's events."""

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, TypeVar
 
 from meshwright.spec import Document, InputError, JobSpec
-from meshwright.spec.tracking import Outlet
 from meshwright.storage import StorageRoot
 from meshwright.storage.source_check import look_briefly
 from meshwright_client.documents import with_chip
@@ -90,7 +89,7 @@ class Intake:
         """An admin who resumes another's job gives it their own priority, but not their secrets."""
         self.check_secrets(owner, spec)
         for key, outlet in destinations.outlets_of(spec):
-            self.destination(owner, key, outlet)
+            destinations.destination_of(key, outlet, self._user(owner), self._hosts)
         if spec.priority > (highest := self._user(caller.name).max_priority):
             raise Denied(
                 f"priority: {spec.priority} is above the highest that {caller.name} may take. "
@@ -102,10 +101,6 @@ class Intake:
                 f"resources: the script needs {chips} chips, and the quota of {owner} is {quota}. "
                 "A script cannot give chips back, so it never borrows. Ask for fewer."
             )
-
-    def destination(self, owner: str, key: str, outlet: Outlet) -> destinations.Destination:
-        """Raises unless the owner's job may send there now."""
-        return destinations.destination_of(key, outlet, self._user(owner), self._hosts)
 
     def located(self, job: Job, spec: JobSpec, files: Set[str] | None) -> Job:
         """Checks its files, and gives it the real paths of its checkpoints. Call it in a thread."""

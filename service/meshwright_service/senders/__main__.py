@@ -58,6 +58,8 @@ def _said(error: BaseException) -> str:
             return "The server did not answer in time"
         if isinstance(cause, OSError) and isinstance(cause.strerror, str):
             return cause.strerror
+        if isinstance(cause, ConnectionError):
+            return "The server has closed the connection"
         cause = cause.__cause__ or cause.__context__
     return (str(error) or type(error).__name__)[:_LONGEST_ERROR]
 

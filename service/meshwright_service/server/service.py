@@ -14,7 +14,7 @@ from meshwright.storage import StorageRoot
 from meshwright_service.api import make_server
 from meshwright_service.cluster import Cluster
 from meshwright_service.dashboard import Health, Keys, make_dashboard, viewing_key
-from meshwright_service.jobs import Operations
+from meshwright_service.jobs import Deliveries, Operations
 from meshwright_service.scheduler import Scheduler
 from meshwright_service.server.home import SESSIONS_FILE, ServeError
 from meshwright_service.server.ports import Ports
@@ -44,7 +44,7 @@ class Service:
         self._store, self._ports, self._token = store, ports, token
         self._view_token = view_token or viewing_key(token)
         self._operations = Operations.on(store, cluster, storage, token, allowed_hosts)
-        self.dispatcher = Dispatcher(self._operations.deliveries, home or store.reports.path.parent)
+        self.dispatcher = Dispatcher(Deliveries(store, allowed_hosts), home or store.reports.path.parent)
         self._scheduler = Scheduler(
             store, cluster, storage.compile_cache, other_gangs=self._operations.jobs.planning.gangs
         )

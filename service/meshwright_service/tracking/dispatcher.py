@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from meshwright_service.jobs import Deliveries
@@ -31,7 +32,7 @@ class Dispatcher:
 
     async def run(self) -> None:
         """Until it is cancelled. What is unsent then stays in the store for the next service."""
-        due, changed = asyncio.Event(), set[str | None]([None])  # None stands for all jobs.
+        due, changed = asyncio.Event(), {delivery.job for delivery in self._deliveries.open()}
 
         def hear(job_id: str) -> None:
             for courier in self._couriers.get(job_id, {}).values():
@@ -43,22 +44,24 @@ class Dispatcher:
         try:
             while True:
                 due.clear()
-                try:
-                    while changed:
-                        for delivery in self._deliveries.open(changed.pop()):
-                            self._start(delivery)
-                except Exception:
-                    _LOG.exception("Trackers and webhooks will be looked at again.")
-                    changed.add(None)
-                    await asyncio.sleep(_RETRY_SECONDS)
-                else:
-                    await due.wait()
+                while changed:
+                    await self._look_at(changed.pop(), hear)
+                await due.wait()
         finally:
             for task in self._tasks:
                 task.cancel()
             # The senders end first, so that the runs of live jobs are not closed on the way out.
             await self._senders.close()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _look_at(self, job_id: str, again: Callable[[str], None]) -> None:
+        try:
+            for delivery in self._deliveries.open(job_id):
+                self._start(delivery)
+        except Exception:
+            _LOG.exception("The trackers and the webhook of job %s will be looked at again.", job_id)
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, again, job_id)
+        await asyncio.sleep(0)  # A service may start with thousands of jobs, and has calls to answer.
 
     def _start(self, delivery: Delivery) -> None:
         couriers = self._couriers.setdefault(delivery.job, {})
