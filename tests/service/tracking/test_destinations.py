@@ -3,10 +3,11 @@
 import base64
 import re
 
+import jsonschema
 import pytest
 
 from meshwright.events import Started
-from meshwright.spec import InputError, parse_job
+from meshwright.spec import InputError, JobSpec, parse_job
 from meshwright.spec.tracking import NotifySpec
 from meshwright_client import ServiceError
 from meshwright_service.jobs import Denied, allowed_hosts, destinations
@@ -147,3 +148,10 @@ def test_mlflow_gets_only_the_named_secret_and_its_redirects_are_not_followed(
     assert len(said) == len(cases)
     assert "Bearer [LAB_KEY]" in said[1]
     assert not any("s3cr3t" in text or basic in text for text in said)
+
+
+def test_editors_take_text_in_place_of_a_section_too():
+    job = document(tracking={"wandb": "lab", "mlflow": "http://lab.invalid"}, notify="http://lab.invalid/a")
+    jsonschema.validate(job, JobSpec.model_json_schema())
+    spec = parse_job(job)
+    assert (spec.tracking.wandb.project, spec.notify.url) == ("lab", "http://lab.invalid/a")

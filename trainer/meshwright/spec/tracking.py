@@ -77,8 +77,11 @@ def _wandb_name(name: str) -> str:
     return name
 
 
-def _short_for(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+def _short_for(section: type[Section], key: str) -> BeforeValidator:
+    """Takes text in place of the section, as the value of one key."""
+    return BeforeValidator(
+        lambda value: {key: value} if isinstance(value, str) else value, section | str | None
+    )
 
 
 _Server = Annotated[Text, AfterValidator(_server)]
@@ -128,9 +131,9 @@ class MlflowSpec(Section):
 class TrackingSpec(Section):
     """Where a service sends the job's settings and logged steps. See [trackers](../guides/trackers.md)."""
 
-    wandb: Annotated[WandbSpec | None, _short_for("project")] = None
+    wandb: Annotated[WandbSpec | None, _short_for(WandbSpec, "project")] = None
     """The service needs the `wandb` extra for it."""
-    mlflow: Annotated[MlflowSpec | None, _short_for("url")] = None
+    mlflow: Annotated[MlflowSpec | None, _short_for(MlflowSpec, "url")] = None
     """The service needs the `mlflow` extra for it."""
 
     @model_validator(mode="before")
@@ -159,7 +162,7 @@ class NotifySpec(Section):
         return self
 
 
-Notify = Annotated[NotifySpec | None, _short_for("url")]
+Notify = Annotated[NotifySpec | None, _short_for(NotifySpec, "url")]
 Outlet = WandbSpec | MlflowSpec | NotifySpec
 _NOTIFY = TypeAdapter[NotifySpec | None](Notify)
 
