@@ -60,7 +60,9 @@ def _said(error: BaseException) -> str:
             return cause.strerror
         if isinstance(cause, ConnectionError):
             return "The server has closed the connection"
-        cause = cause.__cause__ or cause.__context__
+        # urllib3 keeps some causes only among its errors' arguments.
+        inner = (each for each in cause.args if isinstance(each, BaseException))
+        cause = cause.__cause__ or cause.__context__ or next(inner, None)
     return (str(error) or type(error).__name__)[:_LONGEST_ERROR]
 
 
