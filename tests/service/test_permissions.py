@@ -53,6 +53,16 @@ ACTIONS = {
     "/actions/submit": (MEMBERS, FILE),
     "/actions/stop/{job_id}": (OWNER, {}),
     "/actions/resume/{job_id}": (OWNER, {}),
+    "/actions/preview-sweep": (MEMBERS, FILE),
+    "/actions/start-sweep": (MEMBERS, FILE | {"key.0": "training.seed", "values.0": "1, 2"}),
+    "/actions/stop-sweep/{sweep_id}": (OWNER, {}),
+    "/actions/resume-sweep/{sweep_id}": (OWNER, {}),
+    "/actions/delete-sweep/{sweep_id}": (OWNER, {}),
+    "/actions/add-user": (ADMINS, {"name": "no name"}),
+    "/actions/set-user/{name}": (ADMINS, {"quota": "5"}),
+    "/actions/renew-token/{name}": (ADMINS, {}),
+    "/actions/revoke-token/{name}": (ADMINS, {}),
+    "/actions/remove-user/{name}": (ADMINS, {}),
 }
 
 
@@ -76,6 +86,9 @@ class Team:
         users.set("demoted-owner", "viewer")
         return status.runs[0].job.id, sweep.id
 
+    def spare_user(self):
+        return self.served.client.users.add(f"spare-{len(self.record())}").name
+
     def record(self):
         return list(self.served.client.users.actions())
 
@@ -90,6 +103,7 @@ def team(tmp_path_factory):
             tokens[caller] = users.add(
                 name, "admin" if caller in UNKNOWN else roles.get(caller, "member")
             ).token
+        users.set("demoted-owner", "viewer")
         users.set("revoked", revoke_token=True)
         users.set("replaced", new_token=True)
         users.remove("removed")
@@ -149,10 +163,12 @@ def test_a_pages_action_is_taken_only_for_those_who_may(team, path):
     tokens = team.tokens | {"view token": viewing_key(TOKEN)}
     with httpx.Client(base_url=team.served.ports.dashboard_url, trust_env=False, timeout=60) as browser:
         for caller, token in tokens.items():
-            job, sweep = team.subjects(caller)
+            job, sweep = team.subjects(caller) if "_id}" in path else ("", "")
+            # An admin acts on a user whom no test needs. Of the others, "owner" tries it on themselves.
+            name = team.spare_user() if "{name}" in path and caller in allowed else "owner"
             browser.cookies.clear()
             key = browser.post("/sign-in", data={"token": token}).cookies.get("meshwright_key", "")
-            address, before = path.format(job_id=job, sweep_id=sweep, name="owner"), team.record()
+            address, before = path.format(job_id=job, sweep_id=sweep, name=name), team.record()
             for headers in ({"x-meshwright-key": key}, {"authorization": f"Bearer {token}"}):
                 status = browser.post(address, content=json.dumps(fields), headers=headers).status_code
                 if caller in allowed:

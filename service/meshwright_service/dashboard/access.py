@@ -15,15 +15,12 @@ from urllib.parse import parse_qs, quote, urlencode
 from fastapi import Depends, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
-from meshwright_service.dashboard.rendering import page
+from meshwright_service.dashboard.rendering import VIEW_TOKEN_HOLDER, page
 from meshwright_service.dashboard.sessions import SESSION_SECONDS, Sessions
 from meshwright_service.jobs import Act, Principal, Users, may, token_digest
-from meshwright_service.store import Role
 
 ACTIONS = "/actions/"
 HEALTH = "/healthz"
-VIEW_TOKEN_HOLDER = Principal("the view token", Role.VIEWER)
-"""No user can have this name."""
 _KEY_HEADER = "x-meshwright-key"
 _KEY_COOKIE = "meshwright_key"
 """Carries the key to the first page, which moves it into its storage."""
@@ -70,7 +67,8 @@ class Access:
         if is_post and path.startswith(ACTIONS) and caller:
             if bearer or _is_same(request.headers.get(_KEY_HEADER, ""), self._key_of(cookie)):
                 return await call_next(request)
-            return JSONResponse({"error": "This browser may only look. Sign in with your token to act."}, 403)
+            refusal = "This browser may only look. Sign in with your token to act."
+            return JSONResponse({"error": refusal, "is_key_refused": True}, 403)
         offered = await _token_in_form(request) if is_post else request.query_params.get("token")
         if offered is not None and (holder := self._holder_of(digest := token_digest(offered.strip()))):
             return await self._sign_in(request, cookie, digest, may_act=may(holder, Act.SUBMIT))

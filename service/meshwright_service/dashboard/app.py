@@ -16,7 +16,15 @@ from starlette.exceptions import HTTPException
 from meshwright.events.texts import encodable
 from meshwright.spec import InputError
 from meshwright.spec.credentials import hide_credentials
-from meshwright_service.dashboard import actions, curves, job_pages, pages, prometheus
+from meshwright_service.dashboard import (
+    actions,
+    curves,
+    job_pages,
+    pages,
+    prometheus,
+    sweep_pages,
+    team_pages,
+)
 from meshwright_service.dashboard.access import ACTIONS, Access, Keys
 from meshwright_service.dashboard.rendering import page
 from meshwright_service.dashboard.threads import in_rendering_thread
@@ -55,13 +63,18 @@ def make_dashboard(
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.jobs = jobs = operations.jobs
+    app.state.users = users = operations.users
     app.add_middleware(GZipMiddleware, compresslevel=1)
-    app.middleware("http")(Access(keys, operations.users, sessions_file))
+    app.middleware("http")(Access(keys, users, sessions_file))
     app.middleware("http")(_add_headers)
     for kind in _STATUS:
         app.exception_handler(kind)(_refuse)
-    for module in (pages, job_pages, curves, actions):
-        module.add_routes(app, jobs)
+    pages.add_routes(app, jobs, users)
+    job_pages.add_routes(app, jobs)
+    curves.add_routes(app, jobs)
+    actions.add_routes(app, jobs, users)
+    sweep_pages.add_routes(app, jobs, operations.sweeps)
+    team_pages.add_routes(app, jobs, users)
     prometheus.add_routes(app, jobs, health)
     app.get("/chart.js")(_chart_library)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))

@@ -16,7 +16,8 @@ from meshwright_service.dashboard.resume_form import offered_axes
 from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
 from meshwright_service.jobs import Conflict, Jobs, Principal
 from meshwright_service.jobs.vitals import Vitals, vitals_of
-from meshwright_service.store import Job, State
+from meshwright_service.scheduler import seconds_left
+from meshwright_service.store import WAITING, Job, State
 
 _LINES_ON_A_PAGE = 300
 
@@ -24,6 +25,12 @@ _LINES_ON_A_PAGE = 300
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
     async def vitals(caller: Principal, job: Job) -> Vitals:
         return await jobs.read(caller, lambda snapshot: vitals_of(snapshot, job, time.time()))
+
+    async def tab(caller: Principal, request: Request, template: str, job: Job, **values: object) -> Response:
+        """Adds what the summary above every tab needs."""
+        wait = (await jobs.waits(caller)).get(job.id) if job.state in WAITING else None
+        allowed = max(seconds_left(job, time.time()), 0)
+        return await page(request, template, 200, job=job, wait=wait, seconds_allowed=allowed, **values)
 
     @app.get("/jobs/{job_id}")
     async def overview(
@@ -41,13 +48,13 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
                 "answers": answers_of(snapshot, job, answers),
             },
         )
-        values = {"job": job, "result": result, "vitals": await vitals(caller, job), "asked": answers}
-        return await page(request, "job/overview.html", 200, **values, **evaluations)
+        values = {"result": result, "vitals": await vitals(caller, job), "asked": answers}
+        return await tab(caller, request, "job/overview.html", job, **values, **evaluations)
 
     @app.get("/jobs/{job_id}/time")
     async def timeline(caller: Caller, request: Request, job_id: str) -> Response:
         job = await shown_job(jobs, caller, job_id)
-        return await page(request, "job/time.html", job=job, vitals=await vitals(caller, job))
+        return await tab(caller, request, "job/time.html", job, vitals=await vitals(caller, job))
 
     @app.get("/jobs/{job_id}/logs")
     async def logs(
@@ -66,10 +73,11 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
                 snapshot.attempts(job.id),
             ),
         )
-        return await page(
+        return await tab(
+            caller,
             request,
             "job/logs.html",
-            job=job,
+            job,
             lines=lines[-_LINES_ON_A_PAGE:],
             has_older=len(lines) > _LINES_ON_A_PAGE,
             is_last=not before,
@@ -82,7 +90,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     async def data(caller: Caller, request: Request, job_id: str) -> Response:
         job = await shown_job(jobs, caller, job_id)
         described = await jobs.read(caller, lambda snapshot: snapshot.description(job.id))
-        return await page(request, "job/data.html", job=job, data=described)
+        return await tab(caller, request, "job/data.html", job, data=described)
 
     @app.get("/jobs/{job_id}/mesh")
     async def mesh(caller: Caller, request: Request, job_id: str, array: str = "") -> Response:
@@ -91,8 +99,8 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
             caller, lambda snapshot: picture(job, snapshot.placement(job.id), snapshot.paces(job.id), array)
         )
         last = await jobs.read(caller, lambda snapshot: snapshot.steps(job.id, job.logged_step - 1, 1))
-        return await page(
-            request, "job/mesh.html", job=job, picture=drawn, measured=last and last[0].memory_bytes
+        return await tab(
+            caller, request, "job/mesh.html", job, picture=drawn, measured=last and last[0].memory_bytes
         )
 
     @app.get("/jobs/{job_id}/checkpoints")
@@ -103,10 +111,11 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
             found, problem = [], str(error)
         attempts = await jobs.read(caller, lambda snapshot: snapshot.attempts(job_id))
         job = await shown_job(jobs, caller, job_id)
-        return await page(
+        return await tab(
+            caller,
             request,
             "job/checkpoints.html",
-            job=job,
+            job,
             axes=offered_axes(job),
             checkpoints=found,
             problem=problem,
@@ -119,7 +128,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         keys, given = await in_rendering_thread(
             lambda: (list(flattened(job.spec)), dict(flattened(job.requested)))
         )
-        return await page(request, "job/spec.html", job=job, keys=keys, given=given)
+        return await tab(caller, request, "job/spec.html", job, keys=keys, given=given)
 
     @app.get("/jobs/{job_id}/job.yaml")
     async def job_file(caller: Caller, job_id: str) -> Response:

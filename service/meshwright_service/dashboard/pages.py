@@ -1,7 +1,9 @@
 """The pages that are about many jobs, or none."""
 
 import collections
+import contextlib
 import itertools
+import math
 import time
 from typing import Annotated, Literal
 
@@ -14,10 +16,10 @@ from meshwright_service.dashboard.differences import differences
 from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.rendering import page
 from meshwright_service.dashboard.threads import in_rendering_thread, in_yaml_thread, shown_job
-from meshwright_service.jobs import Jobs, Principal, UnknownJob
+from meshwright_service.jobs import Jobs, Principal, UnknownJob, Users
 from meshwright_service.jobs.vitals import vitals_of
 from meshwright_service.scheduler import Demand
-from meshwright_service.store import WAITING, Selection, Snapshot, State
+from meshwright_service.store import FIRST_ADMIN, WAITING, Job, Selection, Snapshot, State
 
 MOST_COMPARED = 8
 _JOBS_ON_A_PAGE = 50
@@ -37,34 +39,54 @@ Words = Annotated[str, Query(max_length=200)]
 Ids = Annotated[list[str] | None, Query(max_length=200)]
 
 
-def add_routes(app: FastAPI, jobs: Jobs) -> None:
+def add_routes(app: FastAPI, jobs: Jobs, users: Users) -> None:
     @app.get("/")
     async def job_list(
         caller: Caller,
         request: Request,
         q: Words = "",
         state: Literal["all", "running", "waiting", "succeeded", "failed", "stopped"] = "all",
+        owner: Words = "",
+        tags: Annotated[str, Query(max_length=1400)] = "",
+        sweep: Words = "",
+        loss_below: Words = "",
+        sort: Words = "newest",
         before: Position = 0,
     ) -> Response:
-        live, selection = jobs.live(caller), Selection(q, _FILTERS[state])
+        words = tuple(dict.fromkeys(tags.replace(",", " ").split()))
+        selection = Selection(q, _FILTERS[state], owner, words, sweep, _bound(loss_below), sort)
+        found, following = await jobs.page(caller, selection, before, _JOBS_ON_A_PAGE)
+        live = jobs.live(caller)
         running = {job.id: job for job in live if job.state is State.RUNNING}
 
         def read(snapshot: Snapshot) -> dict:
-            found, older = snapshot.page(selection, before, _JOBS_ON_A_PAGE)
             shown, counts = (
                 [running[job.id].shown for job in found if job.id in running],
                 snapshot.counts(selection),
             )
             return {
-                "jobs": found,
-                "older": older,
                 "vitals": {job.id: vitals_of(snapshot, job, time.time()) for job in shown},
                 "counts": {name: sum(counts[each] for each in states) for name, states in _FILTERS.items()},
             }
 
         values = await jobs.read(caller, read) | await _queue(jobs, caller, _QUEUE_IN_THE_LIST)
+        # Those who were removed still own their jobs.
+        owners = {FIRST_ADMIN, owner, *(job.owner for job in found)}
+        owners.update(account.user.name for account in users.list(caller))
+        filters = {"q": q, "owner": owner, "tags": tags, "sweep": sweep, "loss_below": loss_below}
         return await page(
-            request, "jobs.html", q=q, state=state, is_first=not before, most_compared=MOST_COMPARED, **values
+            request,
+            "jobs.html",
+            200,
+            jobs=found,
+            following=following,
+            is_first=not before,
+            filters=filters,
+            state=state,
+            sort=sort,
+            owners=sorted(owners - {""}, key=str.casefold),
+            most_compared=MOST_COMPARED,
+            **values,
         )
 
     @app.get("/deleted")
@@ -116,8 +138,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
     @app.get("/submit")
     async def submit(caller: Caller, request: Request, job: Words = "") -> Response:
         """With `job`, the form holds that job's file."""
-        source = await shown_job(jobs, caller, job) if job else None
-        text = await in_yaml_thread(write_job_file, source.requested) if source else None
+        source, text = await job_file_of(jobs, caller, job)
         return await page(request, "submit.html", source=source, text=text)
 
     @app.get("/banner")
@@ -130,12 +151,29 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
         return await page(request, "sign_in.html", refused=False)
 
 
+async def job_file_of(jobs: Jobs, caller: Principal, job_id: str) -> tuple[Job | None, str]:
+    """The job that a form starts from, if there is one, and its file."""
+    if not job_id:
+        return None, ""
+    source = await shown_job(jobs, caller, job_id)
+    return source, await in_yaml_thread(write_job_file, source.requested)
+
+
+def _bound(text: str) -> float | None:
+    if not text.strip():
+        return None
+    with contextlib.suppress(ValueError):
+        if math.isfinite(bound := float(text)):
+            return bound
+    raise InputError(f"loss_below: expected a number such as 2.5, got {text[:80]!r}.")
+
+
 async def _queue(jobs: Jobs, caller: Principal, most: int) -> dict:
     waits = await jobs.waits(caller)
     waiting = {job.id: job for job in jobs.live(caller) if job.state in WAITING}
     first = list(itertools.islice((waiting[id] for id in waits if id in waiting), most))
     # A resumed job is listed with its new hosts and priority, although its shown spec is still the old one.
     line = await in_rendering_thread(
-        lambda: [(job.shown, Demand.of(job.full_spec), job.priority) for job in first]
+        lambda: [(job.shown, Demand.of(job.full_spec), job.priority, waits[job.id]) for job in first]
     )
-    return {"line": line, "waiting": len(waiting), "waits": waits}
+    return {"line": line, "waiting": len(waiting)}

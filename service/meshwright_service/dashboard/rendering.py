@@ -17,9 +17,14 @@ from meshwright.spec.credentials import hide_credentials
 from meshwright.spec.mesh_axes import MESH_AXES
 from meshwright_client import Plan, plan_report
 from meshwright_client.report import duration_text, size_text, time_range
+from meshwright_client.search_space import value_text
 from meshwright_service.dashboard.threads import in_rendering_thread
-from meshwright_service.jobs import Act, may
+from meshwright_service.jobs import Act, Principal, may
 from meshwright_service.scheduler.reasons import Reason
+from meshwright_service.store import FIRST_ADMIN, Role
+
+VIEW_TOKEN_HOLDER = Principal("the view token", Role.VIEWER)
+"""No user can have this name."""
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
 _LONGEST_RESULT = 20_000
@@ -31,6 +36,15 @@ _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b]*+(?:\x0
 def _ago(moment: float) -> str:
     seconds = time.time() - moment
     return next((f"{seconds // size:.0f} {unit} ago" for unit, size in _UNITS if seconds >= size), "just now")
+
+
+def _until(moment: float) -> str:
+    """A forecast, which is too rough for more than one unit."""
+    seconds = moment - time.time()
+    for unit, size in _UNITS:
+        if seconds >= 1.5 * size:
+            return f"in about {seconds / size:,.0f} {unit}"
+    return "in about a minute" if seconds >= 30 else "within a minute"
 
 
 def _span(seconds: float | None) -> str:
@@ -82,7 +96,9 @@ _TEMPLATES = jinja2.Environment(
 # The sign-in form carries its own style and icon, since no file is served without the token.
 _STATIC = Path(__file__).parent / "static"
 _TEMPLATES.globals.update(
+    first_admin=FIRST_ADMIN,
     mesh_axes=MESH_AXES,
+    view_token_holder=VIEW_TOKEN_HOLDER,
     style=(_STATIC / "style.css").read_text(),
     icon="data:image/svg+xml;base64," + base64.b64encode((_STATIC / "icon.svg").read_bytes()).decode(),
 )
@@ -92,6 +108,7 @@ _TEMPLATES.filters.update(
     displacer=_displacer,
     duration=duration_text,
     hide_credentials=hide_credentials,
+    hours=lambda hours: "< 0.01" if 0 < hours < 0.005 else f"{hours:,.2f}",
     loss=_loss,
     percent=lambda share: _NOTHING if share is None else f"{share:.1%}",
     plain=lambda text: _TERMINAL_CODE.sub("", text),
@@ -102,6 +119,8 @@ _TEMPLATES.filters.update(
     span=_span,
     step_range=lambda plan: time_range(_public(plan), plan.step_seconds),
     total_range=lambda plan: time_range(_public(plan), plan.total_seconds, _span),
+    until=_until,
+    value=value_text,
     utc=lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC",
 )
 
@@ -110,6 +129,7 @@ async def page(request: Request, template: str, status_code: int = 200, **values
     values["caller"] = caller = request.state.caller
     values["may"] = lambda act, owner=None: caller is not None and may(caller, Act(act), owner)
     values["may_act"] = caller is not None and may(caller, Act.SUBMIT)
+    values["is_team"] = request.app.state.users.are_several
     values["trouble"] = request.app.state.jobs.trouble if caller else ""
     return HTMLResponse(await in_rendering_thread(_render, template, values), status_code)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from meshwright.spec import InputError, parse_override
 from meshwright.spec.mesh_axes import CROSS_SLICE_AXIS, MESH_AXES, axes_splitting
+from meshwright_service.dashboard.forms import number_in
 from meshwright_service.dashboard.job_files import bounded_json
 from meshwright_service.store import Job
 
@@ -42,13 +43,6 @@ def overrides_json(fields: dict[str, str], job: Job) -> str:
     elif (job.requested.get("parallelism") or {}).get("mesh") and after != before:
         overrides["parallelism.mesh"] = None
     return bounded_json(overrides | more)
-
-
-def number_in(fields: dict[str, str], name: str) -> int | None:
-    try:
-        return int(fields[name][:30]) if name in fields else None
-    except ValueError:
-        raise InputError(f"{name}: expected a whole number, got {fields[name][:30]!r}.") from None
 
 
 def _other_changes(text: str) -> dict[str, Any]:

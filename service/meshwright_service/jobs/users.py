@@ -63,6 +63,11 @@ class Users:
         self._store, self._table = store, store.users
         self._service_digest, self._shares_machine = token_digest(service_token), shares_machine
 
+    @property
+    def are_several(self) -> bool:
+        """Whether there is any user but the first admin."""
+        return len(self._table.by_name) > 1
+
     def holder_of(self, digest: str) -> Principal | None:
         """Whose token has this digest. None if it is no one's, or has been revoked."""
         if secrets.compare_digest(digest, self._service_digest):

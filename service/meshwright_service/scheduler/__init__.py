@@ -7,7 +7,7 @@ from meshwright_service.scheduler.avoidance import mark_avoided
 from meshwright_service.scheduler.ending import nothing_to_train
 from meshwright_service.scheduler.forecast import HeldBy, Wait, displaced_by, forecast
 from meshwright_service.scheduler.holds import lies_in
-from meshwright_service.scheduler.life_cycle import request_stop
+from meshwright_service.scheduler.life_cycle import request_stop, seconds_left
 from meshwright_service.scheduler.patience import out_of_patience
 from meshwright_service.scheduler.placement import Demand, free_nodes, shortage
 from meshwright_service.scheduler.planning import PlannerBusy, Planning, PlanTimeout
@@ -35,5 +35,6 @@ __all__ = [
     "nothing_to_train",
     "out_of_patience",
     "request_stop",
+    "seconds_left",
     "shortage",
 ]

@@ -8,7 +8,7 @@ from meshwright_client import Client, ServiceError
 from meshwright_service.dashboard import Health, Keys, make_dashboard, viewing_key
 from meshwright_service.jobs import Operations
 from meshwright_service.server import Home, Ports
-from tests.service.fakes import TOKEN
+from tests.service.fakes import TOKEN, document
 
 VIEW = viewing_key(TOKEN)
 
@@ -18,9 +18,12 @@ def test_nothing_but_the_health_check_answers_without_a_token(served, stranger, 
     routes = make_dashboard(
         Operations(None, None, None), Keys(TOKEN, VIEW), Health(lambda: 0), tmp_path / "sessions"
     ).routes
-    paths = {route.path.format(job_id=job.id) for route in routes} - {"/healthz"}
+    sweep = served.client.submit_sweep(document(name="secret-name"), {"training.seed": [1, 2]})
+    parameters = {"job_id": job.id, "sweep_id": sweep.id, "name": "admin"}
+    paths = {route.path.format(**parameters) for route in routes} - {"/healthz"}
     paths |= {f"/static/{file.name}" for file in (files("meshwright_service.dashboard") / "static").iterdir()}
     assert {f"/jobs/{job.id}/curves", "/static/style.css", "/metrics", "/actions/submit"} < paths
+    assert {f"/sweeps/{sweep.id}", "/users/admin", "/actions/renew-token/admin"} < paths
     form = stranger.get("/docs").text
     for path in paths:
         for method in ("GET", "PUT", "DELETE", "OPTIONS"):

@@ -38,7 +38,7 @@ def text(response):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
 
 
-def names(owner, **query):
+def names(owner, /, **query):
     return re.findall(r'aria-label="Compare (.*?)"', html.unescape(owner.get("/", params=query).text))
 
 

@@ -43,7 +43,7 @@ addEventListener("submit", async (event) => {
   [alert.hidden, form.ariaBusy] = [true, "true"];
   if (button?.dataset.busy) button.textContent = button.dataset.busy;
   const answer = await send(path, fields);
-  form.ariaBusy = null;
+  if (!answer.location) form.ariaBusy = null;
   if (button?.dataset.busy) button.textContent = label;
   if (answer.error) {
     // Planning takes a while, and its error is about a text that may have been mended meanwhile.
@@ -55,7 +55,7 @@ addEventListener("submit", async (event) => {
     sessionStorage.setItem(NOTES, answer.notes.join("\n"));
     location.assign(answer.location);
   } else {
-    dispatchEvent(new CustomEvent("acted", { detail: { fields, answer } }));
+    dispatchEvent(new CustomEvent("acted", { detail: { form, fields, answer } }));
   }
 });
 
@@ -64,9 +64,11 @@ async function send(path, fields) {
     const headers = { "X-Meshwright-Key": localStorage.getItem(KEY) ?? "" };
     const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(fields) });
     if (response.status === 401) return { error: "You are signed out. Sign in again in another tab, and repeat this." };
-    if (response.status === 403) localStorage.removeItem(KEY);
+    const answer = await response.json();
+    // Other refusals, such as that of a priority which is too high, leave the key as good as it was.
+    if (answer.is_key_refused) localStorage.removeItem(KEY);
     showRole();
-    return await response.json();
+    return answer;
   } catch {
     return { error: "The service did not answer. Try again." };
   }

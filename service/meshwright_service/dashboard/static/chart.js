@@ -2,10 +2,10 @@
 const LEAST_DRAG = 8;
 const MANY_LINES = 16;
 Chart.defaults.font.family = "system-ui, sans-serif";
-const USUAL_DIGITS = 4;
+export const USUAL_DIGITS = 4;
 const isOrdinary = (value) => value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e15);
 const rounded = (value, digits) => Number(value.toPrecision(digits));
-function short(value, digits) {
+export function short(value, digits) {
   if (!isOrdinary(value)) return rounded(value, digits).toExponential();
   return value.toLocaleString("en", { notation: digits > USUAL_DIGITS ? "standard" : "compact", maximumSignificantDigits: digits });
 }
@@ -90,7 +90,7 @@ export function drawChart(canvas, measure, lines, marks, view, zoom) {
 }
 
 // As many significant digits as it takes to write each tick to a twentieth of the way to its neighbour.
-function digitsFor(values) {
+export function digitsFor(values) {
   const gap = (index) => Math.abs(values[index] - values[index ? index - 1 : 1]);
   let digits = USUAL_DIGITS;
   while (digits < 16 && values.some((value, index) => Math.abs(rounded(value, digits) - value) > gap(index) / 20)) digits++;

@@ -3,13 +3,15 @@ import "./actions.js";
 import { get, poll } from "./poll.js";
 import { morph } from "./morph.js";
 
-const parts = () => document.querySelectorAll("[data-live]");
+// A page with no live part but the banner, which every page has, asks for that alone.
+const isLive = document.querySelectorAll("main [data-live]").length > 1;
+const parts = () => document.querySelectorAll(isLive ? "[data-live]" : "main [data-live]");
 
 let shown = location.href;
 
 async function refresh() {
   const address = location.href;
-  const response = await get(parts().length > 1 ? address : "/banner"); // Every page has the banner.
+  const response = await get(isLive ? address : "/banner");
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
   if (address !== location.href) return;
   for (const part of parts()) {
@@ -27,7 +29,7 @@ function filter(event) {
   const form = event.target.closest("form[data-filter]");
   if (!form) return;
   event.preventDefault();
-  history.replaceState(null, "", `?${new URLSearchParams(new FormData(form))}`);
+  history.replaceState(null, "", `?${new URLSearchParams([...new FormData(form)].filter(([, value]) => value))}`);
   refreshNow();
 }
 

@@ -19,6 +19,7 @@ export function poll(refresh, pause, { startsAtOnce = true } = {}) {
       await refresh().then(
         () => failing.delete(refresh),
         (error) => {
+          if (error instanceof Outdated) return;
           failing.add(refresh);
           if (!(error instanceof Unanswered)) reportError(error);
         },
@@ -32,11 +33,16 @@ export function poll(refresh, pause, { startsAtOnce = true } = {}) {
 }
 
 class Unanswered extends Error {}
+class Outdated extends Error {}
 
 export async function get(url) {
   const response = await fetch(url, { signal: AbortSignal.timeout(30_000) }).catch(() => null);
-  // The token has changed or the job is deleted, and the server has a page for each.
-  if (response?.status === 401 || response?.status === 404) location.reload();
+  // The token or the role has changed, or the job is deleted, and the server has a page for each.
+  if ([401, 403, 404].includes(response?.status)) {
+    // This page's own action may be the cause. Its answer must not be lost, least of all a new token.
+    if (!document.querySelector("[aria-busy], [data-shown-once]")) location.reload();
+    throw new Outdated(url);
+  }
   if (!response?.ok) throw new Unanswered(url);
   return response;
 }

@@ -1,4 +1,4 @@
-// Only a plan has a button to submit, and a plan lasts only as long as the text that it is for.
+// Only a plan, or a sweep's list of runs, has a button to submit. It lasts only as long as the fields that it is for.
 const DRAFT = "meshwright_draft";
 const [text, file, answer, source] = ["job", "file", "answer", "source"].map((id) => document.getElementById(id));
 const unplanned = answer.firstElementChild;
@@ -6,8 +6,8 @@ const forgetPlan = () => answer.replaceChildren(unplanned);
 
 // The tab keeps what was typed. Another job's file takes its place only once that is edited.
 if (!source && text.value === text.defaultValue) text.value = sessionStorage.getItem(DRAFT) || text.value;
+text.form.addEventListener("input", ({ target }) => answer.contains(target) || forgetPlan());
 text.addEventListener("input", () => {
-  forgetPlan();
   if (location.search) history.replaceState(null, "", location.pathname);
   sessionStorage.setItem(DRAFT, text.value.slice(0, 2 ** 20));
 });
@@ -25,7 +25,10 @@ file.addEventListener("change", async () => {
 });
 
 addEventListener("acted", ({ detail }) => {
-  if (detail.fields.job !== text.value) return;
+  forgetPlan();
+  const isSame = ([name, value]) => detail.fields[name] === value;
+  const fields = [...new FormData(text.form)];
+  if (fields.length !== Object.keys(detail.fields).length || !fields.every(isSame)) return;
   answer.innerHTML = detail.answer.html; // The service has escaped all that is the user's.
   answer.scrollIntoView({ block: "nearest" });
 });

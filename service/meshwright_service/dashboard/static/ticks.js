@@ -3,16 +3,16 @@ import { get } from "./poll.js";
 
 const KEY = "meshwright_ticked";
 const ticked = new Set(JSON.parse(sessionStorage.getItem(KEY)));
-const form = document.getElementById("compare");
-const [clear, compare] = form.querySelectorAll("button");
-const most = Number(form.dataset.most);
+const controls = document.getElementById("compare");
+const [clear, compare] = controls.querySelectorAll("button");
+const most = Number(controls.dataset.most);
 
 function show() {
   sessionStorage.setItem(KEY, JSON.stringify([...ticked]));
   for (const box of document.querySelectorAll(".tick input")) box.checked = ticked.has(box.value);
   compare.textContent = ticked.size ? `Compare ${ticked.size}` : "Compare";
   compare.disabled = ticked.size < 2 || ticked.size > most;
-  form.querySelector("[role=status]").textContent = ticked.size > most ? `Up to ${most} can be compared. Untick ${ticked.size - most}.` : "";
+  controls.querySelector("[role=status]").textContent = ticked.size > most ? `Up to ${most} can be compared. Untick ${ticked.size - most}.` : "";
   clear.hidden = ticked.size === 0;
 }
 
@@ -38,10 +38,7 @@ document.getElementById("jobs").addEventListener("change", ({ target }) => {
   ticked[target.checked ? "add" : "delete"](target.value);
   show();
 });
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  location.assign(`/compare?${query([...ticked])}`);
-});
+compare.addEventListener("click", () => location.assign(`/compare?${query([...ticked])}`));
 clear.addEventListener("click", untick);
 addEventListener("refreshed", show);
 addEventListener("refreshed", untickDeleted);
