@@ -111,6 +111,7 @@ _TEMPLATES.filters.update(
     hours=lambda hours: "< 0.01" if 0 < hours < 0.005 else f"{hours:,.2f}",
     loss=_loss,
     percent=lambda share: _NOTHING if share is None else f"{share:.1%}",
+    pieces=lambda text, marks: re.split(f"(?<=[{re.escape(marks)}])", text),
     plain=lambda text: _TERMINAL_CODE.sub("", text),
     plan_figures=lambda plan: "\n".join(plan_report(_public(plan))),
     readable=_readable,

@@ -217,7 +217,7 @@ def test_an_admin_and_two_members_share_a_service(served, open_as):
     sweep(served, ada, bo)
 
     go(bo, "Usage")
-    bo.get_by_label("7 days").check()
+    bo.get_by_label("Week").check()
     for table, expected in (
         ("user", {"ada": "8", "bo": "1"}),
         ("tag", {"vision": "2", "text": "1", "search": "6"}),

@@ -12,10 +12,11 @@ from meshwright.spec import InputError
 from meshwright_service.dashboard import pages, rendering, team_pages, viewing_key
 from meshwright_service.dashboard.sweep_form import runs_in
 from meshwright_service.dashboard.sweep_plots import scale_of
+from meshwright_service.jobs import checkpoints
+from meshwright_service.store import Holding, Snapshot
 from tests.service.dashboard.test_pages import MARKUP, TABS, names, text
-from tests.service.fakes import TOKEN, document, step, wait_for
-
-RATE = "optimizer.learning_rate"
+from tests.service.fakes import SCRIPT, TOKEN, document, step, wait_for
+from tests.service.test_sweeps import JOB, RATE, Workers
 
 
 def bearer(token):
@@ -266,3 +267,45 @@ def test_the_record_is_filtered_and_paged(served, owner, monkeypatch):
 def test_usage_refuses_a_period_that_is_none(owner, days):
     refused = owner.get("/usage", params={"days": days})
     assert (refused.status_code, ">days: " in refused.text) == (400, True)
+
+
+def test_usage_has_each_users_and_each_tags_chip_hours_and_goodput(served, owner, monkeypatch):
+    ada, now = served.client.users.add("ada", quota=4), time.time()
+    held = [
+        Holding("j1", "ada", ("x", "y"), "h100", 8, now - 7200, now - 3600, 2700),
+        Holding("j2", "gone", (), "cpu", 2, now - 3 * 86_400, now - 3 * 86_400 + 3600, None),
+    ]
+    monkeypatch.setattr(Snapshot, "holdings", lambda _, since: [each for each in held if each.ended > since])
+    shown = text(owner.get("/usage", headers=bearer(ada.token))).replace("\N{EN DASH}", "-")
+    assert "Your chip-hours 8.00 80.0% of all Your chips now 0 / 4" in shown
+    assert "ada 1 job 0 / 4 8.00 75.0% 1 gone 1 job removed 2.00 - 1" in shown
+    assert "x 1 job 8.00 75.0% 1 y 1 job 8.00 75.0% 1 No tag 1 job 2.00 - 1" in shown
+    assert "Chip-hours 8.00 since" in text(owner.get("/usage?days=1"))
+
+
+def test_a_sweep_of_scripts_is_shown_stopped_at_once_and_deleted(served, owner):
+    sweep = served.client.submit_sweep(document(script=SCRIPT), {"script.args.x": [1, [2], {"a": None}]})
+    jobs, path = [served.client.job(run.job.id) for run in sweep.status().runs], f"/sweeps/{sweep.id}"
+    assert all(value in text(owner.get(path)) for value in ("[2]", '{"a":null}', "0 / 3"))
+    assert "is running" in owner.post(f"/actions/delete-sweep/{sweep.id}").json()["error"]
+    assert owner.post(f"/actions/stop-sweep/{sweep.id}", json={"now": "yes"}).status_code == 200
+    Workers().work(served, lambda: sweep.status().ended)
+    assert sorted(names(owner, sweep=sweep.id)) == sorted(job.status().name for job in jobs)
+    assert names(owner, sweep="another") == []
+    for job in jobs:
+        job.delete()
+    assert "All of its runs have been deleted" in text(owner.get(path))
+    assert "No score yet" in text(owner.get("/sweeps"))
+    assert "checkpoints stay" in owner.post(f"/actions/delete-sweep/{sweep.id}").json()["notes"][0]
+    assert "No sweeps yet" in text(owner.get("/sweeps"))
+
+
+@pytest.mark.parametrize("fields", [{}, {"checkpoints": "on"}])
+def test_a_sweeps_checkpoints_are_deleted_only_if_the_box_is_ticked(served, owner, monkeypatch, fields):
+    deleted = []
+    monkeypatch.setattr(checkpoints, "delete_checkpoints", lambda job, *_: deleted.append(job.id) or 1)
+    sweep = served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2]})
+    Workers().work(served, lambda: sweep.status().ended)
+    runs = [run.job.id for run in sweep.status().runs]
+    assert owner.post(f"/actions/delete-sweep/{sweep.id}", json=fields).json()["location"] == "/sweeps"
+    assert deleted == (runs if fields else [])
