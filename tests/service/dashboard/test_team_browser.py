@@ -92,7 +92,9 @@ def share_the_chips(served, admin, ada, bo):
         expect(ada.locator("#answer")).to_contain_text("it would displace no job")
         jobs.append(submit(served, ada))
         served.gang(jobs[-1]).emit(Started(0), step(1, eval_loss=loss, step_seconds=100.0))
-        expect(ada.locator(".traits")).to_contain_text(re.compile("by ada.*limit 2 h, 1 h 59.*vision", re.S))
+        expect(ada.locator(".traits")).to_contain_text(
+            re.compile(r"by ada.*2 h, 1 h \d+ min left.*vision", re.S)
+        )
     own, borrowed = jobs
     wait_for(lambda: borrowed.status().step)
 

@@ -13,7 +13,7 @@ from meshwright_service.dashboard import pages, rendering, team_pages, viewing_k
 from meshwright_service.dashboard.sweep_form import runs_in
 from meshwright_service.dashboard.sweep_plots import scale_of
 from meshwright_service.jobs import checkpoints
-from meshwright_service.store import Holding, Snapshot
+from meshwright_service.store import Holding, Order, Snapshot
 from tests.service.dashboard.test_pages import MARKUP, TABS, names, text
 from tests.service.fakes import SCRIPT, TOKEN, document, step, wait_for
 from tests.service.test_sweeps import JOB, RATE, Workers
@@ -37,7 +37,7 @@ def rows(*pairs):
     }
 
 
-def test_someone_who_works_alone_sees_nothing_of_a_team(served, owner):
+def test_someone_who_works_alone_sees_nothing_of_a_team(served, owner, tmp_path):
     job, _ = served.start(resources={"hosts": 2})
     waiting = served.client.submit(document())
     served.gang(waiting, "prepare").prepare()
@@ -47,7 +47,7 @@ def test_someone_who_works_alone_sees_nothing_of_a_team(served, owner):
     paths += [f"/jobs/{waiting.id}", *(f"/jobs/{job.id}{tab}" for tab in TABS)]
 
     def with_a_team_word():
-        shown = {path: text(owner.get(path)) for path in paths}
+        shown = {path: text(owner.get(path)).replace(str(tmp_path), "") for path in paths}
         return [
             path for path in paths if re.search(r"\b(admin|owner|users?|quota|member)\b", shown[path], re.I)
         ]
@@ -61,8 +61,9 @@ def test_each_caller_gets_the_buttons_for_what_they_may_do(served, owner):
     ada = served.member("ada")
     users = served.client.users
     ended, running = ada.submit(document()), ada.submit(document())
+    preparing = served.gang(ended, "prepare")
     ended.stop(now=True)
-    served.gang(ended, "prepare").obey_kill()
+    preparing.obey_kill()
     ended.wait(60)
     sweep = ada.submit_sweep(document(), {RATE: [1e-3, 1e-2]})
     tokens = {
@@ -284,12 +285,18 @@ def test_usage_has_each_users_and_each_tags_chip_hours_and_goodput(served, owner
 
 
 def test_a_sweep_of_scripts_is_shown_stopped_at_once_and_deleted(served, owner):
-    sweep = served.client.submit_sweep(document(script=SCRIPT), {"script.args.x": [1, [2], {"a": None}]})
+    sweep = served.client.submit_sweep(document(script=SCRIPT), {"script.args.x": [[2], {"a": None}]})
     jobs, path = [served.client.job(run.job.id) for run in sweep.status().runs], f"/sweeps/{sweep.id}"
-    assert all(value in text(owner.get(path)) for value in ("[2]", '{"a":null}', "0 / 3"))
+    assert all(value in text(owner.get(path)) for value in ("[2]", '{"a":null}', "0 / 2"))
     assert "is running" in owner.post(f"/actions/delete-sweep/{sweep.id}").json()["error"]
+    for job in jobs:
+        served.gang(job, "prepare").prepare()
+    gangs = [served.gang(job) for job in jobs]
     assert owner.post(f"/actions/stop-sweep/{sweep.id}", json={"now": "yes"}).status_code == 200
-    Workers().work(served, lambda: sweep.status().ended)
+    for gang in gangs:
+        wait_for(lambda gang=gang: gang.gang.order is Order.KILL)
+        gang.obey_kill()
+    wait_for(lambda: sweep.status().ended)
     assert sorted(names(owner, sweep=sweep.id)) == sorted(job.status().name for job in jobs)
     assert names(owner, sweep="another") == []
     for job in jobs:

@@ -31,7 +31,7 @@ function plot(canvas, axis, runs, scale) {
     animation: false,
     maintainAspectRatio: false,
     interaction: { mode: "nearest", intersect: true },
-    scales: { x, y: { ...y, ticks: { ...y.ticks, maxTicksLimit: 11, autoSkipPadding: 6 }, title: { display: true, text: source.dataset.score, color: color("--quiet") } } },
+    scales: { x, y: { ...y, ticks: { ...y.ticks, maxTicksLimit: 11, autoSkipPadding: 6 }, title: { display: true, text: source.dataset.score + (scale === "logarithmic" ? ", log scale" : ""), color: color("--quiet") } } },
     onHover: (_, found) => (canvas.style.cursor = found.length ? "pointer" : "default"),
     // A finger has no other way to the tooltip than a tap.
     onClick: ({ native }, [found]) => found && native.pointerType !== "touch" && location.assign(`/jobs/${datasets[found.datasetIndex].data[found.index].run.id}`),
