@@ -225,7 +225,7 @@ def test_an_admin_and_two_members_share_a_service(served, open_as):
         ("tag", {"vision": "2", "text": "1", "search": "6"}),
     ):
         cells = (row.split("\t") for row in bo.locator(f"#by-{table} tbody tr").all_inner_texts())
-        assert {row[0].strip(): row[4] for row in cells} == expected
+        assert {row[0].strip(): row[-1] for row in cells} == expected
 
     go(admin, "Users")
     admin.get_by_role("link", name="bo", exact=True).click()

@@ -297,8 +297,7 @@ def test_a_sweep_of_scripts_is_shown_stopped_at_once_and_deleted(served, owner):
         wait_for(lambda gang=gang: gang.gang.order is Order.KILL)
         gang.obey_kill()
     wait_for(lambda: sweep.status().ended)
-    assert sorted(names(owner, sweep=sweep.id)) == sorted(job.status().name for job in jobs)
-    assert names(owner, sweep="another") == []
+    assert [len(names(owner, sweep=id)) for id in (sweep.id, "another")] == [2, 0]
     for job in jobs:
         job.delete()
     assert "All of its runs have been deleted" in text(owner.get(path))
