@@ -1,5 +1,6 @@
 """Users and their tokens: who a caller is, and what an admin can do about that."""
 
+import collections
 import dataclasses
 import hashlib
 import re
@@ -47,7 +48,7 @@ class Account:
     user: User
     has_token: bool
     chips: int
-    """Those that their jobs hold now."""
+    """The accelerators that their jobs hold now, or else the `cpu` hosts. A quota counts the two apart."""
     token: str | None = dataclasses.field(default=None, repr=False)
     """A new one, which is never shown again."""
     notes: tuple[str, ...] = ()
@@ -152,10 +153,10 @@ class Users:
         return user
 
     def _chips(self) -> dict[str, int]:
-        chips: dict[str, int] = {}
+        hosts, chips = collections.Counter[str](), collections.Counter[str]()
         for job in (job for job in self._store.live_jobs() if job.gang):
-            chips[job.owner] = chips.get(job.owner, 0) + job.chips
-        return chips
+            (chips if any(rank.chips for rank in job.ranks) else hosts)[job.owner] += job.chips
+        return dict(hosts) | dict(chips)
 
 
 def _without_grants(user: User) -> User:
