@@ -22,7 +22,7 @@ def pass_seconds(users: int, chips: int, waiting: int, seed: int) -> list[float]
         cluster.submit(user, spec_of(size, priority), length)
         if len(cluster.jobs) >= waiting + chips:
             break
-    times = []
+    times: list[float] = []
     while len(times) < _PASSES:
         cluster.run_pass()
         cluster.now += SAVE_SECONDS

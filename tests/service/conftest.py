@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from meshwright.spec import parse_job
+from meshwright.spec import parse_job, resolve_resources
 from meshwright_service.store import Job, Store, Update
 from tests.service.fakes import document, serving
 from tests.service.world import World
@@ -24,6 +24,6 @@ def world(tmp_path):
 @pytest.fixture
 def store(tmp_path):
     with contextlib.closing(Store(tmp_path / "store")) as store:
-        spec = parse_job(document()).document()
+        spec = resolve_resources(parse_job(document())).document()
         store.create(Update(Job("j", document(), spec, "/checkpoints", 1.0, 1.0), 1.0))
         yield store

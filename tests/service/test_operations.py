@@ -11,7 +11,7 @@ from meshwright.events import Exited, Failed, Planned, Saved, Started
 from meshwright.spec import InputError
 from meshwright.storage import CheckpointDirectory, Manifest
 from meshwright_client import Checkpoint, JobError, ServiceError
-from meshwright_service.jobs import operations
+from meshwright_service.jobs import intake
 from meshwright_service.scheduler.holds import held_in
 from tests.service.fakes import FakeCluster, cpu_node, document, gpu_node, plan, serving, tpu_slice, wait_for
 
@@ -253,7 +253,7 @@ def test_a_submission_that_waits_for_a_disk_holds_up_no_other_operation(served, 
             entered.set()
             freed.wait(60)
 
-    monkeypatch.setattr(operations, "look_briefly", look)
+    monkeypatch.setattr(intake, "look_briefly", look)
     same_directory = {"directory": str(tmp_path / "c")}
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         slow = pool.submit(served.client.submit, document(name="slow", checkpoint=same_directory))

@@ -74,7 +74,7 @@ def test_the_cluster_shows_avoided_and_draining_nodes(served, capfd):
 
 
 def test_verifying_fails_if_any_checkpoint_is_damaged(served, capfd, monkeypatch):
-    async def checkpoints(self, job_id, verify=False):
+    async def checkpoints(self, caller, job_id, verify=False):
         return [StoredCheckpoint(1, "/c/1", 5), StoredCheckpoint(2, "/c/2", 5, "A bit is wrong." * verify)]
 
     monkeypatch.setattr(Jobs, "checkpoints", checkpoints)

@@ -193,7 +193,8 @@ class _Pass:
         """The holders of a lower rank, and the job's equals. Those that should be spared come first."""
         line, own = self._line, (self._borrowing, -place.priority)
         quotas = {**line.quotas, place.account: line.quotas[place.account].plus(place.claim(size.hosts))}
-        lower, equal = [], []
+        lower: list[Victim] = []
+        equal: list[Victim] = []
         for holder in line.holders:
             if holder is place or holder.is_leaving or (holder.job.is_script and not with_scripts):
                 continue

@@ -41,8 +41,8 @@ def find(database: sqlite3.Connection, sweep_id: str) -> Sweep | None:
 def _where(database: sqlite3.Connection, condition: str, *values: object) -> list[Sweep]:
     query = f"SELECT id, name, owner, created_at, keys, size, rungs FROM sweeps WHERE {condition}"
     return [
-        Sweep(**dict(row) | {"keys": tuple(json.loads(row["keys"]))})
-        for row in database.execute(query, values)
+        Sweep(id, name, owner, created_at, tuple(json.loads(keys)), size, rungs)
+        for id, name, owner, created_at, keys, size, rungs in database.execute(query, values)
     ]
 
 

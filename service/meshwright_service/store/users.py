@@ -65,9 +65,10 @@ class UserTable:
         self._load()
 
     def _load(self) -> None:
+        query = "SELECT name, role, quota, max_priority, secrets, token_digest FROM users ORDER BY name"
         users = [
-            User(**dict(row) | {"role": Role(row["role"]), "secrets": tuple(json.loads(row["secrets"]))})
-            for row in self._database.execute("SELECT * FROM users ORDER BY name")
+            User(name, Role(role), quota, max_priority, tuple(json.loads(secrets)), digest)
+            for name, role, quota, max_priority, secrets, digest in self._database.execute(query)
         ]
         self.by_name = {user.name: user for user in users}
         self.by_token_digest = {user.token_digest: user for user in users if user.token_digest}
