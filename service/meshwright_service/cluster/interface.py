@@ -39,6 +39,9 @@ class Node:
     link_domain: str = ""
     """The rack whose GPUs NVLink joins, where it reaches beyond a host."""
 
+    def __hash__(self) -> int:
+        return hash(self.id)  # Placement hashes every node many times a pass.
+
 
 @dataclass(frozen=True)
 class Capacity:

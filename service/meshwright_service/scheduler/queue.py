@@ -4,14 +4,14 @@ A job may take any hosts that are free. A job that is ahead of it takes them bac
 that lets it start. So gaps are filled, and no job whose turn has come waits for one that is behind it.
 """
 
-import functools
+import heapq
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from meshwright.events import Notice
 from meshwright.hardware import Platform
 from meshwright_service.cluster import Capacity
+from meshwright_service.scheduler import waiting
 from meshwright_service.scheduler.elastic import find_sizes, spec_at
 from meshwright_service.scheduler.ending import alone, end, fail_alone
 from meshwright_service.scheduler.life_cycle import ask_to_leave, give_gang, wait_for_sweep
@@ -20,6 +20,8 @@ from meshwright_service.scheduler.placement import Demand, shortage
 from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.scheduler.room import Room, Victim
 from meshwright_service.scheduler.shares import Shares
+from meshwright_service.scheduler.victims import Found, Search
+from meshwright_service.scheduler.waiting import Refusal
 from meshwright_service.store import WAITING, Mark, Rank, State, Update
 
 GROW_SECONDS = 10.0
@@ -29,65 +31,85 @@ GROW_SECONDS = 10.0
 _HOLD_SECONDS = 30.0
 
 
-class _Found(NamedTuple):
-    size: Demand
-    ranks: tuple[Rank, ...]
-    victims: list[Victim]
-
-
 def admit(updates: Sequence[Update], capacity: Capacity, shares: Shares) -> None:
     """`updates` has every live job, oldest first."""
+    if not updates:
+        return
     for update in updates:
         job = update.job
-        if job.state in WAITING and job.run and job.waits_for_sweep:
+        if job.run and job.state in WAITING and job.waits_for_sweep:
             wait_for_sweep(update)
         elif job.is_elastic and (job.state in WAITING or (job.state is State.RUNNING and job.is_shrunk)):
             with alone(update):
                 find_sizes(update, capacity.nodes)
-    if updates:
-        _Pass(updates, capacity, shares).run()
+    line = Line([update.job for update in updates], shares, updates[0].now)
+    for age, error in line.errors.items():
+        fail_alone(updates[age], error)
+    room = Room(capacity.nodes, (rank for place in line.holders for rank in place.job.ranks))
+    places, contested = line.places, set[Platform]()
+    for borrowing in (False, True):
+        places = _Round(updates, capacity, line, room, contested, borrowing).run(places)
 
 
-class _Pass:
-    def __init__(self, updates: Sequence[Update], capacity: Capacity, shares: Shares) -> None:
-        self._updates, self._capacity = updates, capacity
-        self._line = Line([update.job for update in updates], shares, updates[0].now)
-        for age, error in self._line.errors.items():
-            fail_alone(updates[age], error)
-        self._room = Room(capacity.nodes, (rank for place in self._line.holders for rank in place.job.ranks))
+class _Round:
+    """The first round is of the jobs that quotas cover, and the second of those that borrow."""
+
+    def __init__(
+        self,
+        updates: Sequence[Update],
+        capacity: Capacity,
+        line: Line,
+        room: Room,
+        contested: set[Platform],
+        borrowing: bool,
+    ) -> None:
+        """`contested` gains the platforms for which a job waits."""
+        self._updates, self._capacity, self._line, self._room = updates, capacity, line, room
+        self._contested, self._borrowing = contested, borrowing
+        self._search = Search(line, room, borrowing)
         self._blocked: set[tuple[object, ...]] = set()
-        self._contested: set[Platform] = set()
         self._closed: set[tuple[str, int]] = set()
         """By accelerator and priority, where a job's turn has come and it still waits."""
-        self._unreachable: set[tuple[Demand, int]] = set()
-        self._borrowing = False
-        self._avoided = [node for node in capacity.nodes if node.avoided]
-        self._is_alone = len(self._line.places) == len(self._line.holders) + 1
 
-    def run(self) -> None:
-        """Goes through the jobs that quotas cover, and then through those that borrow."""
-        left = self._line.places
-        for self._borrowing in (False, True):
-            self._blocked, self._closed, self._unreachable = set(), set(), set()
-            ordered = sorted(left, key=functools.partial(self._line.standing, borrows=self._borrowing))
-            left = [place for place in ordered if not self._visit(place)]
+    def run(self, places: Sequence[Place]) -> list[Place]:
+        """Returns the places that are left to the next round."""
+        line, left, refused = self._line, [], []
+        heap = [(line.standing(place, self._borrowing), place) for place in places]
+        heapq.heapify(heap)
+        while heap:
+            _, place = heapq.heappop(heap)
+            update = self._updates[place.age]
+            try:
+                if self._borrowing and place.job.recovery.turns[0] is not None and line.borrows(place):
+                    self._drop_turn(place, update)
+                if place.job.gang:
+                    if not self._keep(place, update):
+                        left.append(place)
+                    continue
+                if not (sizes := self._sizes(place)):
+                    left.append(place)
+                    continue
+                if refusal := self._serve(place, update, sizes):
+                    refused.append((place, refusal))
+                    continue
+            except Exception as error:
+                fail_alone(update, error, place.job)
+            if follower := line.follower(place):
+                heapq.heappush(heap, (line.standing(follower, self._borrowing), follower))
+        for place, refusal in refused:
+            # Its followers would be refused for the same reason, but for those that must borrow.
+            count = len(place.followers) if self._borrowing else line.count_covered(place)
+            for age in (place.age, *place.followers[:count]):
+                waiting.say(self._updates[age], refusal, self._capacity)
+            if follower := line.follower(place, count):
+                left.append(follower)
+        return left
 
-    def _visit(self, place: Place) -> bool:
-        """Returns False for a job that must borrow, and so is left to the second round."""
-        update = self._updates[place.age]
-        if self._borrowing and place.job.recovery.turns[0] is not None and self._line.borrows(place):
-            self._drop_turn(place, update)
-        try:
-            if place.job.gang:
-                return self._keep(place, update)
-            if sizes := place.sizes if self._borrowing else self._line.sizes_within(place):
-                self._serve(place, update, sizes)
-            return bool(sizes)
-        except Exception as error:
-            fail_alone(update, error, place.job)
-            return True
+    def _sizes(self, place: Place) -> tuple[Demand, ...]:
+        return place.sizes if self._borrowing else self._line.sizes_within(place)
 
     def _keep(self, place: Place, update: Update) -> bool:
+        """For a job that holds hosts. Returns False if it is left to the next round."""
         borrows = self._line.borrows(place)
         if borrows == self._borrowing and self._is_open(place) and not place.is_leaving:
             self._give_turn(place, update)
@@ -95,51 +117,53 @@ class _Pass:
             return False
         if not (place.job.state is State.RUNNING and place.job.is_shrunk):
             return True
-        sizes = place.sizes if self._borrowing else self._line.sizes_within(place)
+        sizes = self._sizes(place)
         larger = [size for size in sizes if size.hosts > len(place.job.ranks)]
-        found = self._find(place, larger, is_growing=True)
+        found = self._search.find(place, larger, is_growing=True)
         if found is None and sizes != place.sizes:
             return False
         self._grow(place, update, found)
         return True
 
-    def _serve(self, place: Place, update: Update, sizes: tuple[Demand, ...]) -> None:
+    def _serve(self, place: Place, update: Update, sizes: tuple[Demand, ...]) -> Refusal | None:
+        """Starts a waiting job, or gathers hosts for it, or returns why neither can be done."""
         job, least = place.job, sizes[-1]
         nodes, lack = self._room.usable(least)
         is_resting = update.now < job.recovery.not_before - _HOLD_SECONDS
         if job.state is State.RESTARTING and (lack or is_resting):
             self._contested.add(least.platform)  # Or a script would take the hosts that it has left.
         if lack:
-            self._lack(place, update, lack)
-            return
+            return self._lack(place, update, lack)
         if is_resting:
-            return
+            return None
         # A script cannot save, so it could not give its hosts back.
-        if job.is_script and (self._borrowing or least.platform in self._contested):
-            self._wait(place, update)
-            return
+        if place.is_script and (self._borrowing or least.platform in self._contested):
+            return self._refusal(place)
         if (found := self._find_in_turn(place, update, sizes)) is None:
-            self._wait(place, update)
+            refusal = self._refusal(place)
             self._contested.add(least.platform)
-            return
+            return refusal
         size, ranks, victims = found
         is_due = update.now >= job.recovery.not_before
         # An elastic job grows past its quota only once the others have been served, unless none waits.
         has_grown = job.recovery.last_restart and job.recovery.last_restart[0] == Reason.GROWING
-        may_borrow = (self._is_alone or has_grown) and not victims
+        may_borrow = (self._line.count_waiting == 1 or has_grown) and not victims
         spare = [each for each in place.sizes if each not in sizes and may_borrow]
         for each in [*spare, size] if is_due else ():
             if free := self._room.place(each, nodes, last=job.recovery.last_nodes):
-                self._start(place, update, each, free)
-                return
+                _start(update, each, place.sizes[0], free)
+                self._line.hold(place, update.job)
+                self._promise(place, each, free)
+                return None
         self._promise(place, size, ranks)
         self._contested.add(least.platform)
         for victim in victims:
             self._displace(victim, place)
         if is_due:
-            _say(update, Reason.WAITING_FOR_HOSTS, f"It waits for {size}, which other jobs are leaving.")
+            waiting.say(update, waiting.being_left(size), self._capacity)
+        return None
 
-    def _find_in_turn(self, place: Place, update: Update, sizes: tuple[Demand, ...]) -> _Found | None:
+    def _find_in_turn(self, place: Place, update: Update, sizes: tuple[Demand, ...]) -> Found | None:
         """Gives the job its turn if that has come. No later turn comes while it waits for its equals."""
         turns, is_open = place.turns, self._is_open(place)
         if is_open:
@@ -147,84 +171,15 @@ class _Pass:
         # Later jobs can displace no more than this one, but for their owner's own.
         has_quota = not self._borrowing and self._line.quotas[place.account].limit < math.inf
         key = (sizes, has_quota and place.account, place.turns[self._borrowing] is None)
-        if (found := None if key in self._blocked else self._find(place, sizes)) is None:
+        if (found := None if key in self._blocked else self._search.find(place, sizes)) is None:
             self._blocked.add(key)
-            if is_open and not self._is_reachable(place, sizes[-1]):
+            if is_open and not self._search.is_reachable(place, sizes[-1]):
                 place.turns = turns
                 return None
             self._closed.add((sizes[0].accelerator, place.priority))
         if is_open:
             self._give_turn(place, update)
         return found
-
-    def _find(self, place: Place, sizes: Sequence[Demand], is_growing: bool = False) -> _Found | None:
-        """The largest size that the job is due, where it would go, and the jobs that must leave for it.
-
-        A job displaces its equals only to get its least size, and grows past its quota only on idle hosts.
-        """
-        nodes, leaving = self._room.usable(place.sizes[-1])[0], self._leaving(place)
-        for size in sizes:
-            lower, equal = ([], []) if is_growing and self._borrowing else self._victims(place, size)
-            behind = [victim for victim in equal if self._line.is_ahead(place, victim.place, self._borrowing)]
-            needed = self._room.fewest(size, nodes, leaving, lower)
-            if needed is None and size is sizes[-1] and behind and not is_growing:
-                needed = self._room.fewest(size, nodes, leaving, self._merged(behind, lower))
-            if needed is not None:
-                ranks = self._room.place(size, nodes, [*leaving, *needed], place.job.recovery.last_nodes)
-                assert ranks is not None
-                return _Found(size, ranks, needed)
-        return None
-
-    def _is_reachable(self, place: Place, size: Demand) -> bool:
-        """Whether the job would fit once its equals had ended. If not, making them wait would not help it."""
-        if self._line.has_one_owner:
-            return True
-        if (size, place.priority) not in self._unreachable:
-            lower, equal = self._victims(place, size, with_scripts=True)
-            freed = [*self._leaving(place), *self._merged(equal, lower)]
-            if self._room.place(size, self._room.usable(size)[0], freed):
-                return True
-            self._unreachable.add((size, place.priority))
-        return False
-
-    def _victims(
-        self, place: Place, size: Demand, with_scripts: bool = False
-    ) -> tuple[list[Victim], list[Victim]]:
-        """The holders of a lower rank, and the job's equals. Those that should be spared come first."""
-        line, own = self._line, (self._borrowing, -place.priority)
-        quotas = {**line.quotas, place.account: line.quotas[place.account].plus(place.claim(size.hosts))}
-        lower: list[Victim] = []
-        equal: list[Victim] = []
-        for holder in line.holders:
-            if holder is place or holder.is_leaving or (holder.job.is_script and not with_scripts):
-                continue
-            ranks, room = holder.job.ranks, quotas[holder.account].room_for(holder.seniority)
-            parts = [(holder.job.chips > room, ranks)]
-            if parts[0][0] and (kept := next((each.hosts for each in holder.sizes if each.chips <= room), 0)):
-                parts = [(False, ranks), (True, ranks[kept:])]
-            for borrows, part in parts:
-                if (rank := (borrows, -holder.priority)) >= own:
-                    (lower if rank > own else equal).append(Victim(holder, part, borrows))
-                    if rank > own:
-                        break
-
-        def order(victim: Victim) -> tuple[object, ...]:
-            # A job takes back its owner's own loans before those of others.
-            is_own = victim.borrows and not self._borrowing and victim.place.account == place.account
-            return is_own, *line.standing(victim.place, victim.borrows)
-
-        return sorted(lower, key=order), sorted(equal, key=order)
-
-    @staticmethod
-    def _merged(equal: list[Victim], lower: list[Victim]) -> list[Victim]:
-        """An elastic job that borrows may be in both lists, whole and in part."""
-        whole = {victim.place for victim in equal}
-        return [*equal, *(victim for victim in lower if victim.place not in whole)]
-
-    def _leaving(self, place: Place) -> list[Victim]:
-        return [
-            Victim(each, each.job.ranks) for each in self._line.holders if each.is_leaving or each is place
-        ]
 
     def _is_open(self, place: Place) -> bool:
         return (place.sizes[0].accelerator, place.priority) not in self._closed
@@ -250,11 +205,11 @@ class _Pass:
         place, update = victim.place, self._updates[victim.place.age]
         what = "back the hosts that it had borrowed" if victim.borrows > self._borrowing else "its hosts"
         ask_to_leave(update, Reason.DISPLACED, f"Job {by.job.id} is ahead of it, and took {what}.")
-        place.job = update.job
+        place.job, place.is_leaving = update.job, True
         if victim.borrows:
             self._drop_turn(place, update)
 
-    def _grow(self, place: Place, update: Update, found: _Found | None) -> None:
+    def _grow(self, place: Place, update: Update, found: Found | None) -> None:
         since = update.job.recovery.can_grow_since
         update.set_recovery(can_grow_since=None if found is None else update.now if since is None else since)
         if found is not None:
@@ -264,76 +219,39 @@ class _Pass:
             self._promise(place, found.size, more)
             if since is not None and update.now - since >= GROW_SECONDS:
                 ask_to_leave(update, Reason.GROWING, "More hosts are free.")
+                place.is_leaving = True
         place.job = update.job
 
-    def _start(self, place: Place, update: Update, size: Demand, ranks: tuple[Rank, ...]) -> None:
-        job = update.job
-        update.set(attempt=job.attempt + 1, spec=spec_at(job, size))
-        if job.is_shrunk or update.job.is_shrunk:
-            update.set(plan=None if update.job.is_shrunk else job.recovery.full_plan)
-        update.set_recovery(last_nodes=())
-        give_gang(update, "train", ranks)
-        update.move(State.STARTING, *job.recovery.last_restart or ())
-        update.add(Mark(f"Attempt {update.job.attempt} starts on {size}."))
-        if update.job.is_shrunk:
-            update.add(Notice(f"It runs on {size}, of {place.sizes[0]}, until more are free."))
-        place.job = update.job
-        self._line.holders.append(place)
-        self._promise(place, size, ranks)
-
-    def _lack(self, place: Place, update: Update, lack: str) -> None:
+    def _lack(self, place: Place, update: Update, lack: str) -> Refusal | None:
         # A cluster that cannot grow loses its node only when it ends, and then it is started again.
         everything = self._capacity.nodes
         if not self._capacity.can_grow and everything and shortage(place.sizes[-1], everything):
             end(update, State.FAILED, Reason.CLUSTER_TOO_SMALL, lack)
-        elif self._borrowing:  # No node is added for a job that would borrow it.
-            self._wait(place, update)
-        else:
-            reason = f"{lack} It waits for nodes to join."
-            if place.job.id in self._capacity.refused:
-                reason += " Ray's autoscaler cannot add them: check its node types' labels and limits."
-            _say(update, Reason.CLUSTER_TOO_SMALL, reason)
+            return None
+        # No node is added for a job that would borrow it.
+        return self._refusal(place) if self._borrowing else waiting.too_small(lack)
 
-    def _wait(self, place: Place, update: Update) -> None:
-        """The sentence must seldom change, since each change is stored for every job in a long queue."""
+    def _refusal(self, place: Place) -> Refusal:
         least = place.sizes[-1]
         if self._borrowing:
-            code, quota = Reason.OVER_QUOTA, self._line.quotas[place.account].limit
-            reason = _over_quota(least, place.job.owner, quota, place.job.is_script)
+            quota = self._line.quotas[place.account].limit
+            refusal = waiting.over_quota(least, place.job.owner, quota, place.is_script)
         else:
-            is_behind = least.platform in self._contested
-            code = Reason.WAITING_IN_LINE if is_behind else Reason.WAITING_FOR_HOSTS
-            reason = _waiting(least, is_behind)
-        if self._avoided and (count := self._count_avoided(least)):
-            reason += f" Nodes that are avoided after faults: {count}."
-        _say(update, code, reason)
-
-    def _count_avoided(self, least: Demand) -> int:
-        usable = {node.id for node in self._room.usable(least)[0]}
-        return sum(least.accepts(node) and node.id not in usable for node in self._avoided)
+            refusal = waiting.not_free(least, least.platform in self._contested)
+        return refusal.beside_avoided(self._room.count_avoided(least))
 
 
-@functools.lru_cache(maxsize=4096)
-def _waiting(size: Demand, is_behind: bool) -> str:
-    return f"It waits for {size} to be free{', behind other jobs' * is_behind}."
-
-
-@functools.lru_cache(maxsize=4096)
-def _over_quota(size: Demand, owner: str, quota: float, is_script: bool) -> str:
-    how = (
-        "A script cannot borrow, so it waits for room in that" if is_script else f"It waits to borrow {size}"
-    )
-    return f"It would take {owner} past their quota of {quota}. {how}."
-
-
-def _say(update: Update, code: Reason, reason: str) -> None:
-    """A job that waits to restart goes on saying why it left."""
+def _start(update: Update, size: Demand, full: Demand, ranks: tuple[Rank, ...]) -> None:
     job = update.job
-    if job.state is State.RESTARTING and job.recovery.last_restart:
-        cause, why = job.recovery.last_restart
-        is_displaced = cause == Reason.DISPLACED and code != Reason.CLUSTER_TOO_SMALL
-        code, reason = Reason.DISPLACED if is_displaced else code, f"{why} {reason}"
-    update.move(job.state, code, reason)
+    update.set(attempt=job.attempt + 1, spec=spec_at(job, size))
+    if job.is_shrunk or update.job.is_shrunk:
+        update.set(plan=None if update.job.is_shrunk else job.recovery.full_plan)
+    update.set_recovery(last_nodes=())
+    give_gang(update, "train", ranks)
+    update.move(State.STARTING, *job.recovery.last_restart or ())
+    update.add(Mark(f"Attempt {update.job.attempt} starts on {size}."))
+    if update.job.is_shrunk:
+        update.add(Notice(f"It runs on {size}, of {full}, until more are free."))
 
 
 def _without_one_on(node: str, ranks: list[Rank]) -> list[Rank]:

@@ -22,11 +22,16 @@ class RecentUse:
     chip_seconds: float = 0.0
     as_of: float = 0.0
 
+    @staticmethod
+    def of(chips: int, seconds: float) -> float:
+        """What it counts for to have held so many chips for the last `seconds`."""
+        return chips * _MEAN_LIFE * (1 - _decay(seconds))
+
     def at(self, now: float) -> float:
         return self.chip_seconds * _decay(now - self.as_of)
 
     def plus(self, chips: int, began: float, ended: float) -> "RecentUse":
-        as_of, held = max(self.as_of, ended), chips * _MEAN_LIFE * (1 - _decay(ended - began))
+        as_of, held = max(self.as_of, ended), self.of(chips, ended - began)
         return RecentUse(self.at(as_of) + held * _decay(as_of - ended), as_of)
 
 

@@ -290,7 +290,7 @@ class Job:
     def tags(self) -> list[str]:
         return self.spec.get("tags", [])
 
-    @property
+    @functools.cached_property
     def time_limit_hours(self) -> float | None:
         return self.spec.get("time_limit_hours")
 
@@ -298,6 +298,12 @@ class Job:
     def chips(self) -> int:
         """Those that it holds now. A `cpu` host counts as one."""
         return sum(rank.chips or rank.cpus for rank in self.ranks)
+
+    @functools.cached_property
+    def request(self) -> str:
+        """The queue tells waiting jobs for which this is the same apart only by their age and their turns."""
+        sizes = self.full_spec["resources"], self.recovery.smaller_hosts, self.recovery.too_small
+        return repr((self.owner, self.priority, self.is_script, self.state.value, *sizes))
 
     @property
     def until_step(self) -> int | None:
@@ -315,7 +321,7 @@ class Job:
             return False
         return self.run.is_held or self.recovery.saved_step >= (self.until_step or math.inf)
 
-    @property
+    @functools.cached_property
     def is_elastic(self) -> bool:
         return "min_hosts" in self.spec["resources"] or "min_slices" in self.spec["resources"]
 
