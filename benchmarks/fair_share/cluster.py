@@ -8,6 +8,7 @@ from meshwright.events import Event, Exited, Finished, Saved, Started
 from meshwright.spec import Document, parse_job, resolve, resolve_resources
 from meshwright_service.cluster import Capacity, Node, Record, Sighting
 from meshwright_service.scheduler import Reason, Shares
+from meshwright_service.scheduler.changes import Changes
 from meshwright_service.scheduler.life_cycle import advance
 from meshwright_service.scheduler.observation import observe
 from meshwright_service.scheduler.queue import admit
@@ -92,18 +93,19 @@ class SimulatedCluster:
 
     def run_pass(self) -> None:
         """Takes the news that is due by now, and then has the queue decide."""
-        updates = {name: Update(job, self.now) for name, job in self.jobs.items()}
-        news = [name for name, due in self._due.items() if due <= self.now]
-        for name in news:
-            self._report(updates[name])
-        before = {name: update.job for name, update in updates.items()}
-        admit(
-            [update for update in updates.values() if not update.job.state.ended], self.capacity, self.shares
-        )
-        for name, update in updates.items():
-            if update.job is not before[name]:
-                self._obey(before[name], update.job)
-        self.jobs = {name: update.job for name, update in updates.items() if not update.job.state.ended}
+        for name in [name for name, due in self._due.items() if due <= self.now]:
+            self._report(update := Update(self.jobs[name], self.now))
+            self._keep(update.job)
+        admit(changes := Changes(list(self.jobs.values()), self.now), self.capacity, self.shares)
+        for update in changes.made():
+            assert update.job.reason_code != Reason.SERVICE_ERROR, update.job.reason
+            self._obey(self.jobs[update.job.id], update.job)
+            self._keep(update.job)
+
+    def _keep(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        if job.state.ended:
+            del self.jobs[job.id]
 
     def _report(self, update: Update) -> None:
         job, gang = update.job, update.job.gang

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from meshwright_service.cluster import Capacity, Sighting
+from meshwright_service.scheduler.changes import Changes
 from meshwright_service.scheduler.ending import alone
 from meshwright_service.scheduler.life_cycle import advance, enforce_time_limit, refund_lost_node
 from meshwright_service.scheduler.observation import observe
@@ -26,11 +27,11 @@ def decide(
 
     News of a gang that its job no longer has is never looked at, so an old attempt changes nothing.
     """
-    updates = [Update(job, now) for job in jobs]
-    for update in updates:
-        if not (update.job.gang or update.job.recovery.retries or update.job.time_limit_hours):
+    changes = Changes(jobs, now)
+    for age, job in enumerate(jobs):
+        if not (job.gang or job.recovery.retries or (job.recovery.held_seconds and job.time_limit_hours)):
             continue  # Most of a long queue.
-        with alone(update):
+        with alone(update := changes[age]):
             refund_lost_node(update, capacity)
             if update.job.gang is not None:
                 observe(update, sighting := sightings.get(update.job.gang.name, Sighting()))
@@ -38,10 +39,6 @@ def decide(
                 advance(update, capacity, draining, sighting.lag)
             enforce_time_limit(update)
     if not draining:
-        start_preparing(updates, capacity.nodes)
-        admit(updates, capacity, shares)
-    return [
-        update
-        for job, update in zip(jobs, updates, strict=True)
-        if update.entries or (update.job is not job and update.job != job)
-    ]
+        start_preparing(changes, capacity.nodes)
+        admit(changes, capacity, shares)
+    return changes.made()

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from meshwright_service.cluster import Capacity
+from meshwright_service.scheduler.changes import Changes
 from meshwright_service.scheduler.life_cycle import seconds_left
 from meshwright_service.scheduler.line import Line, Place
 from meshwright_service.scheduler.placement import Demand
 from meshwright_service.scheduler.queue import admit
 from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.scheduler.shares import Shares
-from meshwright_service.store import WAITING, Job, State, Update
+from meshwright_service.store import WAITING, Job, State
 
 _LONGEST_SECONDS = 10 * 365 * 86_400
 
@@ -112,9 +113,8 @@ def displaced_by(job: Job, jobs: Sequence[Job], capacity: Capacity, shares: Shar
         each for each in jobs if each.ranks or (each.state in WAITING and each.recovery.turns != (None, None))
     ]
     newcomer = dataclasses.replace(job, state=State.QUEUED, gang=None, queued_at=now, run=None)
-    updates = [Update(each, now) for each in (*others, newcomer)]
-    admit(updates, capacity, shares)
-    gangs = ((update.job, update.job.gang) for update in updates)
+    admit(changes := Changes([*others, newcomer], now), capacity, shares)
+    gangs = ((update.job, update.job.gang) for update in changes.made())
     return [each for each, gang in gangs if gang and gang.leaves_for and job.id in gang.leaves_for[1]]
 
 

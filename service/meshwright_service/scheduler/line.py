@@ -15,7 +15,7 @@ from meshwright_service.scheduler.shares import Claim, Quota, Seniority, Shares
 from meshwright_service.store import WAITING, Job, Order, RecentUse
 
 Account = tuple[str, bool]
-"""An owner, and whether the hosts are `cpu` hosts. A quota holds for those and for accelerators separately."""
+"""An owner, and whether the hosts are `cpu` hosts. A quota holds for those and for chips separately."""
 Standing = tuple[bool, int, float, float, int]
 """Sorts jobs: whether it borrows, its priority negated, its turn, its owner's use, and its age."""
 
@@ -44,7 +44,7 @@ class Place:
 class Line:
     def __init__(self, jobs: Sequence[Job], shares: Shares, now: float) -> None:
         """`jobs` are the live ones, oldest first."""
-        self._jobs = jobs
+        self.jobs = jobs
         self.places: list[Place] = []
         """Of all but the followers."""
         self.errors: dict[int, Exception] = {}
@@ -73,7 +73,7 @@ class Line:
 
     def _gather(self, now: float) -> None:
         followers_of: dict[str | None, list[int]] = {}
-        for age, job in enumerate(self._jobs):
+        for age, job in enumerate(self.jobs):
             try:
                 if job.gang:
                     if job.ranks:
@@ -96,7 +96,7 @@ class Line:
         return self._place_at(place.followers[skip], place.sizes, place.followers[skip + 1 :])
 
     def _place_at(self, age: int, sizes: tuple[Demand, ...], followers: list[int]) -> Place:
-        place = Place(self._jobs[age], age, sizes, followers)
+        place = Place(self.jobs[age], age, sizes, followers)
         if self.has_one_owner:
             place.turns = (place.job.queued_at, place.job.queued_at)
         return place

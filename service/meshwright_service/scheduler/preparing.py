@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from meshwright.events import Notice
 from meshwright_service.cluster import Node
+from meshwright_service.scheduler.changes import Changes
 from meshwright_service.scheduler.ending import alone
 from meshwright_service.scheduler.life_cycle import ask_to_leave, give_gang
 from meshwright_service.scheduler.placement import Demand, preparing_rank
@@ -19,12 +20,12 @@ BYTES_FOR_A_NODE = 2**28
 _RECRUITING_SECONDS = 15.0
 
 
-def start_preparing(updates: Sequence[Update], nodes: Sequence[Node]) -> None:
-    """`updates` has every live job, oldest first."""
-    preparing = [update for update in updates if update.job.state is State.PREPARING]
+def start_preparing(changes: Changes, nodes: Sequence[Node]) -> None:
+    jobs = changes.jobs()
+    preparing = [changes[age] for age, job in enumerate(jobs) if job.state is State.PREPARING]
     if not (preparing and nodes):
         return
-    busy = {rank.node for update in updates if update.job.gang for rank in update.job.ranks}
+    busy = {rank.node for job in jobs if job.gang for rank in job.ranks}
     # Jobs that install packages take turns among themselves, so that slow installs hold up no other job.
     for installs in (False, True):
         _start([update for update in preparing if update.job.installs_packages == installs], nodes, busy)

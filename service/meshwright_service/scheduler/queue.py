@@ -12,6 +12,7 @@ from meshwright.events import Notice
 from meshwright.hardware import Platform
 from meshwright_service.cluster import Capacity
 from meshwright_service.scheduler import waiting
+from meshwright_service.scheduler.changes import Changes
 from meshwright_service.scheduler.elastic import find_sizes, spec_at
 from meshwright_service.scheduler.ending import alone, end, fail_alone
 from meshwright_service.scheduler.life_cycle import ask_to_leave, give_gang, wait_for_sweep
@@ -31,24 +32,20 @@ GROW_SECONDS = 10.0
 _HOLD_SECONDS = 30.0
 
 
-def admit(updates: Sequence[Update], capacity: Capacity, shares: Shares) -> None:
-    """`updates` has every live job, oldest first."""
-    if not updates:
-        return
-    for update in updates:
-        job = update.job
+def admit(changes: Changes, capacity: Capacity, shares: Shares) -> None:
+    for age, job in enumerate(changes.jobs()):
         if job.run and job.state in WAITING and job.waits_for_sweep:
-            wait_for_sweep(update)
+            wait_for_sweep(changes[age])
         elif job.is_elastic and (job.state in WAITING or (job.state is State.RUNNING and job.is_shrunk)):
-            with alone(update):
+            with alone(update := changes[age]):
                 find_sizes(update, capacity.nodes)
-    line = Line([update.job for update in updates], shares, updates[0].now)
+    line = Line(changes.jobs(), shares, changes.now)
     for age, error in line.errors.items():
-        fail_alone(updates[age], error)
+        fail_alone(changes[age], error)
     room = Room(capacity.nodes, (rank for place in line.holders for rank in place.job.ranks))
     places, contested = line.places, set[Platform]()
     for borrowing in (False, True):
-        places = _Round(updates, capacity, line, room, contested, borrowing).run(places)
+        places = _Round(changes, capacity, line, room, contested, borrowing).run(places)
 
 
 class _Round:
@@ -56,7 +53,7 @@ class _Round:
 
     def __init__(
         self,
-        updates: Sequence[Update],
+        changes: Changes,
         capacity: Capacity,
         line: Line,
         room: Room,
@@ -64,7 +61,7 @@ class _Round:
         borrowing: bool,
     ) -> None:
         """`contested` gains the platforms for which a job waits."""
-        self._updates, self._capacity, self._line, self._room = updates, capacity, line, room
+        self._changes, self._capacity, self._line, self._room = changes, capacity, line, room
         self._contested, self._borrowing = contested, borrowing
         self._search = Search(line, room, borrowing)
         self._blocked: set[tuple[object, ...]] = set()
@@ -78,7 +75,7 @@ class _Round:
         heapq.heapify(heap)
         while heap:
             _, place = heapq.heappop(heap)
-            update = self._updates[place.age]
+            update = self._changes[place.age]
             try:
                 if self._borrowing and place.job.recovery.turns[0] is not None and line.borrows(place):
                     self._drop_turn(place, update)
@@ -99,11 +96,17 @@ class _Round:
         for place, refusal in refused:
             # Its followers would be refused for the same reason, but for those that must borrow.
             count = len(place.followers) if self._borrowing else line.count_covered(place)
-            for age in (place.age, *place.followers[:count]):
-                waiting.say(self._updates[age], refusal, self._capacity)
+            self._tell([place.age, *place.followers[:count]], refusal)
             if follower := line.follower(place, count):
                 left.append(follower)
         return left
+
+    def _tell(self, ages: Sequence[int], refusal: Refusal) -> None:
+        jobs, refused = self._line.jobs, self._capacity.refused
+        for age in ages:
+            job = jobs[age]
+            if job.reason != refusal.reason or job.id in refused:  # In a long queue, most have been told.
+                waiting.say(self._changes[age], refusal, self._capacity)
 
     def _sizes(self, place: Place) -> tuple[Demand, ...]:
         return place.sizes if self._borrowing else self._line.sizes_within(place)
@@ -202,7 +205,7 @@ class _Round:
         self._line.quotas[place.account] = self._line.quotas[place.account].plus(place.claim(size.hosts))
 
     def _displace(self, victim: Victim, by: Place) -> None:
-        place, update = victim.place, self._updates[victim.place.age]
+        place, update = victim.place, self._changes[victim.place.age]
         what = "back the hosts that it had borrowed" if victim.borrows > self._borrowing else "its hosts"
         ask_to_leave(update, Reason.DISPLACED, f"Job {by.job.id} is ahead of it, and took {what}.")
         place.job, place.is_leaving = update.job, True

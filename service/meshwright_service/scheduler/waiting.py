@@ -56,5 +56,4 @@ def say(update: Update, refusal: Refusal, capacity: Capacity) -> None:
         cause, why = job.recovery.last_restart
         is_displaced = cause == Reason.DISPLACED and code != Reason.CLUSTER_TOO_SMALL
         code, reason = Reason.DISPLACED if is_displaced else code, f"{why} {reason}"
-    if reason != job.reason or code != job.reason_code:
-        update.move(job.state, code, reason)
+    update.move(job.state, code, reason)

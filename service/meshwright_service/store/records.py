@@ -290,7 +290,7 @@ class Job:
     def tags(self) -> list[str]:
         return self.spec.get("tags", [])
 
-    @functools.cached_property
+    @property
     def time_limit_hours(self) -> float | None:
         return self.spec.get("time_limit_hours")
 
