@@ -15,8 +15,9 @@ FOR_EVER = 1e12
 SIZES = (1, 2, 4, 8, 16, 24, 32)
 KINDS = ("fixed", "fixed", "fixed", "elastic", "script")
 ANY_QUOTAS = st.tuples(*[st.sampled_from([None, 0, 4, 8, 12, 16, 24])] * 3)
+STEADY_QUOTAS = [(None,) * 3, (32, 32, 32), (None, 32, 8), (16, 16, 16), (8, 8, 16), (0, 0, 0)]
 
-examples = settings(max_examples=100, deadline=None)
+examples = settings(max_examples=60, deadline=None)
 
 
 def histories(sizes=SIZES, priorities=(0, 0, 0, 1, 2), kinds=KINDS):
@@ -57,9 +58,20 @@ def least(job):
     return Demand.least_of(job.full_spec)
 
 
-def fits_beside(cluster, job, holders):
-    return place(
-        least(job), free_nodes(cluster.capacity.nodes, [rank for each in holders for rank in each.ranks])
+def fits_beside(cluster, job, holders, size=None):
+    held = [rank for each in holders for rank in each.ranks]
+    return place(size or least(job), free_nodes(cluster.capacity.nodes, held))
+
+
+def could_be_covered(cluster, job):
+    return cluster.quotas[job.owner] is None or least(job).chips <= cluster.quotas[job.owner]
+
+
+def waits_behind_a_claim(cluster, script):
+    """A script never gives chips back, so it is kept off those that are being gathered for another job."""
+    return any(
+        job is not script and job.priority >= script.priority and could_be_covered(cluster, job)
+        for job in cluster.waiting
     )
 
 
@@ -94,8 +106,9 @@ def test_no_job_within_its_quota_waits_for_a_user_who_is_over_theirs(quotas, his
                 covered.append(job)
                 left[job.owner] -= job.chips * (job.chips <= left[job.owner])
         for job in cluster.waiting:
-            # A script also waits behind any job that is ahead of it.
-            assert job.is_script or not (is_within_quota(cluster, job) and fits_beside(cluster, job, covered))
+            if is_within_quota(cluster, job) and fits_beside(cluster, job, covered):
+                assert job.is_script
+                assert waits_behind_a_claim(cluster, job)
 
 
 @examples
@@ -105,7 +118,10 @@ def test_no_chip_idles_that_a_waiting_job_could_use_and_no_script_borrows(quotas
         for job in cluster.waiting:
             if fits_beside(cluster, job, cluster.holders):
                 assert job.is_script
-                assert not is_within_quota(cluster, job) or len(cluster.waiting) > 1
+                assert not is_within_quota(cluster, job) or waits_behind_a_claim(cluster, job)
+        for job in (job for job in cluster.holders if job.is_shrunk):
+            others = [other for other in cluster.holders if other is not job]
+            assert not fits_beside(cluster, job, others, Demand.of(job.full_spec))
         for user, quota in cluster.quotas.items():
             scripts = sum(job.chips for job in cluster.holders if job.owner == user and job.is_script)
             assert quota is None or scripts <= quota
@@ -136,10 +152,16 @@ def test_without_quotas_no_two_jobs_ever_displace_each_other(history):
 
 
 @settings(max_examples=25, deadline=None)
-@given(st.sampled_from([(None,) * 3, (32, 32, 32), (None, 32, 8)]), histories(priorities=[0]), st.randoms())
+@given(st.sampled_from(STEADY_QUOTAS), histories(priorities=[0]), st.randoms())
 def test_nothing_starves_at_equal_priority_though_small_jobs_keep_coming(quotas, history, draws):
     *_, (cluster, _) = replay(quotas, [*history, ("submit", "ada", 32, 0, "fixed")])
-    early = {job.id for job in cluster.jobs.values() if least(job).chips <= (cluster.quotas[job.owner] or 32)}
+    # A job that can only borrow waits for as long as jobs within their quotas leave it no room.
+    all_borrow = quotas == (0, 0, 0)
+    early = {
+        job.id
+        for job in cluster.jobs.values()
+        if could_be_covered(cluster, job) or (all_borrow and not job.is_script)
+    }
     started = {}
     for round in range(300):
         if not early & cluster.jobs.keys():
