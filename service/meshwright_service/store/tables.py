@@ -1,9 +1,7 @@
 """Every change, and the quick reads. One thread uses a store, and each method is one transaction."""
 
 import contextlib
-import dataclasses
 import functools
-import heapq
 import itertools
 import json
 import logging
@@ -11,24 +9,19 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from meshwright.events import (
-    Evaluated,
-    ExpertLoads,
     Failed,
     Notice,
     Output,
-    Result,
-    Sampled,
     Saved,
     Started,
     Step,
 )
-from meshwright.events.texts import clip
 from meshwright.hardware.links import MeasuredLink
-from meshwright_service.store import attempts, evaluations, ledger, listing, rows, summaries, sweeps, volume
-from meshwright_service.store.database import StoreFull, is_full, open_database
+from meshwright_service.store import attempts, entries, ledger, listing, rows, summaries, sweeps, volume
+from meshwright_service.store.database import StoreFull, insert, is_full, open_database
 from meshwright_service.store.history import Entry, Mark, Update
 from meshwright_service.store.listing import METRICS
 from meshwright_service.store.records import Job, State, StoredCheckpoint
@@ -39,8 +32,6 @@ from meshwright_service.store.users import Action, UserTable, record
 _Result = TypeVar("_Result")
 _OF_JOB = "job = (SELECT number FROM jobs WHERE id = ?)"
 _LIVE = ", ".join(f"'{state}'" for state in State if not state.ended)
-_FIRST_OUTPUT = "logs INDEXED BY first_output WHERE printed AND rank <= 0"
-_EXPERT_LOADS = "events INDEXED BY events_by_kind WHERE job = ? AND kind = 'expert_loads'"
 _LOG = logging.getLogger(__name__)
 _QUIET_SECONDS = 3.0
 _ROWS_AT_ONCE = 2_000
@@ -85,7 +76,7 @@ class Store:
         """Before its job or sweep is made. It yields after each part, so that other work can run."""
         for part, start in enumerate(range(0, len(code), _BYTES_AT_ONCE)):
             row = {"id": id, "part": part, "bytes": code[start : start + _BYTES_AT_ONCE]}
-            self._change(functools.partial(self._insert, "archives", **row))
+            self._change(functools.partial(insert, self._database, "archives", **row))
             yield
 
     def create(
@@ -114,7 +105,8 @@ class Store:
 
         def write() -> None:
             for update in updates:
-                self._write(_quiet(update) if is_vital and self.trouble and self._reserve.is_low else update)
+                is_tight = is_vital and self.trouble and self._reserve.is_low
+                self._write(entries.without_output(update) if is_tight else update)
 
         self._change(write, is_vital, action)
         self._announce(*(update.job.id for update in updates))
@@ -129,7 +121,7 @@ class Store:
         later = f"SELECT step FROM {METRICS} WHERE job = ? AND hidden = 0 AND step > ? ORDER BY step DESC"
         row = self._query(f"{later} LIMIT 1 OFFSET ?", job, min(kept), _ROWS_AT_ONCE).fetchone()
         if row:
-            self._change(lambda: self._hide(job, past=row["step"]), is_vital=True)
+            self._change(lambda: entries.hide(self._database, job, past=row["step"]), is_vital=True)
             self._live.pop(update.job.id, None)
             self._announce(update.job.id)
         return row is not None
@@ -244,27 +236,14 @@ class Store:
 
     def history(self, job_id: str, cursor: int, limit: int, output: bool = False) -> list[Entry]:
         """All but log lines and hidden steps, from after `cursor`. `output` adds what rank 0 printed."""
-        after = f"{_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
-        events = self._query(f"SELECT * FROM events WHERE {after}", job_id, cursor, limit)
-        steps = self._query(f"SELECT * FROM metrics WHERE NOT hidden AND {after}", job_id, cursor, limit)
-        samples = self._query(f"SELECT * FROM samples WHERE {after}", job_id, cursor, limit)
-        sources = [
-            (rows.entry_of(row, rows.sampled_of(row)) for row in samples),
-            (rows.entry_of(row, rows.event_of(row)) for row in events),
-            (rows.entry_of(row, rows.step_of(row)) for row in steps),
-        ]
-        if output:
-            lines = self._query(f"SELECT * FROM {_FIRST_OUTPUT} AND {after}", job_id, cursor, limit)
-            sources.append(rows.entry_of(row, Output(row["text"])) for row in lines)
-        return list(itertools.islice(heapq.merge(*sources, key=lambda entry: entry.cursor), limit))
+        number = listing.number_of(self._database, job_id)
+        return entries.history(self._database, number, cursor, limit, output)
 
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[Step]:
         return listing.steps(self._database, listing.number_of(self._database, job_id), after_step, limit)
 
     def logs(self, job_id: str, cursor: int, limit: int) -> list[Entry]:
-        query = f"SELECT * FROM logs WHERE {_OF_JOB} AND cursor > ? ORDER BY cursor LIMIT ?"
-        found = self._query(query, job_id, cursor, limit)
-        return [rows.entry_of(row, _line_of(row), row["rank"]) for row in found]
+        return entries.logs(self._database, listing.number_of(self._database, job_id), cursor, limit)
 
     def checkpoints(self, job_id: str) -> list[StoredCheckpoint]:
         return listing.checkpoints(self._database, listing.number_of(self._database, job_id))
@@ -330,15 +309,21 @@ class Store:
         return None
 
     def _create(self, update: Update, request_id: str | None = None, digest: str | None = None) -> None:
-        self._insert("jobs", request_id=request_id, request_digest=digest, **rows.job_columns(update.job))
+        insert(
+            self._database,
+            "jobs",
+            request_id=request_id,
+            request_digest=digest,
+            **rows.job_columns(update.job),
+        )
         self._write(update)
 
     def _write(self, update: Update) -> None:
         self._live.pop(update.job.id, None)
         number, cursor = self._query("SELECT number, cursor FROM jobs WHERE id = ?", update.job.id).fetchone()
         counted = cursor
-        for entry in (line for whole in update.entries for line in _by_line(whole)):
-            self._append(number, cursor := cursor + 1, entry)
+        for entry in (line for whole in update.entries for line in entries.by_line(whole)):
+            entries.append(self._database, number, cursor := cursor + 1, entry)
             attempts.note_entry(self._database, number, update.job, entry)
         attempts.note_workers(self._database, number, update)
         ledger.note(self._database, number, update)
@@ -352,63 +337,13 @@ class Store:
         if notices := sum(isinstance(entry.event, Notice) for entry in update.entries):
             volume.trim_notices(self._database, number, notices)
         for node in update.blamed:
-            self._insert("faults", time=update.now, node=node)
+            insert(self._database, "faults", time=update.now, node=node)
         columns = {**rows.job_columns(update.job), "cursor": cursor}
         assignments = ", ".join(f"{name} = ?" for name in columns)
         self._query(f"UPDATE jobs SET {assignments} WHERE number = ?", *columns.values(), number)
 
-    def _append(self, job: int, cursor: int, entry: Entry) -> None:
-        place = {"job": job, "cursor": cursor, "time": entry.time, "attempt": entry.attempt}
-        match event := entry.event:
-            case Step():
-                if self._hide(job, past=event.step - 1) and event.step > 1:
-                    evaluations.roll_back(self._database, job, event.step - 1, entry.attempt)
-                self._insert("metrics", **place, **rows.step_columns(event))
-            case Evaluated():
-                evaluations.keep_initial(self._database, job, cursor, entry)
-            case Sampled():
-                evaluations.keep_sampled(self._database, job, cursor, entry)
-            case ExpertLoads():
-                self._query(f"DELETE FROM {_EXPERT_LOADS}", job)
-            case Started():
-                self._hide(job, past=event.step)
-                evaluations.roll_back(self._database, job, event.step, entry.attempt)
-                self._query("DELETE FROM checkpoints WHERE job = ? AND step > ?", job, event.step)
-            case Saved():
-                self._query(
-                    "DELETE FROM checkpoints WHERE job = ? "
-                    "AND (step = ? OR step NOT IN (SELECT value FROM json_each(?)))",
-                    *(job, event.step, json.dumps(event.kept)),
-                )
-                saved = {name: getattr(event, name) for name in ("step", "path", "bytes", "best")}
-                self._insert("checkpoints", job=job, **saved)
-            case Output() | Notice():
-                self._insert(
-                    "logs", **place, rank=entry.rank, text=event.text, printed=isinstance(event, Output)
-                )
-            case Failed():
-                self._insert("logs", **place, rank=entry.rank, text=event.message, printed=False)
-            case Mark():
-                self._insert("logs", **place, rank=volume.EVERY_RANK, text=event.text, printed=False)
-            case Result():
-                self._query("INSERT OR REPLACE INTO results VALUES (?, ?)", job, json.dumps(event.value))
-        if not isinstance(event, Step | Evaluated | Sampled | Output | Failed | Result | Mark):
-            self._insert("events", **place, **rows.event_columns(event))
-
-    def _hide(self, job: int, past: int) -> bool:
-        """Returns whether there was a step to hide."""
-        hiding = f"UPDATE {METRICS} SET hidden = 1 WHERE job = ? AND hidden = 0 AND step > ?"
-        if count := self._query(hiding, job, past).rowcount:
-            summaries.forget(self._database, job, past)
-            self._query(f"DELETE FROM {_EXPERT_LOADS} AND json_extract(body, '$.step') > ?", job, past)
-        return count > 0
-
     def _jobs(self, condition: str, *values: object) -> list[Job]:
         return listing.whole_jobs(self._database, condition, *values)
-
-    def _insert(self, table: str, **columns: Any) -> None:
-        marks = ", ".join("?" * len(columns))
-        self._query(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", *columns.values())
 
     def _query(self, statement: str, *values: object) -> sqlite3.Cursor:
         return self._database.execute(statement, values)
@@ -426,26 +361,3 @@ def _last_within(sizes: Iterable[tuple[int, int]], most: int) -> int | None:
         if most <= 0:
             break
     return last
-
-
-def _line_of(row: sqlite3.Row) -> Mark | Output:
-    is_mark = row["rank"] == volume.EVERY_RANK and not row["printed"]
-    return Mark(row["text"]) if is_mark else Output(row["text"])
-
-
-def _quiet(update: Update) -> Update:
-    entries = [entry for entry in update.entries if not isinstance(entry.event, Output)]
-    if dropped := len(update.entries) - len(entries):
-        note = Notice(f"[{dropped:,} lines were dropped here: the store's disk is full]")
-        entries.insert(0, Entry(note, update.now, update.job.attempt))
-    return dataclasses.replace(update, entries=entries)
-
-
-def _by_line(entry: Entry) -> list[Entry]:
-    """Cuts long lines. Each of a failure's traceback is a line of the log, with a cursor of its own."""
-    if isinstance(event := entry.event, Output | Notice):
-        return [dataclasses.replace(entry, event=type(event)(clip(event.text)))]
-    if not isinstance(failure := entry.event, Failed):
-        return [entry]
-    lines = (*failure.traceback.splitlines(), failure.message)
-    return [dataclasses.replace(entry, event=Failed(failure.code, clip(line))) for line in lines]
