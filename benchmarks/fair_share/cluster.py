@@ -55,6 +55,7 @@ class SimulatedCluster:
         self.capacity, self.quotas, self.now = Capacity(tuple(nodes), can_grow=False), dict(quotas), 0.0
         self.jobs: dict[str, Job] = {}
         """The live ones, oldest first."""
+        self.ended: list[Job] = []
         self.use: dict[tuple[str, bool], RecentUse] = {}
         self.displacements: list[Displacement] = []
         self.submitted = 0
@@ -91,6 +92,9 @@ class SimulatedCluster:
         """Cuts a running job's work short."""
         self._seconds_left[name], self._due[name] = 0.0, self.now
 
+    def seconds_to_news(self, job: Job) -> float:
+        return self._due[job.id] - self.now
+
     def run_pass(self) -> None:
         """Takes the news that is due by now, and then has the queue decide."""
         for name in [name for name, due in self._due.items() if due <= self.now]:
@@ -105,7 +109,7 @@ class SimulatedCluster:
     def _keep(self, job: Job) -> None:
         self.jobs[job.id] = job
         if job.state.ended:
-            del self.jobs[job.id]
+            self.ended.append(self.jobs.pop(job.id))
 
     def _report(self, update: Update) -> None:
         job, gang = update.job, update.job.gang

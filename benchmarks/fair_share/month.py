@@ -8,15 +8,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.fair_share.cluster import CHIPS_A_NODE, SimulatedCluster, gpu_nodes, spec_of
-from meshwright_service.store import Order, State
+from meshwright_service.store import Job, Order, State
 
 DAY = 86_400.0
-_TICK_SECONDS = 60.0
+TICK_SECONDS = 300.0
 _SIZES = {1: 20, 2: 12, 4: 16, 8: 28, 16: 12, 32: 7, 64: 4, 128: 1}
 """A job's chips, and how often it has so many."""
 _MEAN_SECONDS = 8 * 3600.0
 _SPREAD = 1.0
 _LOAD = 2.0
+
+
+@dataclass(frozen=True)
+class Share:
+    quota: int
+    part: float
+    """The chips that the user held on average, over their quota."""
+    only_large: float
+    """The part of the time in which each of their waiting jobs was larger than their quota."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,8 @@ class Outcome:
     """The same, without the time in which jobs started or saved to leave."""
     contended_days: float
     """For which every user had a job waiting."""
-    shares: dict[str, float]
-    """Each user's chips in that time, over their quota."""
+    shares: list[Share]
+    """Each user's in that time, the smallest first."""
 
 
 def quotas_of(users: int, chips: int, draws: random.Random) -> dict[str, int]:
@@ -65,37 +74,55 @@ def submissions(
             yield time, user, chips, priority, seconds
 
 
-def simulate(users: int, chips: int, days: float, seed: int) -> Outcome:
+def simulate(users: int, chips: int, days: float, seed: int, tick: float = TICK_SECONDS) -> Outcome:
+    """The scheduler decides every `tick` seconds. Chips do not count as used while they wait for that."""
     quotas = quotas_of(users, chips, random.Random(seed))
     cluster = SimulatedCluster(gpu_nodes(chips // CHIPS_A_NODE), quotas)
     arrivals = collections.deque(heapq.merge(*(submissions(*user, days, seed) for user in quotas.items())))
+    kinds: dict[str, tuple[str, bool]] = {}
+    """By job, its owner and whether it is larger than their quota."""
+    live = collections.Counter[tuple[str, bool]]()
     waited = contended = held = training = 0.0
-    by_user = dict.fromkeys(quotas, 0.0)
+    by_user, only_large = dict.fromkeys(quotas, 0.0), dict.fromkeys(quotas, 0.0)
     while cluster.now < days * DAY:
         while arrivals and arrivals[0][0] <= cluster.now:
             _, user, size, priority, length = arrivals.popleft()
-            cluster.submit(user, spec_of(size, priority), length)
+            kinds[cluster.submit(user, spec_of(size, priority), length)] = kind = user, size > quotas[user]
+            live[kind] += 1
         cluster.run_pass()
-        # News waits for the next whole minute. That only adds to the time in which chips are not training.
-        soonest = min(cluster.next_news, arrivals[0][0] if arrivals else math.inf, days * DAY)
-        seconds = max(math.ceil((soonest - cluster.now) / _TICK_SECONDS), 1) * _TICK_SECONDS
-        holders, wanting = cluster.holders, {job.owner for job in cluster.waiting}
-        if wanting:
-            waited += seconds
-            held += seconds * sum(job.chips for job in holders)
-            running = (
-                job
-                for job in holders
-                if job.state is State.RUNNING and job.gang and job.gang.order is Order.RUN
-            )
-            training += seconds * sum(job.chips for job in running)
-        if len(wanting) == users:
-            contended += seconds
-            for job in holders:
-                by_user[job.owner] += seconds * job.chips
-        cluster.now += seconds
-    shares = {user: by_user[user] / contended / quota for user, quota in quotas.items()} if contended else {}
-    used = (seconds / (waited * chips) for seconds in (held, training))
+        while cluster.ended:
+            live[kinds.pop(cluster.ended.pop().id)] -= 1
+        holders = {job.id: job for job in cluster.holders}
+        waiting = live - collections.Counter(kinds[name] for name in holders)
+        # A job that ends before the next decision holds nothing from then on.
+        trains = {
+            name: min(cluster.seconds_to_news(job), tick) for name, job in holders.items() if _trains(job)
+        }
+        if waiting:
+            waited += tick
+            held += sum(job.chips * trains.get(name, tick) for name, job in holders.items())
+            training += sum(holders[name].chips * seconds for name, seconds in trains.items())
+        if len({user for user, _ in waiting}) == users:
+            contended += tick
+            for name, job in holders.items():
+                by_user[job.owner] += job.chips * trains.get(name, tick)
+            for user in quotas:
+                only_large[user] += 0 if waiting[user, False] else tick
+        cluster.now += tick
+    shares = [
+        Share(quota, by_user[user] / contended / quota, only_large[user] / contended)
+        for user, quota in quotas.items()
+        if contended
+    ]
     return Outcome(
-        cluster.submitted, len(cluster.displacements), next(used), next(used), contended / DAY, shares
+        jobs=cluster.submitted,
+        displacements=len(cluster.displacements),
+        held=held / (waited * chips) if waited else math.nan,
+        training=training / (waited * chips) if waited else math.nan,
+        contended_days=contended / DAY,
+        shares=sorted(shares, key=lambda share: share.part),
     )
+
+
+def _trains(job: Job) -> bool:
+    return job.state is State.RUNNING and job.gang is not None and job.gang.order is Order.RUN

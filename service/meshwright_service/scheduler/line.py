@@ -1,13 +1,15 @@
 """The order of the jobs that hold or want hosts.
 
-Jobs within their owner's quota go first, then higher priorities, then the owner who has used less lately.
-Use changes all the time, so it only decides whose turn comes next. From then on a job keeps its place.
+Jobs within their owner's quota go first, then higher priorities, then the owner who has used less lately,
+relative to their quota. Use changes all the time, so it only decides whose turn comes next. From then on a
+job keeps its place.
 """
 
 import bisect
 import collections
+import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from meshwright_service.scheduler.elastic import sizes_of
 from meshwright_service.scheduler.placement import Demand
@@ -54,17 +56,19 @@ class Line:
         self.holders_of: dict[Account, list[Place]] = collections.defaultdict(list)
         self.count_waiting = sum(1 + len(place.followers) for place in self.places) - len(self.holders)
         accounts = {place.account for place in self.places}
-        self._use = {account: shares.use.get(account, RecentUse()).at(now) for account in accounts}
+        use = {account: shares.use.get(account, RecentUse()).at(now) for account in accounts}
         claims = collections.defaultdict(list)
         for place in self.holders:
             job = place.job
             assert job.gang is not None
             self.holders_of[place.account].append(place)
-            self._use[place.account] += RecentUse.of(job.chips, now - job.gang.launched_at)
+            use[place.account] += RecentUse.of(job.chips, now - job.gang.launched_at)
             claims[place.account].append(place.claim(len(job.gang.ranks)))
         self.quotas = {account: Quota(shares.quota_of(account[0]), claims[account]) for account in accounts}
-        # Idle chips are lent in proportion to the quotas.
-        self._use_for_quota = {key: used / max(self.quotas[key].limit, 1) for key, used in self._use.items()}
+        # Use counts relative to the quota, or the largest quota would bear all the waiting for whole nodes.
+        # A user with no quota counts as having the largest.
+        largest = max([1, *(quota for quota in shares.quotas.values() if quota)])
+        self._use = {key: used / min(max(self.quotas[key].limit, 1), largest) for key, used in use.items()}
         self._last_turn = max([now, *(turn for place in self.places for turn in place.turns if turn)])
         self.has_one_owner = len({owner for owner, _ in accounts}) == 1
         if self.has_one_owner:  # Their use is the same, so each job's turn came when it was submitted.
@@ -110,8 +114,7 @@ class Line:
     def standing(self, place: Place, borrows: bool) -> Standing:
         if (turn := place.turns[borrows]) is not None:
             return borrows, -place.priority, turn, 0.0, place.age
-        use = self._use_for_quota if borrows else self._use
-        return borrows, -place.priority, math.inf, use[place.account], place.age
+        return borrows, -place.priority, math.inf, self._use[place.account], place.age
 
     def give_turn(self, place: Place, borrows: bool) -> None:
         if place.turns[borrows] is None:
@@ -144,7 +147,14 @@ class Line:
             place.followers, True, key=lambda age: chips > quota.room_for((True, -place.priority, age))
         )
 
-    def in_order(self) -> list[Place]:
+    def in_order(self) -> Iterator[Place]:
         """Every job, each with a place of its own."""
-        followers = (self._place_at(age, each.sizes, []) for each in self.places for age in each.followers)
-        return sorted([*self.places, *followers], key=lambda place: self.standing(place, self.borrows(place)))
+
+        def with_followers(place: Place) -> Iterator[Place]:
+            yield place
+            yield from (self._place_at(age, place.sizes, []) for age in place.followers)
+
+        return heapq.merge(*map(with_followers, self.places), key=self.present_standing)
+
+    def present_standing(self, place: Place) -> Standing:
+        return self.standing(place, self.borrows(place))

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 from meshwright.hardware import Platform
@@ -27,14 +28,15 @@ def needs_of(jobs: Sequence[Job], capacity: Capacity, shares: Shares, now: float
     if not capacity.can_grow:
         return []
     line = Line([job for job in jobs if job.state is not State.STOPPING], shares, now)
-    places = sorted(line.in_order(), key=lambda place: place.seniority[0])
+    first = {*itertools.islice(line.in_order(), _MOST_JOBS), *line.holders}
+    places = sorted(first, key=lambda place: (place.seniority[0], line.present_standing(place)))
     busy = {rank.node for place in line.holders for rank in place.job.ranks}
     nodes = [node for node in capacity.nodes if not node.draining]
     idle = [node for node in nodes if node.id not in busy]
     shunned = {node.id for node in idle if node.avoided}
     closed_to_scripts: set[Platform] = set()
     needs, room = [], _MOST_HOSTS
-    for place in (place for number, place in enumerate(places) if number < _MOST_JOBS or place.job.gang):
+    for place in places:
         with contextlib.suppress(Exception):  # The queue meets it too, and fails the job.
             job, within = place.job, line.sizes_within(place)
             held = len(job.ranks)
