@@ -2,7 +2,7 @@
 
 import collections
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.fair_share.cluster import SimulatedCluster, gpu_nodes, spec_of
@@ -16,6 +16,8 @@ SIZES = (1, 2, 4, 8, 16, 24, 32)
 KINDS = ("fixed", "fixed", "fixed", "elastic", "script")
 ANY_QUOTAS = st.tuples(*[st.sampled_from([None, 0, 4, 8, 12, 16, 24])] * 3)
 STEADY_QUOTAS = [(None,) * 3, (32, 32, 32), (None, 32, 8), (16, 16, 16), (8, 8, 16), (0, 0, 0)]
+RIVALS = [("submit", "ada", 32, 0, "fixed"), ("submit", "bo", 32, 0, "fixed"), ("wait", 1), ("wait", 50)]
+"""Whichever of the two runs soon has used more than the other."""
 
 examples = settings(max_examples=60, deadline=None)
 
@@ -89,6 +91,7 @@ def is_within_quota(cluster, job):
 
 @examples
 @given(st.sampled_from([(8, 8, 16), (0, 8, 24), (8, 8, 8)]), histories(sizes=(8, 16, 24, 32)))
+@example((8, 8, 16), [("submit", "ada", 32, 1, "fixed"), ("submit", "bo", 8, 0, "fixed")])
 def test_where_the_quotas_fit_the_cluster_no_job_within_its_quota_ever_waits(quotas, history):
     for cluster, _ in replay(quotas, history):
         assert [job.id for job in cluster.waiting if is_within_quota(cluster, job)] == []
@@ -113,6 +116,7 @@ def test_no_job_within_its_quota_waits_for_a_user_who_is_over_theirs(quotas, his
 
 @examples
 @given(ANY_QUOTAS, histories())
+@example((8, 8, 8), [("submit", "ada", 16, 0, "fixed"), ("submit", "bo", 32, 0, "elastic"), ("finish", 0)])
 def test_no_chip_idles_that_a_waiting_job_could_use_and_no_script_borrows(quotas, history):
     for cluster, _ in replay(quotas, history):
         for job in cluster.waiting:
@@ -133,6 +137,7 @@ def test_no_chip_idles_that_a_waiting_job_could_use_and_no_script_borrows(quotas
 
 @examples
 @given(ANY_QUOTAS, histories())
+@example((0, 0, 0), RIVALS)
 def test_no_two_jobs_displace_each_other_unless_a_job_came_or_ended_between(quotas, history):
     seen, pairs = 0, set()
     for cluster, event in replay(quotas, history):
@@ -145,6 +150,7 @@ def test_no_two_jobs_displace_each_other_unless_a_job_came_or_ended_between(quot
 
 @examples
 @given(histories())
+@example(RIVALS)
 def test_without_quotas_no_two_jobs_ever_displace_each_other(history):
     *_, (cluster, _) = replay((None,) * 3, history)
     pairs = {(each.by, each.job) for each in cluster.displacements}
