@@ -16,6 +16,7 @@ SIZES = (1, 2, 4, 8, 16, 24, 32)
 KINDS = ("fixed", "fixed", "fixed", "elastic", "script")
 ANY_QUOTAS = st.tuples(*[st.sampled_from([None, 0, 4, 8, 12, 16, 24])] * 3)
 STEADY_QUOTAS = [(None,) * 3, (32, 32, 32), (None, 32, 8), (16, 16, 16), (8, 8, 16), (0, 0, 0)]
+A_LOAN = [("submit", "ada", 32, 1, "fixed"), ("submit", "bo", 8, 0, "fixed")]
 RIVALS = [("submit", "ada", 32, 0, "fixed"), ("submit", "bo", 32, 0, "fixed"), ("wait", 1), ("wait", 50)]
 """Whichever of the two runs soon has used more than the other."""
 
@@ -91,7 +92,7 @@ def is_within_quota(cluster, job):
 
 @examples
 @given(st.sampled_from([(8, 8, 16), (0, 8, 24), (8, 8, 8)]), histories(sizes=(8, 16, 24, 32)))
-@example((8, 8, 16), [("submit", "ada", 32, 1, "fixed"), ("submit", "bo", 8, 0, "fixed")])
+@example((8, 8, 16), A_LOAN)
 def test_where_the_quotas_fit_the_cluster_no_job_within_its_quota_ever_waits(quotas, history):
     for cluster, _ in replay(quotas, history):
         assert [job.id for job in cluster.waiting if is_within_quota(cluster, job)] == []
@@ -99,6 +100,7 @@ def test_where_the_quotas_fit_the_cluster_no_job_within_its_quota_ever_waits(quo
 
 @examples
 @given(ANY_QUOTAS, histories())
+@example((8, 8, 16), A_LOAN)
 def test_no_job_within_its_quota_waits_for_a_user_who_is_over_theirs(quotas, history):
     for cluster, _ in replay(quotas, history):
         left, covered = dict(cluster.quotas), []
