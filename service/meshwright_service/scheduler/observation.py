@@ -40,7 +40,8 @@ def observe(update: Update, sighting: Sighting) -> None:
     assert update.job.gang is not None
     ranks = list(update.job.gang.ranks)
     for index, pid in sighting.pids.items():
-        ranks[index] = dataclasses.replace(ranks[index], pid=pid)
+        if ranks[index].pid != pid:
+            ranks[index] = dataclasses.replace(ranks[index], pid=pid)
     for record in _in_order(sighting.records):
         if record.number >= ranks[record.rank].cursor:
             rank = _apply(update, record, ranks[record.rank], update.now - sighting.lag)
@@ -55,7 +56,8 @@ def observe(update: Update, sighting: Sighting) -> None:
             ranks[index] = dataclasses.replace(ranks[index], exited=True)
     if sighting.gone:
         ranks = [dataclasses.replace(rank, exited=True) for rank in ranks]
-    update.set_gang(ranks=tuple(ranks))
+    if tuple(ranks) != update.job.gang.ranks:  # In most passes, most gangs have no news.
+        update.set_gang(ranks=tuple(ranks))
 
 
 def _in_order(records: tuple[Record, ...]) -> list[Record]:
