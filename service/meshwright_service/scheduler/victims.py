@@ -36,7 +36,7 @@ class Search:
         """
         nodes, leaving = self._room.usable(place.sizes[-1])[0], self._leaving(place)
         for size in sizes:
-            needed = [] if self._room.fits(size, nodes, leaving) else None
+            needed: list[Victim] | None = [] if self._room.fits(size, nodes, leaving) else None
             if needed is None and not (is_growing and self._borrowing):
                 lower, equal = self._victims(place, size)
                 needed = self._fewest(place, size, leaving, lower, [])
@@ -86,8 +86,10 @@ class Search:
             quota = self._line.quotas[account]
             if account == place.account:  # Its claim may leave no room for its owner's later jobs.
                 found = self._of(account, quota.plus(place.claim(size.hosts)), place.priority)
-            elif (found := self._known.get((quota, place.priority))) is None:
-                found = self._known[quota, place.priority] = self._of(account, quota, place.priority)
+            elif (key := (quota, place.priority)) in self._known:
+                found = self._known[key]
+            else:
+                found = self._known[key] = self._of(account, quota, place.priority)
             lower += found[0]
             equal += found[1]
 
