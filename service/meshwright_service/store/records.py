@@ -300,6 +300,12 @@ class Job:
         """Those that it holds now. A `cpu` host counts as one."""
         return sum(rank.chips or rank.cpus for rank in self.ranks)
 
+    @functools.cached_property
+    def request(self) -> str:
+        """The queue tells waiting jobs for which this is the same apart only by their age and their turns."""
+        sizes = self.full_spec["resources"], self.recovery.smaller_hosts, self.recovery.too_small
+        return repr((self.owner, self.priority, self.is_script, self.state.value, *sizes))
+
     @property
     def until_step(self) -> int | None:
         """The step of a prepared run's next rung, where it saves and waits. None if it runs to its end."""
@@ -316,7 +322,7 @@ class Job:
             return False
         return self.run.is_held or self.recovery.saved_step >= (self.until_step or math.inf)
 
-    @property
+    @functools.cached_property
     def is_elastic(self) -> bool:
         return "min_hosts" in self.spec["resources"] or "min_slices" in self.spec["resources"]
 
