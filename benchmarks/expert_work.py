@@ -74,7 +74,8 @@ def ratio_of_blocks_that_ran(spec: ResolvedJob) -> float:
     batch = Batch(
         tokens, np.roll(tokens, -1), ones, ones.cumsum(axis=1, dtype=np.int32) - 1, ones.astype(np.float32)
     )
-    jax.block_until_ready(step(program.init(), batch, Requests().place(program.requests_sharding)))
+    requests = Requests().place(program.requests_sharding)
+    jax.block_until_ready(step(program.init(), batch, requests, program.numbers))
     jax.effects_barrier()
     return sum(flops) / active_flops(spec)[1]
 

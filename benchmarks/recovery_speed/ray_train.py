@@ -90,7 +90,7 @@ def train(config: dict[str, Any]) -> None:
     batches = feed.for_training(training.seed, positions, spec.steps - first, program.batch_sharding)
     step, requests = program.trace_step().lower().compile(), Requests().place(program.requests_sharding)
     for number, batch in enumerate(batches, first + 1):
-        state, outcome = step(state, batch, requests)
+        state, outcome = step(state, batch, requests, program.numbers)
         row = {"step": number, "loss": float(outcome.loss), "time": time.time(), "is_resumed": first > 0}
         if rank == 0:
             with (folder / "steps").open("a") as steps:

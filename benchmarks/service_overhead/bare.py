@@ -29,7 +29,7 @@ def main() -> None:
     )
     losses = collections.deque[jax.Array]()
     while True:
-        state, outcome = step(state, batch, requests)
+        state, outcome = step(state, batch, requests, program.numbers)
         losses.append(outcome.loss)
         if len(losses) > STEPS_IN_FLIGHT:
             losses.popleft().block_until_ready()

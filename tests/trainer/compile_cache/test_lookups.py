@@ -63,7 +63,10 @@ def test_a_program_is_found_again_by_the_same_job_under_another_name_and_by_no_o
         build = jax.jit(lambda: number).lower().compile
         return int(by_job.precompiled("step", tiny_job(settings), mesh, build)())
 
-    assert [run(1, {}), run(2, {"name": "other"}), run(3, {"training.seed": 9})] == [1, 1, 3]
+    assert [run(1, {}), run(2, {"name": "other"}), run(3, {"model.dropout": 0.1})] == [1, 1, 3]
+    assert run(5, {"training.seed": 9, "optimizer.learning_rate": 0.5, "optimizer.clip_norm": 0}) == 1
+    plain = [{"optimizer.name": "sgd", "optimizer.beta1": momentum} for momentum in (0.9, 0.5, 0)]
+    assert [run(6 + index, settings) for index, settings in enumerate(plain)] == [6, 6, 8]
     monkeypatch.setattr(by_job, "OWN_SOURCE", "upgraded")
     assert run(4, {}) == 4
 

@@ -62,7 +62,7 @@ def test_the_step_writes_the_new_state_over_the_old(mode):
     compiled, state = program.trace_step().lower().compile(), program.init()
 
     assert compiled.memory_analysis().alias_size_in_bytes == bytes_by_device(state)[0]
-    compiled(state, next(batches_for(program)), Requests().place(program.requests_sharding))
+    compiled(state, next(batches_for(program)), Requests().place(program.requests_sharding), program.numbers)
     assert all(array.is_deleted() for array in jax.tree.leaves(state))
 
 

@@ -21,8 +21,14 @@ from jax.sharding import Mesh
 from meshwright.compile_cache.folder import CompileCache
 from meshwright.compile_cache.toolchain import FLAG_VARIABLES
 from meshwright.spec import ResolvedJob
+from meshwright.spec.optimizer import NUMBER_KEYS
 
-_UNREAD = {"name", "priority", "tags", "time_limit_hours", "checkpoint", "recovery"}
+_UNREAD: dict[str, Any] = {
+    **dict.fromkeys(("name", "priority", "tags", "time_limit_hours", "checkpoint", "recovery"), True),
+    # These are inputs of the programs.
+    "optimizer": set(NUMBER_KEYS),
+    "training": {"seed"},
+}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 _DAY_MILLISECONDS = 86_400_000
 _waits = itertools.count()
@@ -35,7 +41,10 @@ OWN_SOURCE = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCE_FILES
 def precompiled(
     name: str, job: ResolvedJob, mesh: Mesh, build: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
-    """Returns `build()`, or its cached result. That must depend only on `name`, the job and the mesh."""
+    """Returns `build()`, or its cached result.
+
+    That must depend only on `name`, the mesh and the job, and not on the job's seed or `NUMBER_KEYS`.
+    """
     if (cache := CompileCache.current) is None:
         return build()
     platform, client = mesh.devices.flat[0].platform, distributed.global_state.client
@@ -116,6 +125,7 @@ def _find(
 def _digest(job: ResolvedJob, mesh: Mesh) -> str:
     made_from = (
         job.model_dump_json(exclude=_UNREAD),
+        job.optimizer.is_stateless,
         dict(mesh.shape),
         [(device.id, device.process_index, device.device_kind) for device in mesh.devices.flat],
         jax.process_index(),

@@ -51,6 +51,11 @@ class OptimizerSpec(Section):
     clip_norm: NonNegative = 1.0
     """The largest global norm of the gradient. 0 turns clipping off."""
 
+    @property
+    def is_stateless(self) -> bool:
+        """SGD with no momentum keeps no arrays. It is the one case in which a number shapes the step."""
+        return self.name == "sgd" and not self.beta1
+
     def peak_step(self, steps: int) -> int:
         """The first step at the peak rate, in a run of `steps`."""
         return max(self.warmup_steps, round((self.warmup_fraction or 0) * steps), 1)

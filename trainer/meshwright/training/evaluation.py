@@ -74,7 +74,8 @@ class Evaluator:
             for number, batch in enumerate(
                 feed.in_order(first, count, size, self._program.rows_sharding(size))
             ):
-                sums.append(self._compiled[size](state, batch, np.int32(first + number * size)))
+                row = np.int32(first + number * size)
+                sums.append(self._compiled[size](state, batch, row, self._program.numbers))
                 mark(Stage.EVALUATING, part=next(parts))
                 if (oldest := len(sums) - 1 - STEPS_IN_FLIGHT) >= 0:
                     sums[oldest] = jax.device_get(sums[oldest])

@@ -52,7 +52,7 @@ def run_steps(
         mark(Stage.STEPPING, step)  # Before the call, which may wait for a rank that has no batch yet.
         requests, began = placed(own_requests()), time.perf_counter()
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
-            state, outcome = compiled(state, batch, requests)
+            state, outcome = compiled(state, batch, requests, program.numbers)
         waited += time.perf_counter() - began
         in_flight.append((step, outcome))
         while len(in_flight) > (0 if any(agreed) or pauses_at(step) else STEPS_IN_FLIGHT):

@@ -1,5 +1,6 @@
 """A job's optimizer: clipping, one of the update rules, weight decay and the learning rate."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from meshwright.spec import InputError, JobSpec
 from meshwright.spec.optimizer import RULE_KEYS, SCHEDULE_KEYS, OptimizerSpec
 from meshwright.spec.unused_keys import refuse_written, unused_by_optimizer, unused_in
 from meshwright.task.definition import Task
+from meshwright.training.numbers import Numbers
 from meshwright.training.schedule import learning_rate
 
 _MUON_MOMENTUM = 0.95
@@ -63,7 +65,7 @@ def _shaped_as(x: Any, matrices: jax.Array) -> Any:
     return jax.tree.map(lambda array: matrices.reshape(array.shape), x)
 
 
-def _adafactor(_: OptimizerSpec) -> optax.GradientTransformation:
+def _adafactor() -> optax.GradientTransformation:
     factored = optax.scale_by_factored_rms()
 
     def for_each_expert(function: Callable[..., Any], x: Any) -> Callable[..., Any]:
@@ -99,7 +101,7 @@ def _adafactor(_: OptimizerSpec) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def _muon(spec: OptimizerSpec) -> optax.GradientTransformation:
+def _muon(numbers: Numbers) -> optax.GradientTransformation:
     """Optax's Muon is not used, since its state has constants that would enter the checkpoint format."""
 
     def label(path: str, x: Any) -> str:
@@ -123,17 +125,18 @@ def _muon(spec: OptimizerSpec) -> optax.GradientTransformation:
         optax.trace(_MUON_MOMENTUM, nesterov=True),
         optax.stateless(lambda tree, _: each_weight(orthogonal, tree)),
     )
-    rules = {"muon": muon, "adam": optax.scale_by_adam(spec.beta1, spec.beta2)}
+    rules = {"muon": muon, "adam": optax.scale_by_adam(numbers.beta1, numbers.beta2)}
     return optax.partition(rules, lambda tree: each_weight(label, tree))
 
 
-RULES: dict[str, Callable[[OptimizerSpec], optax.GradientTransformation]] = {
-    "adamw": lambda spec: optax.scale_by_adam(spec.beta1, spec.beta2),
-    "adafactor": _adafactor,
-    "lion": lambda spec: optax.scale_by_lion(spec.beta1, spec.beta2),
-    "muon": _muon,
-    "sgd": lambda spec: optax.trace(spec.beta1) if spec.beta1 else optax.identity(),
+RULES: dict[str, Callable[[OptimizerSpec, Numbers], optax.GradientTransformation]] = {
+    "adamw": lambda _, numbers: optax.scale_by_adam(numbers.beta1, numbers.beta2),
+    "adafactor": lambda *_: _adafactor(),
+    "lion": lambda _, numbers: optax.scale_by_lion(numbers.beta1, numbers.beta2),
+    "muon": lambda _, numbers: _muon(numbers),
+    "sgd": lambda spec, numbers: optax.identity() if spec.is_stateless else optax.trace(numbers.beta1),
 }
+"""A rule must not read `NUMBER_KEYS` from the spec, since its program serves jobs with other values."""
 
 STATE_NAMES = {
     "mu": "first_moment",
@@ -146,10 +149,10 @@ STATE_NAMES = {
 """The name that a checkpoint gives to each field of Optax's states."""
 
 
-def logged_rate(spec: JobSpec, task: Task, step: jax.Array) -> jax.Array:
+def logged_rate(spec: JobSpec, task: Task, step: jax.Array, numbers: Numbers) -> jax.Array:
     """NaN if the task brings a ready-made optimizer, since its rate cannot be read."""
     is_ready_made = _is_optimizer(task.optimizer)
-    return jnp.float32(jnp.nan) if is_ready_made else learning_rate(spec, step)
+    return jnp.float32(jnp.nan) if is_ready_made else learning_rate(spec, step, numbers)
 
 
 def settle_optimizer(spec: JobSpec, task: Task, previous: JobSpec | None = None) -> JobSpec:
@@ -172,23 +175,34 @@ def settle_optimizer(spec: JobSpec, task: Task, previous: JobSpec | None = None)
     return spec.replace("optimizer", **{key: value for key, value in settings if key not in unused})
 
 
-def make_optimizer(spec: JobSpec, task: Task) -> optax.GradientTransformation:
-    settings, own = spec.optimizer, task.optimizer
+def make_optimizer(spec: JobSpec, task: Task, numbers: Numbers | None = None) -> optax.GradientTransformation:
+    """Without `numbers`, the job's are constants."""
+    settings, own, numbers = spec.optimizer, task.optimizer, numbers or Numbers.of(spec)
 
     def schedule(done: jax.Array) -> jax.Array:
-        return learning_rate(spec, done + 1)
+        return learning_rate(spec, done + 1, numbers)
 
     if own is None:
         rule = optax.chain(
-            RULES[settings.name](settings),
-            optax.add_decayed_weights(settings.weight_decay, lambda tree: each_weight(is_matrix, tree)),
+            RULES[settings.name](settings, numbers),
+            optax.add_decayed_weights(numbers.weight_decay, lambda tree: each_weight(is_matrix, tree)),
             optax.scale_by_learning_rate(schedule),
         )
     elif not _is_optimizer(rule := own(schedule) if callable(own) else own):
         raise InputError(f"Task.optimizer: expected an Optax optimizer, got a {type(rule).__name__}.")
-    return optax.chain(
-        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), rule
-    )
+    return optax.chain(optax.clip_by_global_norm(numbers.clip_norm), rule)
+
+
+def traced_optimizer(spec: JobSpec, task: Task, numbers: Numbers) -> optax.GradientTransformation | None:
+    """The optimizer for the step's own inputs.
+
+    None if the task's function needs the schedule's values, as for `float(schedule(0))`. Such a step has its
+    numbers as constants, and is compiled for each job.
+    """
+    # Arrays that the task's function makes for itself, such as a mask, stay concrete.
+    with contextlib.suppress(jax.errors.JAXTypeError), jax.ensure_compile_time_eval():
+        return make_optimizer(spec, task, numbers)
+    return None
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -27,7 +27,8 @@ from meshwright.spec.validation import check_precision
 from meshwright.task.definition import Task
 from meshwright.training.compiler import compile_for
 from meshwright.training.gradients import LossAndGradients, Sums
-from meshwright.training.optimizers import logged_rate, make_optimizer
+from meshwright.training.numbers import Numbers, Packed
+from meshwright.training.optimizers import logged_rate, make_optimizer, traced_optimizer
 from meshwright.training.save_and_stop import Requests
 from meshwright.training.state import State, StateLayout
 from meshwright.training.step import Outcome, row_keys, sum_over_microbatches, train_step
@@ -57,6 +58,11 @@ class Program:
         self.refused_kernels: frozenset[tuple[str, int]] = frozenset()
         """The value for `Target.refused`. It must be set before anything is compiled."""
         self._step: jax.stages.Compiled | None = None
+
+    @functools.cached_property
+    def numbers(self) -> Packed:
+        """The last argument of the step and of evaluation: the job's seed and its optimizer's numbers."""
+        return Numbers.of(self.spec).place(self.layout.sharding())
 
     def init(self, given: Mapping[str, Callable[[], jax.Array]] | None = None) -> State:
         """A new state with the `given` weights, or else the pretrained ones. The task makes the rest."""
@@ -96,7 +102,7 @@ class Program:
         return self._layout_for(rows).sharding(("batch",), (rows,))
 
     def trace_step(self) -> jax.stages.Traced:
-        """`state, batch, requests -> state, outcome`. The old state is donated."""
+        """`state, batch, requests, numbers -> state, outcome`. The old state is donated."""
         loss = self._loss(self.layout, is_training=True)
         if not (loss.holds_rows or loss.remat):
             return self._trace_step(loss)
@@ -117,11 +123,12 @@ class Program:
     def _trace_step(self, loss: LossAndGradients) -> jax.stages.Traced:
         spec, size, row_flops = self.spec, self.spec.training.batch_size, self.task.traits.row_flops
 
-        def step(state: State, batch: Any, requests: jax.Array) -> tuple[State, Outcome]:
-            number = state["step"] + 1
-            inputs = (batch, row_keys(spec.training.seed, number, jnp.arange(size)))
-            rate = logged_rate(spec, self.task, number)
-            state, outcome = train_step(loss, spec.microbatches, state, inputs, rate, requests)
+        def step(state: State, batch: Any, requests: jax.Array, packed: Packed) -> tuple[State, Outcome]:
+            number, numbers = state["step"] + 1, Numbers.unpack(packed)
+            inputs = (batch, row_keys(numbers.seed, number, jnp.arange(size)))
+            rate = logged_rate(spec, self.task, number, numbers)
+            rule = traced_optimizer(spec, self.task, numbers)
+            state, outcome = train_step(loss, spec.microbatches, rule, state, inputs, rate, requests)
             if row_flops and spec.resources.chip.peak_flops:
                 outcome = outcome._replace(flops=size * row_flops(batch))
             return state, outcome
@@ -134,22 +141,24 @@ class Program:
             out_shardings=(self.states.shardings, self.layout.sharding()),
         )
         with self.target(self.layout).active():
-            return jitted.trace(self.states.abstract, self._abstract_batch(self.task.batch, size), requests)
+            batch = self._abstract_batch(self.task.batch, size)
+            return jitted.trace(self.states.abstract, batch, requests, self._abstract_numbers())
 
     def trace_evaluation(self, size: int) -> jax.stages.Traced:
-        """`state, batch, the number of its first row -> sums`, for a batch of `size` rows."""
+        """`state, batch, the number of its first row, numbers -> sums`, for a batch of `size` rows."""
         spec, layout = self.spec, self._layout_for(size)
         loss = self._loss(layout, is_training=False)
         microbatches = spec.microbatches_for(size // layout.shards("batch"))
 
-        def evaluate(state: State, batch: Any, first: jax.Array) -> Sums:
-            inputs = (batch, row_keys(spec.training.seed, 0, first + jnp.arange(size)))
+        def evaluate(state: State, batch: Any, first: jax.Array, packed: Packed) -> Sums:
+            inputs = (batch, row_keys(Numbers.unpack(packed).seed, 0, first + jnp.arange(size)))
             return sum_over_microbatches(loss, microbatches, state, inputs)[0]
 
         first = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.sharding())
         with self.target(layout).active():
             jitted = jax.jit(self._guarded(evaluate, layout), out_shardings=layout.sharding())
-            return jitted.trace(self.states.abstract, self._abstract_batch(self.task.eval_batch, size), first)
+            batch = self._abstract_batch(self.task.eval_batch, size)
+            return jitted.trace(self.states.abstract, batch, first, self._abstract_numbers())
 
     def _guarded(self, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
         platform = self.spec.resources.chip.platform
@@ -187,6 +196,9 @@ class Program:
         holds_rows = not task.traits.places_arrays
         remat = self.spec.training.remat == "full" and not task.traits.remat_policies
         return LossAndGradients(self.states, layout, mode, is_training, holds_rows, remat)
+
+    def _abstract_numbers(self) -> Packed:
+        return Numbers.of(self.spec).abstract(self.layout.sharding())
 
     def _abstract_batch(self, read: Any, size: int) -> Any:
         data = self.spec.data

@@ -2,18 +2,22 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from meshwright.spec import JobSpec
+from meshwright.training.numbers import Numbers
 
 
-def learning_rate(spec: JobSpec, step: jax.Array) -> jax.Array:
-    """The rate that `step` uses. Steps count from 1, so no step is wasted on a rate of 0."""
-    optimizer = spec.optimizer
-    peak, warmup = optimizer.learning_rate, optimizer.peak_step(spec.steps)
-    (start, end), final = optimizer.decay_span(spec.steps), optimizer.final_learning_rate
-    if optimizer.schedule == "cosine":
-        decay = optax.cosine_decay_schedule(peak, end - start, final / peak)
+def learning_rate(spec: JobSpec, step: jax.Array, numbers: Numbers | None = None) -> jax.Array:
+    """The rate that `step` uses. Steps count from 1, so no step is wasted on a rate of 0.
+
+    Optax's schedules are not used, since their lengths must be constants.
+    """
+    shape, numbers = spec.optimizer.schedule, numbers or Numbers.of(spec)
+    peak, warmup = numbers.learning_rate, numbers.peak_step
+    if shape == "constant":
+        later = peak
     else:
-        decay = optax.linear_schedule(peak, peak if optimizer.schedule == "constant" else final, end - start)
-    return jnp.where(step < warmup, peak * step / warmup, decay(step - start)).astype(jnp.float32)
+        passed = jnp.clip(step - numbers.decay_start, 0, numbers.decay_length) / numbers.decay_length
+        left = (1 + jnp.cos(jnp.pi * passed)) / 2 if shape == "cosine" else 1 - passed
+        later = peak * left + numbers.final_learning_rate * (1 - left)
+    return jnp.where(step < warmup, peak * step / warmup, later).astype(jnp.float32)

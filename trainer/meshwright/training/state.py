@@ -103,11 +103,13 @@ class StateLayout:
         trained = set(self.trained)
         return self.model.fill([arrays[name] if name in trained else None for name in self.names], only=True)
 
-    def update(self, state: State, gradients: State) -> State:
-        """The state after one step of the optimizer."""
+    def update(
+        self, state: State, gradients: State, rule: optax.GradientTransformation | None = None
+    ) -> State:
+        """The state after one step of the optimizer. `rule` is the same optimizer, with other numbers."""
         before = self.optimizer_init.result.fill([state[name] for name in self._optimizer_names])
         parameters = self.trained_tree(state)
-        updates, after = self._optimizer.update(self.trained_tree(gradients), before, parameters)
+        updates, after = (rule or self._optimizer).update(self.trained_tree(gradients), before, parameters)
         trained = zip(self.trained, jax.tree.leaves(optax.apply_updates(parameters, updates)), strict=True)
         optimizer = self._named_optimizer(Skeleton(after).arrays)
         state = state | dict(trained) | optimizer | {"step": state["step"] + 1}

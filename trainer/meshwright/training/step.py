@@ -1,6 +1,8 @@
 """What one step computes. The mesh decides only how the values are sharded."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -32,9 +34,15 @@ class Outcome(NamedTuple):
 
 
 def train_step(
-    loss: LossAndGradients, microbatches: int, state: State, inputs: Any, rate: jax.Array, requests: jax.Array
+    loss: LossAndGradients,
+    microbatches: int,
+    rule: optax.GradientTransformation | None,
+    state: State,
+    inputs: Any,
+    rate: jax.Array,
+    requests: jax.Array,
 ) -> tuple[State, Outcome]:
-    """`requests` is `[devices, kinds]` of bool."""
+    """`rule` is for `StateLayout.update`. `requests` is `[devices, kinds]` of bool."""
     sums, changed = sum_over_microbatches(loss, microbatches, state, inputs)
     per_token = 1 / jnp.where(sums.tokens > 0, sums.tokens, 1)
     means: Sums = jax.tree.map(lambda x: (x * per_token).astype(x.dtype), sums._replace(tallies=None))
@@ -42,7 +50,8 @@ def train_step(
     outcome = Outcome(
         means.total, norm, rate, requests.any(axis=0), sums.tokens, means.metrics, sums.disagreements
     )
-    update, traits = loss.states.update, loss.states.task.traits
+    update: Callable[..., State] = functools.partial(loss.states.update, rule=rule)
+    traits = loss.states.task.traits
     if traits.expert_loads:
         outcome = outcome._replace(expert_loads=traits.expert_loads(sums.tallies))
     if traits.after_step:
@@ -52,7 +61,7 @@ def train_step(
     return update(state, means.gradients) | changed, outcome
 
 
-def row_keys(seed: int, step: jax.Array | int, rows: jax.Array) -> jax.Array:
+def row_keys(seed: jax.Array | int, step: jax.Array | int, rows: jax.Array) -> jax.Array:
     """A key for each row, which no mesh or microbatch changes. Evaluation counts as step 0."""
     # The model's starting weights come from the key whose first word is 0.
     key = jax.random.wrap_key_data(jnp.array([1, seed], jnp.uint32), impl="threefry2x32")

@@ -178,7 +178,8 @@ class TracedJob:
             jaxpr = pruned(program.trace_step().jaxpr)
             graph = read(jaxpr, will_run=False)
         self._uses = self._uses or uses
-        # The state is a dict, which JAX flattens in the order of its keys. The requests come last.
+        # The state is a dict, which JAX flattens in the order of its keys. The requests and the two
+        # vectors of numbers come last.
         states, count = program.states, len(program.states.abstract)
         state = dict(zip(sorted(states.abstract), graph.inputs, strict=False))
         trained = [value for name, value in state.items() if name in states.trained]
@@ -188,7 +189,7 @@ class TracedJob:
             parameters={name: state.pop(name) for name in states.names},
             trained=trained,
             optimizer=list(state.values()),
-            batch=[*graph.inputs[count:-1], *keys[:1]],
+            batch=[*graph.inputs[count:-3], *keys[:1]],
             new_state=graph.outputs[:count],
             batches=self._rows // self._spec.training.batch_size,
             # A task's own code keeps whole rows, unless it is in auto mode and mixes them with `mw.attend`.
