@@ -104,6 +104,21 @@ def test_a_worker_gets_what_the_platform_and_its_storage_need_and_what_the_opera
     assert names(document(), "*") == needed | bucket | others
 
 
+def test_an_agent_that_is_a_spare_again_has_nothing_of_its_last_gang():
+    agent = Agent()
+    agent.kill()
+    last = agent._shift
+
+    agent.become_spare()
+    last.spool.add(Output("A process that outlived its worker prints this."))
+    spec = parse_job(document(environment={"secrets": ["GONE"]})).document()
+    agent.start(Assignment("train", spec).encode(), {}, {}, b"")
+
+    spooled = agent.read(0, 0, 0)
+    assert [(number, after_kill) for number, _, _, after_kill in spooled] == [(0, False), (1, False)]
+    assert events_of(spooled)[1] == Exited(1)
+
+
 def test_a_secret_that_a_restarted_service_lacks_is_named_and_no_worker_starts():
     spec, agent = parse_job(document(environment={"secrets": ["KEPT", "GONE"]})).document(), Agent()
     assert agent.start(Assignment("train", spec).encode(), {}, {"KEPT": "value"}, b"") is None

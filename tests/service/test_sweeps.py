@@ -5,13 +5,23 @@ import random
 
 import pytest
 
-from meshwright.events import Exited, Failed, Saved, Started
+from meshwright.events import Exited, Failed, Planned, Saved, Started
 from meshwright.spec import InputError
 from meshwright_client import Range, ServiceError
 from meshwright_client.search_space import parse_over, runs_of
 from meshwright_service.store import Order
 from tests.service.command_line import objects, one_line
-from tests.service.fakes import SCRIPT, FakeCluster, cpu_node, document, serving, step, wait_for, write_files
+from tests.service.fakes import (
+    SCRIPT,
+    FakeCluster,
+    cpu_node,
+    document,
+    plan,
+    serving,
+    step,
+    wait_for,
+    write_files,
+)
 
 RATE = "optimizer.learning_rate"
 JOB = document(training={"steps": 90, "eval_every_steps": 10}, data={"eval_fraction": 0.1})
@@ -144,6 +154,31 @@ def test_of_the_runs_that_share_a_step_one_compiles_it_first(tmp_path):
         served.gang(jobs[0]).emit(Started(0), step(1))
         served.gang(jobs[3]).emit(Failed("bad_input", "No."), Exited(1))
         wait_for(lambda: states() == "rssfsq")
+
+
+def test_one_run_tokenizes_for_all_and_one_plans_for_those_with_its_step(tmp_path):
+    with serving(tmp_path, external()) as served:
+        over = {"optimizer.name": ["adamw", "sgd"], "optimizer.beta1": [0.9, 0.5, 0]}
+        jobs = [run.job for run in served.client.submit_sweep(JOB, over).status().runs]
+
+        def preparing():
+            return [index for index, job in enumerate(jobs) if served.cluster.gang_of(job.id, "prepare")]
+
+        served.gang(jobs[0], "prepare").emit(Failed("bad_input", "No."), Exited(1))
+        wait_for(lambda: preparing() == [1])
+        served.gang(jobs[1], "prepare").emit(Planned(plan(remat="full", microbatch_size=4)))
+        served.gang(jobs[1], "prepare").prepare(remat="full", microbatch_size=4)
+        # SGD with no momentum has a step of its own.
+        wait_for(lambda: preparing() == [2, 3, 5])
+
+        borrower, other = (served.gang(jobs[index], "prepare") for index in (2, 3))
+        assert (borrower.assignment.is_planned, other.assignment.is_planned) == (True, False)
+        borrower.prepare()
+        spec = served.gang(jobs[1]).assignment.spec
+        served.gang(jobs[1]).emit(Started(0), step(1))
+        own = served.gang(jobs[2]).assignment.spec
+        assert (own["training"], own["optimizer"]["beta1"]) == (spec["training"], 0)
+        assert served.client.job(jobs[2].id).status().plan.remat == "full"
 
 
 def test_runs_share_one_copy_of_the_code_and_get_directories_of_their_own(served, tmp_path):

@@ -3,6 +3,7 @@
 It waits for no single agent either: each answer is dealt with as it comes.
 """
 
+import collections
 import dataclasses
 import functools
 import logging
@@ -27,7 +28,7 @@ from meshwright.spec.job import ResourcesSpec
 from meshwright_service.cluster import packages, reservation
 from meshwright_service.cluster.interface import Sighting, Work
 from meshwright_service.cluster.news import News
-from meshwright_service.cluster.reservation import AgentHandle
+from meshwright_service.cluster.reservation import AgentHandle, Spare
 from meshwright_service.cluster.spares import Spares
 from meshwright_service.cluster.spool import Spooled
 from meshwright_service.store import Gang, Order
@@ -64,6 +65,9 @@ class GangLink:
         self._group: Any = None
         self._is_reserved = False
         self._agents: dict[int, AgentHandle] = {}
+        self._borrowed: dict[int, Spare] = {}
+        """The spares that may serve another gang after this one."""
+        self._unanswered = collections.Counter[int]()
         self._addresses: dict[int, tuple[str, int]] = {}
         self._may_have_workers = False
         self._next_read: dict[int, float] = {}
@@ -89,6 +93,8 @@ class GangLink:
         return self._news.has_backlog
 
     def agent(self, rank: int) -> AgentHandle | None:
+        """For calls of the caller's own. Those may come late, so the agent then serves no other gang."""
+        self._borrowed.pop(rank, None)
         return self._agents.get(rank)
 
     def follow(self, gang: Gang, held: tuple[str, ...], backlogs: int) -> Sighting:
@@ -135,7 +141,19 @@ class GangLink:
         self._closed.wait()
         self._drop_answers()
         if self._releases:
-            reservation.release(self._name)
+            self._release()
+
+    def _release(self) -> None:
+        """Gives back each spare whose worker has exited, and that has answered every call."""
+        idle = {
+            rank: spare
+            for rank, spare in self._borrowed.copy().items()
+            if rank in self._news.exited and rank not in self._news.lost and not self._unanswered[rank]
+        }
+        kept = reservation.disengage(self._name, idle)
+        for rank in kept:
+            self._spares.give_back(self.gang.ranks[rank].node, idle[rank])
+        reservation.release(self._name)
 
     def _call(
         self,
@@ -164,9 +182,11 @@ class GangLink:
                 else:
                     self._news.lose(rank, self._last_line(error))
             else:
+                self._unanswered[rank] -= 1
                 then(rank, answer)
 
         if rank not in self._news.lost:
+            self._unanswered[rank] += 1  # A call that fails stays counted, since it may yet arrive.
             call = send()
             # Ray drops the answer to a call whose reference is not kept.
             call.future().add_done_callback(lambda done, _=call: self._deliver(lambda: answered(done)))
@@ -203,12 +223,14 @@ class GangLink:
         if self._group is None:
             # A node has left. The gang ends once the survey says so too, which tells the scheduler why.
             return
+        take = self._spares.take_or_start if len(self._ranks) == 1 else self._spares.take
         spares = {
             index: spare
             for index, place in enumerate(self.gang.ranks)
-            if not (place.chips or self._environments[index]) and (spare := self._spares.take(place.node))
+            if not (place.chips or self._environments[index]) and (spare := take(place.node))
         }
         reservation.engage(self._name, spares)
+        self._borrowed.update(spares)
         for index in self._ranks:
             if index in spares:
                 self._greet(index, spares[index].agent, if_dead=self._start_agent)
@@ -324,8 +346,9 @@ class GangLink:
         return min([_TICK_SECONDS, *(due - now for due in self._next_read.values())])
 
     def _receive(self, asked_at: float, rank: int, spooled: list[Spooled]) -> None:
-        self._next_read[rank] = asked_at + _READ_EVERY_SECONDS
         self._news.receive(rank, spooled, asked_at)
+        if rank not in self._news.exited:
+            self._next_read[rank] = asked_at + _READ_EVERY_SECONDS
 
     def _redacted(self, error: Exception) -> str:
         spec = self._assignment.spec

@@ -43,6 +43,8 @@ class News:
         self._stuck_seconds = 0.0
         self._deaf_seconds = [0.0 for _ in gang.ranks]
         self.lost: dict[int, str] = {}
+        self.exited: set[int] = set()
+        """The ranks whose last event has come."""
         self.gone = self.has_backlog = False
         self.is_under_way = False
         """Whether its workers are past their start-up."""
@@ -117,6 +119,8 @@ class News:
                 Stage.SCRIPT,
             )
             self.is_under_way |= is_past or isinstance(record.event, Step)
+            if isinstance(record.event, Exited):
+                self.exited.add(rank)
         with self._lock:
             self._records += records
             self._unstored_bytes += sum(cost for _, cost in records)

@@ -82,6 +82,18 @@ def engage(name: str, spares: Mapping[int, Spare]) -> None:
         internal_kv._internal_kv_put(name.encode(), names.encode(), namespace=_SPARES)
 
 
+def disengage(name: str, spares: Mapping[int, Spare]) -> list[int]:
+    """Makes these ranks' agents spares again, so that `release` leaves them. Returns the ranks that did."""
+    if not spares:
+        return []
+    calls = {spare.agent.become_spare.remote(): index for index, spare in spares.items()}
+    answered, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_SETTLE_SECONDS)
+    kept = [calls[call] for call in answered if call.future().exception() is None]
+    rest = {index: spare for index, spare in _spares_of(name).items() if index not in kept}
+    internal_kv._internal_kv_put(name.encode(), json.dumps(rest).encode(), namespace=_SPARES)
+    return kept
+
+
 def find(name: str, size: int) -> tuple[PlacementGroup | None, dict[int, AgentHandle]]:
     """The group, and by rank the agents that are still there."""
     try:

@@ -2,6 +2,8 @@
 
 They hold nothing, so they serve only ranks to which Ray need not assign chips. Even so, Ray counts a node
 with a spare as busy, and its autoscaler never removes one that is.
+
+A spare comes back when its worker has exited, so a series of short jobs starts no new agents.
 """
 
 import collections
@@ -11,7 +13,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -23,6 +25,9 @@ from meshwright_service.cluster.reservation import Spare
 
 _MOST_FOR_TRAINING = 2
 _RENEW_SECONDS = LEASE_SECONDS / 6
+_RETURN_SECONDS = 0.3
+_SURPLUS_SECONDS = 10.0
+"""How long a spare that has come back stays on a node that has enough."""
 
 
 @dataclass
@@ -31,6 +36,7 @@ class _Waiting:
     call: Any = None
     answer: Future[None] | None = None
     renewed_at: float = -_RENEW_SECONDS
+    since: float = field(default_factory=time.monotonic)
 
     @property
     def is_dead(self) -> bool:
@@ -41,13 +47,26 @@ class Spares:
     def __init__(self, prefix: str) -> None:
         self._prefix = f"{prefix}spare-"
         self._own_prefix = f"{self._prefix}{secrets.token_hex(4)}-"
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._waiting: dict[str, list[_Waiting]] = collections.defaultdict(list)
 
     def take(self, node_id: str) -> Spare | None:
         """Takes one of the node's spares, if it has any. That may still be starting, or have just died."""
         with self._lock:
             return self._waiting[node_id].pop(0).spare if self._waiting.get(node_id) else None
+
+    def take_or_start(self, node_id: str) -> Spare:
+        """A gang is often launched just as another ends, so it first gives that one's spare a moment."""
+        with self._lock:
+            if node_id in self._waiting:
+                self._lock.wait_for(lambda: self._waiting.get(node_id), _RETURN_SECONDS)
+            return self.take(node_id) or self._start(node_id)
+
+    def give_back(self, node_id: str, spare: Spare) -> None:
+        """It is the next to be taken, since the others may still be starting."""
+        with self._lock:
+            self._waiting[node_id].insert(0, _Waiting(spare))
+            self._lock.notify_all()
 
     def tend(
         self, nodes: Iterable[Node], starting: Collection[str] = (), preparing: Collection[str] = ()
@@ -65,10 +84,11 @@ class Spares:
                 waiting = self._waiting[node_id]
                 _dismiss(dead := [each for each in waiting if each.is_dead])
                 waiting[:] = [each for each in waiting if each not in dead]
+                while len(waiting) > count and time.monotonic() - waiting[-1].since > _SURPLUS_SECONDS:
+                    _dismiss([waiting.pop()])
                 may_refill = node_id not in starting or (node_id in preparing and not waiting)
                 while may_refill and len(waiting) < count:
-                    name = self._own_prefix + secrets.token_hex(4)
-                    waiting.append(_Waiting(reservation.start_spare(name, node_id)))
+                    waiting.append(_Waiting(self._start(node_id)))
                 for each in waiting:
                     _renew(each)
 
@@ -86,6 +106,9 @@ class Spares:
 
     def close(self) -> None:
         self.tend(())
+
+    def _start(self, node_id: str) -> Spare:
+        return reservation.start_spare(self._own_prefix + secrets.token_hex(4), node_id)
 
 
 def nodes_to_keep(nodes: Sequence[Node], held: Collection[str]) -> list[Node]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from meshwright.spec import Document, InputError, apply_overrides
-from meshwright.spec.optimizer import NUMBER_KEYS
+from meshwright.spec.optimizer import NUMBER_KEYS, OptimizerSpec
 from meshwright_client.search_space import MOST_RUNS, value_text
 from meshwright_service.jobs import admission
 
@@ -54,6 +54,8 @@ def document_of(base: Document, values: Document, label: str, folder: str) -> Do
     return admission.parse_object("the run's job", json.dumps(document))
 
 
-def program_of(values: Document) -> str:
-    """It is the same for runs that share a compiled step."""
-    return json.dumps({key: values[key] for key in values.keys() - _UNCOMPILED_KEYS}, sort_keys=True)
+def program_of(values: Document, spec: Document) -> str:
+    """It is the same for runs that share a compiled step. `spec` is the run's whole job."""
+    shaping = {key: values[key] for key in values.keys() - _UNCOMPILED_KEYS}
+    is_stateless = OptimizerSpec.model_validate(spec.get("optimizer", {})).is_stateless
+    return json.dumps([shaping, is_stateless], sort_keys=True)

@@ -216,7 +216,7 @@ class Sweeps:
                 raise type(error)(f"{error} (In the run with {label[:200]}.)") from None
             if job.is_script and with_halving:
                 raise InputError("halving: a script has no loss to compare. Leave it out.")
-            program = programs.setdefault(sweep_runs.program_of(values), index)
+            program = programs.setdefault(sweep_runs.program_of(values, job.spec), index)
             is_held = program != index and not job.is_script
             jobs.append(dataclasses.replace(job, run=Run(sweep_id, index, values, program, is_held, rungs)))
         name = jobs[0].name.removesuffix(f"/{sweep_runs.label_of(runs[0], keys)}")

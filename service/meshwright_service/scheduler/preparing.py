@@ -9,6 +9,7 @@ from meshwright_service.scheduler.ending import alone
 from meshwright_service.scheduler.life_cycle import ask_to_leave, give_gang
 from meshwright_service.scheduler.placement import Demand, preparing_rank
 from meshwright_service.scheduler.reasons import Reason
+from meshwright_service.scheduler.siblings import Siblings
 from meshwright_service.store import Rank, State, Update
 
 MOST_PREPARING = 4
@@ -25,12 +26,21 @@ def start_preparing(updates: Sequence[Update], nodes: Sequence[Node]) -> None:
     if not (preparing and nodes):
         return
     busy = {rank.node for update in updates if update.job.gang for rank in update.job.ranks}
+    siblings = Siblings([update.job for update in updates])
+    preparing = [update for update in preparing if update.job.gang or not siblings.must_wait(update.job)]
     # Jobs that install packages take turns among themselves, so that slow installs hold up no other job.
     for installs in (False, True):
-        _start([update for update in preparing if update.job.installs_packages == installs], nodes, busy)
+        _start(
+            [update for update in preparing if update.job.installs_packages == installs],
+            nodes,
+            busy,
+            siblings,
+        )
 
 
-def _start(preparing: Sequence[Update], nodes: Sequence[Node], busy: Collection[str]) -> None:
+def _start(
+    preparing: Sequence[Update], nodes: Sequence[Node], busy: Collection[str], siblings: Siblings
+) -> None:
     for update in (update for update in preparing if update.job.gang and len(update.job.gang.ranks) == 1):
         with alone(update):
             is_early = update.now - update.job.recovery.tokenizing_since < _RECRUITING_SECONDS
@@ -49,6 +59,7 @@ def _start(preparing: Sequence[Update], nodes: Sequence[Node], busy: Collection[
         under_way[update.job.owner] += 1
         with alone(update):
             give_gang(update, "prepare", _ranks(update, nodes, busy))
+            siblings.lend_plan(update)
         if update.job.gang and update.job.installs_packages:
             update.add(Notice("Installing environment.pip. The first time on a node can take minutes."))
 

@@ -139,6 +139,7 @@ class Scheduler:
             logged_step=job.logged_step if job.attempt > 1 else None,
             links=job.recovery.links,
             until_step=job.until_step if job.gang.action == "train" else None,
+            is_planned=job.gang.planned,
         )
         # A grant may have been taken back since the job was submitted.
         owner, names = self._store.users.by_name.get(job.owner), job.spec["environment"]["secrets"]

@@ -2,16 +2,20 @@
 
 import itertools
 import re
+import types
+from unittest import mock
 
 import jax
 import pytest
 
-from meshwright.events import FailureCode, Notice, Planned
+from meshwright.events import FailureCode, Notice, Planned, Prepared
+from meshwright.launch import Assignment
 from meshwright.objectives import load_task
 from meshwright.planner.compiled.work import count_work
 from meshwright.spec import JobPlan, apply_overrides, parse_job, resolve, resolve_resources
 from meshwright.spec.default_choices import carry_over, needs_plan
 from meshwright.training.planning.plan import plan_job
+from meshwright.worker.actions import carry_out
 from meshwright.worker.failures import WorkerFailure
 from meshwright.worker.planning import settle
 from meshwright.worker.prepare import prepare
@@ -235,6 +239,21 @@ def test_only_force_lets_a_job_that_cannot_fit_go_on(tmp_path):
     assert refusal.value.code == FailureCode.DOES_NOT_FIT
     assert [type(event) for event in events] == [Planned, Planned]
     assert JobPlan.model_validate(events[1].plan).mesh == forced.mesh.sizes
+
+
+def test_a_job_that_has_anothers_layout_is_not_planned_again(tmp_path):
+    """Its vocabulary is too large for it to go without a plan."""
+    settings = {"model.vocab_size": 2**21, "training.remat": "none", "training.microbatch_size": 4}
+    spec, events = tiny_job(settings | {"checkpoint.directory": str(tmp_path)}), []
+
+    with mock.patch("meshwright.worker.planning.use_virtual_devices"):
+        for is_planned in (False, True):
+            assignment = Assignment("prepare", spec.document(), is_planned=is_planned)
+            carry_out(spec, assignment, types.SimpleNamespace(report=events.append))
+
+    first, second = (event for event in events if isinstance(event, Prepared))
+    assert [type(x) for x in events if isinstance(x, Planned | Prepared)] == [Planned, Prepared, Prepared]
+    assert first == second
 
 
 def test_a_task_for_one_mesh_only_goes_on_without_a_plan(tmp_path):

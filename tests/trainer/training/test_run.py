@@ -48,6 +48,28 @@ def test_stopping_twice_past_the_end_of_an_epoch_changes_no_bit(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_that_pauses_at_rungs_evaluates_and_saves_there_and_changes_no_bit(tmp_path):
+    settings = {"model.layers": 1, "model.dropout": 0.1, "data.eval_fraction": 0.2, "training.seed": 5}
+    whole, paused = (job(tmp_path / name, settings) for name in ("whole", "paused"))
+    expected = attempt(whole)
+
+    runs = [attempt(paused, until_step=rung) for rung in (7, 7, 99)]
+
+    assert [events[-1] for events in runs] == [Finished(7, True), Finished(7, True), Finished(20, False)]
+    assert [[event.step for event in events if isinstance(event, Saved)] for events in runs] == [
+        [7],
+        [],
+        [20],
+    ]
+    rows = [event for events in runs for event in events if isinstance(event, Step)]
+    assert [row.step for row in rows if row.eval_loss is not None] == [7, 20]
+    assert [(row.step, row.loss) for row in rows] == list(losses_of(expected).items())
+    np.testing.assert_equal(
+        newest_state(paused, tmp_path / "paused"), newest_state(whole, tmp_path / "whole")
+    )
+
+
+@pytest.mark.slow
 def test_steps_that_were_saved_but_never_heard_of_are_told_again(tmp_path):
     spec = job(tmp_path, {"checkpoint.every_steps": 2, "checkpoint.keep": 1}, fsdp=4)
     unheard = losses_of(attempt(spec, stop_after=4)) | losses_of(attempt(spec, stop_after=12))

@@ -61,6 +61,8 @@ class Assignment:
     """Measured links for the planner. In the spec, a new measurement would look like other hardware."""
     until_step: int | None = None
     """Evaluate, save and stop at this step. The schedule is still that of the whole run."""
+    is_planned: bool = False
+    """Have `prepare` neither plan nor rehearse. `spec` has the layout of a job with the same step."""
 
     def encode(self) -> str:
         return json.dumps({"protocol": PROTOCOL, **dataclasses.asdict(self)})

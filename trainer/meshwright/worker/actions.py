@@ -52,9 +52,12 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         channel.report(describe(job, splits, _EXAMPLES_ON_A_PAGE))
     if job.runs_user_code or needs_plan(preparation.spec, preparation.previous):
         with own_imports():
-            from meshwright.worker.planning import try_out
+            from meshwright.worker.planning import take_over_plan, try_out
 
-        job = try_out(preparation, assignment.force, channel.report, assignment.links)
+        if assignment.is_planned:
+            job = take_over_plan(preparation)
+        else:
+            job = try_out(preparation, assignment.force, channel.report, assignment.links)
     for note in preparation.notes:
         channel.report(Notice(note))
     channel.report(Prepared(job.document()))

@@ -57,6 +57,12 @@ def try_out(
     return job
 
 
+def take_over_plan(preparation: Preparation) -> ResolvedJob:
+    """For a job whose layout was planned for another. Only the optimizer's keys are left to check."""
+    use_virtual_devices(spec := preparation.spec)
+    return resolve(settle_optimizer(spec, load_task(spec), preparation.previous), preparation.previous)
+
+
 def settle(
     preparation: Preparation, task: Task, force: bool, report: Report, links: Sequence[MeasuredLink] = ()
 ) -> ResolvedJob:
