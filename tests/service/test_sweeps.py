@@ -98,6 +98,24 @@ def test_halving_keeps_the_best_third_whatever_the_order(tmp_path, seed, cpus):
         assert (halved.status().state, halved.status().step) == ("succeeded", 90)
 
 
+def test_a_run_that_passes_a_rung_goes_to_the_back_of_the_line_and_displaces_none(tmp_path):
+    with serving(tmp_path, external(1)) as served:
+        sweep, workers = (
+            served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1, 1.0]}, halving=True),
+            Workers(),
+        )
+        workers.work(served, lambda: workers.steps == 3 * 30)
+        best, *_, last = (
+            served.client.job(x.job.id) for x in sorted(sweep.status().runs, key=lambda x: x.index)
+        )
+        gang = served.gang(last)
+
+        wait_for(lambda: best.status().reason_code not in (None, "waiting_for_sweep"))
+
+        assert (best.status().reason_code, gang.gang.order) == ("waiting_for_hosts", Order.RUN)
+        assert last.status().state == "starting"
+
+
 def test_runs_that_fail_give_their_places_to_others(tmp_path):
     with serving(tmp_path, external()) as served:
         sweep = served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1, 1.0]}, halving=True)

@@ -40,7 +40,9 @@ def score_of(job: Job, metric: str) -> float | None:
 
 
 def has_compiled(job: Job) -> bool:
-    return job.loss is not None or any(rank.position[0] == Stage.STEPPING for rank in job.ranks)
+    """A worker compiles its step before it evaluates step 0, which can take minutes."""
+    stages = {rank.position[0] for rank in job.ranks}
+    return job.loss is not None or not stages.isdisjoint((Stage.EVALUATING, Stage.STEPPING))
 
 
 def next_moves(sweep: Sweep, jobs: Sequence[Job]) -> Moves:

@@ -189,6 +189,10 @@ class Sweeps:
                 updates.append(update := Update(live[job.id], now))
                 scores = run.scores if score is None else (*run.scores, score)
                 update.set(run=dataclasses.replace(run, is_held=False, scores=scores))
+                if score is not None:
+                    # From its old place in line, it would displace the job that has just got its hosts.
+                    update.set(queued_at=now)
+                    update.set_recovery(turns=(None, None))
                 if update.job.reason_code == Reason.WAITING_FOR_SWEEP:
                     update.move(State.QUEUED)
         if updates:

@@ -221,7 +221,7 @@ class Job:
     """
     created_at: float
     queued_at: float
-    """When it was submitted or last resumed, which is its place in line."""
+    """When it was submitted, was last resumed or passed a rung, which is its place in line."""
     state: State = State.PREPARING
     reason: str = ""
     reason_code: str = ""
