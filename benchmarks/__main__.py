@@ -76,6 +76,7 @@ _PARTS: dict[str, Callable[[], Commands]] = {
     "service": lambda: [_module("service_overhead", _JOBS / "small.yaml")],
     "checkpoints": lambda: [_module("checkpoint_speed"), _module("bucket_checkpoints")],
     "recovery": lambda: [_module("recovery_speed", python=x)] if (x := python_of("ray")) else [],
+    "sweeps": lambda: [_module("sweep_speed", python=x)] if (x := python_of("ray")) else [],
     "tpu": lambda: compiled("tpu", "v6e"),
     "gpu": lambda: compiled("cuda13", "h100"),
     "others": lambda: [_module(*line.split()) for line in _WITHOUT_PEERS.split(",")],

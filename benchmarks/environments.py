@@ -66,5 +66,5 @@ def _packages(peer: str) -> list[str]:
         "trl": ["--constraint=tests/peers/constraints.txt", "--editable=.[peers]"],
         "jax": [f"jax{extra}=={jax}", f"optax=={optax}"],
         "maxtext": [_MAXTEXT, f"jax=={jax}", *(f"jax[{name}]" for name in compilers())],
-        "ray": ["--constraint=constraints.txt", "--editable=.", "ray[train]"],
+        "ray": ["--constraint=constraints.txt", "--editable=.", "ray[train,tune]"],
     }[peer]
