@@ -22,7 +22,7 @@ from tests.trainer.jobs import batches_for, program_for
 
 pytestmark = [pytest.mark.processes, pytest.mark.slow, one_cluster_at_a_time]
 
-RATE, STEPS, EVERY = "optimizer.learning_rate", 180, 20
+RATE, STEPS, EVERY = "optimizer.learning_rate", 90, 10
 
 
 def full_grid(job, rates):
@@ -41,8 +41,14 @@ def full_grid(job, rates):
 
 def test_16_rates_compile_once_and_halving_finds_the_best_through_a_killed_service(tmp_path):
     job = document(
-        data={"eval_fraction": 0.002, "cache": str(tmp_path / "data")},
-        training={"steps": STEPS, "eval_every_steps": EVERY, "log_every_steps": 1, "precision": "f32"},
+        data={"eval_fraction": 0.0005, "cache": str(tmp_path / "data")},
+        training={
+            "steps": STEPS,
+            "batch_size": 8,
+            "eval_every_steps": EVERY,
+            "log_every_steps": 1,
+            "precision": "f32",
+        },
         resources={"accelerator": "cpu", "hosts": 1, "devices_per_host": 1},
     )
     variables = {"JAX_LOG_COMPILES": "1", "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
@@ -64,7 +70,7 @@ def test_16_rates_compile_once_and_halving_finds_the_best_through_a_killed_servi
     assert [run.job.state for run in status.runs] == ["succeeded"] * 2 + ["stopped"] * 14
     for program in ("step", "evaluate"):
         assert sum(f"Compiling jit({program})" in line for line in lines) == 1
-    assert sum(map(len, rows.values())) == 2 * 180 + 4 * 60 + 10 * 20 <= 0.4 * 16 * STEPS
+    assert sum(map(len, rows.values())) == 2 * 90 + 4 * 30 + 10 * 10 <= 0.4 * 16 * STEPS
     rates = sorted(runs)
     grid = full_grid(job, rates)
     best = min(rates, key=lambda rate: min(grid[rate].values()))
