@@ -32,7 +32,8 @@ MOST_STEPS = 0.4
 """Of the full grid's steps."""
 
 _OURS, _GRID = "Meshwright", "Meshwright, the full grid"
-_PEERS = {"Ray Tune at its defaults": False, "Ray Tune at its best": True}
+_DEFAULTS = "Ray Tune at its defaults"
+_PEERS = {_DEFAULTS: False, "Ray Tune at its best": True}
 
 
 def race(
@@ -92,13 +93,16 @@ def report(results: dict[str, list[Result]], rates: Sequence[float], hosts: int)
         share = seconds[_OURS] / seconds[name]
         print(f"| {name} | {seconds[name]:.1f} | {steps:,} | {', '.join(map(str, found))} | {share:.2f} |")
     apart = abs(rates.index(own.best_rate) - rates.index(grid.best_rate))
+    is_quick = {name: seconds[_OURS] <= TARGET * seconds[name] for name in _PEERS}
+    print()
+    for name in _PEERS:
+        print(f"Beside {name}, the target of {TARGET} is {'met' if is_quick[name] else 'missed'}.")
     print(
-        f"\nThe target is a share of {TARGET}. Halving took {own.steps / grid.steps:.0%} of the full grid's "
+        f"Halving took {own.steps / grid.steps:.0%} of the full grid's "
         f"steps (at most {MOST_STEPS:.0%}). The grid's best rate is {grid.best_rate}, which is "
         f"{apart} from halving's (at most 1)."
     )
-    is_quick = seconds[_OURS] <= TARGET * seconds[next(iter(_PEERS))]
-    return is_quick and apart <= 1 and own.steps <= MOST_STEPS * grid.steps
+    return is_quick[_DEFAULTS] and apart <= 1 and own.steps <= MOST_STEPS * grid.steps
 
 
 def main() -> int:

@@ -8,6 +8,7 @@ compiled programs from trial to trial, with the rate as an input.
 
 import contextlib
 import functools
+import io
 import json
 import tempfile
 import time
@@ -29,12 +30,14 @@ def measure(
     began = time.monotonic()
     settings = {"job": json.dumps(spec.given()), "cache": str(folder / "compiled") if at_best else None}
     scheduler = ASHAScheduler("step", max_t=spec.steps, grace_period=first_rung, reduction_factor=factor)
-    trials = tune.Tuner(
+    tuner = tune.Tuner(
         trial,
         param_space=settings | {"rate": tune.grid_search(rates)},
         tune_config=tune.TuneConfig(metric="best", mode="min", scheduler=scheduler, reuse_actors=at_best),
         run_config=tune.RunConfig(storage_path=str(folder), verbose=0),
-    ).fit()
+    )
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints a banner even with `verbose=0`.
+        trials = tuner.fit()
     seconds = time.monotonic() - began
     if trials.errors:
         raise SystemExit(f"A trial of Ray Tune has failed: {trials.errors[0]}")
