@@ -189,6 +189,10 @@ class Sweeps:
                 updates.append(update := Update(live[job.id], now))
                 scores = run.scores if score is None else (*run.scores, score)
                 update.set(run=dataclasses.replace(run, is_held=False, scores=scores))
+                if score is not None:
+                    # From its old place in line, it would displace the job that has just got its hosts.
+                    update.set(queued_at=now)
+                    update.set_recovery(turns=(None, None))
                 if update.job.reason_code == Reason.WAITING_FOR_SWEEP:
                     update.move(State.QUEUED)
         if updates:
@@ -216,7 +220,7 @@ class Sweeps:
                 raise type(error)(f"{error} (In the run with {label[:200]}.)") from None
             if job.is_script and with_halving:
                 raise InputError("halving: a script has no loss to compare. Leave it out.")
-            program = programs.setdefault(sweep_runs.program_of(values), index)
+            program = programs.setdefault(sweep_runs.program_of(values, job.spec), index)
             is_held = program != index and not job.is_script
             jobs.append(dataclasses.replace(job, run=Run(sweep_id, index, values, program, is_held, rungs)))
         name = jobs[0].name.removesuffix(f"/{sweep_runs.label_of(runs[0], keys)}")
