@@ -19,8 +19,6 @@ services:
     # No job trains here, so there is no save to wait for.
     environment: {RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "0"}
     volumes: ["ray:/tmp/ray", "storage:/mnt/storage"]
-    # These are the service's, which shares this container's network. Ray's own are not published.
-    ports: ["127.0.0.1:7450:7450", "127.0.0.1:7451:7451"]
     healthcheck:
       test: [CMD, ray, health-check, --address=127.0.0.1:6379]
       interval: 10s
@@ -40,22 +38,36 @@ services:
       # The service tells jobs to save, so Compose must stop it after the workers.
       service: {condition: service_started}
 
-  service:
+  relay:
     <<: *node
     pull_policy: never
-    command: >-
-      meshwright serve --host=0.0.0.0 --ray-address=127.0.0.1:6379 --storage=/mnt/storage
-      --tls-cert=/run/secrets/service.pem --tls-key=/run/secrets/service.key
+    command: meshwright relay --host=0.0.0.0
     # A Ray driver finds its node among the processes that it sees, and talks to it through sockets in /tmp/ray.
     network_mode: service:head
     pid: service:head
     init: false
-    volumes: ["ray:/tmp/ray", "storage:/mnt/storage", "home:/var/lib/meshwright"]
+    volumes: ["ray:/tmp/ray", "storage:/mnt/storage"]
+    depends_on:
+      head: {condition: service_healthy, restart: true}
+    healthcheck:
+      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/7452"]
+      interval: 10s
+      start_period: 2m
+
+  # Jobs can run code in the three above, so this shares no namespace and no volume with them.
+  service:
+    <<: *node
+    pull_policy: never
+    command: >-
+      meshwright serve --host=0.0.0.0 --relay=head:7452 --storage=/mnt/storage
+      --tls-cert=/run/secrets/service.pem --tls-key=/run/secrets/service.key
+    volumes: ["home:/var/lib/meshwright"]
+    ports: ["127.0.0.1:7450:7450", "127.0.0.1:7451:7451"]
     env_file: [../secrets/ray.env, ../secrets/service.env]
     environment: {MESHWRIGHT_HOME: /var/lib/meshwright}
     secrets: [service.pem, service.key]
     depends_on:
-      head: {condition: service_healthy, restart: true}
+      relay: {condition: service_healthy}
     healthcheck:
       test:
         - CMD

@@ -9,6 +9,6 @@ scrape_configs:
   - job_name: meshwright
     scheme: https
     static_configs:
-      - targets: ["head:7451"]
+      - targets: ["service:7451"]
     authorization: {credentials_file: /run/secrets/view-token}
     tls_config: {ca_file: /run/secrets/service.pem, server_name: localhost}

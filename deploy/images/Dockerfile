@@ -1,4 +1,4 @@
-# One image serves as Ray's head, as a worker and as the service. Build it from the root of the clone.
+# One image serves as Ray's head, as a worker, as the relay and as the service. Build it from the root of the clone.
 FROM python:3.12-slim-trixie AS base
 
 # The operator's backup command.
@@ -8,6 +8,9 @@ RUN apt-get update && apt-get install --yes --no-install-recommends sqlite3 && r
 RUN useradd --uid 1000 --user-group --create-home meshwright \
  && install -d -o meshwright -g meshwright /var/lib/meshwright /mnt/storage /tmp/ray \
  && chmod 755 /home/meshwright
+
+# On Kubernetes, the autoscaler's user. Jobs on the head must not reach its token.
+RUN useradd --uid 1001 --gid 1000 --home-dir / autoscaler
 
 # Without this file in its HOME, Ray's head asks each cloud's metadata address where it is.
 RUN echo 'provider: {type: local}' > /home/meshwright/ray_bootstrap_config.yaml

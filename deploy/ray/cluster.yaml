@@ -1,6 +1,7 @@
 # For `ray up`, from the root of the clone: machines or TPU VMs that exist already, reached over SSH.
 # Each needs rsync, sudo with no password and the same release of Python 3.12.
-# Change the addresses, the user, the extras and --storage.
+# Change the addresses, the user and the extras.
+# Jobs run as the SSH user, who can become root. So the service is not here, and reaches the relay through a tunnel.
 cluster_name: meshwright
 auth_mode: token
 
@@ -14,7 +15,7 @@ provider:
 
 auth:
   ssh_user: ubuntu
-  # The head gets a copy, with which it starts the workers.
+  # The head gets a copy, with which it starts the workers. Jobs can read it, so it must open nothing else.
   ssh_private_key: ~/.ssh/meshwright
 
 file_mounts:
@@ -32,10 +33,8 @@ head_start_ray_commands:
     RAY_worker_niceness=0 RAY_memory_monitor_refresh_ms=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1
     ~/meshwright-env/bin/ray start --head --port=6379 --num-cpus=0 --object-store-memory=500000000
     --include-dashboard=false --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
-  # On loopback, for an SSH tunnel. If one runs already it keeps its lock, and joins the new Ray by itself.
-  - >-
-    setsid --fork ~/meshwright-env/bin/meshwright serve --ray-address=127.0.0.1:6379 --storage=gs://my-bucket/meshwright
-    </dev/null >>~/meshwright.log 2>&1
+  # On loopback, for an SSH tunnel. If one runs already it keeps its port, and serves the new Ray too.
+  - setsid --fork ~/meshwright-env/bin/meshwright relay </dev/null >>~/meshwright.log 2>&1
 
 worker_start_ray_commands:
   - ~/meshwright-env/bin/ray stop

@@ -15,15 +15,13 @@ import tempfile
 from pathlib import Path
 
 from meshwright.launch import free_port
-from tests.deploy.manifests import OVERLAYS, built, groups_of, objects
+from tests.deploy.manifests import OVERLAYS, autoscaler_of, built, groups_of, objects
 from tests.service.fakes import wait_for
 
 
 def _pods(cluster):
-    """One for each group, and one for the autoscaler's container."""
-    options = cluster["spec"]["autoscalerOptions"]
-    autoscaler = {"name": "autoscaler", "image": "ray"} | {x: options[x] for x in ("env", "securityContext")}
-    alone = {"spec": {"serviceAccountName": "meshwright-pods", "containers": [autoscaler]}}
+    """One for each group, and the head's again with the autoscaler's container."""
+    alone = {"spec": groups_of(cluster)[0]["template"]["spec"] | {"containers": [autoscaler_of(cluster)]}}
     for template in [*(group["template"] for group in groups_of(cluster)), alone]:
         metadata = cluster["metadata"] | template.get("metadata", {})
         yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}

@@ -177,6 +177,12 @@ class Machine:
     def objects(self, command):
         return [json.loads(line) for line in self.run(command).splitlines()]
 
+    def within_reach(self, *ray_address, first=""):
+        """What its user can read of the service's own, or with an address what a task on each node can."""
+        source = Path(__file__).with_name("reach.py").read_text()
+        self.write("/opt/reach.py", source)
+        return self.objects(f"{first} python /opt/reach.py {' '.join(ray_address)}")[-1]
+
     def until(self, command, condition=None):
         """Runs it until it succeeds, with lines of JSON that meet `condition` if there is one."""
 

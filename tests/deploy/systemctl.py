@@ -15,7 +15,14 @@ from pathlib import Path
 
 import psutil
 
-_OBEYED = {"User", "StateDirectory", "WorkingDirectory", "Environment", "EnvironmentFile"}
+_OBEYED = {
+    "User",
+    "StateDirectory",
+    "StateDirectoryMode",
+    "WorkingDirectory",
+    "Environment",
+    "EnvironmentFile",
+}
 _OBEYED |= {"ExecStartPre", "ExecStart", "Restart", "RestartSec", "KillMode"}
 _IGNORED = {"Description", "Wants", "After", "StartLimitIntervalSec", "WantedBy"}
 _IGNORED |= {"OOMPolicy", "LimitNOFILE", "LimitMEMLOCK", "TasksMax", "TimeoutStopSec"}
@@ -36,6 +43,7 @@ def launcher(settings):
     user = pwd.getpwnam(*settings["User"])
     state = Path("/var/lib", *settings["StateDirectory"])
     state.mkdir(exist_ok=True)
+    state.chmod(int(*settings["StateDirectoryMode"] or ["755"], 8))
     os.chown(state, user.pw_uid, user.pw_gid)
     pairs = [pair for line in settings["Environment"] for pair in shlex.split(line)]
     pairs += [line for file in settings["EnvironmentFile"] for line in Path(file).read_text().splitlines()]

@@ -75,7 +75,7 @@ def test_systemd_accepts_the_units(tmp_path):
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/meshwright", sys.prefix))
     units = sorted(tmp_path.iterdir())
     result = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
-    assert (len(units), result.returncode) == (3, 0), result.stderr
+    assert (len(units), result.returncode) == (4, 0), result.stderr
     assert "meshwright" not in result.stderr  # A setting that it does not know gets only a warning.
 
 
@@ -110,6 +110,8 @@ def test_the_images_install_works_on_what_dockerignore_lets_in(tmp_path):
 
 def test_making_secrets_again_keeps_them_and_keeps_other_users_out(checkout):
     folder = checkout / "deploy/secrets"
+    with (folder / "service.env").open("a") as file:
+        file.write("HF_TOKEN=a b\nOTHER=$x\n")
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     subprocess.run(["bash", "-ec", Block.SECRETS.text], cwd=checkout, check=True)
 
@@ -118,12 +120,14 @@ def test_making_secrets_again_keeps_them_and_keeps_other_users_out(checkout):
     assert folder.stat().st_mode & 0o777 == 0o700
 
 
-def test_only_the_heads_bundle_has_the_services_secrets_and_none_has_the_authoritys_key(checkout):
+def test_no_machines_bundle_has_the_services_secrets_or_the_authoritys_key(checkout):
+    (folder := checkout / "deploy/secrets").joinpath("10.0.0.2").mkdir()
+    (folder / "10.0.0.2/service.key").touch()
     subprocess.run(["bash", "-ec", Block.BUNDLES.text], cwd=checkout, check=True)
-    head, worker = (set(os.listdir(checkout / "deploy/secrets" / name)) for name in ("10.0.0.2", "10.0.0.3"))
+    head, worker, service = (set(os.listdir(folder / name)) for name in ("10.0.0.2", "10.0.0.3", "service"))
 
-    assert worker == {"ray-ca.pem", "ray.env", "ray.key", "ray.pem", "storage.env"}
-    assert head == worker | {"service.env", "service.key", "service.pem"}
+    assert head == worker == {"ray-ca.pem", "ray.env", "ray.key", "ray.pem", "storage.env"}
+    assert service == {"service.env", "service.key", "service.pem"}
     refused = subprocess.run(
         [checkout / "deploy/systemd/make-bundles", "head"], capture_output=True, text=True
     )

@@ -1,6 +1,7 @@
 """The Compose file as Compose reads it, with a test machine for each container."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.end_to_end.processes import one_cluster_at_a_time, tiny_job
 pytestmark = pytest.mark.system
 
 HOSTS = {"head": "10.0.0.2", "worker-0": "10.0.0.3", "worker-1": "10.0.0.4", "prometheus": "10.0.0.5"}
+HOSTS["service"] = "10.0.0.6"
 
 
 def config(file):
@@ -58,6 +60,14 @@ def test_only_the_service_has_the_token_and_no_port_leaves_the_machine(checkout)
     assert ports == {("127.0.0.1", port) for port in (7450, 7451, 9090)}
 
 
+def test_the_service_shares_no_namespace_volume_or_key_with_a_container_of_rays(checkout):
+    services = config(checkout / "deploy/compose/compose.yaml")["services"]
+    service = services.pop("service")
+    assert not {"pid", "ipc", "network_mode", "volumes_from"} & service.keys()
+    assert [each["source"] for each in service["volumes"]] == ["home"]
+    assert not re.search(r'"home"|service\.key|service:service', json.dumps(services))
+
+
 def test_a_worker_has_minutes_to_save_and_stops_before_the_service(checkout):
     worker = config(checkout / "deploy/compose/compose.yaml")["services"]["worker"]
     assert worker["stop_grace_period"] == "10m0s"
@@ -67,7 +77,9 @@ def test_a_worker_has_minutes_to_save_and_stops_before_the_service(checkout):
 
 @pytest.mark.processes
 @one_cluster_at_a_time
-def test_the_containers_train_a_job_and_prometheus_scrapes_them(checkout, tmp_path):
+def test_the_containers_train_a_job_that_cannot_reach_the_service_and_prometheus_scrapes_them(
+    checkout, tmp_path
+):
     need("prometheus", "curl")
     project = config(checkout / "deploy/compose/compose.yaml")
     services = project["services"]
@@ -83,11 +95,11 @@ def test_the_containers_train_a_job_and_prometheus_scrapes_them(checkout, tmp_pa
             return machine
 
         head = up("head")
-        for number in range(services["worker"]["deploy"]["replicas"]):
-            up("worker", f"worker-{number}")
+        workers = [up("worker", f"worker-{n}") for n in range(services["worker"]["deploy"]["replicas"])]
         shared = {"network_mode": ["net", "uts"], "pid": ["pid"]}
-        shares = [x for key in shared if services["service"].get(key) == "service:head" for x in shared[key]]
-        service = up("service", beside=head, shares=shares)
+        shares = [x for key in shared if services["relay"].get(key) == "service:head" for x in shared[key]]
+        up("relay", beside=head, shares=shares)
+        service = up("service")
         prometheus = network.add("prometheus", mounts=mounts(project, services["prometheus"], tmp_path))
         prometheus.run("chown nobody /prometheus")
         prometheus.user = 65534
@@ -99,6 +111,12 @@ def test_the_containers_train_a_job_and_prometheus_scrapes_them(checkout, tmp_pa
         assert [row["step"] for row in steps] == [1, 2, 3]
         assert list(tmp_path.glob(f"volume-storage/checkpoints/{job['id']}/*/step-000000003/manifest.json"))
         assert (tmp_path / "volume-home/store.sqlite").exists()
+        # The service has no such volume, so the relay must have read the files.
+        (saved,) = service.objects(f"meshwright checkpoints {job['id']} --verify --json")
+        assert (saved["step"], saved["damage"]) == (3, None)
+
+        assert service.within_reach() == ["environment", "home", "key", "memory"]
+        assert workers[0].within_reach("head:6379") == {each.address: [] for each in (head, *workers)}
 
         ask = "curl --fail --silent --get http://127.0.0.1:9090/api/v1/"
         is_up = """query --data-urlencode 'query=up{job="meshwright"} == 1'"""

@@ -15,7 +15,7 @@ from meshwright_service.cluster.resources import demand_of
 from tests.deploy.guide import Block
 from tests.deploy.images import container
 from tests.deploy.machines import Network
-from tests.deploy.manifests import OVERLAYS, built, groups
+from tests.deploy.manifests import OVERLAYS, autoscaler_of, built, groups, service_pod
 from tests.deploy.programs import need
 from tests.end_to_end.processes import one_cluster_at_a_time
 from tests.service.fakes import wait_for
@@ -23,8 +23,19 @@ from tests.service.fakes import wait_for
 pytestmark = pytest.mark.system
 
 HOSTS = {"head": "10.0.0.2", "base": "10.0.0.3", "gpu": "10.0.0.4", "gke-tpu": "10.0.0.5"}
+HOSTS |= {"meshwright-relay": HOSTS["head"], "service": "10.0.0.6"}
 # What GKE and its webhook give the first host of a slice.
 TPU = {"TPU_NAME": "v6e-0", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "4x4", "TPU_ACCELERATOR_TYPE": "v6e-16"}
+
+# What Ray's autoscaler does before it first calls Kubernetes, which these machines do not have.
+AUTOSCALERS_START = """
+import signal
+from ray._raylet import GcsClient
+from ray.autoscaler._private.kuberay import node_provider, run_autoscaler
+run_autoscaler._setup_logging(run_autoscaler._get_log_dir(GcsClient("127.0.0.1:6379")))
+print(node_provider.load_k8s_secrets()[0]["Authorization"] + "\\n", end="")
+signal.pause()
+"""
 
 
 @pytest.fixture
@@ -110,6 +121,9 @@ def start(network, name, pod, spec, secrets, **options):
         for key, text in secrets[volume["secret"]["secretName"]].items() if "secret" in volume else ():
             (folders[volume["name"]] / key).write_text(text)
             modes[folders[volume["name"]] / key] = volume["secret"]["defaultMode"]
+        if "projected" in volume:
+            (folders[volume["name"]] / "token").write_text("a-token-for-kubernetes")
+            modes[folders[volume["name"]] / "token"] = 0o640
         for path, mode in modes.items():
             os.chown(path, 0, pod["securityContext"]["fsGroup"])
             path.chmod(mode)
@@ -118,7 +132,9 @@ def start(network, name, pod, spec, secrets, **options):
 
 @pytest.mark.processes
 @one_cluster_at_a_time
-def test_the_pods_make_a_cluster_and_pass_their_probes(secrets, tmp_path):
+def test_the_pods_make_a_cluster_pass_their_probes_and_keep_tasks_from_the_services_secrets(
+    secrets, tmp_path
+):
     need("curl")
     group = groups(".")[0]
     pod = group["template"]["spec"]
@@ -126,12 +142,17 @@ def test_the_pods_make_a_cluster_and_pass_their_probes(secrets, tmp_path):
     with Network(tmp_path, HOSTS) as network:
         head = start(network, "head", pod, ray, secrets)
         shares = ["net", "uts", "ipc", *["pid"] * pod["shareProcessNamespace"]]
-        service = start(network, "service", pod, sidecar, secrets, beside=head, shares=shares)
-        service.start(sidecar["command"] + sidecar["args"], restart=sidecar["restartPolicy"] == "Always")
+        relay = start(network, "relay", pod, sidecar, secrets, beside=head, shares=shares)
+        scaling = autoscaler_of(*built(".", "RayCluster"))
+        autoscaler = start(network, "autoscaler", pod, scaling, secrets, beside=head, shares=shares)
+        relay.start(sidecar["command"] + sidecar["args"], restart=sidecar["restartPolicy"] == "Always")
+        (own,) = service_pod(".")["spec"]["containers"]
+        service = start(network, "service", service_pod(".")["spec"], own, secrets)
+        service.start(own["command"] + own["args"], restart=True)
         # KubeRay replaces a pod whose Ray has ended.
         command = ray_start(group, "--head", "--no-monitor", "--dashboard-host=0.0.0.0")
         head.start(entry_point(group, command), restart=True)
-        running = [(head, ray), (service, sidecar)]
+        running = [(head, ray), (relay, sidecar), (service, own)]
         for overlay in ("base", "gpu", "gke-tpu"):
             group = groups(overlay)[1]
             pod = group["template"]["spec"]
@@ -154,9 +175,15 @@ def test_the_pods_make_a_cluster_and_pass_their_probes(secrets, tmp_path):
             ("10.0.0.4", "h100", 8, None, None, None),
             ("10.0.0.5", "v6e", 4, None, "v6e-0", "4x4"),
         ]
-        assert (tmp_path / "head-store/store.sqlite").exists()
+        assert (tmp_path / "service-store/store.sqlite").exists()
 
-        for worker, _ in running[2:]:
+        log = autoscaler.start(["python", "-c", AUTOSCALERS_START])
+        assert wait_for(log.read_text).strip() == "Bearer a-token-for-kubernetes"
+        assert autoscaler.within_reach() == ["kubernetes"]
+        assert service.within_reach() == ["environment", "home", "key", "memory"]
+        assert running[3][0].within_reach("head:6379") == {node["host"]: [] for node in nodes}
+
+        for worker, _ in running[3:]:
             # The kubelet signals only a container's first process, so that must be Ray, and not a shell.
             (first,) = (each for each in worker.processes() if each.name() == "ray")
             assert first.parent().cmdline()[2].startswith("until ")
@@ -237,24 +264,31 @@ def test_a_tpu_replica_is_one_whole_slice(overlay):
 def test_the_pods_reach_each_other_on_any_port_and_outsiders_reach_only_the_services(overlay):
     ours = {"ray.io/cluster": built(overlay, "RayCluster")[0]["metadata"]["name"]}
     policies = [each["spec"] for each in built(overlay, "NetworkPolicy")]
-    (service,) = (each["spec"] for each in built(overlay, "Service"))
+    service, relay = (each["spec"] for each in built(overlay, "Service"))
     (sidecar,) = groups(overlay)[0]["template"]["spec"]["initContainers"]
-    ports = [each["containerPort"] for each in sidecar["ports"]]
+    ports = [each["containerPort"] for each in service_pod(overlay)["spec"]["containers"][0]["ports"]]
+    from_the_service = [{"podSelector": {"matchLabels": service["selector"]}}]
 
     assert [(each["podSelector"]["matchLabels"], each["ingress"]) for each in policies] == [
         (ours, [{"from": [{"podSelector": {"matchLabels": ours}}]}]),
+        (relay["selector"], [{"from": from_the_service, "ports": [{"protocol": "TCP", "port": 7452}]}]),
         (service["selector"], [{"ports": [{"protocol": "TCP", "port": port} for port in ports]}]),
     ]
-    assert [each["policyTypes"] for each in policies] == [["Ingress"]] * 2
+    assert [each["policyTypes"] for each in policies] == [["Ingress"]] * 3
+    assert service["selector"] == service_pod(overlay)["metadata"]["labels"]
+    assert relay["selector"] == ours | {"ray.io/node-type": "head"}
+    assert [x["port"] for x in relay["ports"]] == [x["containerPort"] for x in sidecar["ports"]] == [7452]
     assert [each["port"] for each in service["ports"]] == ports == [7450, 7451]
 
 
 def test_the_site_names_every_image_and_the_store_has_its_claim():
     head, workers = (group["template"]["spec"] for group in groups("."))
-    images = [each["image"] for each in head["containers"] + head["initContainers"] + workers["containers"]]
+    service = service_pod(".")["spec"]
+    containers = head["containers"] + head["initContainers"] + workers["containers"] + service["containers"]
+    images = [each["image"] for each in containers]
     claims = [
-        x["persistentVolumeClaim"]["claimName"] for x in head["volumes"] if "persistentVolumeClaim" in x
+        x["persistentVolumeClaim"]["claimName"] for x in service["volumes"] if "persistentVolumeClaim" in x
     ]
 
-    assert images == ["registry.example.com/meshwright:cpu"] * 3
+    assert images == ["registry.example.com/meshwright:cpu"] * 4
     assert claims == [each["metadata"]["name"] for each in built(".", "PersistentVolumeClaim")]

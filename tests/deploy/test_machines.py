@@ -75,6 +75,8 @@ def add_machine(network, name, laptop):
     machine = network.add(name)
     home = clone(machine.path("/home/admin"))
     shutil.copytree(laptop.path(f"/home/admin/deploy/secrets/{machine.address}"), home / "bundle")
+    if name == "head":
+        shutil.copytree(laptop.path("/home/admin/deploy/secrets/service"), home / "service")
     machine.path("/opt/meshwright").symlink_to(sys.prefix)
     machine.path("/etc/systemd/system").mkdir(parents=True)
     # As Debian and Ubuntu install it: the machine's own name is on loopback.
@@ -142,6 +144,20 @@ def test_the_service_and_ray_ask_for_tls_and_their_tokens(site):
     assert "AuthenticationError" in worker.attempt(check.format("RAY_AUTH_TOKEN=wrong")).stderr
 
 
+def test_no_task_on_any_node_reads_the_services_home_environment_key_or_memory(site):
+    def as_user(name):
+        return f"set -a; . /etc/meshwright/ray.env; cd /; HOME=/ sudo -u {name}"
+
+    found = site.workers[HOSTS["one"]].within_reach("10.0.0.2:6379", first=as_user("meshwright"))
+    assert found == {address: [] for address in (site.head.address, *site.workers)}
+    assert site.head.within_reach(first=as_user("meshwright-service")) == [
+        "environment",
+        "home",
+        "key",
+        "memory",
+    ]
+
+
 def test_a_job_trains_across_two_machines_and_survives_one_being_cut_off(site):
     job = site.submit()
     site.running(job, past=CHECKPOINT_STEPS)
@@ -194,6 +210,8 @@ def test_a_restart_disturbs_no_job_and_a_backup_brings_a_deleted_one_back(site):
     job = site.submit()
     before = site.running(job, past=0)
     site.head.run(Block.BACK_UP.text + Block.RESTART_SERVICE.text)
+    site.running(job, past=site.running(job, past=0)["step"])
+    site.head.run("systemctl restart meshwright-relay")
     adopted = site.running(job, past=site.running(job, past=0)["step"])
     assert (adopted["attempt"], adopted["workers"]) == (1, before["workers"])
     (stopped,) = site.ask(f"stop {job}")

@@ -1,12 +1,15 @@
 """The volumes, grace periods, devices and identity of each overlay's pods."""
 
+import json
+import re
+
 import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.kuberay.utils import parse_quantity
 
 from meshwright_service.cluster.environment import worker_environment
 from tests.deploy.images import instructions
-from tests.deploy.manifests import OVERLAYS, built, groups
+from tests.deploy.manifests import OVERLAYS, autoscaler_of, built, groups, service_pod
 
 pytestmark = pytest.mark.system
 
@@ -111,10 +114,30 @@ def test_the_efa_image_has_amazons_plugin_where_a_worker_looks_for_it():
 
 
 @every_overlay
-def test_all_pods_have_one_identity_and_no_worker_can_call_kubernetes(overlay):
+def test_rays_pods_have_one_identity_and_only_the_autoscaler_can_call_kubernetes(overlay):
     (account,) = built(overlay, "ServiceAccount")
     assert {pod["serviceAccountName"] for pod in pods(overlay)} == {account["metadata"]["name"]}
-    assert {pod["automountServiceAccountToken"] for pod in pods(overlay)[1:]} == {False}
+    assert {x["automountServiceAccountToken"] for x in [*pods(overlay), service_pod(overlay)["spec"]]} == {
+        False
+    }
+    autoscaler, head = autoscaler_of(*built(overlay, "RayCluster")), pods(overlay)[0]
+    (token,) = (each["name"] for pod in pods(overlay) for each in pod["volumes"] if "projected" in each)
+    containers = [autoscaler, *head["containers"], *head["initContainers"]]
+    assert [x["name"] for x in containers if token in [m["name"] for m in x["volumeMounts"]]] == [
+        "autoscaler"
+    ]
+    assert autoscaler["securityContext"]["runAsUser"] not in (0, head["securityContext"]["runAsUser"])
+
+
+@every_overlay
+def test_no_pod_of_rays_names_the_services_store_or_secrets_and_the_service_mounts_nothing_else(overlay):
+    cluster, service = json.dumps(built(overlay, "RayCluster")), service_pod(overlay)["spec"]
+    for name in ("meshwright-store", "meshwright-tokens", "meshwright-tls"):
+        assert (name in cluster, name in json.dumps(service)) == (False, True)
+    assert [each["name"] for each in service["volumes"]] == ["store", "tls"]
+    assert not re.search("hostPID|hostIPC|privileged", cluster)
+    of_the_node = {x["hostPath"]["path"] for pod in pods(overlay) for x in pod["volumes"] if "hostPath" in x}
+    assert of_the_node <= {"/home/kubernetes/bin/gib"}
 
 
 @every_overlay

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.deploy.guide import ROOT
+from tests.deploy.guide import ROOT, Block
 from tests.deploy.machines import Network
 from tests.end_to_end.processes import one_cluster_at_a_time
 
@@ -39,9 +39,14 @@ def test_the_cluster_file_is_valid_and_its_commands_start_a_cluster(tmp_path):
             machine.write("/home/admin/.ssh/meshwright", "", 0o600)
             machine.write("/stand-ins/sudo", SUDO, 0o755)
             for command in with_envs(config[f"{name}_start_ray_commands"], variables):
-                machine.run(command.replace("gs://my-bucket", "/tmp/my-bucket"))
+                machine.run(command)
+        # In place of a tunnel, it has the head's network and nothing else of it.
+        laptop = network.add("laptop", beside=machines["head"], shares=["net"])
+        laptop.write("/home/admin/.ray/auth_token", "a-token-for-ray", 0o600)
+        laptop.until(": </dev/tcp/localhost/7452")
+        laptop.start(Block.SERVE_BY_TUNNEL.text.replace("gs://my-bucket", "/tmp/my-bucket"))
 
-        nodes = machines["head"].until("meshwright cluster --json", lambda *nodes: len(nodes) == 2)
+        nodes = laptop.until("meshwright cluster --json", lambda *nodes: len(nodes) == 2)
 
         assert {node["host"]: node["cpu_hosts"] > 0 for node in nodes} == {
             hosts["head"]: False,
@@ -49,4 +54,6 @@ def test_the_cluster_file_is_valid_and_its_commands_start_a_cluster(tmp_path):
         }
         (raylet,) = (each for each in machines["worker"].processes() if each.name() == "raylet")
         assert raylet.rlimit(psutil.RLIMIT_MEMLOCK) == (12288, 12288)
-        assert machines["head"].run("cat ~/.meshwright/token").strip()
+        assert [
+            each.path("/home/admin/.meshwright/token").exists() for each in (laptop, machines["head"])
+        ] == [True, False]

@@ -29,6 +29,7 @@ spec:
                     idleTimeoutSeconds: &number {type: integer}
                     securityContext: &part-of-a-pod {type: object, x-kubernetes-preserve-unknown-fields: true}
                     env: {type: array, items: *part-of-a-pod}
+                    volumeMounts: {type: array, items: *part-of-a-pod}
                 headGroupSpec:
                   type: object
                   properties:

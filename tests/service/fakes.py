@@ -180,6 +180,9 @@ class FakeCluster:
     def ask_for(self, needs):
         self.needs = list(needs)
 
+    def check(self):
+        """It is never lost."""
+
     def _announce(self):
         for listener in self._listeners:
             listener()

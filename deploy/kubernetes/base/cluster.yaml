@@ -18,7 +18,12 @@ spec:
           secretKeyRef: {name: meshwright-ray, key: RAY_AUTH_TOKEN}
       # Otherwise a pending pod outlasts the job that it was for by up to an hour, and may still get a machine.
       - {name: RAY_AUTOSCALER_PENDING_NODE_IDLE_TIMEOUT_S, value: "300"}
-    securityContext: &container-security
+    # Jobs can run code on the head, and with this token they could start a pod that mounts the service's secrets.
+    # So only the autoscaler has it, as a user into whose processes they cannot look.
+    volumeMounts:
+      - {name: kubernetes-token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+    securityContext:
+      runAsUser: 1001
       allowPrivilegeEscalation: false
       capabilities: {drop: [ALL]}
 
@@ -35,6 +40,7 @@ spec:
           karpenter.sh/do-not-disrupt: "true"
       spec:
         serviceAccountName: meshwright-pods
+        automountServiceAccountToken: false
         securityContext: &pod-security
           runAsNonRoot: true
           runAsUser: 1000
@@ -62,7 +68,9 @@ spec:
               - &ray-folder {name: RAY_TMPDIR, value: /tmp}
             envFrom: &storage
               - secretRef: {name: meshwright-storage}
-            securityContext: *container-security
+            securityContext: &container-security
+              allowPrivilegeEscalation: false
+              capabilities: {drop: [ALL]}
             resources:
               requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 40Gi}
               limits: {memory: 8Gi}
@@ -83,49 +91,38 @@ spec:
               timeoutSeconds: 20
               failureThreshold: 4
         initContainers:
-          # The autoscaler's pods restart no ordinary container, so the service is a sidecar, which is restarted.
-          - name: service
+          # The autoscaler's pods restart no ordinary container, so the relay is a sidecar, which is restarted.
+          - name: relay
             restartPolicy: Always
             image: meshwright:cpu
             command: [bash, -c]
             args:
               - >-
                 until ray health-check --address=127.0.0.1:6379 2>/dev/null; do sleep 2; done;
-                exec meshwright serve --host=0.0.0.0 --ray-address=127.0.0.1:6379 --storage="$MESHWRIGHT_STORAGE"
-                --tls-cert=/etc/meshwright/tls.crt --tls-key=/etc/meshwright/tls.key
-            env:
-              - *ray-token
-              - {name: MESHWRIGHT_HOME, value: /var/lib/meshwright}
-            envFrom:
-              - secretRef: {name: meshwright-storage}
-              - secretRef: {name: meshwright-tokens}
+                exec meshwright relay --host=0.0.0.0
+            env: [*ray-token]
+            envFrom: *storage
             securityContext: *container-security
             resources:
-              requests: {cpu: "1", memory: 2Gi}
+              requests: {cpu: 500m, memory: 2Gi}
               limits: {memory: 2Gi}
             ports:
-              - {name: grpc, containerPort: 7450}
-              - {name: https, containerPort: 7451}
+              - {name: relay, containerPort: 7452}
             volumeMounts:
               - {name: ray-logs, mountPath: /tmp/ray}
-              - {name: store, mountPath: /var/lib/meshwright}
-              - {name: tls, mountPath: /etc/meshwright, readOnly: true}
-            # No startupProbe: the head would wait for it, while the service waits for the head.
-            readinessProbe:
-              httpGet: &health {scheme: HTTPS, port: 7451, path: /healthz}
-              timeoutSeconds: 5
-            livenessProbe:
-              httpGet: *health
-              initialDelaySeconds: 300
-              timeoutSeconds: 5
-              failureThreshold: 12
+            # No startupProbe: the head would wait for it, while the relay waits for the head.
+            readinessProbe: {tcpSocket: {port: 7452}}
+            livenessProbe: {tcpSocket: {port: 7452}, initialDelaySeconds: 300, timeoutSeconds: 5, failureThreshold: 12}
         volumes:
           # The name under which KubeRay gives the same folder to the autoscaler.
           - &ray-logs {name: ray-logs, emptyDir: {sizeLimit: 8Gi}}
           # The two together fit in the 43 GiB that a GKE node with the default disk has for its pods.
           - &scratch {name: scratch, emptyDir: {sizeLimit: 32Gi}}
-          - {name: store, persistentVolumeClaim: {claimName: meshwright-store}}
-          - {name: tls, secret: {secretName: meshwright-tls, defaultMode: 288}}  # 0440
+          - name: kubernetes-token
+            projected:
+              sources:
+                - serviceAccountToken: {path: token}
+                - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
 
   workerGroupSpecs:
     - groupName: cpu

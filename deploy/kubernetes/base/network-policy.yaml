@@ -12,14 +12,30 @@ spec:
         - podSelector:
             matchLabels: {ray.io/cluster: meshwright}
 ---
-# Anyone reaches the service, which asks for its token.
+# Of the other pods, only the service reaches the relay.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: meshwright-relay
+spec:
+  podSelector:
+    matchLabels: {ray.io/cluster: meshwright, ray.io/node-type: head}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: meshwright-service}
+      ports:
+        - {protocol: TCP, port: 7452}
+---
+# Anyone reaches the service, which asks for a token.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: meshwright-service
 spec:
   podSelector:
-    matchLabels: {ray.io/cluster: meshwright, ray.io/node-type: head}
+    matchLabels: {app.kubernetes.io/name: meshwright-service}
   policyTypes: [Ingress]
   ingress:
     - ports:

@@ -1,5 +1,5 @@
 # The identity to which your cloud grants the bucket. KubeRay also lets it scale this cluster,
-# but only the head mounts the token for that.
+# but only the autoscaler mounts the token for that.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

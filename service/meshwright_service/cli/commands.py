@@ -129,6 +129,10 @@ def serve(
     ray_address: Annotated[
         str | None, Option(metavar="HOST:PORT", help="A Ray cluster's head, or auto. Default: embed one.")
     ] = None,
+    relay: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Use Ray through `meshwright relay`, out of jobs' reach."),
+    ] = None,
     cpu_hosts: Annotated[
         int | None,
         Option(
@@ -152,7 +156,30 @@ def serve(
     """Start the service and its dashboard."""
     from meshwright_service.cli.serve import serve
 
-    serve(host, port, dashboard_port, ray_address, cpu_hosts, storage, tls_cert, tls_key, allow_unencrypted)
+    serve(
+        host,
+        port,
+        dashboard_port,
+        ray_address,
+        relay,
+        cpu_hosts,
+        storage,
+        tls_cert,
+        tls_key,
+        allow_unencrypted,
+    )
+
+
+@app.command()
+def relay(
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="For the service. 0 takes a free one.")] = 7452,
+    ray_address: Annotated[str, Option(metavar="HOST:PORT", help="Ray's head, or auto.")] = "127.0.0.1:6379",
+) -> None:
+    """Join Ray for a service that runs as another user or on another machine."""
+    from meshwright_service.cli.relay import relay
+
+    relay(host, port, ray_address)
 
 
 @app.command()

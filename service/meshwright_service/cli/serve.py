@@ -17,6 +17,7 @@ from meshwright_client.discovery import TOKEN_FILE
 from meshwright_service.cli.signals import on_interrupt
 from meshwright_service.cli.terminal import say, tell
 from meshwright_service.cluster import MOST_CPU_HOSTS, Cluster, ClusterError, connect
+from meshwright_service.relay import connect_to_relay
 from meshwright_service.server import Home, Ports, Restart, Service, Tls
 
 _CHECK_SECONDS = 0.2
@@ -32,13 +33,16 @@ def serve(
     port: int,
     dashboard_port: int,
     ray_address: str | None,
+    relay: str | None,
     cpu_hosts: int | None,
     storage: str | None,
     tls_cert: Path | None,
     tls_key: Path | None,
     allow_unencrypted: bool,
 ) -> None:
-    cpu_hosts, root = _cpu_hosts(cpu_hosts, ray_address), _storage_root(storage)
+    cpu_hosts, root = _cpu_hosts(cpu_hosts, ray_address, relay), _storage_root(storage)
+    if relay is not None:
+        _check_relay(ray_address, root)
     tls = _tls(tls_cert, tls_key, allow_unencrypted)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     restart = Restart.inherited()
@@ -52,7 +56,7 @@ def serve(
         folder = stack.enter_context(Home(home(), restart.lock if restart else None))
         if restart:
             with on_interrupt(interrupted):
-                restart.wait(ray_address, asked_once)
+                restart.wait(relay or ray_address, asked_once)
             if asked_once.is_set():
                 return
             port, dashboard_port = restart.port, restart.dashboard_port
@@ -63,7 +67,8 @@ def serve(
         def start_again(error: Exception, was_steady: bool) -> NoReturn:
             with contextlib.suppress(OSError):
                 tell(f"warning: {error}")
-                tell("The service starts again" + (", once Ray's head answers." if ray_address else "."))
+                awaited = "the relay" if relay else "Ray's head" if ray_address else None
+                tell("The service starts again" + (f", once {awaited} answers." if awaited else "."))
             failures = restart.failures + 1 if restart and not was_steady else 0
             Restart(*ports.numbers, folder.lock, failures).execute(environment)
 
@@ -72,9 +77,8 @@ def serve(
         deadline = threading.Timer(_JOINING_SECONDS, start_again, [late, False])
         if restart:
             deadline.start()
-        has_chips = local_platform() != "cpu" or unknown_accelerator() is not None
         try:
-            cluster = stack.enter_context(connect(folder.store.id, ray_address, cpu_hosts, has_chips))
+            cluster = stack.enter_context(_connect(folder.store.id, ray_address, relay, cpu_hosts))
         except Exception as error:  # A head that is half up makes Ray raise errors of many kinds.
             if restart:
                 start_again(error, was_steady=False)
@@ -99,6 +103,25 @@ def serve(
         except ClusterError as error:
             start_again(error, was_steady=time.monotonic() - began > _STEADY_SECONDS)
         _leave(service, cluster, asked_twice)
+
+
+def _connect(
+    store_id: str, ray_address: str | None, relay: str | None, cpu_hosts: int
+) -> contextlib.AbstractContextManager[Cluster]:
+    if relay is not None:
+        return connect_to_relay(store_id, relay)
+    has_chips = local_platform() != "cpu" or unknown_accelerator() is not None
+    return connect(store_id, ray_address, cpu_hosts, has_chips)
+
+
+def _check_relay(ray_address: str | None, root: StorageRoot) -> None:
+    if ray_address is not None:
+        raise InputError("--ray-address: with --relay, the relay joins Ray. Give the flag to it instead.")
+    if isinstance(root.path, Path) and root.path.resolve().is_relative_to(home().resolve()):
+        raise InputError(
+            "--storage: with --relay, jobs cannot use the service's home. "
+            "Name a bucket, or another folder that every node sees."
+        )
 
 
 def _announce(folder: Home, ports: Ports, root: StorageRoot) -> None:
@@ -144,13 +167,12 @@ def _tls(certificate: Path | None, key: Path | None, allow_unencrypted: bool) ->
     return Tls(certificate, key)
 
 
-def _cpu_hosts(asked: int | None, ray_address: str | None) -> int:
+def _cpu_hosts(asked: int | None, ray_address: str | None, relay: str | None) -> int:
     if asked is None:
         return min(max(os.cpu_count() or 2, 2), MOST_CPU_HOSTS)
-    if ray_address is not None:
-        raise InputError(
-            "--cpu-hosts: this is for the embedded Ray. Leave it out, or leave out --ray-address."
-        )
+    if ray_address is not None or relay is not None:
+        flag = "--ray-address" if relay is None else "--relay"
+        raise InputError(f"--cpu-hosts: this is for the embedded Ray. Leave it out, or leave out {flag}.")
     if not 0 <= asked <= MOST_CPU_HOSTS:
         raise InputError(f"--cpu-hosts: expected 0 to {MOST_CPU_HOSTS}, got {asked}.")
     return asked

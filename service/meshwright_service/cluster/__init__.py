@@ -1,7 +1,7 @@
 """The only code that imports Ray. Importing this package does not: `connect` does."""
 
 from meshwright_service.cluster.archive import check_archive
-from meshwright_service.cluster.connection import MOST_CPU_HOSTS, connect
+from meshwright_service.cluster.connection import MOST_CPU_HOSTS, connect, reach
 from meshwright_service.cluster.environment import PASSED_VARIABLES
 from meshwright_service.cluster.interface import (
     Capacity,
@@ -10,6 +10,7 @@ from meshwright_service.cluster.interface import (
     Need,
     Node,
     Record,
+    Relay,
     Sighting,
     Wish,
     Work,
@@ -24,9 +25,11 @@ __all__ = [
     "Need",
     "Node",
     "Record",
+    "Relay",
     "Sighting",
     "Wish",
     "Work",
     "check_archive",
     "connect",
+    "reach",
 ]

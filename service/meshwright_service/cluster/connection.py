@@ -38,7 +38,9 @@ def connect(store_id: str, address: str | None, cpu_hosts: int, accelerators: bo
         if address is None:
             head = stack.enter_context(contextlib.closing(EmbeddedRay(cpu_hosts, accelerators)))
         elif address != "auto":
-            _check_is_reachable(address)
+            # Ray itself would retry an unreachable head for minutes.
+            remedy = "Start Ray there, or give `serve` no such flag for an embedded one."
+            reach("--ray-address", address, "auto, or the head's HOST:PORT", remedy).close()
         import ray
 
         from meshwright_service.cluster.ray_cluster import RayCluster
@@ -79,15 +81,14 @@ def _join(address: str | None, namespace: str) -> None:
         signal.signal(signal.SIGTERM, on_sigterm)
 
 
-def _check_is_reachable(address: str) -> None:
-    """Fails quickly for an unreachable head, which Ray itself would retry for minutes."""
+def reach(flag: str, address: str, expected: str, remedy: str) -> socket.socket:
+    """Connects to the HOST:PORT that `flag` gave."""
     match = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", address)
     if match is None or int(match[2]) > 65535:
-        raise InputError(f"--ray-address: expected auto, or the head's HOST:PORT, got {address!r}.")
+        raise InputError(f"{flag}: expected {expected}, got {address!r}.")
     try:
-        socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
+        return socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS)
     except OSError as error:
         raise ClusterError(
-            f"--ray-address: nothing answers at {address} ({error.strerror or error}). "
-            "Start Ray there, or leave the flag out for an embedded one."
+            f"{flag}: nothing answers at {address} ({error.strerror or error}). {remedy}"
         ) from None

@@ -2,14 +2,17 @@
 
 import functools
 import math
+import os
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from meshwright.events import Event
 from meshwright.hardware.chips import CHIPS, OTHER_TPU, Platform
 from meshwright.launch import Assignment
 from meshwright_service.store import Gang
+
+_Result = TypeVar("_Result")
 
 
 class ClusterError(Exception):
@@ -127,6 +130,13 @@ class Work:
     """The checkpoints that its retention must spare for now, as `Claim.held` gives them."""
     withheld: tuple[str, ...] = ()
     """The secrets that the job names and its owner may not have."""
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False, compare=False)
+    """Where the secrets' values are."""
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        names = [name for name in self.assignment.spec["environment"]["secrets"] if name not in self.withheld]
+        return {name: self.environment[name] for name in names if name in self.environment}
 
 
 class Cluster(Protocol):
@@ -158,3 +168,11 @@ class Cluster(Protocol):
 
     def check(self) -> None:
         """Raises ClusterError if the cluster is gone for good."""
+
+
+@runtime_checkable
+class Relay(Protocol):
+    """A cluster that is reached through a process which runs as jobs do, and not as the service does."""
+
+    def call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Runs one of `checkpoints.ON_DISK` in that process, and waits for it."""

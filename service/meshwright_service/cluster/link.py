@@ -53,8 +53,7 @@ class GangLink:
         self._name, self.gang, self._assignment = name, gang, work.assignment
         self._read_code, self._held = work.read_code, work.held
         self._code: Any = None
-        names = [name for name in work.assignment.spec["environment"]["secrets"] if name not in work.withheld]
-        self._secrets = {name: os.environ[name] for name in names if name in os.environ}
+        self._secrets = work.secrets
         self._has_node, self._news = has_node, News(gang, announce)
         self._ranks = range(len(gang.ranks))
         self._inbox = queue.Queue[Callable[[], None]]()
@@ -329,7 +328,7 @@ class GangLink:
 
     def _redacted(self, error: Exception) -> str:
         spec = self._assignment.spec
-        environment = {**os.environ, **spec["environment"]["variables"]}
+        environment = {**os.environ, **spec["environment"]["variables"], **self._secrets}
         return Redactor.of_job(spec, environment, self._secrets).text(str(error))
 
     def _last_line(self, error: Exception) -> str:

@@ -6,7 +6,7 @@ A mistake in a request raises `InputError`.
 from dataclasses import dataclass
 
 from meshwright.storage import StorageRoot
-from meshwright_service.cluster import Cluster
+from meshwright_service.cluster import Cluster, Relay
 from meshwright_service.jobs.admission import check_secrets
 from meshwright_service.jobs.errors import (
     Conflict,
@@ -36,7 +36,7 @@ class Operations:
         """`token` is the first admin's."""
         intake = Intake(store, cluster, storage)
         jobs = Jobs(store, cluster, intake)
-        return cls(jobs, Sweeps(store, intake, jobs), Users(store, token, cluster.embedded))
+        return cls(jobs, Sweeps(store, intake, jobs), Users(store, token, not isinstance(cluster, Relay)))
 
 
 __all__ = [

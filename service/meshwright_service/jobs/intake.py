@@ -13,10 +13,11 @@ from meshwright.spec import Document, InputError, JobSpec
 from meshwright.storage import StorageRoot
 from meshwright.storage.source_check import look_briefly
 from meshwright_client.documents import with_chip
-from meshwright_service.cluster import Cluster
+from meshwright_service.cluster import Cluster, Relay
 from meshwright_service.jobs import admission, checkpoints
 from meshwright_service.jobs.errors import Conflict, Denied, DuplicateRequest
 from meshwright_service.jobs.permissions import Principal
+from meshwright_service.jobs.private_home import PrivateHome
 from meshwright_service.scheduler import Demand, lies_in
 from meshwright_service.store import FIRST_ADMIN, Job, Recovery, Role, State, StateChange, Store, Update, User
 
@@ -50,11 +51,26 @@ class Intake:
     def __init__(self, store: Store, cluster: Cluster, storage: StorageRoot) -> None:
         self._store, self._cluster, self.storage = store, cluster, storage
         self._threads = concurrent.futures.ThreadPoolExecutor(_THREADS, "operations")
+        self._relay = cluster if isinstance(cluster, Relay) else None
+        self._home = PrivateHome(store.reports.path.parent, storage)
         self.deleting: dict[str, str] = {}
         """The jobs that are being deleted, each with its directory if its checkpoints go too."""
 
     async def in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+    def on_disk(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Runs one of `checkpoints.ON_DISK`, in the relay if there is one. Call it in a thread."""
+        with checkpoints.as_conflict():
+            return self._relay.call(function, *arguments) if self._relay else function(*arguments)
+
+    def check_paths(self, owner: str, spec: JobSpec) -> None:
+        if self._guards_home_from(owner):
+            self._home.check_spec(spec)
+
+    def check_is_outside_home(self, job: Job) -> None:
+        if self._guards_home_from(job.owner):
+            self._home.check_directory(job.checkpoint_directory)
 
     def earlier(self, request: Request) -> str | None:
         """The id of the job or sweep that this request has made already."""
@@ -87,6 +103,7 @@ class Intake:
     def check_limits(self, caller: Principal, owner: str, spec: JobSpec) -> None:
         """An admin who resumes another's job gives it their own priority, but not their secrets."""
         self.check_secrets(owner, spec)
+        self.check_paths(owner, spec)
         if spec.priority > (highest := self._user(caller.name).max_priority):
             raise Denied(
                 f"priority: {spec.priority} is above the highest that {caller.name} may take. "
@@ -107,8 +124,9 @@ class Intake:
         if self._cluster.embedded:
             look_briefly(spec)
         assert spec.checkpoint.directory is not None
-        source = checkpoints.real_directory(start.path) if (start := spec.checkpoint.start_from) else ""
-        directory = checkpoints.real_directory(spec.checkpoint.directory)
+        start = spec.checkpoint.start_from
+        source = self.on_disk(checkpoints.real_directory, start.path) if start else ""
+        directory = self.on_disk(checkpoints.real_directory, spec.checkpoint.directory)
         return dataclasses.replace(job, directory=directory, source=source)
 
     def check_directory(self, caller: Principal, job: Job, before: str = "") -> None:
@@ -153,6 +171,10 @@ class Intake:
         finally:
             if code and not is_made:
                 await asyncio.shield(in_parts(self._store.delete_code(id)))
+
+    def _guards_home_from(self, owner: str) -> bool:
+        """With a relay, the service opens no job's path, and whoever does cannot get into the home."""
+        return self._relay is None and self._user(owner).role is not Role.ADMIN
 
     def _user(self, name: str) -> User:
         """One who was removed has no grant and no quota."""

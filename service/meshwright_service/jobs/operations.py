@@ -16,7 +16,6 @@ from meshwright.hardware.links import MeasuredLink
 from meshwright.launch import Assignment
 from meshwright.schema.errors import one_of
 from meshwright.spec import Document, InputError, JobPlan
-from meshwright.storage import CheckpointError, StorageError
 from meshwright_service.cluster import Cluster, Node
 from meshwright_service.jobs import admission, checkpoints, profiling, resuming
 from meshwright_service.jobs.errors import Conflict, PlanFailed, UnknownJob
@@ -122,6 +121,7 @@ class Jobs:
         def assign() -> Assignment:
             spec = admission.suppose(admission.parse_object("spec_json", spec_json), self._cluster.capacity())
             self._intake.check_secrets(caller.name, spec)
+            self._intake.check_paths(caller.name, spec)
             admission.check_code(spec, admission.files_in(code), self._cluster.embedded)
             return Assignment("plan", spec.document(), compile=compile, checks_data=checks_data, links=links)
 
@@ -154,7 +154,7 @@ class Jobs:
         job, capacity, intake = self._ended(job_id, "resumed"), self._cluster.capacity(), self._intake
         changed = await self._in_thread(resuming.Changed.of, job, step, overrides_json, capacity)
         await self._in_thread(intake.check_limits, caller, job.owner, changed.spec)
-        first_step = await self._on_disk(functools.partial(checkpoints.starting_step, step), job)
+        first_step = await self._on_disk(job, checkpoints.starting_step, step)
         links = self._store.links()
 
         def locate() -> tuple[Job, list[str]]:
@@ -244,7 +244,7 @@ class Jobs:
     ) -> list[StoredCheckpoint]:
         """With `verify`, every file is read and checked."""
         job = self._allowed(caller, Act.LOOK, job_id)
-        found = await self._on_disk(functools.partial(checkpoints.list_checkpoints, verify), job)
+        found = await self._on_disk(job, checkpoints.list_checkpoints, verify)
         return await self.read(caller, lambda snapshot: snapshot.rated(job.id, found))
 
     async def profile(
@@ -326,11 +326,11 @@ class Jobs:
         deleting[job.id] = job.directory if with_checkpoints else ""
         try:
             if deleting[job.id]:
-                if await self._on_disk(checkpoints.owns_checkpoints, job):
+                if await self._on_disk(job, checkpoints.owns_checkpoints):
                     self._check_is_unused(job)
                 # Its claims, even with no checkpoint, are what a live job in the directory counts on from.
                 if all(state.ended for state in self._store.jobs_in(job.directory).values()):
-                    count = await self._on_disk(checkpoints.delete_checkpoints, job)
+                    count = await self._on_disk(job, checkpoints.delete_checkpoints)
             detail = f"{job.name}, with {count} checkpoints" if count else job.name
             await in_parts(self._store.delete(job.id, action(caller, Act.DELETE, job.id, detail)))
             if count:
@@ -352,13 +352,9 @@ class Jobs:
                     "Wait until it has saved one of its own, or stop it."
                 )
 
-    async def _on_disk(
-        self, work: Callable[[Job, list[StoredCheckpoint], bool], _Result], job: Job
-    ) -> _Result:
+    async def _on_disk(self, job: Job, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Runs one of `checkpoints.ON_DISK`, with the job's files as its last argument."""
         reported = await self._store.reports.read(lambda snapshot: snapshot.checkpoints(job.id))
-        try:
-            return await self._in_thread(work, job, reported, self._cluster.embedded)
-        except (CheckpointError, StorageError) as error:
-            raise Conflict(str(error)) from None
-        except OSError as error:
-            raise Conflict(f"checkpoint.directory: cannot use {error.filename}: {error.strerror}.") from None
+        files = checkpoints.JobFiles.of(job, reported, self._cluster.embedded)
+        await self._in_thread(self._intake.check_is_outside_home, job)
+        return await self._in_thread(self._intake.on_disk, function, *arguments, files)

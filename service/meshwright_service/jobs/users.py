@@ -21,8 +21,8 @@ MOST_GRANTS = 200
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _SHARED_MACHINE = (
-    "This service embeds Ray, so every job runs as the service's own user and can read its token. Unless you "
-    "trust all members with that, deploy the service as docs/guides/deployment.md describes."
+    "This service has no --relay, so any job can run code as the service's own user and read its token. "
+    "Unless you trust all members with that, deploy the service as docs/guides/deployment.md describes."
 )
 
 

@@ -28,12 +28,15 @@ from meshwright.events import (
     Tokenizing,
 )
 from meshwright.launch import describe_exit
-from meshwright.spec import JobPlan, JobSpec
+from meshwright.spec import Document, JobPlan, JobSpec
 from meshwright_service.cluster import Record, Sighting
 from meshwright_service.scheduler.causes import blame, rank_name
 from meshwright_service.scheduler.reasons import Reason
 from meshwright_service.scheduler.stored_plans import carried_over
 from meshwright_service.store import Cause, Rank, State, Update
+
+_ADMITTED = ("environment", "priority", "tags", "time_limit_hours", "tracking", "notify")
+"""The keys that the service itself acts on, and that preparing never changes."""
 
 
 def observe(update: Update, sighting: Sighting) -> None:
@@ -107,7 +110,7 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
         case Prepared() if gang.action == "prepare" and record.rank:
             return dataclasses.replace(rank, finished=True)
         case Prepared():
-            update.set(spec=event.spec)
+            update.set(spec=_as_admitted(event.spec, update.job.spec))
             if gang.action == "prepare" and update.job.plan and not gang.planned:
                 # The choices are a checkpoint's, which may be from before the plan.
                 spec = JobSpec.model_validate(event.spec)
@@ -168,6 +171,12 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
             pass
     update.add(event, record.time, record.rank)
     return rank
+
+
+def _as_admitted(prepared: Document, admitted: Document) -> Document:
+    """Users' code runs where a job is prepared, so the report must not gain it a secret or a priority."""
+    merged = prepared | {key: admitted[key] for key in _ADMITTED if key in admitted}
+    return {key: value for key, value in merged.items() if key in admitted or key not in _ADMITTED}
 
 
 def _begin(update: Update) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import errno
 import shutil
-import types
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ from meshwright.inference.export import export
 from meshwright.spec import InputError
 from meshwright.storage import CheckpointDirectory, CheckpointError, Claim, DamageError, buckets, locate
 from meshwright.worker.prepare import prepare
-from meshwright_service.jobs.checkpoints import list_checkpoints
+from meshwright_service.jobs.checkpoints import JobFiles, list_checkpoints
 from tests.trainer.checkpoint.test_recovery import flip, of_kind, step
 from tests.trainer.jobs import attempt, losses_of, tiny_job
 from tests.trainer.models.test_export import opened
@@ -107,15 +106,15 @@ def test_a_step_that_was_copied_alone_says_what_to_copy_and_opens_once_that_is_d
 def test_damage_to_the_base_is_named_by_a_resume_and_by_the_services_list(run):
     (base,) = bases_in(run)
     flip(base / "arrays" / "parameters.embedding" / "0.0")
-    stored = types.SimpleNamespace(is_script=False, checkpoint_directory=str(run))
+    stored = JobFiles("j", 1, str(run), has_bucket_settings=False, reported=[], shares_files=True)
     damage = f"{base} is damaged: arrays/parameters.embedding/0.0 does not match its checksum."
 
     with pytest.raises(CheckpointError, match=f"No checkpoint in .* is whole.*{damage}"):
         attempt(job(run, 6))
 
-    assert [each.damage for each in list_checkpoints(True, stored, [], True)] == [damage] * 2
+    assert [each.damage for each in list_checkpoints(True, stored)] == [damage] * 2
     shutil.rmtree(base)
-    assert ["lacks its base" in each.damage for each in list_checkpoints(False, stored, [], True)] == [
+    assert ["lacks its base" in each.damage for each in list_checkpoints(False, stored)] == [
         True
     ] * 2
 
