@@ -186,7 +186,7 @@ def test_the_user_commands(served):
     added = served.command("user", "add", "ada", "--role", "member", "--quota", "4", "--grant", "A", "--json")
     (made,) = objects(added)
     assert (list(made), made["role"]) == (["name", "role", "token"], "member")
-    assert "every job runs as the service's own user" in added.stderr
+    assert "any job can run code as the service's own user" in added.stderr
     denied = in_process(
         "user", "add", "bo", MESHWRIGHT_ADDRESS=served.ports.api_address, MESHWRIGHT_TOKEN=made["token"]
     )
