@@ -114,9 +114,7 @@ def test_damage_to_the_base_is_named_by_a_resume_and_by_the_services_list(run):
 
     assert [each.damage for each in list_checkpoints(True, stored)] == [damage] * 2
     shutil.rmtree(base)
-    assert ["lacks its base" in each.damage for each in list_checkpoints(False, stored)] == [
-        True
-    ] * 2
+    assert ["lacks its base" in each.damage for each in list_checkpoints(False, stored)] == [True] * 2
 
 
 class Run:
