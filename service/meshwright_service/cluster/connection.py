@@ -39,7 +39,7 @@ def connect(store_id: str, address: str | None, cpu_hosts: int, accelerators: bo
             head = stack.enter_context(contextlib.closing(EmbeddedRay(cpu_hosts, accelerators)))
         elif address != "auto":
             # Ray itself would retry an unreachable head for minutes.
-            remedy = "Start Ray there, or give `serve` no such flag for an embedded one."
+            remedy = "Start Ray's head there, or correct the address."
             reach("--ray-address", address, "auto, or the head's HOST:PORT", remedy).close()
         import ray
 
