@@ -7,7 +7,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from meshwright.storage import StorageRoot
-from meshwright_service.cluster import Cluster
+from meshwright_service.cluster import Cluster, Relay
 from meshwright_service.jobs.admission import check_secrets
 from meshwright_service.jobs.deliveries import Deliveries
 from meshwright_service.jobs.destinations import allowed_hosts, hosts_of
@@ -41,7 +41,7 @@ class Operations:
         """`token` is the first admin's. `hosts` are those to which trackers and webhooks may send."""
         intake = Intake(store, cluster, storage, hosts)
         jobs = Jobs(store, cluster, intake)
-        return cls(jobs, Sweeps(store, intake, jobs), Users(store, token, cluster.embedded))
+        return cls(jobs, Sweeps(store, intake, jobs), Users(store, token, not isinstance(cluster, Relay)))
 
 
 __all__ = [
