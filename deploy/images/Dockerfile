@@ -29,7 +29,7 @@ ENV PYTHONUNBUFFERED=1 \
 # No virtual environment: KubeRay starts Ray in a login shell, which resets PATH.
 WORKDIR /usr/src/meshwright
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt ".[s3,gcs]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[s3,gcs,wandb,mlflow]"
 CMD ["meshwright", "--help"]
 
 FROM base AS cuda
