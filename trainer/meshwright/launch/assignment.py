@@ -8,7 +8,7 @@ from typing import Any, Literal
 from meshwright.hardware.links import MeasuredLink
 from meshwright.spec import InputError
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Rises when an older worker would misread an assignment."""
 
 EVENTS_DESCRIPTOR = "MESHWRIGHT_EVENTS_FD"
