@@ -41,6 +41,8 @@ def load_meshwright(words, is_whole, folder):
         assert any(words[0] in each.opts for each in group.params)
         return
     command = group.commands[words[0]]
+    if hasattr(command, "commands") and words[1:]:
+        command, words = command.commands[words[1]], words[1:]
     flags = {flag for each in command.params for flag in each.opts}
     assert {word.partition("=")[0] for word in words if word.startswith("--")} <= flags
     if is_whole and (overrides := command.make_context(words[0], words[1:]).params.get("overrides")):
