@@ -122,6 +122,7 @@ def test_stopped_jobs_resume_to_the_releases_losses_and_waiting_ones_run(account
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.processes
 @one_cluster_at_a_time
 def test_the_releases_own_client_and_commands_work_with_its_token(accounts, request, tmp_path):
