@@ -65,6 +65,10 @@ class Described:
     examples: list[list[tuple[str, bool]]]
     """The first few, as stretches of text, each with whether it is trained on. Long ones are shortened."""
 
+    def __post_init__(self) -> None:
+        # JSON gives the pairs back as lists.
+        object.__setattr__(self, "examples", [[(a, b) for a, b in example] for example in self.examples])
+
 
 @dataclass(frozen=True)
 class Placed:
