@@ -40,9 +40,10 @@ class Workers:
         self.draws, self.failing, self.done = random.Random(seed), failing, set()
         self.saved, self.steps = {}, 0
 
-    def work(self, served, until):
+    def work(self, served, until, actions=("prepare", "train")):
         def advance():
-            if gangs := [gang for name, gang in list(served.cluster.gangs.items()) if name not in self.done]:
+            gangs = [gang for name, gang in list(served.cluster.gangs.items()) if name not in self.done]
+            if gangs := [gang for gang in gangs if gang.gang.action in actions]:
                 self._carry_out(self.draws.choice(gangs))
             return until()
 
@@ -104,6 +105,8 @@ def test_a_run_that_passes_a_rung_goes_to_the_back_of_the_line_and_displaces_non
             served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1, 1.0]}, halving=True),
             Workers(),
         )
+        # Otherwise the last run might still be preparing when the best one passes the rung.
+        workers.work(served, lambda: all(x.job.state != "preparing" for x in sweep.status().runs), ["prepare"])
         workers.work(served, lambda: workers.steps == 3 * 30)
         best, *_, last = (
             served.client.job(x.job.id) for x in sorted(sweep.status().runs, key=lambda x: x.index)
