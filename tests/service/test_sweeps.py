@@ -36,9 +36,10 @@ def loss_of(rate, at):
 class Workers:
     """Carries out the fake cluster's gangs, one at a time and in a seeded order."""
 
-    def __init__(self, seed=0, failing=()):
+    def __init__(self, seed=0, failing=(), start=0):
+        """`start` is the step of the checkpoint in `checkpoint.start_from`."""
         self.draws, self.failing, self.done = random.Random(seed), failing, set()
-        self.saved, self.steps = {}, 0
+        self.saved, self.steps, self.start = {}, 0, start
 
     def work(self, served, until):
         def advance():
@@ -51,16 +52,19 @@ class Workers:
     def _carry_out(self, gang):
         self.done.add(gang.gang.name)
         job, rate = gang.assignment.job, gang.assignment.spec["optimizer"]["learning_rate"]
-        first, last = self.saved.get(job, 0), gang.assignment.until_step or 90
+        first, last = self.saved.get(job, self.start), gang.assignment.until_step or 90
         if gang.gang.order is not Order.RUN:
             gang.obey_kill()
         elif gang.gang.action == "prepare":
             gang.prepare()
         elif rate in self.failing:
             gang.emit(Failed("not_finite", "The loss is NaN."), Exited(1))
+        elif first >= last:
+            gang.emit(Started(first, is_borrowed=job not in self.saved))
+            gang.finish(first, stopped=True)
         else:
             rows = (step(n, eval_loss=loss_of(rate, n)) for n in range(first + 10, last + 1, 10))
-            gang.emit(Started(first), *rows, Saved(last, "p", 1, [last]))
+            gang.emit(Started(first, is_borrowed=first == self.start > 0), *rows, Saved(last, "p", 1, [last]))
             gang.finish(last, stopped=last < 90)
             self.saved[job], self.steps = last, self.steps + last - first
 
@@ -127,6 +131,19 @@ def test_runs_that_fail_give_their_places_to_others(tmp_path):
             (1.0, "stopped", 30),
             (1e-3, "failed", 0),
         ]
+
+
+@pytest.mark.parametrize(("start", "rung"), [(60, 70), (20, 40)])
+def test_the_rungs_of_runs_that_start_from_a_checkpoint_divide_the_steps_that_are_left(tmp_path, start, rung):
+    with serving(tmp_path, external()) as served:
+        job = JOB | {"checkpoint": {"start_from": {"path": "/runs/base"}}}
+        sweep = served.client.submit_sweep(job, {RATE: [1e-3, 1e-2, 1e-1]}, halving=True)
+        workers = Workers(start=start)
+        workers.work(served, lambda: sweep.status().ended or len(workers.done) > 20)
+
+        assert (sweep.status().state, steps_by_rank(sweep)) == ("succeeded", [90, rung, rung])
+        events = served.client.job(sweep.status().best.job.id).watch()
+        assert "restarting" not in {getattr(event, "state", None) for event in events}
 
 
 def test_a_sweep_outlives_the_service_and_is_stopped_and_resumed_as_one(tmp_path):

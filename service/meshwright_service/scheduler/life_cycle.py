@@ -182,6 +182,8 @@ def _decide_what_follows(update: Update, gang: Gang, has_lost_node: bool) -> Non
             *gang.leaves_for,
             is_setback=gang.leaves_for[0] == Reason.PREEMPTED and not _finished(gang),
         )
+    elif _finished(gang) and job.run and job.run.rungs and 0 < job.run.first_step == gang.first_step:
+        update.move(State.QUEUED)  # It was told a rung before anyone knew at which step it starts.
     elif has_lost_node and job.state is State.STARTING and gang.order is Order.RUN:
         # Ray is slow to give up a node that was cut off, so the next attempt may be placed on it.
         why = f"A node of attempt {job.attempt} left before its workers had started."

@@ -155,6 +155,8 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
             update.set_gang(started=not update.job.is_script, first_step=event.step)
             if not event.is_borrowed:
                 update.set_recovery(saved_step=max(event.step, update.job.recovery.saved_step))
+            elif update.job.run:
+                update.set(run=dataclasses.replace(update.job.run, first_step=event.step))
             if update.job.state is State.STARTING:
                 is_again = update.job.reason and not (event.step or update.job.is_script)
                 again = " The job starts again from step 0." if is_again else ""

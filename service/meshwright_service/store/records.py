@@ -164,6 +164,8 @@ class Run:
     """How many times it is compared with the others on its way to the end."""
     scores: tuple[float, ...] = ()
     """Its score at each rung that it has passed."""
+    first_step: int = 0
+    """That of `checkpoint.start_from`, once an attempt has read it. The rungs divide the steps after it."""
 
 
 @dataclass(frozen=True)
@@ -311,9 +313,9 @@ class Job:
         """The step of a prepared run's next rung, where it saves and waits. None if it runs to its end."""
         if self.run is None or len(self.run.scores) >= self.run.rungs:
             return None
-        step = self.total_steps / HALVING_FACTOR ** (self.run.rungs - len(self.run.scores))
-        every = self.spec["training"].get("eval_every_steps", 1)
-        step = max(round(step / every), 1) * every
+        first, every = self.run.first_step, self.spec["training"].get("eval_every_steps", 1)
+        exact = first + (self.total_steps - first) / HALVING_FACTOR ** (self.run.rungs - len(self.run.scores))
+        step = max(round(exact / every), first // every + 1) * every
         return step if step < self.total_steps else None
 
     @property
