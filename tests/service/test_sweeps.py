@@ -146,6 +146,15 @@ def test_the_rungs_of_runs_that_start_from_a_checkpoint_divide_the_steps_that_ar
         assert "restarting" not in {getattr(event, "state", None) for event in events}
 
 
+def test_halving_stops_runs_even_if_the_job_is_evaluated_only_at_its_end(tmp_path):
+    with serving(tmp_path, external()) as served:
+        over, rarely = {RATE: [1e-3, 1e-2, 1e-1]}, {"training.eval_every_steps": 90}
+        sweep = served.client.submit_sweep(JOB, over, rarely, halving=True)
+        Workers().work(served, lambda: sweep.status().ended)
+
+        assert steps_by_rank(sweep) == [90, 30, 30]
+
+
 def test_a_sweep_outlives_the_service_and_is_stopped_and_resumed_as_one(tmp_path):
     workers = Workers()
     with serving(tmp_path, external()) as served:

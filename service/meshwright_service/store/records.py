@@ -316,6 +316,8 @@ class Job:
         first, every = self.run.first_step, self.spec["training"].get("eval_every_steps", 1)
         exact = first + (self.total_steps - first) / HALVING_FACTOR ** (self.run.rungs - len(self.run.scores))
         step = max(round(exact / every), first // every + 1) * every
+        if step >= self.total_steps:  # A rung has an evaluation of its own.
+            step = max(round(exact), first + 1)
         return step if step < self.total_steps else None
 
     @property
