@@ -1,7 +1,12 @@
 """Sweeps, on a real service whose workers follow a known loss curve."""
 
+import asyncio
+import itertools
 import math
 import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,6 +14,7 @@ from meshwright.events import Exited, Failed, Planned, Saved, Started
 from meshwright.spec import InputError
 from meshwright_client import Range, ServiceError
 from meshwright_client.search_space import parse_over, runs_of
+from meshwright_service.jobs import Jobs
 from meshwright_service.store import Order
 from tests.service.command_line import objects, one_line
 from tests.service.fakes import (
@@ -153,6 +159,48 @@ def test_halving_stops_runs_even_if_the_job_is_evaluated_only_at_its_end(tmp_pat
         Workers().work(served, lambda: sweep.status().ended)
 
         assert steps_by_rank(sweep) == [90, 30, 30]
+
+
+def test_a_run_that_is_resumed_alone_does_not_wait_for_its_stopped_sweep(tmp_path):
+    with serving(tmp_path, external()) as served:
+        sweep = served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1]}, halving=True)
+        sweep.stop()
+        wait_for(lambda: all(gang.gang.order is Order.KILL for gang in list(served.cluster.gangs.values())))
+        (workers := Workers()).work(served, lambda: sweep.status().ended)
+        alone = served.client.job(sweep.status().runs[0].job.id)
+
+        alone.resume()
+        workers.work(served, lambda: alone.status().ended)
+        assert (alone.status().state, sweep.status().state) == ("succeeded", "stopped")
+
+        sweep.resume()
+        workers.work(served, lambda: sweep.status().ended)
+        assert steps_by_rank(sweep) == [90, 30, 30]
+
+
+def test_no_run_is_compared_until_all_of_a_sweep_are_resumed(tmp_path, monkeypatch):
+    resume, may_go_on, calls = Jobs.resume, threading.Event(), itertools.count()
+
+    async def slowly(*arguments):
+        if next(calls):
+            await asyncio.to_thread(may_go_on.wait, 60)
+        return await resume(*arguments)
+
+    monkeypatch.setattr(Jobs, "resume", slowly)
+    with serving(tmp_path, external()) as served, ThreadPoolExecutor() as threads:
+        sweep = served.client.submit_sweep(JOB, {RATE: [1e-1, 1e-2, 1e-3]}, halving=True)
+        worst = served.client.job(sweep.stop().runs[0].job.id)
+        wait_for(lambda: all(gang.gang.order is Order.KILL for gang in list(served.cluster.gangs.values())))
+        (workers := Workers()).work(served, lambda: sweep.status().ended)
+
+        resuming = threads.submit(sweep.resume)
+        workers.work(served, lambda: worst.status().step == 30)
+        time.sleep(0.2)
+        may_go_on.set()
+        resuming.result()
+        workers.work(served, lambda: sweep.status().ended)
+
+        assert (worst.status().reason_code, steps_by_rank(sweep)) == ("halved", [90, 30, 30])
 
 
 def test_a_sweep_outlives_the_service_and_is_stopped_and_resumed_as_one(tmp_path):

@@ -101,4 +101,4 @@ def _may_reach(rung: int, job: Job, run: Run) -> bool:
     """Whether it has yet to report at this rung, and still could."""
     if not run.rungs or len(run.scores) > rung or (len(run.scores) == rung and _is_at_rung(job, run)):
         return False
-    return not job.state.ended or job.reason_code == Reason.SWEEP_STOPPED
+    return not job.state.ended

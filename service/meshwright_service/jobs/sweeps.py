@@ -59,6 +59,9 @@ class Ranking:
 class Sweeps:
     def __init__(self, store: Store, intake: Intake, jobs: Jobs) -> None:
         self._store, self._intake, self._jobs = store, intake, jobs
+        self._due = asyncio.Event()
+        self._resuming: list[str] = []
+        """Sweeps whose runs are not compared for now, since some have yet to be resumed."""
 
     async def submit(
         self,
@@ -132,7 +135,7 @@ class Sweeps:
             raise Conflict(f"Sweep {sweep.id} is stopping. Resume it once it has stopped.")
         if not (stopped := sorted(filter(_is_resumable, ranking.runs), key=_index_of)):
             raise Conflict(f"Sweep {sweep.id} is {ranking.state}, and has no stopped run to resume.")
-        return await asyncio.shield(self._resume(caller, stopped))
+        return await asyncio.shield(self._resume(caller, sweep, stopped))
 
     async def delete(self, caller: Principal, sweep_id: str, with_checkpoints: bool) -> int:
         """Deletes its runs too. Returns how many checkpoints went with them."""
@@ -144,7 +147,7 @@ class Sweeps:
 
     async def tend(self) -> None:
         """Moves waiting runs on whenever their sweep has news, until it is cancelled."""
-        due, seen = asyncio.Event(), dict[str, list[object]]()
+        due, seen = self._due, dict[str, list[object]]()
         self._store.listen(lambda job_id: due.set())
         while True:
             due.clear()
@@ -157,12 +160,9 @@ class Sweeps:
                 if not isinstance(error, StoreFull | UnknownSweep):
                     _LOG.exception("Sweeps will be looked at again.")
                 await asyncio.sleep(_RECHECK_SECONDS)
+                continue
             await asyncio.sleep(_PAUSE_SECONDS)
-            try:
-                async with asyncio.timeout(_RECHECK_SECONDS):
-                    await due.wait()
-            except TimeoutError:
-                seen = {}  # A stopped run may have been deleted, which no live run shows.
+            await due.wait()
 
     def _waiting_sweeps(self) -> dict[str, list[object]]:
         """For each sweep with a run that waits, a value that changes when a move may have become possible."""
@@ -175,7 +175,7 @@ class Sweeps:
                 )
                 if run.is_held or job.reason_code == Reason.WAITING_FOR_SWEEP:
                     waiting.add(run.sweep)
-        return {sweep_id: states[sweep_id] for sweep_id in waiting}
+        return {sweep_id: states[sweep_id] for sweep_id in waiting.difference(self._resuming)}
 
     async def _move_on(self, sweep: Sweep) -> None:
         moves = await self._store.reports.read(
@@ -226,13 +226,18 @@ class Sweeps:
         name = jobs[0].name.removesuffix(f"/{sweep_runs.label_of(runs[0], keys)}")
         return Sweep(sweep_id, name, caller.name, 0, tuple(keys), len(jobs), rungs), jobs
 
-    async def _resume(self, caller: Principal, runs: Sequence[Job]) -> list[str]:
+    async def _resume(self, caller: Principal, sweep: Sweep, runs: Sequence[Job]) -> list[str]:
         errors = []
-        for job in runs:
-            try:
-                await self._jobs.resume(caller, job.id, None, "")
-            except (InputError, Conflict, Denied, UnknownJob) as error:
-                errors.append((job, error))
+        self._resuming.append(sweep.id)
+        try:
+            for job in runs:
+                try:
+                    await self._jobs.resume(caller, job.id, None, "")
+                except (InputError, Conflict, Denied, UnknownJob) as error:
+                    errors.append((job, error))
+        finally:
+            self._resuming.remove(sweep.id)
+            self._due.set()
         if len(errors) == len(runs):
             raise errors[0][1]
         return [f"Run {job.id} was not resumed. {error}" for job, error in errors]
