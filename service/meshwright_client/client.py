@@ -102,7 +102,7 @@ class Client:
         runs = [
             documents.anchor_overrides(documents.with_named_chip(run)) for run in runs_of(over, random, seed)
         ]
-        document, spec = documents.job_document(job, {**(overrides or {}), **runs[0]})
+        document, spec = documents.job_document(job, overrides or {}, runs[0])
         request = pb.SubmitSweepRequest(
             spec_json=documents.to_json(document),
             runs_json=map(documents.to_json, runs),

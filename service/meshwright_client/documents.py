@@ -20,9 +20,14 @@ from meshwright.spec import (
 
 
 def job_document(
-    job: str | os.PathLike[str] | Mapping[str, Any] | JobSpec, overrides: Mapping[str, Any]
+    job: str | os.PathLike[str] | Mapping[str, Any] | JobSpec,
+    overrides: Mapping[str, Any],
+    run: Mapping[str, Any] | None = None,
 ) -> tuple[Document, JobSpec]:
-    """The job with its overrides, as it is sent and as it is read."""
+    """The job with its overrides, as it is sent and as it is read.
+
+    A sweep's job may be incomplete, so it is read with the values of one `run`, and sent without them.
+    """
     if isinstance(job, JobSpec):
         document = job.given()
     elif isinstance(job, Mapping):
@@ -30,11 +35,12 @@ def job_document(
     else:
         document = read_document(job)
     document = anchor_paths(apply_overrides(document, overrides), Path.cwd())
-    spec = parse_job(document)
+    spec = parse_job(apply_overrides(document, run) if run else document)
     for key, section in (("task", spec.task), ("script", spec.script)):
-        if section and isinstance(document[key], dict):
+        if section and isinstance(document.get(key), dict):
             document[key]["entry"] = section.entry  # It may have been the function itself.
-    return with_chip(document, spec), spec
+    has_own_chip = run and "resources.accelerator" in run
+    return document if has_own_chip else with_chip(document, spec), spec
 
 
 def with_chip(document: Document, spec: JobSpec) -> Document:

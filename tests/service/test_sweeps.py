@@ -285,6 +285,15 @@ def test_runs_share_one_copy_of_the_code_and_get_directories_of_their_own(served
     assert second.assignment.spec["task"]["args"] == {"width": 2}
 
 
+def test_no_run_gets_anything_of_the_first_runs_values(served):
+    over = {"model.experts.count": [4, None], "training.epochs": [1, None]}
+    *_, last = served.client.submit_sweep(JOB, over).status().runs
+    spec = served.client.job(last.job.id).spec()
+
+    assert last.job.name == "tiny/count=null,epochs=null"
+    assert ("experts" in spec["model"], spec["training"]["steps"]) == (False, 90)
+
+
 @pytest.mark.parametrize(
     ("job", "over", "message"),
     [
