@@ -300,6 +300,11 @@ def test_no_run_gets_anything_of_the_first_runs_values(served):
         (JOB, {RATE: [1e-3, -1]}, r"optimizer\.learning_rate: .*In the run with learning_rate=-1"),
         (JOB, {"optimizer.rate": [1, 2]}, r"optimizer\.rate"),
         (JOB, {RATE: [1e-3]}, "a sweep has 2 to 1,000 runs, and this has 1"),
+        (
+            JOB,
+            {RATE: [1, 2], "optimizer": [{"name": "sgd"}]},
+            "optimizer.learning_rate: it is a part of optimizer",
+        ),
         (JOB, {"name": ["a", "b"]}, "name: a sweep cannot vary this"),
         (JOB, {"checkpoint": [{"directory": "/a"}, {"directory": "/b"}]}, "checkpoint: a sweep cannot vary"),
         (document(script=SCRIPT), {"script.args.x": [1, 2]}, "halving: a script has no loss"),

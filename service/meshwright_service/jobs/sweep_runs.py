@@ -1,5 +1,6 @@
 """From a job and the values to try to the job of each run."""
 
+import itertools
 import json
 from collections.abc import Sequence
 
@@ -26,6 +27,10 @@ def parse_runs(spec_json: str, runs_json: Sequence[str]) -> list[Document]:
     for key in (key for values in runs for key in values):
         if any(f"{fixed}.".startswith(f"{key}.") for fixed in _FIXED_KEYS):
             raise InputError(f"{key}: a sweep cannot vary this. Set it in the job file.")
+    for values in runs:
+        for key, later in itertools.pairwise(sorted(values, key=lambda key: key.split("."))):
+            if later.startswith(f"{key}."):
+                raise InputError(f"{later[:200]}: it is a part of {key[:200]}. Vary only one of the two.")
     return runs
 
 
