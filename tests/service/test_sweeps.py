@@ -294,6 +294,14 @@ def test_no_run_gets_anything_of_the_first_runs_values(served):
     assert ("experts" in spec["model"], spec["training"]["steps"]) == (False, 90)
 
 
+def test_a_name_that_is_cut_short_shows_no_part_of_a_password(served):
+    urls = [f"{'x' * length} https://ada:{'hush' * 10}@example.com" for length in (160, 0)]
+    status = served.client.submit_sweep(JOB, {"environment.variables.INDEX": urls}).status()
+
+    assert (status.name, status.runs[1].job.name) == ("tiny", "tiny/INDEX= https://[CREDENTIALS]@example.com")
+    assert "hush" not in repr((status, list(served.client.users.actions())))
+
+
 @pytest.mark.parametrize(
     ("job", "over", "message"),
     [

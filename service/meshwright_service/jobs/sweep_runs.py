@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 
 from meshwright.spec import Document, InputError, apply_overrides
+from meshwright.spec.credentials import HIDDEN, hide_credentials, without_credentials
 from meshwright.spec.optimizer import NUMBER_KEYS, OptimizerSpec
 from meshwright_client.search_space import MOST_RUNS, value_text
 from meshwright_service.jobs import admission
@@ -47,12 +48,19 @@ def label_of(values: Document, keys: Sequence[str]) -> str:
         ends = (".".join(parts[start:]) for start in reversed(range(len(parts))))
         return next((end for end in ends if sum(f".{other}".endswith(f".{end}") for other in keys) == 1), key)
 
-    return ",".join(f"{short(key)}={value_text(values.get(key))}" for key in keys)
+    # A name may be cut within a password, which nothing would then find. No job may hold `HIDDEN` itself.
+    values = without_credentials(values)
+    return ",".join(f"{short(key)}={value_text(values.get(key))}" for key in keys).replace(HIDDEN, "*")
+
+
+def name_of(base: Document) -> str:
+    """The sweep's name, with which those of its runs begin."""
+    return hide_credentials(str(base.get("name") or "job")).replace(HIDDEN, "*")[: _LONGEST_NAME // 2]
 
 
 def document_of(base: Document, values: Document, label: str, folder: str) -> Document:
     """If the job names a `checkpoint.directory`, the run's checkpoints go in `folder` below it."""
-    name = f"{str(base.get('name') or 'job')[: _LONGEST_NAME // 2]}/{label}"[:_LONGEST_NAME]
+    name = f"{name_of(base)}/{label}"[:_LONGEST_NAME]
     document = apply_overrides(base, values | {"name": name})
     if isinstance(section := document.get("checkpoint"), dict) and isinstance(section.get("directory"), str):
         section["directory"] = f"{section['directory'].rstrip('/')}/{folder}"

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshwright.spec import Document, InputError
-from meshwright.spec.credentials import hide_credentials
 from meshwright_service.jobs import admission, halving, sweep_runs
 from meshwright_service.jobs.errors import Conflict, Denied, UnknownJob, UnknownSweep
 from meshwright_service.jobs.intake import Intake, Request, in_parts
@@ -38,7 +37,7 @@ class Ranking:
         metric = halving.metric_of(runs)
         scores = {job.id: halving.score_of(job, metric) for job in runs}
         runs.sort(key=lambda job: (scores[job.id] is None, scores[job.id] or 0))
-        return cls(dataclasses.replace(sweep, name=hide_credentials(sweep.name)), metric, runs)
+        return cls(sweep, metric, runs)
 
     def score_of(self, job: Job) -> float | None:
         return halving.score_of(job, self.metric)
@@ -223,8 +222,7 @@ class Sweeps:
             program = programs.setdefault(sweep_runs.program_of(values, job.spec), index)
             is_held = program != index and not job.is_script
             jobs.append(dataclasses.replace(job, run=Run(sweep_id, index, values, program, is_held, rungs)))
-        name = jobs[0].name.removesuffix(f"/{sweep_runs.label_of(runs[0], keys)}")
-        return Sweep(sweep_id, name, caller.name, 0, tuple(keys), len(jobs), rungs), jobs
+        return Sweep(sweep_id, sweep_runs.name_of(base), caller.name, 0, tuple(keys), len(jobs), rungs), jobs
 
     async def _resume(self, caller: Principal, sweep: Sweep, runs: Sequence[Job]) -> list[str]:
         errors = []
