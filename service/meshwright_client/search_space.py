@@ -20,7 +20,7 @@ _LONGEST_NUMBER = 40
 
 @dataclass(frozen=True)
 class Range:
-    """Numbers from `low` to `high`, with four digits. They are whole if both ends are.
+    """Numbers from `low` to `high`, with four or more digits. They are whole if both ends are.
 
     With `log`, each factor of ten gets an equal share. With `points`, there are so many at equal distances.
     Without it, the range can only be drawn from at random.
@@ -34,7 +34,9 @@ class Range:
     def at(self, share: float) -> float:
         if isinstance(self.low, int) and isinstance(self.high, int):
             return round(self._between(share))
-        return float(f"{self._between(share):.4g}")
+        largest = max(abs(self.low), abs(self.high))
+        digits = 4 + math.floor(math.log10(max(largest / (self.high - self.low), 1)))
+        return float(min(max(float(f"{self._between(share):.{digits}g}"), self.low), self.high))
 
     def _between(self, share: float) -> float:
         if self.log:
@@ -113,7 +115,15 @@ def _choices(key: str, values: Iterable[Any] | Range) -> list[Any] | Range:
             return values
         if not 2 <= points <= MOST_RUNS:
             raise input_error(f"--over {key}: a range has 2 to {MOST_RUNS:,} points, not {points:,}.")
-        values = [values.at(index / (points - 1)) for index in range(points)]
+        low, high = values.low, values.high
+        values = [low, *(values.at(index / (points - 1)) for index in range(1, points - 1)), high]
+        if not (isinstance(low, int) and isinstance(high, int)):
+            values = list(map(float, values))
+        elif len(set(values)) < points:
+            raise input_error(
+                f"--over {key}: the range gives only {len(set(values))} different whole numbers. "
+                f"Use fewer points, or for fractions write it as {low}..{high}.0."
+            )
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise input_error(f"--over {key}: expected a list of values or a Range.")
     if not (distinct := list({repr(value): value for value in values}.values())):

@@ -340,6 +340,11 @@ def test_a_grid_has_every_combination():
     }
 
 
+def test_a_narrow_range_keeps_its_ends_and_its_points():
+    assert [run["a"] for run in runs_of(parse_over(["a=0.9999..0.99999:3"]))] == [0.9999, 0.999945, 0.99999]
+    assert all(run["a"] < 1 for run in runs_of(parse_over(["a=0.999..0.99999"]), random=200))
+
+
 def test_random_runs_differ_and_follow_from_the_seed():
     over = parse_over(["rate=log:1e-6..1e-2", "seed=1,2"])
     runs = runs_of(over, random=400, seed=3)
@@ -361,6 +366,7 @@ def test_random_runs_differ_and_follow_from_the_seed():
         (["a=0..1e999:3"], None, "from low to high"),
         (["a=0..1:999999999"], None, "2 to 1,000 points"),
         (["a=0..99:100", "b=0..99:100"], None, "the grid has 10,000 runs"),
+        (["a=0..1:5"], None, r"only 2 different whole numbers.*0\.\.1\.0"),
         (["a=1,2,3"], 4, "--random: expected 2 to 3"),
         (["a=1..3"], 4, "only about 3 different runs"),
     ],
