@@ -227,6 +227,7 @@ def test_a_sweep_outlives_the_service_and_is_stopped_and_resumed_as_one(tmp_path
         assert (sweep.status().state, steps_by_rank(sweep)) == ("succeeded", [90] * 2 + [30] * 4 + [10] * 10)
         with pytest.raises(ServiceError, match="has no stopped run to resume"):
             sweep.resume()
+        assert [each.act for each in served.client.users.actions(subject=id)] == ["resume", "stop", "submit"]
         sweep.delete()
         assert (list(served.client.sweeps()), list(served.client.jobs())) == ([], [])
 

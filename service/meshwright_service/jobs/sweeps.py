@@ -238,6 +238,8 @@ class Sweeps:
             self._due.set()
         if len(errors) == len(runs):
             raise errors[0][1]
+        record = action(caller, Act.RESUME, sweep.id, f"{len(runs) - len(errors)} of its runs")
+        self._store.save(is_vital=True, action=record)
         return [f"Run {job.id} was not resumed. {error}" for job, error in errors]
 
     async def _delete(self, caller: Principal, sweep: Sweep, with_checkpoints: bool) -> int:
