@@ -50,12 +50,12 @@ class Workers:
     def work(self, served, until):
         def advance():
             if gangs := [gang for name, gang in list(served.cluster.gangs.items()) if name not in self.done]:
-                self._carry_out(self.draws.choice(gangs))
+                self.carry_out(self.draws.choice(gangs))
             return until()
 
         wait_for(advance)
 
-    def _carry_out(self, gang):
+    def carry_out(self, gang):
         self.done.add(gang.gang.name)
         job, rate = gang.assignment.job, gang.assignment.spec["optimizer"]["learning_rate"]
         first, last = self.saved.get(job, self.start), gang.assignment.until_step or 90
@@ -114,10 +114,11 @@ def test_a_run_that_passes_a_rung_goes_to_the_back_of_the_line_and_displaces_non
             served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1, 1.0]}, halving=True),
             Workers(),
         )
+        best, *_, last = runs = [served.client.job(run.job.id) for run in sweep.status().runs]
+        for run in runs:  # So they get their hosts in this order.
+            workers.carry_out(served.gang(run, "prepare"))
+        wait_for(lambda: all(run.status().state != "preparing" for run in runs))
         workers.work(served, lambda: workers.steps == 3 * 30)
-        best, *_, last = (
-            served.client.job(x.job.id) for x in sorted(sweep.status().runs, key=lambda x: x.index)
-        )
         gang = served.gang(last)
 
         wait_for(lambda: best.status().reason_code not in (None, "waiting_for_sweep"))
