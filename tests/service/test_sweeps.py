@@ -1,7 +1,12 @@
 """Sweeps, on a real service whose workers follow a known loss curve."""
 
+import asyncio
+import itertools
 import math
 import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,6 +14,7 @@ from meshwright.events import Exited, Failed, Planned, Saved, Started
 from meshwright.spec import InputError
 from meshwright_client import Range, ServiceError
 from meshwright_client.search_space import parse_over, runs_of
+from meshwright_service.jobs import Jobs
 from meshwright_service.store import Order
 from tests.service.command_line import objects, one_line
 from tests.service.fakes import (
@@ -36,32 +42,35 @@ def loss_of(rate, at):
 class Workers:
     """Carries out the fake cluster's gangs, one at a time and in a seeded order."""
 
-    def __init__(self, seed=0, failing=()):
+    def __init__(self, seed=0, failing=(), start=0):
+        """`start` is the step of the checkpoint in `checkpoint.start_from`."""
         self.draws, self.failing, self.done = random.Random(seed), failing, set()
-        self.saved, self.steps = {}, 0
+        self.saved, self.steps, self.start = {}, 0, start
 
-    def work(self, served, until, actions=("prepare", "train")):
+    def work(self, served, until):
         def advance():
-            gangs = [gang for name, gang in list(served.cluster.gangs.items()) if name not in self.done]
-            if gangs := [gang for gang in gangs if gang.gang.action in actions]:
-                self._carry_out(self.draws.choice(gangs))
+            if gangs := [gang for name, gang in list(served.cluster.gangs.items()) if name not in self.done]:
+                self.carry_out(self.draws.choice(gangs))
             return until()
 
         wait_for(advance)
 
-    def _carry_out(self, gang):
+    def carry_out(self, gang):
         self.done.add(gang.gang.name)
         job, rate = gang.assignment.job, gang.assignment.spec["optimizer"]["learning_rate"]
-        first, last = self.saved.get(job, 0), gang.assignment.until_step or 90
+        first, last = self.saved.get(job, self.start), gang.assignment.until_step or 90
         if gang.gang.order is not Order.RUN:
             gang.obey_kill()
         elif gang.gang.action == "prepare":
             gang.prepare()
         elif rate in self.failing:
             gang.emit(Failed("not_finite", "The loss is NaN."), Exited(1))
+        elif first >= last:
+            gang.emit(Started(first, is_borrowed=job not in self.saved))
+            gang.finish(first, stopped=True)
         else:
             rows = (step(n, eval_loss=loss_of(rate, n)) for n in range(first + 10, last + 1, 10))
-            gang.emit(Started(first), *rows, Saved(last, "p", 1, [last]))
+            gang.emit(Started(first, is_borrowed=first == self.start > 0), *rows, Saved(last, "p", 1, [last]))
             gang.finish(last, stopped=last < 90)
             self.saved[job], self.steps = last, self.steps + last - first
 
@@ -105,12 +114,11 @@ def test_a_run_that_passes_a_rung_goes_to_the_back_of_the_line_and_displaces_non
             served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1, 1.0]}, halving=True),
             Workers(),
         )
-        # Otherwise the last run might still be preparing when the best one passes the rung.
-        workers.work(served, lambda: all(x.job.state != "preparing" for x in sweep.status().runs), ["prepare"])
+        best, *_, last = runs = [served.client.job(run.job.id) for run in sweep.status().runs]
+        for run in runs:  # So they get their hosts in this order.
+            workers.carry_out(served.gang(run, "prepare"))
+        wait_for(lambda: all(run.status().state != "preparing" for run in runs))
         workers.work(served, lambda: workers.steps == 3 * 30)
-        best, *_, last = (
-            served.client.job(x.job.id) for x in sorted(sweep.status().runs, key=lambda x: x.index)
-        )
         gang = served.gang(last)
 
         wait_for(lambda: best.status().reason_code not in (None, "waiting_for_sweep"))
@@ -130,6 +138,70 @@ def test_runs_that_fail_give_their_places_to_others(tmp_path):
             (1.0, "stopped", 30),
             (1e-3, "failed", 0),
         ]
+
+
+@pytest.mark.parametrize(("start", "rung"), [(60, 70), (20, 40)])
+def test_the_rungs_of_runs_that_start_from_a_checkpoint_divide_the_steps_that_are_left(tmp_path, start, rung):
+    with serving(tmp_path, external()) as served:
+        job = JOB | {"checkpoint": {"start_from": {"path": "/runs/base"}}}
+        sweep = served.client.submit_sweep(job, {RATE: [1e-3, 1e-2, 1e-1]}, halving=True)
+        workers = Workers(start=start)
+        workers.work(served, lambda: sweep.status().ended or len(workers.done) > 20)
+
+        assert (sweep.status().state, steps_by_rank(sweep)) == ("succeeded", [90, rung, rung])
+        events = served.client.job(sweep.status().best.job.id).watch()
+        assert "restarting" not in {getattr(event, "state", None) for event in events}
+
+
+def test_halving_stops_runs_even_if_the_job_is_evaluated_only_at_its_end(tmp_path):
+    with serving(tmp_path, external()) as served:
+        over, rarely = {RATE: [1e-3, 1e-2, 1e-1]}, {"training.eval_every_steps": 90}
+        sweep = served.client.submit_sweep(JOB, over, rarely, halving=True)
+        Workers().work(served, lambda: sweep.status().ended)
+
+        assert steps_by_rank(sweep) == [90, 30, 30]
+
+
+def test_a_run_that_is_resumed_alone_does_not_wait_for_its_stopped_sweep(tmp_path):
+    with serving(tmp_path, external()) as served:
+        sweep = served.client.submit_sweep(JOB, {RATE: [1e-3, 1e-2, 1e-1]}, halving=True)
+        sweep.stop()
+        wait_for(lambda: all(gang.gang.order is Order.KILL for gang in list(served.cluster.gangs.values())))
+        (workers := Workers()).work(served, lambda: sweep.status().ended)
+        alone = served.client.job(sweep.status().runs[0].job.id)
+
+        alone.resume()
+        workers.work(served, lambda: alone.status().ended)
+        assert (alone.status().state, sweep.status().state) == ("succeeded", "stopped")
+
+        sweep.resume()
+        workers.work(served, lambda: sweep.status().ended)
+        assert steps_by_rank(sweep) == [90, 30, 30]
+
+
+def test_no_run_is_compared_until_all_of_a_sweep_are_resumed(tmp_path, monkeypatch):
+    resume, may_go_on, calls = Jobs.resume, threading.Event(), itertools.count()
+
+    async def slowly(*arguments):
+        if next(calls):
+            await asyncio.to_thread(may_go_on.wait, 60)
+        return await resume(*arguments)
+
+    monkeypatch.setattr(Jobs, "resume", slowly)
+    with serving(tmp_path, external()) as served, ThreadPoolExecutor() as threads:
+        sweep = served.client.submit_sweep(JOB, {RATE: [1e-1, 1e-2, 1e-3]}, halving=True)
+        worst = served.client.job(sweep.stop().runs[0].job.id)
+        wait_for(lambda: all(gang.gang.order is Order.KILL for gang in list(served.cluster.gangs.values())))
+        (workers := Workers()).work(served, lambda: sweep.status().ended)
+
+        resuming = threads.submit(sweep.resume)
+        workers.work(served, lambda: worst.status().step == 30)
+        time.sleep(0.2)
+        may_go_on.set()
+        resuming.result()
+        workers.work(served, lambda: sweep.status().ended)
+
+        assert (worst.status().reason_code, steps_by_rank(sweep)) == ("halved", [90, 30, 30])
 
 
 def test_a_sweep_outlives_the_service_and_is_stopped_and_resumed_as_one(tmp_path):
@@ -156,6 +228,7 @@ def test_a_sweep_outlives_the_service_and_is_stopped_and_resumed_as_one(tmp_path
         assert (sweep.status().state, steps_by_rank(sweep)) == ("succeeded", [90] * 2 + [30] * 4 + [10] * 10)
         with pytest.raises(ServiceError, match="has no stopped run to resume"):
             sweep.resume()
+        assert [each.act for each in served.client.users.actions(subject=id)] == ["resume", "stop", "submit"]
         sweep.delete()
         assert (list(served.client.sweeps()), list(served.client.jobs())) == ([], [])
 
@@ -214,12 +287,34 @@ def test_runs_share_one_copy_of_the_code_and_get_directories_of_their_own(served
     assert second.assignment.spec["task"]["args"] == {"width": 2}
 
 
+def test_no_run_gets_anything_of_the_first_runs_values(served):
+    over = {"model.experts.count": [4, None], "training.epochs": [1, None]}
+    *_, last = served.client.submit_sweep(JOB, over).status().runs
+    spec = served.client.job(last.job.id).spec()
+
+    assert last.job.name == "tiny/count=null,epochs=null"
+    assert ("experts" in spec["model"], spec["training"]["steps"]) == (False, 90)
+
+
+def test_a_name_that_is_cut_short_shows_no_part_of_a_password(served):
+    urls = [f"{'x' * length} https://ada:{'hush' * 10}@example.com" for length in (160, 0)]
+    status = served.client.submit_sweep(JOB, {"environment.variables.INDEX": urls}).status()
+
+    assert (status.name, status.runs[1].job.name) == ("tiny", "tiny/INDEX= https://[CREDENTIALS]@example.com")
+    assert "hush" not in repr((status, list(served.client.users.actions())))
+
+
 @pytest.mark.parametrize(
     ("job", "over", "message"),
     [
         (JOB, {RATE: [1e-3, -1]}, r"optimizer\.learning_rate: .*In the run with learning_rate=-1"),
         (JOB, {"optimizer.rate": [1, 2]}, r"optimizer\.rate"),
         (JOB, {RATE: [1e-3]}, "a sweep has 2 to 1,000 runs, and this has 1"),
+        (
+            JOB,
+            {RATE: [1, 2], "optimizer": [{"name": "sgd"}]},
+            "optimizer.learning_rate: it is a part of optimizer",
+        ),
         (JOB, {"name": ["a", "b"]}, "name: a sweep cannot vary this"),
         (JOB, {"checkpoint": [{"directory": "/a"}, {"directory": "/b"}]}, "checkpoint: a sweep cannot vary"),
         (document(script=SCRIPT), {"script.args.x": [1, 2]}, "halving: a script has no loss"),
@@ -247,6 +342,11 @@ def test_a_grid_has_every_combination():
     }
 
 
+def test_a_narrow_range_keeps_its_ends_and_its_points():
+    assert [run["a"] for run in runs_of(parse_over(["a=0.9999..0.99999:3"]))] == [0.9999, 0.999945, 0.99999]
+    assert all(run["a"] < 1 for run in runs_of(parse_over(["a=0.999..0.99999"]), random=200))
+
+
 def test_random_runs_differ_and_follow_from_the_seed():
     over = parse_over(["rate=log:1e-6..1e-2", "seed=1,2"])
     runs = runs_of(over, random=400, seed=3)
@@ -268,6 +368,7 @@ def test_random_runs_differ_and_follow_from_the_seed():
         (["a=0..1e999:3"], None, "from low to high"),
         (["a=0..1:999999999"], None, "2 to 1,000 points"),
         (["a=0..99:100", "b=0..99:100"], None, "the grid has 10,000 runs"),
+        (["a=0..1:5"], None, r"only 2 different whole numbers.*0\.\.1\.0"),
         (["a=1,2,3"], 4, "--random: expected 2 to 3"),
         (["a=1..3"], 4, "only about 3 different runs"),
     ],
