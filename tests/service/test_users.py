@@ -10,7 +10,7 @@ from meshwright.events import Saved, Started
 from meshwright.spec import InputError
 from meshwright_client import Client, ServiceError
 from tests.service.command_line import in_process, objects, one_line
-from tests.service.fakes import SCRIPT, TOKEN, FakeCluster, cpu_node, document, serving, step
+from tests.service.fakes import SCRIPT, TOKEN, FakeCluster, cpu_node, document, gpu_node, serving, step
 
 
 @contextlib.contextmanager
@@ -110,17 +110,30 @@ def test_a_member_cannot_write_where_another_keeps_checkpoints(tmp_path):
         served.gang(own, "prepare").prepare()
         served.gang(own).finish(0, stopped=True)
         own.stop(now=True)
-        served.gang(own, "train").obey_kill() if not own.status().ended else None
+        if not own.status().ended:
+            served.gang(own, "train").obey_kill()
         own.wait(60)
         for is_deleted in (False, True):
             for path in (folder, folder / "attempt-000001", folder.parent, tmp_path / "link"):
                 with refused(f"checkpoint.directory: ada keeps checkpoints in {folder}"):
                     bo.submit(document(checkpoint={"directory": str(path)}))
-            with refused("ada keeps checkpoints"):
-                own.resume({"checkpoint.directory": str(folder)})
+            for path in (folder, folder / own.id):
+                with refused("ada keeps checkpoints"):
+                    own.resume({"checkpoint.directory": str(path)})
             if not is_deleted:
                 job.delete()
         assert ada.submit(document(checkpoint={"directory": str(folder)})).status().owner == "ada"
+
+
+def test_a_users_cpu_hosts_are_not_added_to_their_accelerators(tmp_path):
+    with serving(tmp_path, FakeCluster([cpu_node(cpus=2), gpu_node("g")], embedded=False)) as served:
+        ada, held = served.member("ada"), []
+        for resources in ({"accelerator": "cpu", "hosts": 1}, {"accelerator": "h100", "devices_per_host": 8}):
+            job = ada.submit(document(resources={"hosts": 1} | resources))
+            served.gang(job, "prepare").prepare()
+            served.gang(job)
+            held += [user.chips for user in ada.users.list() if user.name == "ada"]
+    assert held == [1, 8]
 
 
 def test_each_user_has_request_ids_of_their_own(served):

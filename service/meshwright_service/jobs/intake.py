@@ -134,7 +134,7 @@ class Intake:
 
     def check_directory(self, caller: Principal, job: Job, before: str = "") -> None:
         """Call it with no `await` before the job is stored. `before` is a resumed job's directory."""
-        is_default = job.directory.endswith(f"/{job.id}")
+        is_default = job.spec.get("checkpoint", {}).get("directory") == self.storage.checkpoints_of(job.id)
         if job.directory not in ("", before) and not is_default and caller.role is not Role.ADMIN:
             for path, owner in self._store.directories_around(job.directory):
                 if owner != job.owner:

@@ -32,6 +32,10 @@ class StorageRoot:
     def data_cache(self) -> Location:
         return self.path / "cache" / "data"
 
+    def checkpoints_of(self, job_id: str) -> str:
+        """The directory of a job that names none."""
+        return str(self.path / "checkpoints" / job_id)
+
     def remember(self) -> None:
         """Records this root in `home()`, where `meshwright cache` finds it."""
         write_whole(home() / _ROOT_FILE, f"{self.path}\n")
@@ -41,7 +45,7 @@ class StorageRoot:
         if spec.data and not spec.data.cache:
             spec = spec.replace("data", cache=str(self.data_cache))
         if not spec.script and not spec.checkpoint.directory:
-            spec = spec.replace("checkpoint", directory=str(self.path / "checkpoints" / job_id))
+            spec = spec.replace("checkpoint", directory=self.checkpoints_of(job_id))
         return spec
 
 
