@@ -27,6 +27,7 @@ def test_after_one_fault_of_each_kind_the_losses_are_those_of_an_undisturbed_run
     assert f"{kinds} faults in" in output
 
 
+@pytest.mark.exhaustive
 def test_hostile_jobs_are_refused_or_fail_alone_beside_a_healthy_one():
     command = [sys.executable, "-m", "benchmarks.hostile_jobs", "--jobs", "30", "--untimed"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -61,6 +61,7 @@ def test_a_whole_job_trains_on_two_hosts_through_grpc_and_ray(serve, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_job_on_two_hosts_scores_the_checkpoint_of_a_run_that_answered_prompts(serve, tmp_path):
     (tmp_path / "held.txt").write_text("A function returns a value to its caller. " * 9)
     spec = tiny_job(20, data={"eval": str(tmp_path / "held.txt")}, parallelism={"mesh": {"fsdp": 2}})
@@ -80,6 +81,7 @@ def test_a_job_on_two_hosts_scores_the_checkpoint_of_a_run_that_answered_prompts
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_family_of_ones_own_is_planned_tuned_with_lora_on_two_hosts_exported_and_sampled(serve, tmp_path):
     text = "one two three. " * 200
     (tmp_path / "text.txt").write_text(text)
