@@ -183,11 +183,11 @@ def test_submit_says_whom_a_job_would_displace_and_status_what_holds_it(served):
     assert served.command("usage").stdout.splitlines()[1].split()[:3] == ["USER", "JOBS", "CHIP_HOURS"]
 
 
-def test_lists_are_filtered_and_sorted_by_owner_tags_and_best_loss(served):
+def run_four_jobs(served, tags_of_b):
     ada = served.member("ada")
     for client, name, tags, loss in (
         (ada, "a", ["y"], 3.0),
-        (served.client, "b", ["x", "y"], 1.0),
+        (served.client, "b", tags_of_b, 1.0),
         (ada, "c", None, None),
         (ada, "d", ["x"], 2.0),
     ):
@@ -196,6 +196,10 @@ def test_lists_are_filtered_and_sorted_by_owner_tags_and_best_loss(served):
         served.gang(job).emit(Started(0), step(5, eval_loss=loss), step(10, eval_loss=loss and 9.0))
         served.gang(job).finish(10)
         job.wait(60)
+
+
+def test_lists_are_filtered_and_sorted_by_owner_tags_and_best_loss(served):
+    run_four_jobs(served, tags_of_b=["x", "y"])
 
     def names(*flags):
         return "".join(job["name"] for job in objects(served.command("list", "--json", *flags)))

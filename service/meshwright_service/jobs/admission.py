@@ -66,10 +66,14 @@ def suppose(document: Document, capacity: Capacity) -> JobSpec:
 def check_secrets(spec: JobSpec) -> None:
     for name in spec.environment.secrets:
         if name not in os.environ:
-            raise InputError(
-                f"environment.secrets: {name} is not in the service's environment. "
-                "Export it before you start `meshwright serve` or `meshwright run`."
-            )
+            raise missing_secret("environment.secrets", name)
+
+
+def missing_secret(key: str, name: str) -> InputError:
+    return InputError(
+        f"{key}: {name} is not in the service's environment. "
+        "Export it before you start `meshwright serve` or `meshwright run`."
+    )
 
 
 def files_in(code: bytes) -> Set[str] | None:

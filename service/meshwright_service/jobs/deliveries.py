@@ -10,7 +10,7 @@ from meshwright.events import Notice
 from meshwright.spec.tracking import Outlet
 from meshwright_service.jobs.destinations import Destination, destination_of
 from meshwright_service.jobs.errors import UnknownJob
-from meshwright_service.store import Delivery, Job, Role, Snapshot, Store, StoreFull, Transition, Update, User
+from meshwright_service.store import Delivery, Job, Snapshot, Store, StoreFull, Transition, Update
 
 _Result = TypeVar("_Result")
 _PATIENCE_SECONDS = 20
@@ -48,8 +48,7 @@ class Deliveries:
 
     def destination(self, job: Job, key: str, outlet: Outlet) -> Destination:
         """Raises if the host or the secret has been withdrawn since the job was submitted."""
-        owner = self._store.users.by_name.get(job.owner) or User(job.owner, Role.VIEWER)
-        return destination_of(key, outlet, owner, self._hosts)
+        return destination_of(key, outlet, self._store.users.even_if_removed(job.owner), self._hosts)
 
     def tell(self, job_id: str, text: str) -> None:
         """Adds a notice to the job's events."""

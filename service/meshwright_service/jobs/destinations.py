@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.tracking import NotifySpec, Outlet, WandbSpec, host_of
+from meshwright_service.jobs.admission import missing_secret
 from meshwright_service.jobs.errors import Denied
+from meshwright_service.jobs.permissions import check_grant
 from meshwright_service.store import User
 
 
@@ -81,17 +83,9 @@ def _unchecked(key: str, outlet: Outlet, owner: User) -> Destination:
 
 
 def _secret(key: str, name: str, owner: User) -> str:
-    """The grant comes first, so that no one learns what the environment has of others' secrets."""
-    if not owner.has_secret(name):
-        raise Denied(
-            f"{key}.secret: {name} is not granted to {owner.name}. "
-            f"An admin can grant it with `meshwright user set {owner.name} --grant {name}`."
-        )
+    check_grant(owner, f"{key}.secret", name)
     if not (value := os.environ.get(name, "").strip()):
-        raise InputError(
-            f"{key}.secret: {name} is not in the service's environment. "
-            "Export it before you start `meshwright serve` or `meshwright run`."
-        )
+        raise missing_secret(f"{key}.secret", name)
     return value
 
 

@@ -16,10 +16,10 @@ from meshwright_client.documents import with_chip
 from meshwright_service.cluster import Cluster, Relay
 from meshwright_service.jobs import admission, checkpoints, destinations
 from meshwright_service.jobs.errors import Conflict, Denied, DuplicateRequest
-from meshwright_service.jobs.permissions import Principal
+from meshwright_service.jobs.permissions import Principal, check_grant
 from meshwright_service.jobs.private_home import PrivateHome
 from meshwright_service.scheduler import Demand, lies_in
-from meshwright_service.store import FIRST_ADMIN, Job, Recovery, Role, State, StateChange, Store, Update, User
+from meshwright_service.store import FIRST_ADMIN, Job, Recovery, Role, State, StateChange, Store, Update
 
 _Result = TypeVar("_Result")
 _LONGEST_REQUEST_ID = 200
@@ -52,6 +52,7 @@ class Intake:
         """`hosts` are those to which trackers and webhooks may send."""
         self._store, self._cluster, self.storage, self._hosts = store, cluster, storage, hosts
         self._threads = concurrent.futures.ThreadPoolExecutor(_THREADS, "operations")
+        self._user = store.users.even_if_removed
         self._relay = cluster if isinstance(cluster, Relay) else None
         self._home = PrivateHome(store.reports.path.parent, storage)
         self.deleting: dict[str, str] = {}
@@ -92,13 +93,8 @@ class Intake:
         return self.located(job, spec, files)
 
     def check_secrets(self, owner: str, spec: JobSpec) -> None:
-        """The grant comes first, so that no one learns what the environment has of others' secrets."""
         for name in spec.environment.secrets:
-            if not self._user(owner).has_secret(name):
-                raise Denied(
-                    f"environment.secrets: {name} is not granted to {owner}. "
-                    f"An admin can grant it with `meshwright user set {owner} --grant {name}`."
-                )
+            check_grant(self._user(owner), "environment.secrets", name)
         admission.check_secrets(spec)
 
     def check_limits(self, caller: Principal, owner: str, spec: JobSpec) -> None:
@@ -178,10 +174,6 @@ class Intake:
     def _guards_home_from(self, owner: str) -> bool:
         """With a relay, the service opens no job's path, and whoever does cannot get into the home."""
         return self._relay is None and self._user(owner).role is not Role.ADMIN
-
-    def _user(self, name: str) -> User:
-        """One who was removed has no grant and no quota."""
-        return self._store.users.by_name.get(name) or User(name, Role.VIEWER, quota=0)
 
 
 async def in_parts(parts: Iterator[None]) -> None:

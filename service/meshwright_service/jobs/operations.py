@@ -16,6 +16,7 @@ from meshwright.hardware.links import MeasuredLink
 from meshwright.launch import Assignment
 from meshwright.schema.errors import one_of
 from meshwright.spec import Document, InputError, JobPlan
+from meshwright.spec.tags import MOST_TAGS
 from meshwright_service.cluster import Cluster, Node
 from meshwright_service.jobs import admission, checkpoints, profiling, resuming
 from meshwright_service.jobs.deliveries import wait_for_deliveries
@@ -50,7 +51,6 @@ from meshwright_service.store import (
 _Result = TypeVar("_Result")
 _TRACEBACK_LINES = 12
 _MOST_DAYS = 36_500
-_MOST_TAGS = 20
 
 
 @dataclass(frozen=True)
@@ -191,8 +191,8 @@ class Jobs:
     ) -> tuple[list[Job], int | None]:
         if selection.sort not in SORTS:
             raise InputError(f"sort: expected {one_of(SORTS)}, got {selection.sort[:80]!r}.")
-        if len(selection.tags) > _MOST_TAGS:
-            raise InputError(f"tags: a job has at most {_MOST_TAGS}, so give no more.")
+        if len(selection.tags) > MOST_TAGS:
+            raise InputError(f"tags: a job has at most {MOST_TAGS}, so give no more.")
         jobs, following = await self.read(caller, lambda snapshot: snapshot.page(selection, position, limit))
         return list(map(self._with_trouble, jobs)), following
 

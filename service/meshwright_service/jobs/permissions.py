@@ -7,7 +7,7 @@ from enum import Enum, StrEnum
 from meshwright.events.texts import encodable
 from meshwright.spec.credentials import hide_credentials
 from meshwright_service.jobs.errors import Denied
-from meshwright_service.store import Action, Role
+from meshwright_service.store import Action, Role, User
 
 _LONGEST_DETAIL = 500
 
@@ -77,6 +77,15 @@ def check(caller: Principal, act: Act, owner: str | None = None) -> None:
         raise Denied(f"This belongs to {owner}. Only {Who.OWNER.value} may {act} it.")
     who = Who.MEMBERS if RULES[act] is Who.OWNER else RULES[act]
     raise Denied(f"You are signed in as {caller.name}, a {caller.role}. Only {who.value} may {act}.")
+
+
+def check_grant(owner: User, key: str, secret: str) -> None:
+    """Call it before looking in the environment, so that no one learns what that has of others' secrets."""
+    if not owner.has_secret(secret):
+        raise Denied(
+            f"{key}: {secret} is not granted to {owner.name}. "
+            f"An admin can grant it with `meshwright user set {owner.name} --grant {secret}`."
+        )
 
 
 def action(caller: Principal, act: Act, subject: str, detail: str = "") -> Action:

@@ -142,8 +142,8 @@ class Scheduler:
             is_planned=job.gang.planned,
         )
         # A grant may have been taken back since the job was submitted.
-        owner, names = self._store.users.by_name.get(job.owner), job.spec["environment"]["secrets"]
-        withheld = tuple(name for name in names if not (owner and owner.has_secret(name)))
+        owner, names = self._store.users.even_if_removed(job.owner), job.spec["environment"]["secrets"]
+        withheld = tuple(name for name in names if not owner.has_secret(name))
         return job.gang, Work(assignment, functools.partial(self._store.code, job.id), held, withheld)
 
 

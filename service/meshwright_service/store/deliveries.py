@@ -8,7 +8,7 @@ from typing import Any
 
 from meshwright.spec.tracking import sections_of
 from meshwright_service.store import listing, rows
-from meshwright_service.store.history import Entry, StateChange, Update
+from meshwright_service.store.history import StateChange, Update
 from meshwright_service.store.records import State
 
 _STATES = "events INDEXED BY events_by_kind WHERE job = ? AND kind = 'state'"
@@ -98,9 +98,3 @@ def last_resume(database: sqlite3.Connection, job: int) -> int:
     query = f"SELECT cursor FROM {_STATES} AND body = ? {_NEWEST}"
     row = database.execute(query, (job, rows.event_columns(_BEGINNING)["body"])).fetchone()
     return row[0] if row else 0
-
-
-def steps(database: sqlite3.Connection, job: int, after: int, limit: int) -> list[Entry]:
-    """The logged steps that count, each with its time."""
-    query = f"SELECT * FROM {listing.METRICS} WHERE job = ? AND hidden = 0 AND step > ? ORDER BY step LIMIT ?"
-    return [rows.entry_of(row, rows.step_of(row)) for row in database.execute(query, (job, after, limit))]

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from meshwright.events import Step
 from meshwright_service.store import evaluations, rows
+from meshwright_service.store.history import Entry
 from meshwright_service.store.records import Job, State, StoredCheckpoint
 
 # Without statistics SQLite prefers the primary key to these indexes, and reads all of a job's rows.
 METRICS = "metrics INDEXED BY metrics_by_step"
 EVALUATIONS = "metrics INDEXED BY evaluations_by_step"
+_STEPS_AFTER = f"SELECT * FROM {METRICS} WHERE job = ? AND hidden = 0 AND step > ? ORDER BY step LIMIT ?"
 _BEST = evaluations.BEST.format(job="jobs.number", since="jobs.held_out_since")
 _BEST_LOSS = f"(SELECT eval_loss FROM {_BEST})"
 _FIRST_AND_BEST = f"""
@@ -116,8 +118,13 @@ def number_of(database: sqlite3.Connection, job_id: str) -> int:
 
 
 def steps(database: sqlite3.Connection, job: int, after: int, limit: int) -> list[Step]:
-    query = f"SELECT * FROM {METRICS} WHERE job = ? AND hidden = 0 AND step > ? ORDER BY step LIMIT ?"
-    return [rows.step_of(row) for row in database.execute(query, (job, after, limit))]
+    return [rows.step_of(row) for row in database.execute(_STEPS_AFTER, (job, after, limit))]
+
+
+def timed_steps(database: sqlite3.Connection, job: int, after: int, limit: int) -> list[Entry]:
+    """The same, each with its time."""
+    found = database.execute(_STEPS_AFTER, (job, after, limit))
+    return [rows.entry_of(row, rows.step_of(row)) for row in found]
 
 
 def checkpoints(database: sqlite3.Connection, job: int) -> list[StoredCheckpoint]:

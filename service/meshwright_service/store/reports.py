@@ -44,9 +44,6 @@ class Snapshot:
     def counts(self, selection: Selection) -> dict[State, int]:
         return listing.counts(self._database, selection)
 
-    def sweep(self, sweep_id: str) -> Sweep | None:
-        return sweeps.find(self._database, sweep_id)
-
     def sweeps(self, before: int | None, limit: int) -> tuple[list[Sweep], int | None]:
         return sweeps.page(self._database, before, limit)
 
@@ -95,7 +92,7 @@ class Snapshot:
         return listing.steps(self._database, self._number(job_id), after, limit)
 
     def timed_steps(self, job_id: str, after: int, limit: int) -> list[Entry]:
-        return deliveries.steps(self._database, self._number(job_id), after, limit)
+        return listing.timed_steps(self._database, self._number(job_id), after, limit)
 
     def last_resume(self, job_id: str) -> int:
         return deliveries.last_resume(self._database, self._number(job_id))

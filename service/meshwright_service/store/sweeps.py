@@ -5,6 +5,7 @@ import sqlite3
 from dataclasses import dataclass
 
 from meshwright_service.store import listing
+from meshwright_service.store.database import insert
 from meshwright_service.store.records import Job
 
 
@@ -22,16 +23,9 @@ class Sweep:
     """How many times its runs are compared and the worse ones stopped. It is 0 without halving."""
 
 
-def insert(database: sqlite3.Connection, sweep: Sweep, request_id: str | None, digest: str | None) -> None:
-    values = vars(sweep) | {
-        "keys": json.dumps(sweep.keys),
-        "request_id": request_id,
-        "request_digest": digest,
-    }
-    names = ", ".join(values)
-    database.execute(
-        f"INSERT INTO sweeps ({names}) VALUES ({', '.join('?' * len(values))})", [*values.values()]
-    )
+def add(database: sqlite3.Connection, sweep: Sweep, request_id: str | None, digest: str | None) -> None:
+    columns = vars(sweep) | {"keys": json.dumps(sweep.keys)}
+    insert(database, "sweeps", request_id=request_id, request_digest=digest, **columns)
 
 
 def find(database: sqlite3.Connection, sweep_id: str) -> Sweep | None:

@@ -95,7 +95,7 @@ class Store:
         self, sweep: sweeps.Sweep, runs: Sequence[Update], request_id: str | None, digest: str, action: Action
     ) -> None:
         def write() -> None:
-            sweeps.insert(self._database, sweep, request_id, digest)
+            sweeps.add(self._database, sweep, request_id, digest)
             for update in runs:
                 self._create(update)
 

@@ -51,6 +51,10 @@ class UserTable:
         self.by_token_digest: Mapping[str, User] = {}
         self._load()
 
+    def even_if_removed(self, name: str) -> User:
+        """One who was removed still owns their jobs, and has no grant and no quota."""
+        return self.by_name.get(name) or User(name, Role.VIEWER, quota=0)
+
     def put(self, user: User, action: Action) -> None:
         values = vars(user) | {"secrets": json.dumps(user.secrets)}
         statement = "REPLACE INTO users VALUES (:name, :role, :quota, :max_priority, :secrets, :token_digest)"

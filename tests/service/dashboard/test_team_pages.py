@@ -16,6 +16,7 @@ from meshwright_service.jobs import checkpoints
 from meshwright_service.store import Holding, Order, Snapshot
 from tests.service.dashboard.test_pages import MARKUP, TABS, names, text
 from tests.service.fakes import SCRIPT, TOKEN, document, step, wait_for
+from tests.service.test_quotas import run_four_jobs
 from tests.service.test_sweeps import JOB, RATE, Workers
 
 
@@ -94,18 +95,7 @@ def test_each_caller_gets_the_buttons_for_what_they_may_do(served, owner):
 
 
 def test_the_list_is_filtered_and_sorted_and_its_next_page_keeps_both(served, owner, monkeypatch):
-    ada = served.member("ada")
-    for client, name, tags, loss in (
-        (ada, "a", ["y"], 3.0),
-        (served.client, "b", ["x", "c++"], 1.0),
-        (ada, "c", None, None),
-        (ada, "d", ["x"], 2.0),
-    ):
-        job = client.submit(document(name=name, tags=tags))
-        served.gang(job, "prepare").prepare()
-        served.gang(job).emit(Started(0), step(5, eval_loss=loss), step(10, eval_loss=loss and 9.0))
-        served.gang(job).finish(10)
-        job.wait(60)
+    run_four_jobs(served, tags_of_b=["x", "c++"])
 
     def listed(**query):
         return "".join(names(owner, **query))

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+MOST_TAGS = 20
+
 _TAG = re.compile(r"\w[\w.:/+=-]{0,63}")
 
 
@@ -22,4 +24,6 @@ def _words(tags: tuple[str, ...]) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(tags)) or None
 
 
-Tags = Annotated[tuple[str, ...], Field(max_length=20), BeforeValidator(_as_list), AfterValidator(_words)]
+Tags = Annotated[
+    tuple[str, ...], Field(max_length=MOST_TAGS), BeforeValidator(_as_list), AfterValidator(_words)
+]
