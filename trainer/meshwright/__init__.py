@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 _PUBLIC = {
     "checkpoint": ("restore",),
+    "objectives.forward": ("Forward",),
+    "objectives.objective": ("Objective",),
     "ops": ("attend", "contract", "cross_entropy", "embed", "rms_norm"),
     "planner": ("parallelize",),
     "sharding": (
@@ -31,6 +33,8 @@ def __dir__() -> list[str]:
 
 if TYPE_CHECKING:
     from meshwright.checkpoint import restore as restore
+    from meshwright.objectives.forward import Forward as Forward
+    from meshwright.objectives.objective import Objective as Objective
     from meshwright.ops import attend as attend
     from meshwright.ops import contract as contract
     from meshwright.ops import cross_entropy as cross_entropy

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import typing
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 from meshwright.data.batches import Feed
 from meshwright.objectives import OBJECTIVES
 from meshwright.spec import InputError, check_change, parse_job
-from meshwright.spec.objective import ObjectiveSpec
+from meshwright.spec.objective import KINDS
 from meshwright.training.evaluation import Evaluator
 from tests.trainer import reference
 from tests.trainer.jobs import (
@@ -68,7 +67,7 @@ def test_evaluation_leaves_the_z_loss_out(start):
 
 
 def test_every_kind_that_a_job_may_name_is_in_the_table():
-    assert set(typing.get_args(ObjectiveSpec.model_fields["kind"].annotation)) == set(OBJECTIVES)
+    assert set(KINDS) == set(OBJECTIVES)
 
 
 def test_a_job_without_the_section_predicts_the_next_token():

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+MOST_GROUPS = 128
+"""The most pairs in a row."""
+
 
 class Batch(NamedTuple):
     """Each field is `[batch, sequence]`, or `[sequence]` for one row."""

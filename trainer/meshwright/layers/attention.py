@@ -11,7 +11,7 @@ from meshwright.layers.layer import Context, Layer
 
 class AttentionLayer(Layer):
     part: Attention
-    takes_padding = True
+    takes_padding = shares_prompts = True
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         part = self.part
@@ -37,6 +37,8 @@ def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, context: Context, window: int | None = None
 ) -> jax.Array:
     """`ops.attend`, or in sampling the same over the cache in `context.state`, which gains these tokens."""
+    if context.branches is not None:
+        return ops.attend_in_branches(query, key, value, context.branches, window)
     if context.state is None:
         return ops.attend(query, key, value, context.segment_ids, window)
     context.state = context.state.extended(context.start, key, value)

@@ -62,9 +62,14 @@ class Block(Weights):
 
     def _sublayer(self, sublayer: families.Sublayer, context: Context, x: jax.Array) -> jax.Array:
         y = ops.join_sequence(self.normalize(f"{sublayer.name}_norm", sublayer.before, x))
-        y = getattr(self, sublayer.name)(y, context)
-        if not any(parameter.is_output for parameter in sublayer.part.parameters(x.shape[-1])):
-            y = ops.split_sequence(y)
+        layer, branches = getattr(self, sublayer.name), context.branches
+        splits = any(parameter.is_output for parameter in sublayer.part.parameters(x.shape[-1]))
+        if branches is not None and sublayer.part.is_mixer and not vars(type(layer)).get("shares_prompts"):
+            assert context.spread is not None
+            y = layer(ops.spread(y, branches), dataclasses.replace(context.spread, sums={}))
+            y = ops.split_sequence(ops.collect(ops.join_sequence(y) if splits else y, branches))
+        else:
+            y = layer(y, context) if splits else ops.split_sequence(layer(y, context))
         return self.normalize(f"{sublayer.name}_output_norm", sublayer.after, y)
 
 
@@ -85,7 +90,9 @@ class Decoder(Weights):
         """The last hidden states, `[batch, sequence, embed]`. With a key for each row, dropout is on."""
         return self.with_sums(batch, keys)[0]
 
-    def with_sums(self, batch: Batch, keys: jax.Array | None = None) -> tuple[jax.Array, Sums]:
+    def with_sums(
+        self, batch: Batch, keys: jax.Array | None = None, branches: ops.Branches | None = None
+    ) -> tuple[jax.Array, Sums]:
         """Also returns the layers' sums, each `[layers, batch, ...]`, under names like `layers.experts`."""
         config, places = self.architecture.config, max(map(len, self.architecture.pattern))
 
@@ -105,7 +112,15 @@ class Decoder(Weights):
             )
 
         trained, sums = self.architecture.trained_names(), Sums()
-        x, context = self._embed(batch.tokens, batch.positions, batch.segment_ids, dropout_in(config.layers))
+        last = None if branches is None else branches.last
+        x, context = self._embed(
+            batch.tokens, batch.positions, batch.segment_ids, dropout_in(config.layers), last
+        )
+        if branches is not None:
+            context.branches, context.spread = (
+                branches,
+                self._context(branches.positions, branches.segment_ids),
+            )
         for loop in self.architecture.loops():
             numbers = (jnp.array(stack.layers) if config.dropout else None for stack in loop)
             blocks = (getattr(self, stack.name) for stack in loop)
@@ -163,6 +178,13 @@ class Decoder(Weights):
             (x, states), _ = jax.lax.scan(functools.partial(trip, names), (x, states), layers)
         return self.normalize("final_norm", self.architecture.final_norm, x), states
 
+    def _context(
+        self, positions: jax.Array, segment_ids: jax.Array, last: jax.Array | None = None
+    ) -> Context:
+        rotaries = dict.fromkeys(part.rotary for part in self.architecture.parts() if part.rotary)
+        rotations = {x: rotation_of(x, positions, segment_ids, last) for x in rotaries}
+        return Context(ops.own_tokens(positions), ops.own_tokens(segment_ids), rotations)
+
     def _embed(
         self,
         tokens: jax.Array,
@@ -171,11 +193,8 @@ class Decoder(Weights):
         dropout: _Dropout,
         last: jax.Array | None = None,
     ) -> tuple[jax.Array, Context]:
-        architecture = self.architecture
-        rotaries = dict.fromkeys(part.rotary for part in architecture.parts() if part.rotary)
-        rotations = {x: rotation_of(x, positions, segment_ids, last) for x in rotaries}
-        tokens, positions, segment_ids = map(ops.own_tokens, (tokens, positions, segment_ids))
-        context = Context(positions, segment_ids, rotations)
+        architecture, context = self.architecture, self._context(positions, segment_ids, last)
+        tokens, positions = ops.own_tokens(tokens), context.positions
         # Outside a job no type is given, and the weights may have several. The stream then has the widest.
         x = ops.embed(tokens, self.embedding).astype(active_target().dtype or jnp.float32)
         if architecture.embedding_scale != 1:

@@ -12,7 +12,7 @@ from meshwright.layers.layer import Context, Layer
 
 class LatentAttentionLayer(Layer):
     part: LatentAttention
-    takes_padding = True
+    takes_padding = shares_prompts = True
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         part = self.part

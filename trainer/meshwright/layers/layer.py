@@ -34,6 +34,10 @@ class Context:
     """Where a layer leaves sums over each row's tokens for the objective, each `[batch, ...]`."""
     start: jax.Array | int = 0
     """In sampling, how many tokens of each row came before these, padding included."""
+    branches: ops.Branches | None = None
+    """Given if answers share their prompts, and then only to a layer that `shares_prompts`."""
+    spread: "Context | None" = None
+    """With `branches`, the context of the rows that have one answer each."""
 
 
 def within(weights: Mapping[str, Weight], name: str) -> dict[str, Weight]:
@@ -62,6 +66,9 @@ class Layer(Weights):
 
     takes_padding: ClassVar[bool] = False
     """Whether a mixer samples right when rows begin with padding, which has position 0 and segment id 0."""
+
+    shares_prompts: ClassVar[bool] = False
+    """Whether a mixer follows `Context.branches`. A subclass must say so again. Others get spread rows."""
 
     def __init__(self, part: Any, weights: Mapping[str, Weight], lora_scale: float) -> None:
         super().__init__(weights)

@@ -24,8 +24,8 @@ def needs_loads_first(architecture: Architecture) -> bool:
 def balanced(architecture: Architecture, loss: Loss, sums: Sums, counts: jax.Array, whole: Any) -> Loss:
     """`loss` with the layers' loads, and with the auxiliary loss if the model has one.
 
-    `counts` has each row's part of `loss.count`. `whole` is the tallies of the whole batch, if these rows are
-    only a microbatch.
+    `counts` has the parts of `loss.count`, by row. `whole` is the tallies of the whole batch, if these rows
+    are only a microbatch.
     """
     if not (routers := {name: sums[name] for _, name in architecture.routers()}):
         return loss

@@ -1,108 +1,61 @@
-"""What an objective is, and how it makes a task of a job's model."""
+"""What an objective is: its keys, what a batch holds, and the loss on it."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import abc
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from meshwright.families import MLP, Attention
-from meshwright.families.architecture import LORA
-from meshwright.hub.adapter import Adapter
-from meshwright.hub.weights import PretrainedWeights
-from meshwright.inference.conversion import from_checkpoint
-from meshwright.inference.pretrained import adapter_arrays, pretrained_arrays
+from meshwright import ops
+from meshwright.data import Batch
 from meshwright.layers import Decoder
-from meshwright.objectives import balance
-from meshwright.ops.attention import AttentionKernel
-from meshwright.ops.kernel import Kernel
-from meshwright.ops.loss import LossKernel
+from meshwright.objectives.balance import balanced
+from meshwright.objectives.forward import Forward
 from meshwright.spec import JobSpec
-from meshwright.spec.model import load_family
-from meshwright.task.definition import Loss, Task
-from meshwright.task.traits import Traits
+from meshwright.spec.objective import ObjectiveKeys
+from meshwright.task.definition import Loss, as_loss
 
 
-@dataclass(frozen=True, kw_only=True)
-class _TaskWithTraits(Task):
-    traits: Traits
+class AnnotatedBatch(NamedTuple):
+    """Rows, with what had to be computed for them before their step."""
+
+    rows: Batch
+    notes: Any
 
 
-@dataclass(frozen=True)
-class Objective:
-    """What a batch holds, and the loss on it. `Traits` describes the first and last fields."""
+class Objective(ObjectiveKeys):
+    """The base of an `objective.kind`. A subclass's fields are the job's keys under `objective`.
 
-    padding_row: Callable[[int], Any]
-    loss: Callable[..., Loss]
-    """Takes the job's settings, the model, a batch and a key for each row. Evaluation passes no keys.
-
-    For a microbatch it also takes the whole batch's tallies, if `Traits.needs_tallies_first`.
+    docs/guides/post-training.md has an example.
     """
-    eval_metrics: Callable[[float, float | None], dict[str, float]]
 
-    def task(self, spec: JobSpec) -> Task:
-        assert spec.model is not None
-        assert spec.data is not None
-        config, length = load_family(spec.model), spec.data.sequence_length
-        architecture = config.architecture()
+    @abc.abstractmethod
+    def loss(self, forward: Forward) -> Loss:
+        """Sums over the batch. No row's part may depend on another row."""
 
-        def row_flops(batch: Any) -> Any:
-            if batch is None:
-                return length * architecture.flops_per_token(length)
-            seen, scored = functools.partial(_mean_keys_seen, batch), jnp.mean(batch.weights != 0)
-            return length * architecture.flops_per_token(length, seen, scored)
+    def eval_metrics(self, loss: float, bytes_per_token: float | None) -> dict[str, float]:
+        """Further metrics that follow from the evaluation loss."""
+        return {}
 
-        def kernels(dtype: str) -> list[Kernel]:
-            attentions = (
-                AttentionKernel(length, x.heads, x.kv_heads, x.head_width, dtype, x.window)
-                for x in architecture.parts()
-                if isinstance(x, Attention)
-            )
-            return [*dict.fromkeys(attentions), LossKernel(config.width, dtype, spec.objective.z_loss)]
+    def branching(self, length: int) -> ops.Branching | None:
+        """How answers share their prompts in rows of that length, if they do."""
+        return ops.Branching(2, length) if self.records == "pairs" else None
 
-        # Other kernels have sizes that depend on the mesh, and are found by tracing.
-        is_plain = all(type(part) in (Attention, MLP) for part in architecture.parts())
-        has_known_kernels = is_plain and not spec.runs_user_code and spec.training.precision != "fp8"
-        trained, has_experts = architecture.trained_names(), bool(architecture.routers())
-        return _TaskWithTraits(
-            init=lambda key: Decoder(architecture, jax.random.key_data(key)[-1]),
-            loss=functools.partial(self.loss, spec.objective),
-            eval_loss=lambda model, batch, _: self.loss(spec.objective, model, batch, None),
-            trainable=lambda path: path.replace("/", ".") in trained,
-            traits=Traits(
-                has_plain_init=True,
-                places_arrays=True,
-                has_independent_rows=True,
-                casts_activations=True,
-                remat_policies=("projections", "attention", "attended", "full", "offload"),
-                adapters=LORA if config.lora else (),
-                padding_row=self.padding_row,
-                row_flops=row_flops,
-                kernels=kernels if has_known_kernels else None,
-                mlp_width=max((x.width for x in architecture.parts() if type(x) is MLP), default=0),
-                experts=config.experts,
-                needs_tallies_first=balance.needs_loads_first(architecture),
-                after_step=functools.partial(balance.moved_biases, architecture) if has_experts else None,
-                expert_loads=functools.partial(balance.loads_by_layer, architecture) if has_experts else None,
-                expert_layers=tuple(layer for layer, _ in architecture.routers()),
-                pretrained=_pretrained if config.pretrained else None,
-                converted=functools.partial(from_checkpoint, architecture),
-                has_frozen_base=bool(config.lora),
-                eval_metrics=self.eval_metrics,
-            ),
-        )
+    def padding_row(self, length: int) -> Batch | AnnotatedBatch:
+        """An empty row of what the step takes. It gives a batch's shapes and types."""
+        return Batch.padding(length)
 
+    def frozen_flops(self, spec: JobSpec, batch: Batch | None) -> Any:
+        """What the frozen models' passes add to a row's FLOPs in the step."""
+        return 0
 
-def _pretrained(spec: JobSpec, state: Any) -> dict[str, Callable[[], Any]]:
-    assert spec.model is not None
-    model = load_family(spec.model)
-    loaders = pretrained_arrays(PretrainedWeights(model), state)
-    return loaders | adapter_arrays(Adapter(model), state) if model.lora and model.lora.adapter else loaders
-
-
-def _mean_keys_seen(batch: Any, window: int | None) -> Any:
-    """A token attends within its document and the window. Padding attends to nothing."""
-    seen = jnp.minimum(batch.positions + 1, window or batch.positions.shape[1])
-    return jnp.where(batch.segment_ids > 0, seen, 0).mean(dtype=jnp.float32)
+    def batch_loss(
+        self, model: Decoder, batch: Batch | AnnotatedBatch, keys: jax.Array | None, whole: Any = None
+    ) -> Loss:
+        """Evaluation passes no keys. A microbatch may get the whole batch's tallies."""
+        rows, notes = batch if isinstance(batch, AnnotatedBatch) else (batch, None)
+        forward = Forward.run(model, rows, keys, self.branching(rows.tokens.shape[1]), notes)
+        loss = as_loss(self.loss(forward), "Objective.loss")
+        if keys is None:
+            return loss
+        return balanced(model.architecture, loss, forward.sums, jnp.reshape(loss.count, 1), whole)

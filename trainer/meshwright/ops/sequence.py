@@ -19,6 +19,16 @@ def own_tokens(x: jax.Array) -> jax.Array:
     return _split(x, target.token_axes, target.tokens_spec(x.shape[1]))
 
 
+def whole_rows(x: jax.Array) -> jax.Array:
+    """The inverse of `own_tokens`."""
+    target = active_target()
+    if not target.token_axes:
+        return x
+    if is_manual():
+        return jax.lax.all_gather(x, target.token_axes, axis=1, tiled=True)
+    return target.layout.pin(x, PartitionSpec(target.layout.mesh_axes("batch") or None))
+
+
 def sum_over_tokens(x: jax.Array) -> jax.Array:
     """From the device's `[batch, sequence, ...]` to `[batch, ...]`, summed over whole rows."""
     return jax.lax.psum(x.sum(axis=1), active_target().token_axes if is_manual() else ())

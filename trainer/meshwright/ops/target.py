@@ -15,6 +15,8 @@ from meshwright.ops.tpu import Tuning
 from meshwright.sharding import Layout, Weight
 from meshwright.sharding.layout import names_in
 
+Result = typing.TypeVar("Result")
+
 ONE_DEVICE = Layout.of(AbstractMesh((1,), ("device",)))
 
 # JAX's caches know this context, so a jitted helper that was traced for a plan is traced again for a run.
@@ -83,10 +85,10 @@ class Target:
 
     def on_each_device(
         self,
-        function: Callable[..., jax.Array],
+        function: Callable[..., Result],
         inputs: Sequence[tuple[jax.Array, PartitionSpec]],
         output: PartitionSpec,
-    ) -> jax.Array:
+    ) -> Result:
         """Runs a function that is written for one device's share, with its own collectives, in any mode."""
         layout = self.layout
         if layout.mesh.size == 1 or is_manual():

@@ -22,13 +22,13 @@ from meshwright.inference.likelihood import rows_in_batch
 from meshwright.inference.load import SavedModel
 from meshwright.inference.placement import compile_together
 from meshwright.layers import Decoder
-from meshwright.objectives import OBJECTIVES
+from meshwright.objectives import objective_of
 from meshwright.ops import Target
 from meshwright.scoring.request import Request
 from meshwright.sharding import constrain
 from meshwright.spec import InputError
 from meshwright.spec.data import DataSpec, SourceSpec
-from meshwright.spec.objective import ObjectiveSpec
+from meshwright.spec.objective import NextTokenSpec
 from meshwright.storage import locate
 from meshwright.storage.errors import reading_input
 
@@ -113,8 +113,8 @@ def score_files(
     saved: SavedModel, model: Decoder, target: Target, opened: list[HeldOut], batch_size: int | None
 ) -> list[dict[str, Any]]:
     """All files have rows of one length, and share one compiled program."""
-    settings = saved.job.objective if saved.job else ObjectiveSpec()
-    objective, length = OBJECTIVES[settings.kind], opened[0].rows.length
+    settings = saved.job.objective if saved.job else NextTokenSpec()
+    objective, length = objective_of(settings), opened[0].rows.length
     most = max(len(each.rows) for each in opened)
     size = rows_in_batch(target, length, min(rows_in_batch(target, length, batch_size), most))
 
@@ -122,9 +122,7 @@ def score_files(
         return Batch(*map(np.stack, zip(*rows, *[Batch.padding(length)] * (size - len(rows)), strict=True)))
 
     def sums(model: Decoder, batch: Batch) -> tuple[Any, Any]:
-        loss = objective.loss(
-            settings, model, jax.tree.map(lambda x: constrain(x, "batch", None), batch), None
-        )
+        loss = objective.batch_loss(model, jax.tree.map(lambda x: constrain(x, "batch", None), batch), None)
         return loss.total, loss.count
 
     with target.active():

@@ -1,5 +1,6 @@
 """The job file's schema. Each key's docstring is its entry in the reference and in the JSON Schema."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
@@ -14,7 +15,7 @@ from meshwright.spec.code import EntrySpec, EnvironmentSpec
 from meshwright.spec.data import BYTES, DataSpec
 from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.spec.model import load_family, parse_model
-from meshwright.spec.objective import ObjectiveSpec
+from meshwright.spec.objective import GrpoSpec, NextTokenSpec, ObjectiveSpec, parse_objective
 from meshwright.spec.optimizer import OptimizerSpec
 from meshwright.spec.recovery import RecoverySpec
 from meshwright.spec.tags import Tags
@@ -176,7 +177,7 @@ class JobSpec(Section):
     time_limit_hours: Annotated[Positive, Field(le=1e6)] | None = None
     """Save and stop once the job has held its hosts for this long. A resume begins the count again."""
     model: Annotated[SerializeAsAny[ModelSpec | None], BeforeValidator(parse_model)] = None
-    objective: ObjectiveSpec = ObjectiveSpec()
+    objective: Annotated[SerializeAsAny[ObjectiveSpec], BeforeValidator(parse_objective)] = NextTokenSpec()
     task: EntrySpec | None = None
     """A function that returns your own model as a `meshwright.Task`."""
     script: EntrySpec | None = None
@@ -248,7 +249,19 @@ class JobSpec(Section):
     @property
     def runs_user_code(self) -> bool:
         """Such a job is rehearsed while it is prepared, always traced, and blamed for its exceptions."""
-        return self.model is None or self.model.is_users_own
+        has_own_part = self.model is None or self.model.is_users_own or self.objective.is_users_own
+        return has_own_part or isinstance(self.objective, GrpoSpec)
+
+    @property
+    def row_length(self) -> int:
+        """The tokens in a row of the step. With `grpo`, a row holds a prompt and all its answers."""
+        assert self.data is not None
+        length, objective = self.data.sequence_length, self.objective
+        if not isinstance(objective, GrpoSpec):
+            return length
+        answers = objective.group_size * objective.max_new_tokens
+        # So the meshes that can split a prompt's length can split the row too.
+        return length + answers + -answers % math.gcd(length, 384)
 
     @property
     def inherits_tokenizer(self) -> bool:

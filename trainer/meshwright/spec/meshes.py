@@ -165,7 +165,7 @@ def sequence_shards(spec: JobSpec, mesh: MeshSpec) -> int:
     if not (spec.model and spec.data) or spec.resources.chip.platform != "gpu":
         return 1
     shards = mesh.shards("heads")
-    return 1 if spec.data.sequence_length % (mesh.shards("sequence") * shards) else shards
+    return 1 if spec.row_length % (mesh.shards("sequence") * shards) else shards
 
 
 def vocabulary_shards(spec: JobSpec, mesh: MeshSpec, microbatches: int) -> int:
@@ -179,7 +179,7 @@ def vocabulary_shards(spec: JobSpec, mesh: MeshSpec, microbatches: int) -> int:
     if any(size % shards for size in model.sizes_of(["embed"]).values()):
         return 1
     rows = spec.training.batch_size // (mesh.batch_shards * mesh.shards("sequence") // shards) // microbatches
-    return shards if rows * spec.data.sequence_length * mesh.shards("vocab") <= model.vocab_size else 1
+    return shards if rows * spec.row_length * mesh.shards("vocab") <= model.vocab_size else 1
 
 
 def sums_gradients_in_f32(spec: JobSpec, mesh: MeshSpec) -> bool:

@@ -1,14 +1,173 @@
-"""The `objective` section."""
+"""The `objective` section: a class of keys for each built-in kind."""
 
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from meshwright.schema.fields import NonNegative, Section
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+
+from meshwright.schema.errors import InputError, one_of
+from meshwright.schema.fields import Count, NonNegative, Positive, Section, Size, Text
+from meshwright.spec.code import ENTRY, EntrySpec, import_named
+from meshwright.spec.frozen import FrozenModel
+from meshwright.spec.mistakes import naming_mistakes
+
+Records = Literal["documents", "pairs", "prompts"]
+"""What `data` makes of each record: tokens to predict, a chosen and a rejected answer, or a prompt alone."""
 
 
 class ObjectiveSpec(Section):
     """What a `model` is trained to do. A task has a loss of its own."""
 
-    kind: Literal["next_token"] = "next_token"
-    """`next_token` is the cross-entropy of each token, given the tokens before it."""
+    # A user's own kind has this class until its class is imported, which then checks the extra keys.
+    model_config = ConfigDict(extra="allow")
+    records: ClassVar[Records] = "documents"
+
+    kind: Text = "next_token"
+    """`next_token`, `dpo`, `distill`, `grpo`, or `module:Name` in `code`. Each kind has its own keys."""
+
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind not in KINDS and (not ENTRY.fullmatch(kind) or ".py:" in kind):
+            raise ValueError(f"{kind[:80]!r} is not known. Use {one_of([*KINDS, 'module:Name'])}")
+        return kind
+
+    @property
+    def is_users_own(self) -> bool:
+        return ":" in self.kind
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss compares the model with a frozen one: `reference`, or else the starting model."""
+        return False
+
+
+class ObjectiveKeys(ObjectiveSpec):
+    """The base of every class that knows its keys."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class NextTokenSpec(ObjectiveKeys):
+    """The cross-entropy of each token, given the tokens before it."""
+
     z_loss: NonNegative = 0.0
     """In training, adds this times `logsumexp(logits)**2` to each token's loss. Evaluation leaves it out."""
+
+
+class DpoSpec(ObjectiveKeys):
+    """Direct preference optimization, on pairs of a chosen and a rejected answer."""
+
+    records = "pairs"
+
+    beta: Positive = 0.1
+    """The higher it is, the nearer the model stays to the reference."""
+    variant: Literal["sigmoid", "ipo", "length_normalized", "robust"] = "sigmoid"
+    """The loss on a pair."""
+    label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
+    """The share of pairs that are taken to be labelled the wrong way round. `ipo` has none."""
+    reference: FrozenModel | None = None
+    """Default: the model as the run begins."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+
+class DistillSpec(ObjectiveKeys):
+    """The KL divergence from a frozen teacher's prediction of each token."""
+
+    teacher: FrozenModel
+    """A model of any family with the same tokenizer."""
+    divergence: Literal["forward", "reverse"] = "forward"
+    """`forward` is KL(teacher, student), and `reverse` is KL(student, teacher)."""
+    temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1.0
+    """Both models' logits are divided by this, and the divergence is multiplied by its square."""
+    next_token_share: Annotated[NonNegative, Field(lt=1)] = 0.0
+    """The share of the loss that is the plain cross-entropy of the text."""
+
+
+class RewardSpec(EntrySpec):
+    """An entry of `objective.rewards` that says more than `module:function`."""
+
+    weight: float = 1.0
+    """What its score is multiplied by in the reward."""
+
+
+def _as_rewards(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [x if isinstance(x, dict | RewardSpec) else {"entry": x} for x in entries]
+
+
+class GrpoSpec(ObjectiveKeys):
+    """Group relative policy optimization: the model answers each prompt several times, for a reward."""
+
+    records = "prompts"
+
+    rewards: Annotated[
+        tuple[RewardSpec, ...],
+        Field(min_length=1, max_length=16),
+        BeforeValidator(_as_rewards, json_schema_input_type=str | RewardSpec | list[str | RewardSpec]),
+    ]
+    """Functions in `code`, each as `module:function`. An answer's reward is the sum of their scores."""
+    reward_timeout_seconds: Annotated[Positive, Field(le=86_400)] = 60.0
+    """How long a function may take for one answer."""
+    group_size: Annotated[Count, Field(ge=2, le=256)] = 8
+    """Answers to each prompt. `training.batch_size` counts prompts."""
+    max_new_tokens: Annotated[Count, Field(le=2**17)] = 256
+    """An answer is cut off after this many tokens."""
+    temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1.0
+    """The logits are divided by this, in sampling and in the loss."""
+    cut_off_answers: Literal["ignore", "train"] = "ignore"
+    """Whether an answer that was cut off is in the loss. Its reward always counts in its group's mean."""
+    scale_advantages: bool = True
+    """Divide each group's advantages by the standard deviation of its rewards."""
+    beta: NonNegative = 0.0
+    """The weight of the KL divergence from the reference. With 0, there is no reference."""
+    reference: FrozenModel | None = None
+    """Default: the model as the run begins."""
+    steps_per_generation: Annotated[Count, Field(le=64)] = 1
+    """Answer the prompts of this many steps with the same weights. The later steps are then clipped."""
+    clip: Annotated[Positive, Field(lt=1)] = 0.2
+    """A token stops counting once its probability has moved by this share, the way its advantage asks."""
+    clip_high: Positive | None = None
+    """The same limit for a rise alone. Default: `clip`."""
+    prompts_at_once: Size | None = None
+    """The most prompts that a device answers at once. Default: all of its prompts, or the most that fit."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.beta > 0
+
+
+KINDS: dict[str, type[ObjectiveKeys]] = {
+    "next_token": NextTokenSpec,
+    "dpo": DpoSpec,
+    "distill": DistillSpec,
+    "grpo": GrpoSpec,
+}
+
+
+def parse_objective(values: Any) -> Any:
+    """The section as its built-in kind's class, or as a plain `ObjectiveSpec` for a user's own kind."""
+    if not isinstance(values, dict):
+        return values
+    kind = "next_token" if values.get("kind") is None else str(values["kind"])
+    if kind.lower() not in KINDS:
+        return ObjectiveSpec.model_validate(values)
+    # A key of another kind that is set to null is left out, like any other.
+    known = {key for section in KINDS.values() for key in section.model_fields}
+    values = {key: value for key, value in values.items() if value is not None or key not in known}
+    return KINDS[kind.lower()].model_validate(values | ({"kind": kind.lower()} if "kind" in values else {}))
+
+
+def load_objective(objective: ObjectiveSpec) -> ObjectiveKeys:
+    """The section as its kind's class. This imports a user's own kind, so the service never calls it."""
+    if isinstance(objective, ObjectiveKeys):
+        return objective
+    found, (module, _, name) = import_named("objective.kind", objective.kind), objective.kind.partition(":")
+    if not (isinstance(found, type) and issubclass(found, ObjectiveKeys)):
+        raise InputError(f"objective.kind: {module} has no subclass of Objective that is called {name}.")
+    if found.__abstractmethods__:
+        raise InputError(f"objective.kind: {objective.kind} needs a loss method.")
+    with naming_mistakes(found, "objective"):
+        return found.model_validate(objective.model_dump(exclude_unset=True))

@@ -116,10 +116,10 @@ def _check_sections(spec: JobSpec) -> None:
         raise InputError("training.steps: this key is required. Give it, or training.epochs.")
     elif spec.training.epochs and not spec.data:
         raise InputError("training.epochs: the rows of data.train are what is counted. Use training.steps.")
-    if spec.model and spec.code and not spec.model.is_users_own:
+    if spec.model and spec.code and not spec.runs_user_code:
         raise InputError(
-            "code: a built-in model runs none of it. Leave it out, or use task, script or a model.family of "
-            "the form module:Name."
+            "code: a built-in model runs none of it. Leave it out, or use task, script, objective.rewards, "
+            "or a model.family or objective.kind of the form module:Name."
         )
 
 

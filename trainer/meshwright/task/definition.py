@@ -124,14 +124,14 @@ def _refuses(function: Callable[..., Any], arguments: int) -> bool:
     return False
 
 
-def as_loss(value: Any) -> Loss:
+def as_loss(value: Any, source: str = "Task.loss") -> Loss:
     loss = Loss(*value) if isinstance(value, tuple) and 2 <= len(value) <= 4 else value
     if not isinstance(loss, Loss):
-        raise InputError("Task.loss: return the sum of the losses and their count, and not a mean.")
+        raise InputError(f"{source}: return the sum of the losses and their count, and not a mean.")
     for name, number in {"total": loss.total, "count": loss.count, **loss.metrics}.items():
         if np.shape(number):
-            raise InputError(f"Task.loss: {name} has the shape {np.shape(number)}. Sum it to one number.")
+            raise InputError(f"{source}: {name} has the shape {np.shape(number)}. Sum it to one number.")
     for name in loss.metrics:
         if not (isinstance(name, str) and name.isidentifier()) or name == "loss" or name.startswith("eval_"):
-            raise InputError(f"Task.loss: {name!r} cannot name a metric. Use a name like top_5_accuracy.")
+            raise InputError(f"{source}: {name!r} cannot name a metric. Use a name like top_5_accuracy.")
     return loss

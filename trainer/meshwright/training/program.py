@@ -202,6 +202,6 @@ class Program:
 
     def _abstract_batch(self, read: Any, size: int) -> Any:
         data = self.spec.data
-        row = self.task.traits.padding_row(data.sequence_length) if data else Feed(read, None).first_row()
+        row = self.task.traits.padding_row(self.spec.row_length) if data else Feed(read, None).first_row()
         sharding = self.rows_sharding(size)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), row)

@@ -45,7 +45,7 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
         """The microbatch sizes, up to the one above which more rows would only take more memory."""
         sizes = divisors(training.batch_size // mesh.batch_shards)
         if spec.data and traced.traits.adapters and machine.chip.platform == "cpu":
-            enough = _CPU_ADAPTER_TOKENS * mesh.shards("sequence") / spec.data.sequence_length
+            enough = _CPU_ADAPTER_TOKENS * mesh.shards("sequence") / spec.row_length
             return sizes[: bisect.bisect_left(sizes, enough) + 1]
         return sizes
 

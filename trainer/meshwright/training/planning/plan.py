@@ -91,7 +91,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     fastest = min(ranked, key=lambda way: way.estimate.seconds)
     if fastest is not best and fastest not in shown:
         shown.append(fastest)
-    tokens = spec.training.batch_size * spec.data.sequence_length if spec.data else 0
+    tokens = spec.training.batch_size * spec.row_length if spec.data else 0
     useful = traced.useful_flops
     peak, is_gpu = resources.chip.peak_flops, resources.chip.platform == "gpu"
     plan = JobPlan(

@@ -129,12 +129,12 @@ class TracedJob:
         """A device's, in one microbatch of a job that has `data`."""
         assert self._spec.data is not None
         rows = self._spec.training.batch_size // mesh.batch_shards // microbatches
-        return rows * self._spec.data.sequence_length // mesh.shards("sequence")
+        return rows * self._spec.row_length // mesh.shards("sequence")
 
     def _pieces(self, mesh: MeshSpec, remat: str, microbatches: int) -> int:
         if not (self._spec.data and self.traits.mlp_width):
             return 1
-        length = self._spec.data.sequence_length // mesh.shards("sequence")
+        length = self._spec.row_length // mesh.shards("sequence")
         elements = self._own_tokens(mesh, microbatches) * self.traits.mlp_width / mesh.shards("mlp")
         return count_pieces(remat, elements, length // sequence_shards(self._spec, mesh))
 
