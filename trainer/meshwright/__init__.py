@@ -10,7 +10,7 @@ _PUBLIC = {
     "checkpoint": ("restore",),
     "objectives.forward": ("Forward",),
     "objectives.objective": ("Objective",),
-    "ops": ("attend", "contract", "cross_entropy", "embed", "rms_norm"),
+    "ops": ("attend", "contract", "cross_entropy", "embed", "log_probabilities", "rms_norm"),
     "planner": ("parallelize",),
     "sharding": (
         "Weight",
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from meshwright.ops import contract as contract
     from meshwright.ops import cross_entropy as cross_entropy
     from meshwright.ops import embed as embed
+    from meshwright.ops import log_probabilities as log_probabilities
     from meshwright.ops import rms_norm as rms_norm
     from meshwright.planner import parallelize as parallelize
     from meshwright.sharding import Weight as Weight

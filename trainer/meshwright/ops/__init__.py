@@ -9,7 +9,7 @@ from meshwright.ops.branches import Branches, Branching, attend_in_branches, bra
 from meshwright.ops.dropout_masks import dropout
 from meshwright.ops.experts import Matrices, mix_experts
 from meshwright.ops.linear import contract, contract_exactly, embed, gather_for_activations, project
-from meshwright.ops.loss import cross_entropy
+from meshwright.ops.loss import cross_entropy, log_probabilities
 from meshwright.ops.norm import normalize, rms_norm
 from meshwright.ops.pieces import in_pieces
 from meshwright.ops.rotary import Rotation, rotate, rotation
@@ -44,6 +44,7 @@ __all__ = [
     "gather_for_activations",
     "in_pieces",
     "join_sequence",
+    "log_probabilities",
     "mix_experts",
     "normalize",
     "own_tokens",

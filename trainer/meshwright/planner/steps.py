@@ -115,7 +115,7 @@ class StepCosts:
         self._vocabulary = {
             number: cast(int, graph.uses[op.operands[1]].labels[0])
             for number, op in enumerate(graph.ops)
-            if op.name == LOSS
+            if op.name.partition(" ")[0] == LOSS
         }
         self._kernels = np.array([op.name.partition(" ")[0] for op in graph.ops])
         self._is_in_pieces = np.array([op.is_in_pieces for op in graph.ops])

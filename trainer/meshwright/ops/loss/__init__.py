@@ -1,5 +1,6 @@
-"""Cross-entropy over the output table."""
+"""The operations on the output table. None of them holds all the logits."""
 
+from meshwright.ops.loss.by_token import log_probabilities
 from meshwright.ops.loss.declaration import LOSS, LossKernel, cross_entropy
 
-__all__ = ["LOSS", "LossKernel", "cross_entropy"]
+__all__ = ["LOSS", "LossKernel", "cross_entropy", "log_probabilities"]

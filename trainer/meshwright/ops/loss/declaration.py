@@ -12,13 +12,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from meshwright.hardware import Platform
 from meshwright.ops.kernel import Implementation, Kernel, Pass, Split, Trial
-from meshwright.ops.loss.chunks import ALIGNMENT, chunk_logits, chunked_loss, padded
-from meshwright.ops.target import Target, active_target, is_manual
-from meshwright.ops.weights import gather_share_as
+from meshwright.ops.loss.chunks import chunk_logits, chunked_losses
+from meshwright.ops.loss.splits import as_operand, as_rows, split_for, split_vocabulary, traded_axes
+from meshwright.ops.target import Target
 from meshwright.sharding import Weight
 
 LOSS = "cross-entropy"
-"""The name of the loss's pass in the planner's graph. The second operand is the output table."""
+"""The first word of a loss's pass in the planner's graph. The second operand is the output table."""
 
 # On a GPU, reading and writing the logits takes as long as their products would at this width.
 _GPU_SOFTMAX_WIDTH = 700
@@ -34,16 +34,9 @@ def cross_entropy(
     Each token's loss gains `z_loss * logsumexp(logits)**2`. `z_loss` is a Python number, and is not traced.
     Tokens whose weight is 0 get no logits, except to fill the last chunk.
     """
-    target = active_target()
-    if target.rounds_operands and x.dtype == jnp.float32:  # The table then travels in bf16 too.
-        x = x.astype(jnp.bfloat16)
-    # With more or fewer dimensions of tokens, all but the first become the sequence.
-    x, targets, weights = (a.reshape(len(a), -1, *a.shape[targets.ndim :]) for a in (x, targets, weights))
-    vocab, columns = target.split_of(table)
-    # In manual mode a loss is that of the device's own rows, and the step sums them.
-    split = {"b": () if is_manual() else target.layout.mesh_axes("batch"), "v": vocab, "e": columns}
-    split["s"] = target.token_axes_for(x.shape[1])
-    return LossKernel(x.shape[-1], x.dtype.name, z_loss)(split, x, table[...], targets, weights)
+    x, targets, weights = (as_rows(array, targets) for array in (as_operand(x), targets, weights))
+    kernel = LossKernel(x.shape[-1], x.dtype.name, z_loss)
+    return kernel(split_for(x, table), x, table[...], targets, weights)
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,7 @@ class LossKernel(Kernel):
 
         chunked = Implementation(
             "chunked",
-            functools.partial(chunked_loss, target.platform, self.z_loss),
+            functools.partial(self.compute, target.platform),
             flops=lambda _, rows, length, entries: 2.0 * rows * length * entries * width,
             backward=2,
             efficiency=width / (width + _GPU_SOFTMAX_WIDTH) if is_gpu else 1,
@@ -77,18 +70,23 @@ class LossKernel(Kernel):
         )
         return [chunked]
 
+    def compute(self, platform: Platform, *operands: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """Takes `in_chunks`'s operands from `vocab` on, and returns the result and the gradients."""
+        losses, gradients = chunked_losses(platform, self.z_loss, 1.0, *operands)
+        return losses.sum(), gradients
+
     def on_device(self, chosen: Implementation, split: Split, *arrays: jax.Array) -> jax.Array:
-        vocab, operands = _split_vocabulary(split, *arrays)
+        vocab, operands = split_vocabulary(split, *arrays)
         run = _differentiable(functools.partial(chosen.function, vocab), len(operands), vocab)
         # Devices that traded the table's columns have scored the same tokens, which must count once.
-        loss, traded = run(*operands), vocab[len(split.get("v", ())) :]
+        loss, traded = run(*operands), traded_axes(split)
         others = split.get("b", ()) + split.get("s", ())
         return jax.lax.psum(loss / jax.lax.axis_size(traded) if traded else loss, others)
 
     def in_passes(self, chosen: Implementation, will_run: bool, *arrays: jax.Array) -> jax.Array:
         def one_pass(gradients: int, *arrays: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
             def function(split: Split, *arrays: jax.Array) -> list[jax.Array]:
-                vocab, operands = _split_vocabulary(split, *arrays)
+                vocab, operands = split_vocabulary(split, *arrays)
                 loss, found = chosen.function(vocab, gradients, *operands)
                 return [loss / jax.lax.psum(1, vocab), *found]
 
@@ -114,41 +112,6 @@ class LossKernel(Kernel):
         inputs = {"inputs": x.astype(dtype), "table": table.astype(dtype)}
         others = [targets, random.random(x.shape[:2], np.float32) * (random.random(x.shape[:2]) < 0.7)]
         yield Trial(f"{LOSS}, {self.width} wide, {dtype}", self, inputs, others, np.ones((), np.float32))
-
-
-def _split_vocabulary(split: Split, *arrays: jax.Array) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    """Gives a device whole rows of the table, and counts the targets from the first of those rows.
-
-    It returns the mesh axes that now split the vocabulary, and the operands of `chunked_loss`.
-    """
-    target, (x, table, targets, weights) = active_target(), arrays
-    vocab, columns, entries = split.get("v", ()), split.get("e", ()), len(table)
-    if vocab:
-        targets = targets - jax.lax.axis_index(vocab) * entries
-    if not (columns and target.vocabulary_axes):
-        if target.platform == "gpu" and columns:
-            x, table = _with_gradients_together(x, table)
-        table = gather_share_as(x.dtype, table, [(), columns], columns)
-        return vocab, (x, table, targets, weights, entries)
-    # Each device trades its columns of the table for a share of its rows, and scores all the tokens.
-    assert columns == target.vocabulary_axes
-    table = padded(table.astype(x.dtype), target.layout.size(columns) * ALIGNMENT)
-    table = jax.lax.all_to_all(table, columns, 0, 1, tiled=True)
-    x, targets, weights = jax.lax.all_gather((x, targets, weights), columns, tiled=True)
-    first = jax.lax.axis_index(columns) * len(table)
-    return vocab + columns, (x, table, targets - first, weights, entries - first)
-
-
-@jax.custom_jvp
-def _with_gradients_together(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """The GPU compiler would scatter the table's gradient last, and hold it whole through every layer."""
-    return arrays
-
-
-@functools.partial(_with_gradients_together.defjvp, symbolic_zeros=True)
-def _tied_tangents(arrays: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> Any:
-    has_frozen = any(isinstance(tangent, SymbolicZero) for tangent in tangents)
-    return arrays, tangents if has_frozen else jax.lax.optimization_barrier(tangents)
 
 
 def _differentiable(
