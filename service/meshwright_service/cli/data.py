@@ -14,11 +14,11 @@ from rich.text import Text
 from meshwright.data.description import COUNTS, ShownExample, describe, examples_of
 from meshwright.data.tokenizing import Share
 from meshwright.events import Described, Event, Notice, Tokenizing
+from meshwright.launch.user_code import enter_code
 from meshwright.spec import InputError, JobSpec, load_job
 from meshwright.storage import StorageRoot, home
 from meshwright.worker.data_lease import reading_data
 from meshwright.worker.prepare import open_inputs
-from meshwright.worker.user_code import enter_code
 from meshwright_service.cli.display import JobDisplay
 from meshwright_service.cli.terminal import plain, say, say_json, say_table
 

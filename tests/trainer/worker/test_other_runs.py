@@ -6,11 +6,11 @@ import pytest
 
 import meshwright as mw
 from meshwright.data.tokenizing import Share
+from meshwright.launch.user_code import user_failure
 from meshwright.spec import InputError, apply_overrides, check_change, parse_job
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.schedule import learning_rate
 from meshwright.worker.prepare import open_inputs, prepare
-from meshwright.worker.user_code import user_failure
 from tests.trainer.jobs import attempt, losses_of, tiny_job
 from tests.trainer.tasks.runs import task_job
 

@@ -13,6 +13,14 @@ class InputError(ValueError):
         super().__init__(encodable(message))
 
 
+class RewardError(InputError):
+    """A reward function has failed. `details` has the whole sample, and the traceback if there is one."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = encodable(details)
+
+
 def one_of(values: Iterable[object]) -> str:
     """`one_of([1, 2, 4])` is "1, 2 or 4"."""
     *others, last = map(str, values)

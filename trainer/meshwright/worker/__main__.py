@@ -9,11 +9,12 @@ from meshwright.events import Failed, FailureCode
 from meshwright.hardware import local_platform
 from meshwright.hardware.allocator import keep_freed_memory
 from meshwright.launch.installation import BrokenInstallation, own_imports
+from meshwright.launch.user_code import enter_code, shadowing_failure, user_failure
+from meshwright.schema.errors import RewardError
 from meshwright.spec import InputError, parse_job
 from meshwright.storage import CheckpointError, StorageError, home
 from meshwright.worker.channel import Channel
 from meshwright.worker.failures import WorkerFailure
-from meshwright.worker.user_code import enter_code, shadowing_failure, user_failure
 
 
 def main() -> int:
@@ -39,6 +40,8 @@ def main() -> int:
         traceback.print_exception(cause)
         broken = Failed(FailureCode.BROKEN_INSTALLATION, str(error))
         failure = shadowing_failure(cause, code) or broken
+    except RewardError as error:
+        failure = Failed(FailureCode.USER_ERROR, str(error), error.details)
     except InputError as error:
         failure = Failed(FailureCode.BAD_INPUT, str(error))
     except CheckpointError as error:

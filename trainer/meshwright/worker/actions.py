@@ -7,6 +7,7 @@ from meshwright.events import Notice, Prepared
 from meshwright.events.progress import Stage, mark
 from meshwright.launch import Assignment
 from meshwright.launch.installation import own_imports
+from meshwright.rewards import check_rewards
 from meshwright.spec import JobSpec, resolve
 from meshwright.spec.default_choices import needs_plan
 from meshwright.storage import check_sources
@@ -30,6 +31,7 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
     if assignment.action == "plan":
         if assignment.checks_data:
             check_sources(spec)
+        check_rewards(spec)
         with own_imports():
             from meshwright.worker.planning import report_plan
 
@@ -45,6 +47,7 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
         help_tokenize(spec, Share(rank, hosts, only_helps=True))
         channel.report(Prepared(spec.document()))
         return
+    check_rewards(spec)
     spec, splits = open_inputs(spec, Share(rank, hosts, report=channel.report), assignment.from_step)
     preparation = prepare(spec, splits, assignment.from_step)
     job = resolve(preparation.spec, preparation.previous)

@@ -9,7 +9,7 @@ from pathlib import Path
 from meshwright.events import Failed, FailureCode
 from meshwright.spec import InputError
 
-_PLUMBING = ("meshwright", "jax", "grain", "importlib", "concurrent", "contextlib", "__main__")
+_PLUMBING = ("meshwright", "jax", "grain", "importlib", "asyncio", "concurrent", "contextlib", "__main__")
 
 
 def enter_code(folder: str | None) -> None:
