@@ -1,7 +1,8 @@
 """The events that workers send. "The lead" is JAX's process 0, which on TPUs need not be rank 0."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any
 
@@ -142,6 +143,41 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class ScoredSample:
+    """An answer that the model gave in training, and what the reward functions made of it."""
+
+    prompt: str
+    answer: str
+    scores: dict[str, float | None]
+    """By the name of each function, unweighted. None where it does not apply."""
+    reward: float
+    advantage: float
+    is_cut_off: bool
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Some of a logged step's answers, with those to one prompt together. From the lead, after that `Step`.
+
+    It is large, so whatever holds a few may drop the oldest.
+    """
+
+    step: int
+    samples: list[ScoredSample]
+
+    def __post_init__(self) -> None:
+        # JSON gives the samples back as dictionaries, in which a newer worker may have more keys.
+        given: list[Any] = self.samples
+        names = [each.name for each in fields(ScoredSample)]
+        samples = [ScoredSample(*(x[name] for name in names)) if isinstance(x, dict) else x for x in given]
+        object.__setattr__(self, "samples", samples)
+
+    def groups(self) -> list[list[ScoredSample]]:
+        """The answers to each prompt."""
+        return [list(group) for _, group in itertools.groupby(self.samples, lambda sample: sample.prompt)]
+
+
+@dataclass(frozen=True)
 class ExpertLoads:
     """The tokens that each expert got in a logged step. From the lead, after that `Step`.
 
@@ -246,6 +282,7 @@ Event = (
     | Evaluated
     | HeldOutSince
     | Sampled
+    | Scored
     | ExpertLoads
     | Saved
     | Progress

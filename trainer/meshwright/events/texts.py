@@ -1,5 +1,6 @@
 """The text in events, and how much of it a job's log keeps."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,9 @@ def encodable(text: str) -> str:
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
-    """A copy of a value of JSON's types, with `change` applied to each text in it, keys included."""
+    """A copy of JSON's types and dataclasses, with `change` applied to each text in them, keys included."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **{name: map_texts(change, x) for name, x in vars(value).items()})
     if isinstance(value, dict):
         return {map_texts(change, key): map_texts(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -7,7 +7,7 @@ import urllib.parse
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from meshwright.events import Described, Evaluated, Event, Notice, Planned, Result, Sampled, Step
+from meshwright.events import Described, Evaluated, Event, Notice, Planned, Result, Sampled, Scored, Step
 from meshwright.events.texts import map_texts
 from meshwright.spec.credentials import HIDDEN, credentials_in, hide_credentials
 
@@ -70,10 +70,8 @@ class Redactor:
                 return Notice(self.text(text))
             case Planned(plan):
                 return Planned({**plan, "notes": map_texts(self.text, plan.get("notes", ()))})
-            case Described():
-                return Described(**{key: map_texts(self.text, x) for key, x in vars(event).items()})
-            case Sampled(step, prompts, answers):
-                return Sampled(step, map_texts(self.text, prompts), map_texts(self.text, answers))
+            case Described() | Sampled() | Scored():
+                return map_texts(self.text, event)
             # Programs read these values, so only whole secrets are replaced.
             case Result(value):
                 return Result(map_texts(self._whole, value))
