@@ -9,7 +9,7 @@ from meshwright.ops.branches import Branches, Branching, attend_in_branches, bra
 from meshwright.ops.dropout_masks import dropout
 from meshwright.ops.experts import Matrices, mix_experts
 from meshwright.ops.linear import contract, contract_exactly, embed, gather_for_activations, project
-from meshwright.ops.loss import cross_entropy, log_probabilities
+from meshwright.ops.loss import cross_entropy, distillation_loss, log_probabilities
 from meshwright.ops.norm import normalize, rms_norm
 from meshwright.ops.pieces import in_pieces
 from meshwright.ops.rotary import Rotation, rotate, rotation
@@ -39,6 +39,7 @@ __all__ = [
     "contract",
     "contract_exactly",
     "cross_entropy",
+    "distillation_loss",
     "dropout",
     "embed",
     "gather_for_activations",

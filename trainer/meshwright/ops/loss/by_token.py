@@ -47,7 +47,7 @@ class TokenLossKernel(LossKernel):
 
     temperature: float = 1.0
 
-    result = "bs"
+    result, name = "bs", f"{LOSS} by token"
 
     def compute(self, platform: Platform, *operands: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         return chunked_losses(platform, self.z_loss, self.temperature, *operands)
@@ -68,8 +68,8 @@ class TokenLossKernel(LossKernel):
                 return [losses / jax.lax.psum(1, vocab), *found]
 
             scratch = chosen.backward_scratch if gradients == 2 else chosen.forward_scratch
-            name, results = f"{LOSS} by token", [self.result, *self.operands[:gradients]]
-            declared = Pass(self, chosen, name, scratch, self.operands, results, function, 1 + gradients)
+            results = [self.result, *self.operands[:gradients]]
+            declared = Pass(self, chosen, self.name, scratch, self.operands, results, function, 1 + gradients)
             losses, *found = declared(*arrays)
             return losses, found
 
@@ -77,7 +77,7 @@ class TokenLossKernel(LossKernel):
 
     def reference(self, *arrays: jax.Array) -> jax.Array:
         x, table, targets, weights = arrays
-        logarithms = jax.nn.log_softmax(x @ table.T / self.temperature)
+        logarithms = jax.nn.log_softmax(x @ table.astype(x.dtype).T / self.temperature)
         return -weights * jnp.take_along_axis(logarithms, targets[..., None], axis=2)[..., 0]
 
     def trials(self, chosen: Implementation, platform: Platform) -> Iterator[Trial]:

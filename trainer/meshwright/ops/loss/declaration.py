@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -48,12 +48,22 @@ class LossKernel(Kernel):
     # FSDP splits the table's width, `e`, and not that of `x`, `w`.
     operands, result, splits = ("bsw", "ve", "bs", "bs"), "", "bsv"
     tolerance = 0.002
+    name: ClassVar[str] = LOSS
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """That of each model whose logits it makes."""
+        return (self.width,)
+
+    def split_operands(self, split: Split, *arrays: jax.Array) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+        return split_vocabulary(split, *arrays)
 
     def implementations(self, target: Target) -> list[Implementation]:
         is_gpu, width, itemsize = target.platform == "gpu", self.width, jnp.dtype(self.dtype).itemsize
         # The table's gradient is summed in f32. On a GPU, the result takes that sum's place, and the logits'
         # gradient is written out. Other compilers keep the table in two orders.
         for_logit, for_table = (4 + itemsize, 4 - itemsize) if is_gpu else (4, 4 + itemsize)
+        for_logit, models, widths = for_logit + 4 * (len(self.widths) - 1), len(self.widths), sum(self.widths)
 
         def scratch(_: Kernel, rows: float, length: float, entries: float, gradients: int = 1) -> float:
             logits = min(rows * length * entries, chunk_logits(target.platform, entries, width, gradients))
@@ -62,9 +72,9 @@ class LossKernel(Kernel):
         chunked = Implementation(
             "chunked",
             functools.partial(self.compute, target.platform),
-            flops=lambda _, rows, length, entries: 2.0 * rows * length * entries * width,
-            backward=2,
-            efficiency=width / (width + _GPU_SOFTMAX_WIDTH) if is_gpu else 1,
+            flops=lambda _, rows, length, entries: 2.0 * rows * length * entries * widths,
+            backward=2 * width / widths,
+            efficiency=widths / (widths + models * _GPU_SOFTMAX_WIDTH) if is_gpu else 1,
             forward_scratch=scratch,
             backward_scratch=functools.partial(scratch, gradients=2),
         )
@@ -76,7 +86,7 @@ class LossKernel(Kernel):
         return losses.sum(), gradients
 
     def on_device(self, chosen: Implementation, split: Split, *arrays: jax.Array) -> jax.Array:
-        vocab, operands = split_vocabulary(split, *arrays)
+        vocab, operands = self.split_operands(split, *arrays)
         run = _differentiable(functools.partial(chosen.function, vocab), len(operands), vocab)
         # Devices that traded the table's columns have scored the same tokens, which must count once.
         loss, traded = run(*operands), traded_axes(split)
@@ -86,13 +96,15 @@ class LossKernel(Kernel):
     def in_passes(self, chosen: Implementation, will_run: bool, *arrays: jax.Array) -> jax.Array:
         def one_pass(gradients: int, *arrays: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
             def function(split: Split, *arrays: jax.Array) -> list[jax.Array]:
-                vocab, operands = split_vocabulary(split, *arrays)
+                vocab, operands = self.split_operands(split, *arrays)
                 loss, found = chosen.function(vocab, gradients, *operands)
                 return [loss / jax.lax.psum(1, vocab), *found]
 
             scratch = chosen.backward_scratch if gradients == 2 else chosen.forward_scratch
             results, work = [self.result, *self.operands[:gradients]], 1 + chosen.backward * gradients / 2
-            loss, *found = Pass(self, chosen, LOSS, scratch, self.operands, results, function, work)(*arrays)
+            loss, *found = Pass(self, chosen, self.name, scratch, self.operands, results, function, work)(
+                *arrays
+            )
             return loss, found
 
         return _differentiable(one_pass, len(arrays))(arrays[0], arrays[1].astype(self.dtype), *arrays[2:])
@@ -117,7 +129,10 @@ class LossKernel(Kernel):
 def _differentiable(
     function: Callable[..., tuple[jax.Array, Any]], operands: int, vocab: tuple[str, ...] = ()
 ) -> Callable[..., jax.Array]:
-    """`function` takes how many of its operands need a gradient, and returns the loss and those gradients."""
+    """`function` takes how many of its operands need a gradient, and returns the loss and those gradients.
+
+    The loss may be the first entry of a vector. The other entries then have no gradient.
+    """
 
     def forward(*arrays: Any) -> tuple[jax.Array, Any]:
         return function(2 if arrays[1].perturbed else 1, *(array.value for array in arrays))
@@ -126,7 +141,7 @@ def _differentiable(
         if isinstance(cotangent, SymbolicZero):
             return (None,) * operands
         # Every device along `vocab` has the whole loss, and so has only its part of the loss's cotangent.
-        cotangent = jax.lax.psum(cotangent, vocab)
+        cotangent = jax.lax.psum(jnp.ravel(cotangent)[0], vocab)
         scaled = [(cotangent * gradient).astype(gradient.dtype) for gradient in gradients]
         return *scaled, *[None] * (operands - len(scaled))
 

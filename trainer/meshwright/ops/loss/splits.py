@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from meshwright.ops.kernel import Split
 from meshwright.ops.loss.chunks import ALIGNMENT, padded
 from meshwright.ops.target import active_target, is_manual
-from meshwright.ops.weights import gather_share_as
+from meshwright.ops.weights import gather_share, gather_share_as
 from meshwright.sharding import Weight
 
 
@@ -58,6 +58,23 @@ def split_vocabulary(split: Split, *arrays: jax.Array) -> tuple[tuple[str, ...],
     x, targets, weights = jax.lax.all_gather((x, targets, weights), columns, tiled=True)
     first = jax.lax.axis_index(columns) * len(table)
     return vocab + columns, (x, table, targets - first, weights, entries - first)
+
+
+def split_teacher(split: Split, x: jax.Array, table: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+    """A teacher's tokens and rows that match those of `split_vocabulary`, and the number of the first row."""
+    vocab, columns, traded = split.get("v", ()), split.get("f", ()), traded_axes(split)
+    first = jax.lax.axis_index(vocab) * len(table) if vocab else 0
+    if not traded:
+        return x, gather_share(table, [(), columns], columns), first
+    parts = active_target().layout.size(traded)
+    table = padded(table, parts * ALIGNMENT)
+    rows = len(table) // parts
+    start = jax.lax.axis_index(traded) * rows
+    if columns == traded:
+        table = jax.lax.all_to_all(table, traded, 0, 1, tiled=True)
+    else:  # The mesh does not divide the teacher's width.
+        table = jax.lax.dynamic_slice_in_dim(gather_share(table, [(), columns], columns), start, rows)
+    return jax.lax.all_gather(x, traded, tiled=True), table, first + start
 
 
 @jax.custom_jvp
