@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 _PUBLIC = {
     "checkpoint": ("restore",),
     "objectives.forward": ("Forward",),
+    "objectives.frozen": ("reference_of", "teacher_of"),
     "objectives.objective": ("Objective",),
     "ops": ("attend", "contract", "cross_entropy", "embed", "log_probabilities", "rms_norm"),
     "planner": ("parallelize",),
@@ -23,6 +24,7 @@ _PUBLIC = {
         "sharded_vmap",
         "shardings_for",
     ),
+    "spec.frozen": ("FrozenModel",),
     "task.definition": ("Loss", "Task"),
 }
 
@@ -34,6 +36,8 @@ def __dir__() -> list[str]:
 if TYPE_CHECKING:
     from meshwright.checkpoint import restore as restore
     from meshwright.objectives.forward import Forward as Forward
+    from meshwright.objectives.frozen import reference_of as reference_of
+    from meshwright.objectives.frozen import teacher_of as teacher_of
     from meshwright.objectives.objective import Objective as Objective
     from meshwright.ops import attend as attend
     from meshwright.ops import contract as contract
@@ -51,6 +55,7 @@ if TYPE_CHECKING:
     from meshwright.sharding import shard_batch as shard_batch
     from meshwright.sharding import sharded_vmap as sharded_vmap
     from meshwright.sharding import shardings_for as shardings_for
+    from meshwright.spec.frozen import FrozenModel as FrozenModel
     from meshwright.task.definition import Loss as Loss
     from meshwright.task.definition import Task as Task
 else:

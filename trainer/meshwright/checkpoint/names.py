@@ -3,6 +3,8 @@
 import urllib.parse
 from collections.abc import Container
 
+FROZEN = "frozen"
+"""Takes the place of `parameters` in the names of a frozen model's arrays: `frozen.teacher.embedding`."""
 AVERAGES = "ema."
 """Takes the place of `parameters.` in the name of a weight's moving average."""
 AVERAGE_MASS = "ema_mass"
@@ -21,6 +23,10 @@ def average_name(parameter: str) -> str:
 
 def is_of_average(name: str) -> bool:
     return name.startswith(AVERAGES) or name == AVERAGE_MASS
+
+
+def is_of_frozen_model(name: str) -> bool:
+    return name.startswith(f"{FROZEN}.")
 
 
 def evaluated_name(parameter: str, saved: Container[str]) -> str:

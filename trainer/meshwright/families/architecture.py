@@ -60,6 +60,10 @@ class Architecture:
     learns_positions: bool = False
     """Whether a table with `max_length` rows is added to the embeddings. Dropout then applies to the sum."""
     embedding_scale: float = 1.0
+    frozen_as: str | None = None
+    """For a reference or a teacher, how it is stored. This takes the place of `model.lora.base`."""
+    has_updates: bool = True
+    """False for a LoRA model's base alone."""
 
     def __post_init__(self) -> None:
         if not self.pattern or any(isinstance(block, Sublayer) for block in self.pattern):
@@ -142,7 +146,7 @@ class Architecture:
         """Whether LoRA trains an update to it."""
         lora, name = self.config.lora, parameter.name.rpartition(".")[2]
         is_adaptable = parameter.is_projection and parameter.is_adaptable
-        return lora is not None and is_adaptable and name in (lora.targets or [name])
+        return lora is not None and self.has_updates and is_adaptable and name in (lora.targets or [name])
 
     def trained_names(self) -> set[str]:
         """The weights that the optimizer updates."""
@@ -166,14 +170,15 @@ class Architecture:
         return "embedding" if self.config.tie_embeddings else "unembedding"
 
     def storage_of(self, parameter: Parameter) -> str:
-        """`f32`, or for one of LoRA's frozen matrices or tables, what `model.lora.base` makes of it."""
+        """`f32`, or for a frozen matrix or table, what `frozen_as` or `model.lora.base` makes of it."""
         lora = self.config.lora
-        if lora is None or lora.base == "auto" or parameter.name in self._trained:
+        base = self.frozen_as or (lora.base if lora else "auto")
+        if base == "auto" or (lora and parameter.name in self._trained):
             return "f32"
         if parameter.is_projection and parameter.is_adaptable:
-            return lora.base
+            return base
         if parameter.inputs and not parameter.layers:  # Quantizing a table costs the most accuracy.
-            return "bf16" if lora.base in CODE_TYPES else lora.base
+            return "bf16" if base in CODE_TYPES else base
         return "f32"
 
     def stored(self, parameter: Parameter) -> tuple[Parameter, ...]:

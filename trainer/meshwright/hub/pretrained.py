@@ -95,9 +95,7 @@ def check_tokenizer_fits(source: Inheritance, spec: JobSpec) -> None:
     """Refuses a tokenizer that gives other meanings to the ids that the checkpoint's weights have learnt."""
     if not (spec.data and spec.data.tokenizer and source.spec.data and source.spec.model):
         return
-    before = _saved_tokenizer(source)
-    # A run on token ids has `bytes` too, though its ids come from a tokenizer that it never names.
-    if not before or (before.is_bytes and not any(is_plain_text(path) for _, path in source.spec.data.paths)):
+    if (before := learnt_tokenizer(source)) is None:
         return
     now, learnt = open_tokenizer(spec).vocabulary, source.spec.data.added_tokens or ()
     for number, token in sorted(before.vocabulary.items()):
@@ -108,6 +106,14 @@ def check_tokenizer_fits(source: Inheritance, spec: JobSpec) -> None:
                 f"data.tokenizer: the id {number} is {meaning} in {spec.data.tokenizer}, and the weights of "
                 f"checkpoint.start_from learnt it as {token!r}. Leave the key out to use their tokenizer."
             )
+
+
+def learnt_tokenizer(source: Inheritance) -> Tokenizer | None:
+    """The tokenizer whose ids a checkpoint's weights have learnt, if that is known."""
+    tokenizer, paths = _saved_tokenizer(source), source.spec.data.paths if source.spec.data else ()
+    # A run on token ids has `bytes` too, though its ids come from a tokenizer that it never names.
+    may_be_unnamed = tokenizer and tokenizer.is_bytes and not any(is_plain_text(path) for _, path in paths)
+    return None if may_be_unnamed else tokenizer
 
 
 def _saved_tokenizer(source: Inheritance) -> Tokenizer | None:

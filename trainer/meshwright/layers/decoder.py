@@ -80,8 +80,11 @@ class Decoder(Weights):
     positions: Weight
     unembedding: Weight
 
-    def __init__(self, architecture: Architecture, seed: jax.Array) -> None:
-        super().__init__(weights := initial_weights(architecture, seed))
+    def __init__(self, architecture: Architecture, start: jax.Array | Mapping[str, Weight]) -> None:
+        """`start` is a seed for new weights, or the weights by their names."""
+        super().__init__(
+            weights := start if isinstance(start, Mapping) else initial_weights(architecture, start)
+        )
         self.architecture, lora = architecture, architecture.config.lora
         for name, block, _ in architecture.stacks():
             setattr(self, name, Block(block, within(weights, name), lora.alpha / lora.rank if lora else 0))

@@ -14,8 +14,8 @@ from meshwright.hub.adapter import Adapter
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference.conversion import from_checkpoint
 from meshwright.inference.pretrained import adapter_arrays, pretrained_arrays
-from meshwright.layers import Decoder
 from meshwright.objectives import balance
+from meshwright.objectives.frozen import frozen_arrays, model_with_frozen, with_frozen_settled
 from meshwright.objectives.objective import AnnotatedBatch, Objective
 from meshwright.ops.attention import AttentionKernel
 from meshwright.ops.kernel import Kernel
@@ -33,6 +33,7 @@ class _TaskWithTraits(Task):
 
 
 def model_task(spec: JobSpec, objective: Objective) -> Task:
+    spec = with_frozen_settled(spec)
     assert spec.model is not None
     assert spec.data is not None
     config, length = load_family(spec.model), spec.row_length
@@ -62,7 +63,7 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
     has_known_kernels = is_plain and not spec.runs_user_code and spec.training.precision != "fp8"
     trained, has_experts = architecture.trained_names(), bool(architecture.routers())
     return _TaskWithTraits(
-        init=lambda key: Decoder(architecture, jax.random.key_data(key)[-1]),
+        init=lambda key: model_with_frozen(spec, architecture, jax.random.key_data(key)[-1]),
         loss=objective.batch_loss,
         eval_loss=lambda model, batch, _: objective.batch_loss(model, batch, None),
         trainable=lambda path: path.replace("/", ".") in trained,
@@ -85,6 +86,7 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
             pretrained=_pretrained if config.pretrained else None,
             converted=functools.partial(from_checkpoint, architecture),
             has_frozen_base=bool(config.lora),
+            frozen_models=frozen_arrays if spec.objective.frozen_models else None,
             eval_metrics=objective.eval_metrics,
         ),
     )

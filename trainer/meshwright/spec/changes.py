@@ -9,9 +9,11 @@ from meshwright.families.config import ORIGIN_KEYS
 from meshwright.families.storage import CODE_TYPES
 from meshwright.schema.errors import InputError
 from meshwright.spec.argument_keys import with_real_keys
-from meshwright.spec.credentials import without_credentials
+from meshwright.spec.credentials import hide_credentials, without_credentials
+from meshwright.spec.frozen import FROZEN_KEYS, REFERENCE, FrozenSpec
 from meshwright.spec.job import JobSpec
 from meshwright.spec.json_values import Place, dotted
+from meshwright.spec.objective import GrpoSpec
 
 _FIXED_KEYS = (
     ("data", "eval_fraction"),
@@ -39,6 +41,7 @@ def check_change(
     remedy = f"Change it back, or {otherwise}."
     if before.kind != after.kind:
         raise InputError(f"{after.kind}: the job was trained as a {before.kind}. {remedy}")
+    check_objective_change(before, after)
     old, new = without_credentials([_stored(before), _stored(after)])
     keys = [("model", key) for key in _known_changes(before, after) if key not in FREE_MODEL_KEYS]
     may_have_moved = all(
@@ -66,6 +69,51 @@ def check_change(
     if changed := changed_settings(before, after):
         notes.append(f"The checkpoint was trained with other settings. {' '.join(changed)}")
     return notes
+
+
+def check_objective_change(before: JobSpec, after: JobSpec) -> None:
+    """Refuses another kind of objective, and another reference or teacher."""
+    old, new = before.objective, after.objective
+    remedy = "or begin a new run from its weights, with checkpoint.start_from.weights_only."
+    if old.kind != new.kind:
+        raise InputError(
+            f"objective.kind: the job was trained with {old.kind}, and cannot go on with {new.kind}. "
+            f"Change it back, {remedy}"
+        )
+    held, named = old.frozen_models, new.frozen_models
+    is_own = named[REFERENCE].is_own if REFERENCE in named else new.needs_reference
+    if is_own and not (REFERENCE in held or old.needs_reference):
+        key = "beta" if isinstance(new, GrpoSpec) else REFERENCE
+        raise InputError(
+            f"objective.{key}: the reference is the model as the run began, and the job was trained without "
+            f"keeping that. Change it back, name a model in objective.reference, {remedy}"
+        )
+    for key in sorted(held.keys() & named.keys()):
+        for name, was, now in _frozen_changes(held[key], named[key]):
+            raise InputError(
+                f"objective.{key}.{name}: the job was trained with {was}, and cannot go on with {now}. Its "
+                f"checkpoints hold the {key}, whose source is not read again. Change it back, {remedy}"
+            )
+    if is_own and REFERENCE not in named and REFERENCE in held and not held[REFERENCE].is_own:
+        raise InputError(
+            f"objective.reference: the job was trained with {held[REFERENCE].path}, and cannot go on with "
+            f"the default. Give it again, {remedy}"
+        )
+
+
+def _frozen_changes(was: FrozenSpec, now: FrozenSpec) -> Iterator[tuple[str, Any, Any]]:
+    """A key that is left open follows the checkpoint. Until `was` is prepared, its own keys may be open."""
+    if hide_credentials(was.path) != hide_credentials(now.path):
+        yield "path", hide_credentials(was.path), hide_credentials(now.path)
+    commit = was.model and was.model.revision
+    if commit and now.revision not in (None, was.revision, commit):
+        yield "revision", was.revision or commit, now.revision
+    if was.model and now.step not in (None, "best", was.step):
+        yield "step", was.step, now.step
+    if "auto" not in (was.base, now.base) and was.base != now.base:
+        yield "base", was.base, now.base
+    if was.model and was.family != now.family:  # A checkpoint does not choose what is imported.
+        yield "family", was.family, now.family
 
 
 def changed_settings(before: JobSpec, after: JobSpec) -> list[str]:
@@ -202,7 +250,7 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
             "dropout": spec.model and spec.model.dropout,
             "experts": experts and {"balance_weight": experts.balance_weight},
         },
-        "objective": spec.objective.model_dump(),
+        "objective": spec.objective.model_dump(exclude=set(FROZEN_KEYS)),
         "task": spec.task and spec.task.model_dump(),
         "training": spec.training.model_dump(
             include={"batch_size", "precision", "ema_decay"}, exclude_none=True

@@ -12,6 +12,7 @@ from meshwright.schema.errors import InputError
 from meshwright.schema.fields import LONGEST_TEXT
 from meshwright.spec.argument_keys import ARGS, spelt
 from meshwright.spec.data import BYTES
+from meshwright.spec.frozen import FROZEN_KEYS
 from meshwright.spec.json_values import MOST_BYTES as MOST_BYTES
 from meshwright.spec.json_values import MOST_DEPTH, checked_copy, dotted
 from meshwright.spec.yaml_text import parse_yaml
@@ -135,6 +136,11 @@ def anchor_paths(document: Document, base: Path) -> Document:
     lora = model.get("lora") if isinstance(model := document.get("model"), dict) else None
     if isinstance(lora, dict) and _is_path(lora.get("adapter"), base):
         lora["adapter"] = anchor(lora["adapter"], False)
+    objective = found if isinstance(found := document.get("objective"), dict) else {}
+    for key in FROZEN_KEYS:
+        holder, name = (objective[key], "path") if isinstance(objective.get(key), dict) else (objective, key)
+        if _is_path(holder.get(name), base):
+            holder[name] = anchor(holder[name], False)
     checkpoint = document.get("checkpoint")
     source = checkpoint.get("start_from") if isinstance(checkpoint, dict) else None
     if isinstance(source, dict) and "path" in source:

@@ -239,8 +239,18 @@ class JobSpec(Section):
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     def with_family(self) -> Self:
-        """The job with its `model` as its family's class. This imports a user's own family."""
-        return self.model_copy(update={"model": load_family(self.model)}) if self.model else self
+        """The job with each of its models as its family's class. This imports a user's own family."""
+        if not self.model:
+            return self
+        sections: dict[str, Any] = {"model": load_family(self.model)}
+        frozen = {
+            key: each.model_copy(update={"model": load_family(each.model)})
+            for key, each in self.objective.frozen_models.items()
+            if each.model
+        }
+        if frozen:
+            sections["objective"] = self.objective.model_copy(update=frozen)
+        return self.model_copy(update=sections)
 
     @property
     def kind(self) -> Literal["model", "task", "script"]:
@@ -249,8 +259,18 @@ class JobSpec(Section):
     @property
     def runs_user_code(self) -> bool:
         """Such a job is rehearsed while it is prepared, always traced, and blamed for its exceptions."""
-        has_own_part = self.model is None or self.model.is_users_own or self.objective.is_users_own
-        return has_own_part or isinstance(self.objective, GrpoSpec)
+        return self.model is None or self.has_own_classes or isinstance(self.objective, GrpoSpec)
+
+    @property
+    def has_own_family(self) -> bool:
+        """Whether the model or a frozen one is of the user's family, whose sizes only a worker can know."""
+        is_named = any(each.family for each in self.objective.frozen_models.values())
+        return is_named or bool(self.model and self.model.is_users_own)
+
+    @property
+    def has_own_classes(self) -> bool:
+        """Whether reading the job's keys imports the user's code."""
+        return self.has_own_family or self.objective.is_users_own
 
     @property
     def row_length(self) -> int:
@@ -286,6 +306,12 @@ class JobSpec(Section):
         if not isinstance(self.model, Family) or self.model.awaits_config:
             return None
         return None if self.checkpoint.start_from and not self.model.has_sizes else self.model
+
+    @property
+    def known_models(self) -> dict[str, Family]:
+        """`known_model` and the frozen models that are known as well, by keys such as `objective.teacher`."""
+        frozen = {f"objective.{key}": x.known_model for key, x in self.objective.frozen_models.items()}
+        return {key: model for key, model in ({"model": self.known_model} | frozen).items() if model}
 
     @property
     def steps(self) -> int:

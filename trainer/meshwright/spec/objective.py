@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 from meshwright.schema.errors import InputError, one_of
 from meshwright.schema.fields import Count, NonNegative, Positive, Section, Size, Text
 from meshwright.spec.code import ENTRY, EntrySpec, import_named
-from meshwright.spec.frozen import FrozenModel
+from meshwright.spec.frozen import FROZEN_KEYS, REFERENCE, FrozenModel, FrozenSpec
 from meshwright.spec.mistakes import naming_mistakes
 
 Records = Literal["documents", "pairs", "prompts"]
@@ -20,6 +20,8 @@ class ObjectiveSpec(Section):
     # A user's own kind has this class until its class is imported, which then checks the extra keys.
     model_config = ConfigDict(extra="allow")
     records: ClassVar[Records] = "documents"
+    needs_reference: ClassVar[bool] = False
+    """Whether the loss compares the model with a frozen one: `reference`, or else the starting model."""
 
     kind: Text = "next_token"
     """`next_token`, `dpo`, `distill`, `grpo`, or `module:Name` in `code`. Each kind has its own keys."""
@@ -36,9 +38,16 @@ class ObjectiveSpec(Section):
         return ":" in self.kind
 
     @property
-    def needs_reference(self) -> bool:
-        """Whether the loss compares the model with a frozen one: `reference`, or else the starting model."""
-        return False
+    def frozen_models(self) -> dict[str, FrozenSpec]:
+        """By their keys. Until the job is prepared, a reference that is left to the default is missing."""
+        return {key: x for key in FROZEN_KEYS if isinstance(x := getattr(self, key, None), FrozenSpec)}
+
+
+class OwnObjectiveSpec(ObjectiveSpec):
+    """A user's own kind. Its frozen models are known without its class, for their paths and their sizes."""
+
+    reference: FrozenModel | None = None
+    teacher: FrozenModel | None = None
 
 
 class ObjectiveKeys(ObjectiveSpec):
@@ -58,6 +67,7 @@ class DpoSpec(ObjectiveKeys):
     """Direct preference optimization, on pairs of a chosen and a rejected answer."""
 
     records = "pairs"
+    needs_reference = True
 
     beta: Positive = 0.1
     """The higher it is, the nearer the model stays to the reference."""
@@ -67,10 +77,6 @@ class DpoSpec(ObjectiveKeys):
     """The share of pairs that are taken to be labelled the wrong way round. `ipo` has none."""
     reference: FrozenModel | None = None
     """Default: the model as the run begins."""
-
-    @property
-    def needs_reference(self) -> bool:
-        return True
 
 
 class DistillSpec(ObjectiveKeys):
@@ -135,7 +141,7 @@ class GrpoSpec(ObjectiveKeys):
     """The most prompts that a device answers at once. Default: all of its prompts, or the most that fit."""
 
     @property
-    def needs_reference(self) -> bool:
+    def needs_reference(self) -> bool:  # type: ignore[override]
         return self.beta > 0
 
 
@@ -148,12 +154,12 @@ KINDS: dict[str, type[ObjectiveKeys]] = {
 
 
 def parse_objective(values: Any) -> Any:
-    """The section as its built-in kind's class, or as a plain `ObjectiveSpec` for a user's own kind."""
+    """The section as its built-in kind's class, or as an `OwnObjectiveSpec` for a user's own kind."""
     if not isinstance(values, dict):
         return values
     kind = "next_token" if values.get("kind") is None else str(values["kind"])
     if kind.lower() not in KINDS:
-        return ObjectiveSpec.model_validate(values)
+        return OwnObjectiveSpec.model_validate(values)
     # A key of another kind that is set to null is left out, like any other.
     known = {key for section in KINDS.values() for key in section.model_fields}
     values = {key: value for key, value in values.items() if value is not None or key not in known}
@@ -169,5 +175,7 @@ def load_objective(objective: ObjectiveSpec) -> ObjectiveKeys:
         raise InputError(f"objective.kind: {module} has no subclass of Objective that is called {name}.")
     if found.__abstractmethods__:
         raise InputError(f"objective.kind: {objective.kind} needs a loss method.")
+    # A class needs no field for its reference.
+    values = objective.model_dump(exclude_unset=True, exclude={REFERENCE} - found.model_fields.keys())
     with naming_mistakes(found, "objective"):
-        return found.model_validate(objective.model_dump(exclude_unset=True))
+        return found.model_validate(values)

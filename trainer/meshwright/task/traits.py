@@ -39,6 +39,8 @@ class Traits:
     """Loaders for the weights that `checkpoint.start_from` holds in another form, and their names there."""
     has_frozen_base: bool = False
     """The arrays of the model that are not trained never change, so a job saves them once."""
+    frozen_models: Callable[[JobSpec, Any, dict[str, Any]], dict[str, Any]] | None = None
+    """From the job, the abstract state and the arrays so far to those that are missing under `frozen`."""
     eval_metrics: Callable[[float, float | None], dict[str, float]] | None = None
     """From the evaluation loss and the data's bytes per token to further metrics."""
     mlp_width: int = 0

@@ -8,7 +8,7 @@ import jax
 from meshwright.checkpoint.conversion import to_stored
 from meshwright.checkpoint.finite import not_finite
 from meshwright.checkpoint.host_agreement import from_lead
-from meshwright.checkpoint.names import is_of_average
+from meshwright.checkpoint.names import is_of_average, is_of_frozen_model
 from meshwright.checkpoint.replicas import checksums_and_strays
 from meshwright.checkpoint.restoring import restore_arrays, restore_weights
 from meshwright.events import Notice, Report
@@ -65,15 +65,14 @@ def _restore(program: Program, start: Start, report: Report) -> tuple[State, Sta
 
 @reaching("checkpoint")
 def _state_of(program: Program, checkpoint: Checkpoint) -> State:
-    """A resume may drop `training.ema_decay`, or add it. A new average begins with the next step."""
-    abstract, average = program.states.abstract, program.states.average
-    averages = set(filter(is_of_average, checkpoint.manifest().arrays))
-    if average and not averages:
-        state = restore_arrays(checkpoint, {n: x for n, x in abstract.items() if n not in average.abstract})
-        return state | average.init(state)
-    return restore_arrays(
-        checkpoint, abstract, sum_up=program.checksums, left_out=() if average else averages
-    )
+    """A resume may drop or add a reference or `training.ema_decay`, whose average then begins anew."""
+    abstract, average, saved = program.states.abstract, program.states.average, checkpoint.manifest().arrays
+    differing = {n for n in abstract.keys() ^ saved.keys() if is_of_average(n) or is_of_frozen_model(n)}
+    if not differing & abstract.keys():
+        return restore_arrays(checkpoint, abstract, sum_up=program.checksums, left_out=differing)
+    like = {name: x for name, x in abstract.items() if name not in differing}
+    state = program.with_frozen(restore_arrays(checkpoint, like, left_out=differing))
+    return state | average.init(state) if average and differing >= average.abstract.keys() else state
 
 
 @reaching("checkpoint")
@@ -87,7 +86,9 @@ def _with_weights_of(program: Program, checkpoint: Checkpoint) -> State:
     like = {
         name: abstract[name]
         for name in program.states.names
-        if name not in loaders and (name in saved or not name.endswith(traits.adapters))
+        if name not in loaders
+        and not is_of_frozen_model(name)
+        and (name in saved or not name.endswith(traits.adapters))
     }
     arrays = restore_weights(checkpoint, like, left_out=replaced)
     return program.init({name: functools.partial(arrays.pop, name) for name in arrays} | loaders)

@@ -73,7 +73,12 @@ class Program:
             part = "" if names == self.states.names else f"-{zlib.crc32(' '.join(names).encode()):08x}"
             return precompiled(f"init{part}", self.spec, self.mesh, compile)
 
-        return self.states.init(given, compiled_by)
+        return self.states.init(given, compiled_by, self.with_frozen)
+
+    def with_frozen(self, state: State) -> State:
+        """Adds the frozen models that `state` lacks: from their sources, or as copies of its own weights."""
+        make = self.task.traits.frozen_models
+        return state | make(self.spec, self.states.abstract, state) if make else state
 
     def compile_step(self) -> jax.stages.Compiled:
         self._step = self._step or self._compile("step", self.trace_step)

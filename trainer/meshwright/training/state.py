@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled
 
-from meshwright.checkpoint.names import array_name
+from meshwright.checkpoint.names import FROZEN, array_name
 from meshwright.sharding.init import ShardedInit
 from meshwright.sharding.layout import names_in
 from meshwright.sharding.placement import place
@@ -46,7 +46,9 @@ class StateLayout:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         self.model_init = ShardedInit(task.init, (key,), mesh, task.rules)
         self.layout, self.model = self.model_init.layout, self.model_init.result
-        self.names = [array_name("parameters", *leaf.path) for leaf in self.model.leaves]
+        self.names = [self._name(leaf) for leaf in self.model.leaves]
+        self.frozen_models = [name for name in self.names if not name.startswith("parameters")]
+        """The arrays of a reference and a teacher."""
         self.leaves = dict(zip(self.names, self.model.leaves, strict=True))
         parameters = itertools.compress(self.names, _parameter_flags(self.model))
         is_trained = task.trainable or (lambda path: True)
@@ -56,7 +58,8 @@ class StateLayout:
             raise InputError(
                 f"task: the model has no array to train. The paths of its arrays are like: {some}."
             )
-        self.frozen = sorted(set(self.names) - set(self.trained)) if task.traits.has_frozen_base else []
+        untrained = set(self.names) - set(self.trained)
+        self.frozen = sorted(untrained if task.traits.has_frozen_base else self.frozen_models)
         """The arrays that a job saves once."""
 
         self.abstract: State = {"step": jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.sharding())}
@@ -74,20 +77,23 @@ class StateLayout:
         self,
         given: Mapping[str, Callable[[], jax.Array]] | None = None,
         compiled_by: Callable[[list[str], Callable[[], Compiled]], Compiled] = lambda _, compile: compile(),
+        with_frozen: Callable[[State], State] = dict,
     ) -> State:
         """`given` has a loader for some arrays, which run one at a time. The task's init makes the rest.
 
         `compiled_by` takes the names of that rest, and may return a stored program in place of compiling one.
+        `with_frozen` adds the frozen models' arrays to the model's own.
         """
         if given is None:
             weights = self._starting_weights().items()
             given = {name: functools.partial(place, leaf, self.shardings[name]) for name, leaf in weights}
         made: State = {}
-        if rest := {number: name for number, name in enumerate(self.names) if name not in given}:
+        left_out = {*given, *self.frozen_models}
+        if rest := {number: name for number, name in enumerate(self.names) if name not in left_out}:
             compile = functools.partial(self.model_init.compile, list(rest))
             arrays = self.model_init.arrays_by(compiled_by([*rest.values()], compile))
             made = dict(zip(rest.values(), arrays, strict=True))
-        made |= {name: make() for name, make in given.items()}
+        made = with_frozen(made | {name: make() for name, make in given.items()})
         state = {name: made[name] for name in self.names}
         state |= {"step": place(Leaf((), jnp.int32(0)), self.shardings["step"])}
         state |= self._named_optimizer(Skeleton(self._optimizer_init(state).run()).arrays)
@@ -114,6 +120,10 @@ class StateLayout:
         optimizer = self._named_optimizer(Skeleton(after).arrays)
         state = state | dict(trained) | optimizer | {"step": state["step"] + 1}
         return state | self.average.update(state) if self.average else state
+
+    def _name(self, leaf: Leaf) -> str:
+        is_frozen = self.task.traits.frozen_models and leaf.path[0] == FROZEN
+        return array_name(*leaf.path) if is_frozen else array_name("parameters", *leaf.path)
 
     def _optimizer_init(self, state: State) -> ShardedInit:
         return ShardedInit(self._optimizer.init, (self.trained_tree(state),), self._mesh, None)

@@ -37,7 +37,7 @@ def carry_out(spec: JobSpec, assignment: Assignment, channel: Channel) -> None:
 
         report_plan(spec, assignment.compile, channel.report, assignment.links)
         return
-    if spec.model and spec.model.is_users_own:  # Its module may use JAX as it is imported.
+    if spec.has_own_classes:  # Their modules may use JAX as they are imported.
         with own_imports():
             from meshwright.worker.rehearsal import use_virtual_devices
 

@@ -8,6 +8,7 @@ from meshwright.hardware.links import MeasuredLink
 from meshwright.hub.pretrained import declared_type, settle_model, with_base
 from meshwright.launch.planning import check_plannable
 from meshwright.objectives import load_task
+from meshwright.objectives.frozen import with_frozen_settled
 from meshwright.spec import InputError, JobSpec, ResolvedJob, resolve
 from meshwright.spec.default_choices import carry_over, needs_plan
 from meshwright.task.definition import Task
@@ -31,7 +32,7 @@ def report_plan(spec: JobSpec, compile: bool, report: Report, links: Sequence[Me
     use_virtual_devices(spec)
     devices = open_compiler(spec) if compile else None  # A user's family may use JAX as it is imported.
     if spec.model:
-        spec = with_base(settle_model(spec)[0], declared_type)
+        spec = with_frozen_settled(with_base(settle_model(spec)[0], declared_type))
     if spec.data and not spec.data.has_length:
         if not all(path.startswith("builtin:") or path.endswith(".txt") for _, path in spec.data.paths):
             report(Notice(_OPEN_LENGTH.format(usual_length(spec))))

@@ -11,6 +11,7 @@ from meshwright.data.stages import stage_after
 from meshwright.data.tokenizing import Share
 from meshwright.events import Notice
 from meshwright.hub.config import exported_as
+from meshwright.hub.frozen import settle_frozen
 from meshwright.hub.inherited_settings import borrowed_start, inheritance_in
 from meshwright.hub.pretrained import check_tokenizer_fits, settle_model, with_base
 from meshwright.hub.weights import PretrainedWeights
@@ -42,6 +43,7 @@ def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tu
         spec = spec.replace("model", revision=before.model.revision) if is_same else spec
     spec, notes = settle_model(spec)
     spec = with_base(spec, lambda model: PretrainedWeights(model).matrix_type, before)
+    spec = settle_frozen(spec, before, goes_on, notes.append)
     spec = at_commits(spec, before if goes_on else None)
     if spec.data and not spec.data.has_length:
         if goes_on and before and before.data:
@@ -188,7 +190,9 @@ def _job_before(spec: JobSpec, from_step: int | None) -> tuple[JobSpec | None, b
         source.path.startswith(HUB) and not source.revision for source in sources
     )
     has_open_base = model and model.lora and model.lora.base == "auto"
-    has_open_keys = follows_branch or has_open_base or (data and not data.has_length)
+    objective = spec.objective
+    has_frozen = objective.frozen_models or objective.needs_reference or objective.is_users_own
+    has_open_keys = follows_branch or has_open_base or has_frozen or (data and not data.has_length)
     if not has_open_keys or (start := newest_start(spec, from_step)) is None:
         return None, False
     with reaching("checkpoint.directory"):
