@@ -33,6 +33,7 @@ KINDS = {
     "window": {"family": "qwen2", "sliding_window": 9},
     "learnt positions": {"family": "gpt2", "kv_heads": 4, "max_length": 40},
     "experts": {"family": "deepseek_v3", "kv_heads": 4, "layers": 1, "experts": {"count": 6}},
+    "quantized": {"family": "qwen3", "width": 64, "mlp_width": 64, "lora": {"rank": 2, "base": "int8"}},
     "own mixer": {"family": "lfm2:Lfm2", "attention_layers": [1]},
     "long rope": {
         "family": "phi3",
@@ -59,6 +60,8 @@ def random_model(kind):
 
     def draw(path, x):
         name = jax.tree_util.keystr(path)
+        if x.dtype == np.int8:
+            return random.integers(-127, 128, x.shape, np.int8)
         mean, deviation = (0, 0.05) if "bias" in name else (1, 0.1) if "norm" in name else (0, 0.4)
         return random.normal(mean, deviation, x.shape).astype(x.dtype)
 

@@ -6,7 +6,6 @@ If a layer cannot take that, they all begin at slot 0, and a short one is answer
 """
 
 import dataclasses
-import functools
 import math
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.families import Architecture
+from meshwright.inference.draws import Draw, Sampling, choose, keys_for
 from meshwright.inference.placement import Compile, compile_together, logits_of, power_of_two, rounded_up
 from meshwright.layers import Decoder
 from meshwright.layers.decoder import States
@@ -25,17 +25,6 @@ from meshwright.spec import InputError
 
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 16, 256
 _STEPS_IN_A_CALL = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Sampling:
-    max_tokens: int = 128
-    temperature: float = 0.0
-    """0 always takes the likeliest token."""
-    top_p: float = 1.0
-    seed: int = 0
-    top_k: int = 0
-    """0 keeps all tokens."""
 
 
 class _Grid(NamedTuple):
@@ -49,6 +38,7 @@ class _Grid(NamedTuple):
     """`[rows, 2]`: the step and the row's number, which choose its draws."""
     read: Any
     """How many slots the mixers' states hold."""
+    seed: Any
 
 
 class Generator:
@@ -72,7 +62,9 @@ class Generator:
         longest: int,
         ends: Collection[int] = (),
         compile: Compile = compile_together,
+        draw: Draw = jax.random.categorical,
     ) -> None:
+        self._draw = draw
         self._target, self._sampling, self._ends = target, sampling, np.array([*ends], np.int32)
         self._architecture = architecture = model.architecture
         self.rows, self.longest = rounded_up(rows, target.layout.shards("batch")), longest
@@ -90,13 +82,14 @@ class Generator:
 
         def lower() -> jax.stages.Lowered:
             shardings = self._empty.output_shardings
-            states = jax.tree.map(_placed, jax.eval_shape(self._states, arrays), shardings)
-            rest = jax.tree.map(lambda x: _placed(x, whole), (self._grid([], 0, []), np.zeros(3, np.int32)))
+            states = jax.tree.map(placed, jax.eval_shape(self._states, arrays), shardings)
+            rest = jax.tree.map(lambda x: placed(x, whole), (self._grid([], 0, []), np.zeros(3, np.int32)))
             jitted = jax.jit(self._advance, donate_argnums=1, out_shardings=(shardings, whole))
             return jitted.lower(arrays, states, *rest)
 
         # A cache goes by the job and this name, and the end tokens and the chunk come from files.
-        constants = zlib.crc32(repr((self._chunk, self._ends.tolist(), sampling)).encode())
+        settings = (self._chunk, self._ends.tolist(), dataclasses.replace(sampling, seed=0), draw.__name__)
+        constants = zlib.crc32(repr(settings).encode())
         self._compiled = compile(f"generate-{name}-{constants:08x}", lower)
 
     @property
@@ -169,15 +162,14 @@ class Generator:
         padding, filled, limits = np.zeros((3, self.rows), np.int32)
         end = _end_of_prompts(max(map(len, prompts), default=1), self._chunk)
         for row, (prompt, number) in enumerate(zip(prompts, numbers, strict=True)):
-            if not 0 < len(prompt) <= self.longest:
-                raise ValueError(
-                    f"A prompt has {len(prompt)} tokens. This generator takes 1 to {self.longest}."
-                )
+            check_length(prompt, self.longest)
             filled[row] = end if self._pads else len(prompt)
             padding[row], of_rows[row] = filled[row] - len(prompt), (step, number)
-            limits[row] = filled[row] + _room(self._architecture, len(prompt), self._sampling.max_tokens)
+            limits[row] = filled[row] + room_after(self._architecture, len(prompt), self._sampling.max_tokens)
             tokens[row, padding[row] : filled[row]] = prompt
-        return _Grid(tokens, padding, filled, limits, of_rows, np.int32(0))
+        return _Grid(
+            tokens, padding, filled, limits, of_rows, np.int32(0), np.uint32(self._sampling.seed % 2**32)
+        )
 
     def _states(self, arrays: list[jax.Array]) -> States:
         with self._target.active():
@@ -188,20 +180,18 @@ class Generator:
     ) -> tuple[States, _Grid]:
         """Reads `chunks` chunks, and then up to `steps` single slots, after each of which it draws."""
         model, (chunks, steps, last) = jax.tree.unflatten(self._structure, arrays), work
-        layout, seed = self._target.layout, jax.random.key(self._sampling.seed, impl="threefry2x32")
+        layout = self._target.layout
 
         def read(length: int, states: States, grid: _Grid) -> tuple[jax.Array, States, _Grid]:
             tokens = jax.lax.dynamic_slice_in_dim(grid.tokens, grid.read, length, axis=1)
             x, states = model.extend(tokens, grid.read, states, grid.padding, last)
             return x, states, grid._replace(read=grid.read + length)
 
-        def key_for(numbers: jax.Array, position: jax.Array) -> jax.Array:
-            return functools.reduce(jax.random.fold_in, (*numbers, position), seed)
-
         def draw(carry: tuple[States, _Grid]) -> tuple[States, _Grid]:
             x, states, grid = read(1, *carry)
-            keys = jax.vmap(key_for)(grid.numbers, grid.read - grid.padding)
-            drawn = layout.constrain(_choose(logits_of(model, x[:, 0]), keys, self._sampling), (None,))
+            keys = keys_for(grid.seed, grid.numbers, grid.read - grid.padding)
+            drawn = choose(logits_of(model, x[:, 0]), keys, self._sampling, self._draw)
+            drawn = layout.constrain(drawn, (None,))
             grows = (grid.filled == grid.read) & (grid.filled < grid.limits)
             tokens = grid.tokens.at[:, grid.read].set(jnp.where(grows, drawn, grid.tokens[:, grid.read]))
             has_ended = grows & (drawn[:, None] == self._ends).any(axis=1)
@@ -230,10 +220,15 @@ def check_prompt(key: str, architecture: Architecture, prompt: Sequence[int]) ->
         raise InputError(f"{key}: it has the token id {max(prompt)}, and the model has {size}.")
 
 
+def check_length(prompt: Sequence[int], longest: int) -> None:
+    if not 0 < len(prompt) <= longest:
+        raise ValueError(f"A prompt has {len(prompt)} tokens. This generator takes 1 to {longest}.")
+
+
 def slots_for(architecture: Architecture, longest: int, max_tokens: int) -> int:
     """The length of a row, and so of its states."""
     chunk = _chunk_for(longest)
-    return max(_end_of_prompts(longest, chunk) + _room(architecture, 1, max_tokens), chunk)
+    return max(_end_of_prompts(longest, chunk) + room_after(architecture, 1, max_tokens), chunk)
 
 
 def bytes_of_row(model: Decoder, target: Target, slots: int) -> int:
@@ -252,24 +247,11 @@ def _end_of_prompts(longest: int, chunk: int) -> int:
     return rounded_up(longest - 1, chunk) + 1
 
 
-def _room(architecture: Architecture, prompt_length: int, max_tokens: int) -> int:
+def room_after(architecture: Architecture, prompt_length: int, max_tokens: int) -> int:
+    """The most tokens that an answer may have."""
     most = architecture.most_positions
     return min(max_tokens, most + 1 - prompt_length) if most else max_tokens
 
 
-def _placed(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+def placed(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-
-def _choose(logits: jax.Array, keys: jax.Array, sampling: Sampling) -> jax.Array:
-    """From `[rows, vocab]` and a key for each row to its token."""
-    if not sampling.temperature:
-        return logits.argmax(axis=1)
-    logits = (logits - logits.max(axis=1, keepdims=True)) / max(sampling.temperature, 1e-30)
-    if 0 < sampling.top_k < logits.shape[1]:
-        logits = jnp.where(logits >= jax.lax.top_k(logits, sampling.top_k)[0][:, -1:], logits, -jnp.inf)
-    if sampling.top_p < 1:
-        ranked = jnp.sort(logits, descending=True)
-        needed = (jnp.cumsum(jax.nn.softmax(ranked), axis=1) < sampling.top_p).sum(axis=1, keepdims=True)
-        logits = jnp.where(logits >= jnp.take_along_axis(ranked, needed, 1, mode="clip"), logits, -jnp.inf)
-    return jax.vmap(jax.random.categorical)(keys, logits)

@@ -4,13 +4,17 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from meshwright.inference.decoding import Generator, Sampling, bytes_of_row, slots_for
+from meshwright.inference.draws import draw_in_blocks
 from meshwright.inference.placement import Compile, compile_together
+from meshwright.inference.shared_prompts import SharingGenerator, answer_numbers
 from meshwright.layers import Decoder
+from meshwright.layers.cache import is_cache
 from meshwright.ops import Target
 from meshwright.sharding import Layout
 
@@ -30,7 +34,9 @@ class RepeatingGenerator:
         compile: Compile,
     ) -> None:
         self._size = group_size
-        self._generator = Generator(model, target, sampling, prompts * group_size, longest, ends, compile)
+        self._generator = Generator(
+            model, target, sampling, prompts * group_size, longest, ends, compile, draw_in_blocks
+        )
 
     @property
     def peak_bytes(self) -> int:
@@ -47,12 +53,12 @@ class RepeatingGenerator:
     ) -> list[list[list[int]]]:
         size = self._size
         rows = [prompt for prompt in prompts for _ in range(size)]
-        of_rows = [(number * size + member) % 2**32 for number in numbers for member in range(size)]
+        of_rows = [own for number in numbers for own in answer_numbers(number, size)]
         answers = self._generator(model, rows, step, of_rows, note_progress=note_progress)
         return [answers[first : first + size] for first in range(0, len(rows), size)]
 
 
-GroupGenerator = RepeatingGenerator
+GroupGenerator = SharingGenerator | RepeatingGenerator
 
 
 def group_generator(
@@ -65,7 +71,32 @@ def group_generator(
     ends: Collection[int] = (),
     compile: Compile = compile_together,
 ) -> GroupGenerator:
-    return RepeatingGenerator(model, target, sampling, prompts, group_size, longest, ends, compile)
+    """Compiles for `prompts` prompts at a time, or as many more as the mesh needs to split them.
+
+    `model` may hold only shapes with shardings, and is not kept. A prompt has up to `longest` tokens. An
+    answer includes the token of `ends` that ended it. Its draws depend only on the seed, the step, its
+    prompt's number and its place in the group. Every host must make the same calls, and gets all the answers.
+
+    >>> generator = group_generator(model, target, Sampling(64, 1.0), 8, group_size=2, longest=200, ends=[2])
+    >>> generator(model, [[1, 5, 9], [1, 7]], step=3, numbers=[0, 1])
+    [[[44, 81, 2], [44, 2]], [[13, 2], [6, 6, 2]]]
+    """
+    shares = _can_share(model, target, longest + sampling.max_tokens)
+    kind = SharingGenerator if shares else RepeatingGenerator
+    return kind(model, target, sampling, prompts, group_size, longest, ends, compile)
+
+
+def _can_share(model: Decoder, target: Target, length: int) -> bool:
+    """Each mixer must keep a plain `Cache`, and no rotation may change its rates within `length` tokens."""
+    architecture = model.architecture
+    switches = (part.rotary.long_after for part in architecture.parts() if part.rotary)
+    if any(switch is not None and switch < length - 1 for switch in switches):
+        return False
+    mixers = [mixer for stack in architecture.stacks() for mixer in model.mixers(stack).values()]
+    if not all(vars(type(mixer)).get("shares_prompts") for mixer in mixers):
+        return False
+    with target.active():
+        return all(map(is_cache, jax.eval_shape(lambda: [mixer.empty_state(1, 1) for mixer in mixers])))
 
 
 def generation_bytes(
@@ -77,7 +108,7 @@ def generation_bytes(
     max_tokens: int,
     dtype: DTypeLike = jnp.bfloat16,
 ) -> int:
-    """An estimate of `peak_bytes`. With a mesh's sizes for a target, it is for GPUs that compute in `dtype`."""
+    """An estimate of `peak_bytes`. A mesh's sizes stand for GPUs that compute in `dtype`."""
     if not isinstance(target, Target):
         layout = Layout.of(AbstractMesh(tuple(target.values()), tuple(target)))
         target = Target(layout.with_axes(batch=layout.gathered_axes), "gpu", dtype)

@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from meshwright.checkpoint.host_agreement import on_every_host
 from meshwright.families import Family
@@ -15,6 +15,7 @@ from meshwright.hardware import Platform, cpu_has_bf16
 from meshwright.hub.weights import PretrainedWeights
 from meshwright.inference.load import SavedModel
 from meshwright.layers import Decoder
+from meshwright.ops import cpu
 from meshwright.ops.target import Target, active_target, compute_capability_of
 from meshwright.sharding import Layout, constrain, make_mesh
 from meshwright.sharding.mesh import count_slices
@@ -88,7 +89,13 @@ def compile_together(name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.
 
 def logits_of(model: Decoder, x: jax.Array) -> jax.Array:
     """From a few tokens' `[tokens, embed]` to their logits. They go to the table, which is never gathered."""
-    layout = active_target().layout
+    target, table = active_target(), model.output_table
+    layout = target.layout
+    if target.platform == "cpu" and not any(target.split_of(table)):
+        by_rows = PartitionSpec(layout.spec(("batch",), x.shape[:1])[0])
+        return target.on_each_device(
+            cpu.products_with_rows, [(x, by_rows), (table[...], PartitionSpec(None))], by_rows
+        )
     logits = model.logits(constrain(x, None, "embed"))
     return layout.constrain(layout.constrain(logits, (None, "vocab")), ("batch", None))
 

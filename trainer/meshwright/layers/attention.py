@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from meshwright import ops
 from meshwright.families import Attention
 from meshwright.layers.cache import Cache, split_by_heads
+from meshwright.layers.group_cache import attend_in_groups
 from meshwright.layers.layer import Context, Layer
 
 
@@ -41,6 +42,11 @@ def attend(
         return ops.attend_in_branches(query, key, value, context.branches, window)
     if context.state is None:
         return ops.attend(query, key, value, context.segment_ids, window)
+    if context.seats is not None:
+        attended, context.state = attend_in_groups(
+            query, key, value, context.state, context.seats, context.positions[:, 0], context.start, window
+        )
+        return attended
     context.state = context.state.extended(context.start, key, value)
     keys, values = context.state.read()
     (rows, length, heads, width), (_, kv_heads, slots, _) = query.shape, keys.shape

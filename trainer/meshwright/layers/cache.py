@@ -35,7 +35,7 @@ class Cache(NamedTuple):
 
         def write(stack: jax.Array, new: jax.Array) -> jax.Array:
             new = jnp.repeat(new, stack.shape[2] // new.shape[2], axis=2).swapaxes(1, 2)
-            new = new.astype(_type_in(stack)).view(stack.dtype)
+            new = new.astype(type_in(stack)).view(stack.dtype)
             place = (self.layer, 0, 0, start, 0)
             return split_by_heads(jax.lax.dynamic_update_slice(stack, split_by_heads(new[None]), place))
 
@@ -45,7 +45,7 @@ class Cache(NamedTuple):
 
     def read(self) -> list[jax.Array]:
         """The layer's own keys and values."""
-        return [stack[self.layer].view(_type_in(stack)) for stack in (self.keys, self.values)]
+        return [stack[self.layer].view(type_in(stack)) for stack in (self.keys, self.values)]
 
 
 def split_by_heads(x: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ def split_by_heads(x: jax.Array) -> jax.Array:
 def of_layer(stacked: Any, number: jax.Array) -> Any:
     """One layer's states, from those of its stack."""
     return jax.tree.map(
-        lambda x: x._replace(layer=number) if _is_cache(x) else x[number], stacked, is_leaf=_is_cache
+        lambda x: x._replace(layer=number) if is_cache(x) else x[number], stacked, is_leaf=is_cache
     )
 
 
@@ -64,14 +64,14 @@ def with_layer(stacked: Any, number: jax.Array, own: Any) -> Any:
     """The stack's states, with what one layer has made of its own."""
 
     def put(stack: Any, new: Any) -> Any:
-        return new._replace(layer=None) if _is_cache(new) else stack.at[number].set(new)
+        return new._replace(layer=None) if is_cache(new) else stack.at[number].set(new)
 
-    return jax.tree.map(put, stacked, own, is_leaf=_is_cache)
+    return jax.tree.map(put, stacked, own, is_leaf=is_cache)
 
 
-def _type_in(stack: jax.Array) -> Any:
+def type_in(stack: jax.Array) -> Any:
     return jnp.bfloat16 if stack.dtype == jnp.uint16 else stack.dtype
 
 
-def _is_cache(node: Any) -> bool:
+def is_cache(node: Any) -> bool:
     return isinstance(node, Cache)

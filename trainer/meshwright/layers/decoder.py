@@ -154,17 +154,23 @@ class Decoder(Weights):
         return states
 
     def extend(
-        self, tokens: jax.Array, start: jax.Array, states: States, padding: jax.Array, last: jax.Array
+        self,
+        tokens: jax.Array,
+        start: jax.Array,
+        states: States,
+        padding: jax.Array,
+        last: jax.Array,
+        seats: jax.Array | None = None,
     ) -> tuple[jax.Array, States]:
         """The hidden states of `tokens`, which follow `start` earlier ones, and the states with them in.
 
         `padding` has the number of tokens before each row's text. `last` is the last position that is known
-        so far, by which some rotations go.
+        so far, by which some rotations go. With `seats`, each mixer's state is a `GroupCache`.
         """
         positions = start + jnp.arange(tokens.shape[1]) - padding[:, None]
         segment_ids = (positions >= 0).astype(jnp.int32)
         x, context = self._embed(tokens, jnp.maximum(positions, 0), segment_ids, _no_dropout, last)
-        context.start = start
+        context.start, context.seats = start, seats
 
         def trip(names: list[str], carry: tuple[jax.Array, States], layers: Any) -> tuple[Any, None]:
             # The states are carried, and not scanned over, so that they are updated in place.

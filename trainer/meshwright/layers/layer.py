@@ -34,6 +34,8 @@ class Context:
     """Where a layer leaves sums over each row's tokens for the objective, each `[batch, ...]`."""
     start: jax.Array | int = 0
     """In sampling, how many tokens of each row came before these, padding included."""
+    seats: jax.Array | None = None
+    """In sampling from shared prompts, `[batch]`: which answer of which prompt each row is."""
     branches: ops.Branches | None = None
     """Given if answers share their prompts, and then only to a layer that `shares_prompts`."""
     spread: "Context | None" = None

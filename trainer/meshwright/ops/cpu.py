@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
 
+_TABLE_BLOCK = 512
+
 
 def tensordot(x: jax.Array, weight: jax.Array, inputs: int) -> jax.Array:
     size = math.prod(weight.shape[:inputs])
@@ -22,6 +24,19 @@ def tensordot(x: jax.Array, weight: jax.Array, inputs: int) -> jax.Array:
 
 def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
     return _einsum("ti,io->to", left, right)
+
+
+def products_with_rows(x: jax.Array, table: jax.Array) -> jax.Array:
+    """`x @ table.T` in f32, for a few tokens. A bf16 table is widened block by block, and never whole."""
+    block, columns = min(len(table), _TABLE_BLOCK), optimization_barrier(x.T)
+
+    def fill(number: jax.Array, products: jax.Array) -> jax.Array:
+        # Both slices are moved back alike where they would pass the end.
+        rows = jax.lax.dynamic_slice_in_dim(table, number * block, block).astype(x.dtype)
+        own = optimization_barrier(jnp.matmul(rows, columns, preferred_element_type=jnp.float32))
+        return jax.lax.dynamic_update_slice_in_dim(products, own.T, number * block, axis=1)
+
+    return jax.lax.fori_loop(0, -(-len(table) // block), fill, jnp.zeros((len(x), len(table)), jnp.float32))
 
 
 def transposed(x: jax.Array) -> jax.Array:
