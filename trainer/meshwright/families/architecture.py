@@ -216,10 +216,13 @@ class Architecture:
                     found[f"model.{key}" if is_key else f"the {axis} axis of {each.name}"] = size
         return found
 
-    def flops_per_token(self, length: int, seen: Seen | None = None, scored: Any = 1.0) -> Any:
+    def flops_per_token(
+        self, length: int, seen: Seen | None = None, scored: Any = 1.0, is_frozen: bool = False
+    ) -> Any:
         """Forward and backward, without rematerialization. With no `seen`, each row is one document.
 
-        `scored` is the share of the tokens that carry a loss, and so get logits.
+        `scored` is the share of the tokens that carry a loss, and so get logits. A model that `is_frozen`
+        has only the forward pass.
         """
 
         def in_one_document(window: int | None) -> float:
@@ -230,6 +233,8 @@ class Architecture:
         matrices = sum(each.size * each.used_share for each in self.parameters() if each.is_projection)
         mixing = sum(len(x.layers) * each.part.flops(seen) for x in self.stacks() for each in x.block)
         lora = sum(each.size * each.used_share for each in self.lora_parameters())
+        if is_frozen:
+            return 2.0 * (matrices + lora + config.vocab_size * config.width * scored) + mixing
         # The backward pass takes twice the forward pass, or once for a frozen matrix.
         logits = (6.0 if self.output_name in self._trained else 4.0) * config.vocab_size * config.width
         return (4.0 if config.lora else 6.0) * matrices + logits * scored + 6.0 * lora + 3.0 * mixing

@@ -43,7 +43,7 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
         if batch is None:
             return length * architecture.flops_per_token(length) + objective.frozen_flops(spec, None)
         batch = batch.rows if isinstance(batch, AnnotatedBatch) else batch
-        seen, scored = functools.partial(_mean_keys_seen, batch), jnp.mean(batch.weights != 0)
+        seen, scored = functools.partial(mean_keys_seen, batch), jnp.mean(batch.weights != 0)
         return length * architecture.flops_per_token(length, seen, scored) + objective.frozen_flops(
             spec, batch
         )
@@ -88,6 +88,7 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
             has_frozen_base=bool(config.lora),
             frozen_models=frozen_arrays if spec.objective.frozen_models else None,
             eval_metrics=objective.eval_metrics,
+            eval_basis=objective.eval_basis,
         ),
     )
 
@@ -99,7 +100,7 @@ def _pretrained(spec: JobSpec, state: Any) -> dict[str, Callable[[], Any]]:
     return loaders | adapter_arrays(Adapter(model), state) if model.lora and model.lora.adapter else loaders
 
 
-def _mean_keys_seen(batch: Any, window: int | None) -> Any:
+def mean_keys_seen(batch: Any, window: int | None) -> Any:
     """A token attends within its document and the window. Padding attends to nothing."""
     seen = jnp.minimum(batch.positions + 1, window or batch.positions.shape[1])
     return jnp.where(batch.segment_ids > 0, seen, 0).mean(dtype=jnp.float32)

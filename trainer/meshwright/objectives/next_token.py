@@ -19,7 +19,11 @@ class NextToken(NextTokenSpec, Objective):
         return Loss(total, batch.weights.sum())
 
     def eval_metrics(self, loss: float, bytes_per_token: float | None) -> dict[str, float]:
-        metrics = {"perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
-        if bytes_per_token:
-            metrics["bits_per_byte"] = loss / math.log(2) / bytes_per_token
-        return metrics
+        return perplexities(loss, bytes_per_token)
+
+
+def perplexities(loss: float, bytes_per_token: float | None) -> dict[str, float]:
+    metrics = {"perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
+    if bytes_per_token:
+        metrics["bits_per_byte"] = loss / math.log(2) / bytes_per_token
+    return metrics

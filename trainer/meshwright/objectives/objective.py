@@ -1,7 +1,7 @@
 """What an objective is: its keys, what a batch holds, and the loss on it."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,9 @@ class Objective(ObjectiveKeys):
 
     docs/guides/post-training.md has an example.
     """
+
+    eval_basis: ClassVar[str] = "loss"
+    """The metric whose mean `eval_metrics` gets as `loss`."""
 
     @abc.abstractmethod
     def loss(self, forward: Forward) -> Loss:

@@ -43,6 +43,8 @@ class Traits:
     """From the job, the abstract state and the arrays so far to those that are missing under `frozen`."""
     eval_metrics: Callable[[float, float | None], dict[str, float]] | None = None
     """From the evaluation loss and the data's bytes per token to further metrics."""
+    eval_basis: str = "loss"
+    """The metric that `eval_metrics` takes as that loss."""
     mlp_width: int = 0
     """The inner size of the widest MLP that takes a long row in pieces."""
     experts: ExpertsSpec | None = None

@@ -55,7 +55,7 @@ class Evaluator:
         )
         means = _means(_added(scaled))
         if derive := self._program.task.traits.eval_metrics:
-            means |= derive(means["loss"], self._bytes_per_token)
+            means |= derive(means[self._program.task.traits.eval_basis], self._bytes_per_token)
         if len(sums) > 1:
             for source, own in zip(self._sources, sums, strict=True):
                 means |= {f"{name}.{source.name}": mean for name, mean in _means(own).items()}
