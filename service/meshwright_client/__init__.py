@@ -8,7 +8,17 @@ A mistake in a job raises `meshwright.spec.InputError`, and any other failure of
 `job.result()` raises `JobError` for a job that did not succeed.
 """
 
-from meshwright.events import Evaluated, ExpertLoads, Notice, Sampled, Started, Step, Tokenizing
+from meshwright.events import (
+    Evaluated,
+    ExpertLoads,
+    Notice,
+    Sampled,
+    Scored,
+    ScoredSample,
+    Started,
+    Step,
+    Tokenizing,
+)
 from meshwright_client.channels import ServiceError
 from meshwright_client.client import Client
 from meshwright_client.job import Job, JobError
@@ -57,6 +67,8 @@ __all__ = [
     "Resumed",
     "Run",
     "Sampled",
+    "Scored",
+    "ScoredSample",
     "ServiceError",
     "Share",
     "Started",

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from meshwright.events import Evaluated, ExpertLoads, Sampled, Step
+from meshwright.events import Evaluated, ExpertLoads, Sampled, Scored, Step
 from meshwright.events.texts import encodable
 from meshwright_client import messages
 from meshwright_client.connection import Connection
@@ -119,6 +119,11 @@ class Job:
         """The answers to `training.sample_prompts` at each evaluation whose answers are kept, in order."""
         pages = self._pages(lambda stub: stub.GetSamples, pb.GetSamplesRequest(id=self.id))
         return [messages.sampled_of(sampled) for page in pages for sampled in page.samples]
+
+    def scored(self) -> list[Scored]:
+        """Some of the answers that a `grpo` job scored in each of its newest logged steps, in order."""
+        pages = self._pages(lambda stub: stub.GetScored, pb.GetScoredRequest(id=self.id))
+        return [messages.scored_of(scored) for page in pages for scored in page.steps]
 
     def expert_loads(self) -> ExpertLoads | None:
         """The tokens that each expert got in the last logged step. None for a dense model."""

@@ -4,7 +4,17 @@ import json
 from datetime import UTC
 from typing import Any
 
-from meshwright.events import Evaluated, ExpertLoads, Notice, Sampled, Started, Step, Tokenizing
+from meshwright.events import (
+    Evaluated,
+    ExpertLoads,
+    Notice,
+    Sampled,
+    Scored,
+    ScoredSample,
+    Started,
+    Step,
+    Tokenizing,
+)
 from meshwright_client.plans import Plan
 from meshwright_client.values import (
     Checkpoint,
@@ -59,6 +69,8 @@ def status_of(job: pb.Job) -> JobStatus:
         tags=tuple(job.tags),
         sweep=job.sweep or None,
         wait=_wait_of(job.wait) if job.HasField("wait") else None,
+        objective=job.objective or None,
+        reward=job.reward if job.HasField("reward") else None,
     )
 
 
@@ -90,6 +102,8 @@ def event_of(event: pb.JobEvent) -> JobEvent | None:
             return evaluated_of(event.evaluated)
         case "sampled":
             return sampled_of(event.sampled)
+        case "scored":
+            return scored_of(event.scored)
         case "expert_loads":
             return loads_of(event.expert_loads)
         case "checkpoint":
@@ -145,6 +159,14 @@ def evaluated_of(evaluated: pb.Evaluated) -> Evaluated:
 
 def sampled_of(sampled: pb.Sampled) -> Sampled:
     return Sampled(sampled.step, list(sampled.prompts), list(sampled.answers))
+
+
+def scored_of(scored: pb.Scored) -> Scored:
+    def sample_of(x: pb.ScoredSample) -> ScoredSample:
+        scores = {score.name: score.value if score.HasField("value") else None for score in x.scores}
+        return ScoredSample(x.prompt, x.answer, scores, x.reward, x.advantage, x.is_cut_off)
+
+    return Scored(scored.step, list(map(sample_of, scored.samples)))
 
 
 def loads_of(loads: pb.ExpertLoads) -> ExpertLoads:

@@ -37,7 +37,10 @@ class SweepStatus:
     """Those in which its runs differ."""
     halving: bool
     metric: str
-    """The field of a job that is a run's score: "best_eval_loss", or with no held-out data "loss"."""
+    """The field of a job that is a run's score: "best_eval_loss", or with no held-out data "loss".
+
+    For `grpo` it is then "reward", of which the highest is the best.
+    """
     size: int
     ended_runs: int
     runs: tuple[Run, ...]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from meshwright.events import Evaluated, ExpertLoads, Notice, Sampled, Started, Step, Tokenizing
+from meshwright.events import Evaluated, ExpertLoads, Notice, Sampled, Scored, Started, Step, Tokenizing
 from meshwright_client.plans import Plan
 
 
@@ -79,6 +79,10 @@ class JobStatus:
     """The id of the sweep that it is a run of."""
     wait: Wait | None = None
     """What holds a job that waits for hosts."""
+    objective: str | None = None
+    """A model's `objective.kind`."""
+    reward: float | None = None
+    """The mean reward in the last logged step of a `grpo` job."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,7 @@ JobEvent = (
     | Evaluated
     | Step
     | Sampled
+    | Scored
     | ExpertLoads
     | Checkpoint
     | Notice

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from unittest import mock
 
-from meshwright.events import Exited, ExpertLoads, Finished, Planned, Prepared, Step
+from meshwright.events import Exited, ExpertLoads, Finished, Planned, Prepared, Scored, ScoredSample, Step
 from meshwright.spec import JobPlan, parse_job, resolve
 from meshwright.storage import StorageRoot
 from meshwright_client import Client
@@ -55,6 +55,20 @@ def routed(number):
     """The two events of a logged step, where the layers 1 and 3 have four experts."""
     row = step(number, metrics={"balance_loss": 2.0}, expert_imbalance={1: 1.0, 3: 2.5})
     return row, ExpertLoads(number, [1, 3], [[4, 4, 4, 4], [number, 0, 10, 6 - number]])
+
+
+GRPO = {"kind": "grpo", "rewards": ["judge:is_right", "judge:is_short"]}
+
+
+def rewarded(number, prompt="What is 2 + 2?", answer="4", **measures):
+    """The two events of a logged step of `GRPO`, with a tenth of its number as the reward."""
+    metrics = {"reward": number / 10, "answer_length": 20.0 - number, "kl": 0.0, "reward_is_right": 0.5}
+    samples = [
+        ScoredSample(prompt, "Let me think", {"is_right": 0.0, "is_short": None}, 0.0, -1.0, True),
+        ScoredSample(prompt, answer, {"is_right": 1.0, "is_short": 0.5}, 1.5, 1.0, False),
+        *[ScoredSample("And 1 + 1?", "", {"is_right": 0.0, "is_short": 1.0}, 1.0, 0.0, False)] * 2,
+    ]
+    return step(number, -1e-9, metrics=metrics, **measures), Scored(number, samples)
 
 
 def plan(**changes):

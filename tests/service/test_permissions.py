@@ -29,7 +29,11 @@ RPCS = {
     "PlanJob": (MEMBERS, lambda job, sweep: {"spec_json": "{}"}),
     "SubmitSweep": (MEMBERS, lambda job, sweep: {"spec_json": "{}"}),
     **dict.fromkeys(
-        ("GetJob", "WatchJob", "StreamLogs", "GetMetrics", "GetSamples", "GetExpertLoads", "ListCheckpoints"),
+        ("GetJob", "WatchJob", "StreamLogs", "GetMetrics", "ListCheckpoints"),
+        (EVERYONE, lambda job, sweep: {"id": job}),
+    ),
+    **dict.fromkeys(
+        ("GetSamples", "GetScored", "GetExpertLoads"),
         (EVERYONE, lambda job, sweep: {"id": job}),
     ),
     **dict.fromkeys(

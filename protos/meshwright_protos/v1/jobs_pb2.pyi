@@ -91,6 +91,8 @@ class Job(_message.Message):
     SWEEP_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     DISPLACES_FIELD_NUMBER: _builtins.int
+    OBJECTIVE_FIELD_NUMBER: _builtins.int
+    REWARD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___JobState.ValueType
@@ -141,6 +143,10 @@ class Job(_message.Message):
     """The user who submitted it."""
     sweep: _builtins.str
     """The id of the sweep that it is a run of, if any."""
+    objective: _builtins.str
+    """The spec's `objective.kind`. Empty for a task or a script."""
+    reward: _builtins.float
+    """The mean reward in the last logged step of a `grpo` job."""
     @_builtins.property
     def mesh(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshAxis]:
         """Empty until the job is prepared."""
@@ -203,10 +209,12 @@ class Job(_message.Message):
         sweep: _builtins.str = ...,
         wait: Global___Wait | None = ...,
         displaces: _abc.Iterable[Global___Displaced] | None = ...,
+        objective: _builtins.str = ...,
+        reward: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss", "_best_step", b"_best_step", "_eval_loss", b"_eval_loss", "_initial_eval_loss", b"_initial_eval_loss", "_loss", b"_loss", "best_eval_loss", b"best_eval_loss", "best_step", b"best_step", "create_time", b"create_time", "eval_loss", b"eval_loss", "initial_eval_loss", b"initial_eval_loss", "loss", b"loss", "plan", b"plan", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss", "_best_step", b"_best_step", "_eval_loss", b"_eval_loss", "_initial_eval_loss", b"_initial_eval_loss", "_loss", b"_loss", "_reward", b"_reward", "best_eval_loss", b"best_eval_loss", "best_step", b"best_step", "create_time", b"create_time", "eval_loss", b"eval_loss", "initial_eval_loss", b"initial_eval_loss", "loss", b"loss", "plan", b"plan", "reward", b"reward", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss", "_best_step", b"_best_step", "_eval_loss", b"_eval_loss", "_initial_eval_loss", b"_initial_eval_loss", "_loss", b"_loss", "attempt", b"attempt", "best_eval_loss", b"best_eval_loss", "best_step", b"best_step", "checkpoint_directory", b"checkpoint_directory", "create_time", b"create_time", "displaces", b"displaces", "ended", b"ended", "eval_loss", b"eval_loss", "force", b"force", "hosts", b"hosts", "id", b"id", "initial_eval_loss", b"initial_eval_loss", "kind", b"kind", "loss", b"loss", "max_retries", b"max_retries", "mesh", b"mesh", "mode", b"mode", "name", b"name", "owner", b"owner", "plan", b"plan", "priority", b"priority", "reason", b"reason", "reason_code", b"reason_code", "requested_hosts", b"requested_hosts", "result_json", b"result_json", "retries", b"retries", "spec_json", b"spec_json", "state", b"state", "step", b"step", "sweep", b"sweep", "tags", b"tags", "total_steps", b"total_steps", "traceback", b"traceback", "wait", b"wait", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss", "_best_step", b"_best_step", "_eval_loss", b"_eval_loss", "_initial_eval_loss", b"_initial_eval_loss", "_loss", b"_loss", "_reward", b"_reward", "attempt", b"attempt", "best_eval_loss", b"best_eval_loss", "best_step", b"best_step", "checkpoint_directory", b"checkpoint_directory", "create_time", b"create_time", "displaces", b"displaces", "ended", b"ended", "eval_loss", b"eval_loss", "force", b"force", "hosts", b"hosts", "id", b"id", "initial_eval_loss", b"initial_eval_loss", "kind", b"kind", "loss", b"loss", "max_retries", b"max_retries", "mesh", b"mesh", "mode", b"mode", "name", b"name", "objective", b"objective", "owner", b"owner", "plan", b"plan", "priority", b"priority", "reason", b"reason", "reason_code", b"reason_code", "requested_hosts", b"requested_hosts", "result_json", b"result_json", "retries", b"retries", "reward", b"reward", "spec_json", b"spec_json", "state", b"state", "step", b"step", "sweep", b"sweep", "tags", b"tags", "total_steps", b"total_steps", "traceback", b"traceback", "wait", b"wait", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__best_eval_loss: _TypeAlias = _typing.Literal["best_eval_loss"]  # noqa: Y015
     _WhichOneofArgType__best_eval_loss: _TypeAlias = _typing.Literal["_best_eval_loss", b"_best_eval_loss"]  # noqa: Y015
@@ -218,6 +226,8 @@ class Job(_message.Message):
     _WhichOneofArgType__initial_eval_loss: _TypeAlias = _typing.Literal["_initial_eval_loss", b"_initial_eval_loss"]  # noqa: Y015
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
+    _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__best_eval_loss) -> _WhichOneofReturnType__best_eval_loss | None: ...
     @_typing.overload
@@ -228,6 +238,8 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__initial_eval_loss) -> _WhichOneofReturnType__initial_eval_loss | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
 
@@ -843,6 +855,97 @@ class Sampled(_message.Message):
 Global___Sampled: _TypeAlias = Sampled  # noqa: Y015
 
 @_typing.final
+class Scored(_message.Message):
+    """Up to 32 of the answers that a `grpo` job trained on in one logged step. Long texts are shortened."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredSample]:
+        """The answers to one prompt are together."""
+
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        samples: _abc.Iterable[Global___ScoredSample] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scored: _TypeAlias = Scored  # noqa: Y015
+
+@_typing.final
+class ScoredSample(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    REWARD_FIELD_NUMBER: _builtins.int
+    ADVANTAGE_FIELD_NUMBER: _builtins.int
+    IS_CUT_OFF_FIELD_NUMBER: _builtins.int
+    prompt: _builtins.str
+    answer: _builtins.str
+    reward: _builtins.float
+    """The weighted sum of the scores."""
+    advantage: _builtins.float
+    is_cut_off: _builtins.bool
+    """Whether it reached `objective.max_new_tokens` before it ended."""
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]:
+        """One for each reward function."""
+
+    def __init__(
+        self,
+        *,
+        prompt: _builtins.str = ...,
+        answer: _builtins.str = ...,
+        scores: _abc.Iterable[Global___Score] | None = ...,
+        reward: _builtins.float = ...,
+        advantage: _builtins.float = ...,
+        is_cut_off: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "answer", b"answer", "is_cut_off", b"is_cut_off", "prompt", b"prompt", "reward", b"reward", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScoredSample: _TypeAlias = ScoredSample  # noqa: Y015
+
+@_typing.final
+class Score(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    value: _builtins.float
+    """Unweighted. Unset if the function does not apply to the answer."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__value: _TypeAlias = _typing.Literal["value"]  # noqa: Y015
+    _WhichOneofArgType__value: _TypeAlias = _typing.Literal["_value", b"_value"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__value) -> _WhichOneofReturnType__value | None: ...
+
+Global___Score: _TypeAlias = Score  # noqa: Y015
+
+@_typing.final
 class ExpertLoads(_message.Message):
     """The tokens that each expert got in one logged step."""
 
@@ -1002,6 +1105,7 @@ class JobEvent(_message.Message):
     EXPERT_LOADS_FIELD_NUMBER: _builtins.int
     EVALUATED_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
+    SCORED_FIELD_NUMBER: _builtins.int
     cursor: _builtins.int
     """Send it in WatchJobRequest to go on after this event."""
     attempt: _builtins.int
@@ -1035,6 +1139,10 @@ class JobEvent(_message.Message):
     def evaluated(self) -> Global___Evaluated: ...
     @_builtins.property
     def sampled(self) -> Global___Sampled: ...
+    @_builtins.property
+    def scored(self) -> Global___Scored:
+        """After its step. Only the newest 20 are kept, so a client that is behind misses the others."""
+
     def __init__(
         self,
         *,
@@ -1052,12 +1160,13 @@ class JobEvent(_message.Message):
         expert_loads: Global___ExpertLoads | None = ...,
         evaluated: Global___Evaluated | None = ...,
         sampled: Global___Sampled | None = ...,
+        scored: Global___Scored | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "evaluated", b"evaluated", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "sampled", b"sampled", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "evaluated", b"evaluated", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "sampled", b"sampled", "scored", b"scored", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "cursor", b"cursor", "evaluated", b"evaluated", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "sampled", b"sampled", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "cursor", b"cursor", "evaluated", b"evaluated", "expert_loads", b"expert_loads", "kind", b"kind", "notice", b"notice", "output", b"output", "plan", b"plan", "sampled", b"sampled", "scored", b"scored", "started", b"started", "state_change", b"state_change", "step", b"step", "time", b"time", "tokenizing", b"tokenizing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state_change", "started", "step", "checkpoint", "notice", "output", "plan", "tokenizing", "expert_loads", "evaluated", "sampled"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state_change", "started", "step", "checkpoint", "notice", "output", "plan", "tokenizing", "expert_loads", "evaluated", "sampled", "scored"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1611,6 +1720,56 @@ class GetSamplesResponse(_message.Message):
 Global___GetSamplesResponse: _TypeAlias = GetSamplesResponse  # noqa: Y015
 
 @_typing.final
+class GetScoredRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    page_size: _builtins.int
+    """Default and at most 4."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetScoredRequest: _TypeAlias = GetScoredRequest  # noqa: Y015
+
+@_typing.final
+class GetScoredResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Scored]: ...
+    def __init__(
+        self,
+        *,
+        steps: _abc.Iterable[Global___Scored] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetScoredResponse: _TypeAlias = GetScoredResponse  # noqa: Y015
+
+@_typing.final
 class GetExpertLoadsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1993,7 +2152,9 @@ class Sweep(_message.Message):
     ended: _builtins.bool
     halving: _builtins.bool
     metric: _builtins.str
-    """The field of a job that is a run's score: `best_eval_loss`, or `loss` if there is no held-out data."""
+    """The field of a job that is a run's score: `best_eval_loss`, or `loss` if there is no held-out data.
+    For `grpo` it is then `reward`, of which the highest is the best.
+    """
     size: _builtins.int
     """How many runs it has, and how many of those have ended."""
     ended_runs: _builtins.int

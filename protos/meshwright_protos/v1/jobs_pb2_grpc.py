@@ -74,6 +74,11 @@ class JobsStub:
                 request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesRequest.SerializeToString,
                 response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesResponse.FromString,
                 _registered_method=True)
+        self.GetScored = channel.unary_unary(
+                '/meshwright.v1.Jobs/GetScored',
+                request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetScoredRequest.SerializeToString,
+                response_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetScoredResponse.FromString,
+                _registered_method=True)
         self.GetExpertLoads = channel.unary_unary(
                 '/meshwright.v1.Jobs/GetExpertLoads',
                 request_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetExpertLoadsRequest.SerializeToString,
@@ -239,6 +244,13 @@ class JobsServicer:
 
     def GetSamples(self, request, context):
         """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetScored(self, request, context):
+        """Some of the answers that a `grpo` job scored, by step. A job keeps those of its last 20 logged steps.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -438,6 +450,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.GetSamples,
                     request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesRequest.FromString,
                     response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesResponse.SerializeToString,
+            ),
+            'GetScored': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetScored,
+                    request_deserializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetScoredRequest.FromString,
+                    response_serializer=meshwright__protos_dot_v1_dot_jobs__pb2.GetScoredResponse.SerializeToString,
             ),
             'GetExpertLoads': grpc.unary_unary_rpc_method_handler(
                     servicer.GetExpertLoads,
@@ -744,6 +761,33 @@ class Jobs:
             '/meshwright.v1.Jobs/GetSamples',
             meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesRequest.SerializeToString,
             meshwright__protos_dot_v1_dot_jobs__pb2.GetSamplesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetScored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshwright.v1.Jobs/GetScored',
+            meshwright__protos_dot_v1_dot_jobs__pb2.GetScoredRequest.SerializeToString,
+            meshwright__protos_dot_v1_dot_jobs__pb2.GetScoredResponse.FromString,
             options,
             channel_credentials,
             insecure,

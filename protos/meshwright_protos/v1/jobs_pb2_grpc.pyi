@@ -54,6 +54,8 @@ class JobsStub:
     """One row for each logged step, in order. Steps that a later attempt went back on are left out."""
     GetSamples: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetSamplesRequest, _jobs_pb2.GetSamplesResponse]
     """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations."""
+    GetScored: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetScoredRequest, _jobs_pb2.GetScoredResponse]
+    """Some of the answers that a `grpo` job scored, by step. A job keeps those of its last 20 logged steps."""
     GetExpertLoads: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetExpertLoadsRequest, _jobs_pb2.GetExpertLoadsResponse]
     """The tokens that each expert got in the last logged step. Earlier steps keep only their imbalance."""
     StopJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.StopJobRequest, _jobs_pb2.Job]
@@ -131,6 +133,8 @@ class JobsAsyncStub(JobsStub):
     """One row for each logged step, in order. Steps that a later attempt went back on are left out."""
     GetSamples: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetSamplesRequest, _jobs_pb2.GetSamplesResponse]  # type: ignore[assignment]
     """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations."""
+    GetScored: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetScoredRequest, _jobs_pb2.GetScoredResponse]  # type: ignore[assignment]
+    """Some of the answers that a `grpo` job scored, by step. A job keeps those of its last 20 logged steps."""
     GetExpertLoads: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetExpertLoadsRequest, _jobs_pb2.GetExpertLoadsResponse]  # type: ignore[assignment]
     """The tokens that each expert got in the last logged step. Earlier steps keep only their imbalance."""
     StopJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.StopJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
@@ -247,6 +251,14 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.GetSamplesResponse, _abc.Awaitable[_jobs_pb2.GetSamplesResponse]]:
         """The answers to `training.sample_prompts`, by step. A job keeps those of up to 50 evaluations."""
+
+    @_abc_1.abstractmethod
+    def GetScored(
+        self,
+        request: _jobs_pb2.GetScoredRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.GetScoredResponse, _abc.Awaitable[_jobs_pb2.GetScoredResponse]]:
+        """Some of the answers that a `grpo` job scored, by step. A job keeps those of its last 20 logged steps."""
 
     @_abc_1.abstractmethod
     def GetExpertLoads(

@@ -13,6 +13,7 @@ from meshwright.events import (
     Planned,
     Sampled,
     Saved,
+    Scored,
     Started,
     Step,
     Tokenizing,
@@ -77,6 +78,8 @@ def job_message(
         initial_eval_loss=job.initial_eval_loss,
         best_eval_loss=job.best_eval_loss,
         best_step=job.best_step,
+        objective=job.objective,
+        reward=job.reward,
         owner=job.owner,
         tags=job.tags,
         sweep=job.run.sweep if job.run else "",
@@ -113,6 +116,8 @@ def event_message(entry: Entry) -> pb.JobEvent:
             message.evaluated.CopyFrom(evaluated_message(event))
         case Sampled():
             message.sampled.CopyFrom(sampled_message(event))
+        case Scored():
+            message.scored.CopyFrom(scored_message(event))
         case ExpertLoads():
             message.expert_loads.CopyFrom(loads_message(event))
         case Saved():
@@ -149,6 +154,14 @@ def evaluated_message(evaluated: Evaluated) -> pb.Evaluated:
 
 def sampled_message(sampled: Sampled) -> pb.Sampled:
     return pb.Sampled(step=sampled.step, prompts=sampled.prompts, answers=sampled.answers)
+
+
+def scored_message(scored: Scored) -> pb.Scored:
+    message = pb.Scored(step=scored.step)
+    for sample in scored.samples:
+        scores = [pb.Score(name=name, value=value) for name, value in sample.scores.items()]
+        message.samples.add(**vars(sample) | {"scores": scores})
+    return message
 
 
 def loads_message(loads: ExpertLoads) -> pb.ExpertLoads:

@@ -96,6 +96,16 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
             next_page_token=str(found[size].step) if len(found) > size else "",
         )
 
+    async def GetScored(self, request: pb.GetScoredRequest, context: Any) -> pb.GetScoredResponse:
+        size = page_size(request.page_size, _LARGEST_PAGE_OF_SAMPLES, _LARGEST_PAGE_OF_SAMPLES)
+        found = await self._jobs.scored(
+            self._caller(context), request.id, position(request.page_token) or 0, size + 1
+        )
+        return pb.GetScoredResponse(
+            steps=map(messages.scored_message, found[:size]),
+            next_page_token=str(found[size].step) if len(found) > size else "",
+        )
+
     async def GetExpertLoads(
         self, request: pb.GetExpertLoadsRequest, context: Any
     ) -> pb.GetExpertLoadsResponse:

@@ -8,11 +8,13 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from meshwright.events import Evaluated, Sampled, Step, Tokenizing
+from meshwright.events import Evaluated, Sampled, Scored, Step, Tokenizing
 from meshwright_client import Plan, plan_summary
 from meshwright_service.cli.terminal import plain, say, say_json, step_json, tell
 
 _LONGEST_PROMPT = 100
+_LONGEST_ANSWER = 200
+_BESIDE_A_REWARD = ("reward", "answer_length", "kl")
 
 
 class JobDisplay:
@@ -24,7 +26,7 @@ class JobDisplay:
         self._bar: Progress | None = None
         self._task: TaskID | None = None
         self._tokenizing: TaskID | None = None
-        self._tenth = -1
+        self._tenth = self._scored_tenth = -1
 
     def __enter__(self) -> Self:
         self.expect(self._total_steps)
@@ -65,11 +67,13 @@ class JobDisplay:
             own = [
                 f"{name} {value:.4g}" for name, value in event.metrics.items() if not name.startswith("eval_")
             ]
-            summary = "  ".join([f"loss {event.loss:.4f}", *own, f"{event.tokens_per_second:,.0f} tokens/s"])
+            if "reward" in event.metrics:  # The bar has no room for all of such a job's metrics.
+                own = [f"{x} {event.metrics[x]:.4g}" for x in _BESIDE_A_REWARD if x in event.metrics]
+            summary = "  ".join([f"loss {event.loss:z.4f}", *own, f"{event.tokens_per_second:,.0f} tokens/s"])
             self._bar.update(self._task, completed=event.step, description=plain(summary))
 
     def evaluated(self, event: Evaluated) -> None:
-        parts = [] if event.eval_loss is None else [f"eval loss {event.eval_loss:.4f}"]
+        parts = [] if event.eval_loss is None else [f"eval loss {event.eval_loss:z.4f}"]
         parts += (f"{name} {value:.4g}" for name, value in event.metrics.items())
         self.note(f"Before training: {'  '.join(parts)}")
 
@@ -81,6 +85,19 @@ class JobDisplay:
             )
             for line in answer.strip("\n").split("\n"):
                 self.note(f"    {line}".rstrip())
+
+    def scored(self, event: Scored) -> None:
+        """Shows one prompt with its best and its worst answer, once in each tenth of the run."""
+        tenth = 10 * event.step // max(self._total_steps, 1)
+        if tenth == self._scored_tenth or not event.samples:
+            return
+        self._scored_tenth = tenth
+        group = sorted(event.groups()[0], key=lambda sample: -sample.reward)
+        self.note(f"The best and the worst of {len(group)} answers at step {event.step}:")
+        self.note(f"  > {_in_one_line(group[0].prompt, _LONGEST_PROMPT)}")
+        for sample in (group[0], group[-1]):
+            mark = ", cut off" if sample.is_cut_off else ""
+            self.note(f"    reward {sample.reward:.4g}{mark}: {_in_one_line(sample.answer, _LONGEST_ANSWER)}")
 
     def tokenizing(self, event: Tokenizing) -> None:
         percent, text = (
@@ -121,7 +138,7 @@ class JobDisplay:
         total = str(self._total_steps)
         parts = [
             f"step {event.step:>{len(total)}}/{total}",
-            f"loss {event.loss:.4f}",
+            f"loss {event.loss:z.4f}",
             *([] if math.isnan(event.learning_rate) else [f"lr {event.learning_rate:.2e}"]),
             f"grad norm {event.gradient_norm:.3f}",
             f"{event.tokens_per_second:,.0f} tokens/s",
@@ -129,8 +146,14 @@ class JobDisplay:
         if event.mfu is not None:
             parts.append(f"MFU {event.mfu:.1%}")
         if event.eval_loss is not None:
-            parts.append(f"eval loss {event.eval_loss:.4f}")
+            parts.append(f"eval loss {event.eval_loss:z.4f}")
         if event.expert_imbalance:
             parts.append(f"expert imbalance {max(event.expert_imbalance.values()):.2f}")
         parts += (f"{name} {value:.4g}" for name, value in event.metrics.items())
         return "  ".join(parts)
+
+
+def _in_one_line(text: str, longest: int) -> str:
+    """A long text keeps its end, which has a prompt's question or an answer's result."""
+    line = " ".join(text.split())
+    return line if len(line) <= longest else f"...{line[-longest:]}"

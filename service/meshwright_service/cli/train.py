@@ -20,6 +20,7 @@ from meshwright.events import (
     Result,
     Sampled,
     Saved,
+    Scored,
     Step,
     Tokenizing,
 )
@@ -66,6 +67,8 @@ def train(job: Path, overrides: dict[str, Any], force: bool, json_output: bool) 
                     display.evaluated(event)
                 case Sampled():
                     display.sampled(event)
+                case Scored():
+                    display.scored(event)
                 case Tokenizing():
                     display.tokenizing(event)
                 case Saved():
@@ -120,5 +123,7 @@ def _describe(spec: ResolvedJob) -> str:
     else:
         assert spec.script is not None
         work = f"Running {spec.script.entry}"
+    if spec.objective.kind != "next_token":
+        work += f" with {spec.objective.kind}"
     devices = f"{resources.hosts} x {resources.devices_per_host} {resources.accelerator} devices"
     return f"{work} on {devices} ({mesh}), in {spec.parallelism.mode} mode."

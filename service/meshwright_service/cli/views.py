@@ -34,6 +34,8 @@ def list_jobs(json_output: bool, **selection: Any) -> None:
         "PRIORITY": [job.priority for job in jobs],
     }
     # Someone who works alone, with no tags or held-out data, gets none of these.
+    if any(job.reward is not None for job in jobs):
+        columns["REWARD"] = [loss_text(job.reward) for job in jobs]
     if any(job.best_eval_loss is not None for job in jobs):
         columns["BEST_EVAL"] = [loss_text(job.best_eval_loss) for job in jobs]
     if any(job.owner != FIRST_ADMIN for job in jobs):
@@ -57,11 +59,13 @@ def status(job_id: str, json_output: bool) -> None:
         ("owner", job.owner != FIRST_ADMIN and job.owner),
         ("tags", ", ".join(job.tags)),
         ("sweep", job.sweep),
+        ("objective", job.objective != "next_token" and job.objective),
         ("state", job.state),
         ("reason", job.reason and f"{job.reason} ({job.reason_code})"),
         ("held by", job.wait and f"{job.wait.why} ({job.wait.held_by})"),
         ("starts", job.wait and _start_text(job.wait.start)),
         ("step", job.total_steps and progress_text(job)),
+        ("reward", job.reward is not None and loss_text(job.reward)),
         ("loss", job.loss is not None and loss_text(job.loss)),
         ("eval loss", job.eval_loss is not None and loss_text(job.eval_loss)),
         ("initial eval", job.initial_eval_loss is not None and loss_text(job.initial_eval_loss)),
@@ -231,7 +235,7 @@ def status_json(job: JobStatus) -> dict[str, Any]:
     values["plan"] = job.plan and job.plan.document()
     if job.wait and job.wait.start:
         values["wait"]["start"] = job.wait.start.isoformat()
-    optional = ("result", "plan", "sweep", "wait")
+    optional = ("result", "plan", "sweep", "wait", "objective", "reward")
     return {key: value for key, value in values.items() if key not in optional or value is not None}
 
 
@@ -252,4 +256,4 @@ def _hosts(job: JobStatus) -> str:
 
 
 def loss_text(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
+    return "-" if value is None else f"{value:z.4f}"

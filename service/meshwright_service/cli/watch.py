@@ -10,6 +10,7 @@ from meshwright_client import (
     Notice,
     Plan,
     Sampled,
+    Scored,
     StateChange,
     Step,
     Tokenizing,
@@ -29,6 +30,8 @@ def follow(job: Job, json_output: bool) -> JobStatus:
                     display.evaluated(event)
                 case Sampled():
                     display.sampled(event)
+                case Scored():
+                    display.scored(event)
                 case Tokenizing():
                     display.tokenizing(event)
                 case Plan():
@@ -67,8 +70,8 @@ def report_end(status: JobStatus, json_output: bool) -> int:
         return 0
     summary = f"Job {status.id} {status.state} at step {status.step}"
     summary += f" of {status.total_steps}" if status.total_steps else ""
-    losses = {"loss": status.loss, "eval loss": status.eval_loss}
-    summary += "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
+    losses = {"reward": status.reward, "loss": status.loss, "eval loss": status.eval_loss}
+    summary += "".join(f", {name} {value:z.4f}" for name, value in losses.items() if value is not None)
     if status.best_eval_loss is not None and status.best_eval_loss != status.eval_loss:
         summary += f", best {status.best_eval_loss:.4f} at step {status.best_step}"
     note(f"{summary}. {status.reason or ''}".strip())

@@ -1,13 +1,12 @@
 """A worker's events, numbered and kept until the service has stored them."""
 
 import collections
-import dataclasses
 import threading
 import time
 
-from meshwright.events import Event, ExpertLoads, Output, Progress, Sampled, encode
+from meshwright.events import Event, ExpertLoads, Output, Progress, Sampled, Scored, encode
 from meshwright.events.texts import LINE_OVERHEAD_BYTES, MOST_LOG_BYTES, encodable, map_texts
-from meshwright_service.store.evaluations import MOST_SAMPLED, shortened
+from meshwright_service.store import evaluations, scored
 
 BATCH = 1_000
 BATCH_BYTES = 2**19
@@ -19,7 +18,8 @@ Spooled = tuple[int, float, str, bool]
 class Spool:
     """A bounded buffer. It keeps only as much unread output as the store would, a heartbeat replaces
     an unread heartbeat just before it, and the experts' loads replace any unread ones. Of sampled answers it
-    keeps the first and the newest. So a worker cannot fill its host's memory. No other event is lost."""
+    keeps the first and the newest, and of scored ones the newest. So a worker cannot fill its host's memory.
+    No other event is lost."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -33,10 +33,12 @@ class Spool:
         self._last_beat: int | None = None
         self._last_loads: Spooled | None = None
         self._samples: list[Spooled] = []
+        self._scored: list[Spooled] = []
 
     def add(self, event: Event, after_kill: bool = False) -> None:
         event = _as_unicode(event)
-        event = shortened(event) if isinstance(event, Sampled) else event
+        event = evaluations.shortened(event) if isinstance(event, Sampled) else event
+        event = scored.shortened(event) if isinstance(event, Scored) else event
         line = encode(event)
         with self._changed:
             if isinstance(event, Progress):
@@ -49,8 +51,12 @@ class Spool:
                 self._last_loads = spooled
             if isinstance(event, Sampled):
                 self._samples.append(spooled)
-                if len(self._samples) > MOST_SAMPLED:
+                if len(self._samples) > evaluations.MOST_SAMPLED:
                     self._drop_unread(self._samples.pop(1))
+            if isinstance(event, Scored):
+                self._scored.append(spooled)
+                if len(self._scored) > scored.MOST_STEPS:
+                    self._drop_unread(self._scored.pop(0))
             if isinstance(event, Output):
                 self._add_line(spooled, len(event.text.encode()) + LINE_OVERHEAD_BYTES)
             else:
@@ -108,5 +114,4 @@ class Spool:
 
 def _as_unicode(event: Event) -> Event:
     """A file's name need not be UTF-8, but all text in the store and the API must be."""
-    fields = map_texts(encodable, vars(event))
-    return dataclasses.replace(event, **fields)
+    return map_texts(encodable, event)

@@ -1,8 +1,8 @@
-"""A job's evaluations on its page: the figures before training, at best and last, and the answers."""
+"""A job's evaluations on its page, before training, at best and last, and its sampled and scored answers."""
 
 from dataclasses import dataclass
 
-from meshwright.events import Evaluated, Sampled, Step
+from meshwright.events import Evaluated, Sampled, Scored, Step
 from meshwright_service.store import Job, Snapshot
 
 
@@ -24,15 +24,26 @@ class Answers:
     """The answer to each prompt before training, if `shown` is a later one."""
 
 
+@dataclass(frozen=True)
+class ScoredAnswers:
+    steps: list[int]
+    """Those whose answers are kept."""
+    shown: Scored
+    is_chosen: bool
+    """Whether the user asked for the step of `shown`. If not, it is the newest."""
+    dropped: int | None
+    """The step that the user asked for, if it is not kept."""
+
+
 def figures_of(snapshot: Snapshot, job: Job) -> list[Figures]:
     columns = []
     if initial := snapshot.initial_evaluation(job.id):
-        columns.append(Figures("Before training", _values(initial)))
+        columns.append(Figures("Before training", _values(initial, job)))
     best = None if job.best_step is None else snapshot.steps(job.id, job.best_step - 1, 1)
     if best:
-        columns.append(Figures(f"Best, at step {best[0].step:,}", _values(best[0])))
+        columns.append(Figures(f"Best, at step {best[0].step:,}", _values(best[0], job)))
     if (last := snapshot.last_evaluation(job.id)) and last.step != job.best_step:
-        columns.append(Figures(f"Last, at step {last.step:,}", _values(last)))
+        columns.append(Figures(f"Last, at step {last.step:,}", _values(last, job)))
     return columns
 
 
@@ -48,6 +59,15 @@ def answers_of(snapshot: Snapshot, job: Job, step: int | None) -> Answers | None
     return Answers(steps, shown, before)
 
 
-def _values(event: Evaluated | Step) -> dict[str, float]:
+def scored_answers_of(snapshot: Snapshot, job: Job, step: int | None) -> ScoredAnswers | None:
+    if not (steps := snapshot.scored_steps(job.id)):
+        return None
+    (shown,) = snapshot.scored(job.id, step if step is not None and step in steps else steps[-1], 1)
+    return ScoredAnswers(steps, shown, shown.step == step, None if shown.step == step else step)
+
+
+def _values(event: Evaluated | Step, job: Job) -> dict[str, float]:
     own = {name.removeprefix("eval_"): x for name, x in event.metrics.items() if name.startswith("eval_")}
+    if job.has_rewards:
+        return dict(sorted(own.items(), key=lambda item: (not item[0].startswith("reward"), item[0])))
     return ({} if event.eval_loss is None else {"loss": event.eval_loss}) | dict(sorted(own.items()))

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Query, Request, Response
 
 from meshwright_service.dashboard.access import Caller
 from meshwright_service.dashboard.differences import flattened
-from meshwright_service.dashboard.evaluations import answers_of, figures_of
+from meshwright_service.dashboard.evaluations import answers_of, figures_of, scored_answers_of
 from meshwright_service.dashboard.job_files import write_job_file
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.dashboard.pages import Position, Words
@@ -20,6 +20,7 @@ from meshwright_service.scheduler import seconds_left
 from meshwright_service.store import WAITING, Job, State
 
 _LINES_ON_A_PAGE = 300
+_Step = Annotated[int | None, Query(ge=0)]
 
 
 def add_routes(app: FastAPI, jobs: Jobs) -> None:
@@ -34,7 +35,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.get("/jobs/{job_id}")
     async def overview(
-        caller: Caller, request: Request, job_id: str, answers: Annotated[int | None, Query(ge=0)] = None
+        caller: Caller, request: Request, job_id: str, answers: _Step = None, scored: _Step = None
     ) -> Response:
         job = await shown_job(jobs, caller, job_id)
         result = None
@@ -46,6 +47,7 @@ def add_routes(app: FastAPI, jobs: Jobs) -> None:
                 "figures": figures_of(snapshot, job),
                 "best_checkpoint": snapshot.best_checkpoint(job.id),
                 "answers": answers_of(snapshot, job, answers),
+                "scored": scored_answers_of(snapshot, job, scored),
             },
         )
         values = {"result": result, "vitals": await vitals(caller, job), "asked": answers}

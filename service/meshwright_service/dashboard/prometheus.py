@@ -37,6 +37,7 @@ GAUGES: dict[str, tuple[tuple[str, ...], str]] = {
     "job_step_age_seconds": (_JOB, "Since it last took a step."),
     "job_total_steps": (_JOB, "The step at which it ends."),
     "job_loss": (_JOB, "Of the last logged step."),
+    "job_reward": (_JOB, "Of the last logged step of a `grpo` job."),
     "job_eval_loss": (_JOB, "Of the last evaluation."),
     "job_gradient_norm": (_JOB, "Of the last logged step, before clipping."),
     "job_expert_imbalance_ratio": (
@@ -140,6 +141,7 @@ def _of_job(job: Job, vitals: Vitals, now: float) -> Iterator[_Sample]:
             "step_age_seconds": vitals.step_age,
             "total_steps": job.total_steps,
             "loss": job.loss,
+            "reward": job.reward,
             "eval_loss": job.eval_loss,
         }
         values |= {"remaining_seconds": vitals.seconds_left, "goodput_ratio": vitals.account.goodput}

@@ -70,7 +70,7 @@ def _short(number: float) -> str:
 def _loss(value: float | None) -> str:
     if value is None:
         return _NOTHING
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
+    return f"{value:z.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
 
 
 def _displacer(reason: str, reason_code: str) -> str | None:

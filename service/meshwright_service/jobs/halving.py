@@ -29,14 +29,26 @@ def rungs_for(runs: int) -> int:
 
 
 def metric_of(runs: Sequence[Job]) -> str:
-    """The field of a job that a sweep ranks by. Runs with no held-out data have only their last loss."""
+    """The field of a job that a sweep ranks by. Runs with no held-out data have only their last loss.
+
+    The loss of `grpo` says nothing of how good a run is, so there it is the last reward.
+    """
     is_evaluated = any(run.best_eval_loss is not None or run.initial_eval_loss is not None for run in runs)
-    return "best_eval_loss" if is_evaluated else "loss"
+    if is_evaluated:
+        return "best_eval_loss"
+    return "reward" if runs and all(run.has_rewards for run in runs) else "loss"
 
 
 def score_of(job: Job, metric: str) -> float | None:
     value = getattr(job, metric)
     return value if value is not None and math.isfinite(value) else None
+
+
+def cost_of(job: Job, metric: str) -> float:
+    """The score as a number of which the lowest is the best. A run with no score is the worst."""
+    if (score := score_of(job, metric)) is None:
+        return math.inf
+    return -score if metric == "reward" else score
 
 
 def has_compiled(job: Job) -> bool:
@@ -93,7 +105,7 @@ def _at(rung: int, job: Job, run: Run, metric: str) -> float | None:
         return run.scores[rung]
     is_final = job.state is State.SUCCEEDED or job.reason_code == Reason.HALVED
     if rung == len(run.scores) and run.rungs and (is_final or _is_at_rung(job, run)):
-        return math.inf if (score := score_of(job, metric)) is None else score
+        return cost_of(job, metric)
     return None
 
 

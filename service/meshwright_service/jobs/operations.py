@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from meshwright.events import Evaluated, ExpertLoads, Failed, FailureCode, Notice, Sampled, Step
+from meshwright.events import Evaluated, ExpertLoads, Failed, FailureCode, Notice, Sampled, Scored, Step
 from meshwright.hardware.links import MeasuredLink
 from meshwright.launch import Assignment
 from meshwright.schema.errors import one_of
@@ -235,6 +235,10 @@ class Jobs:
     async def samples(self, caller: Principal, job_id: str, first_step: int, limit: int) -> list[Sampled]:
         job = self._stored(job_id)
         return await self.read(caller, lambda snapshot: snapshot.samples(job.id, first_step, limit))
+
+    async def scored(self, caller: Principal, job_id: str, first_step: int, limit: int) -> list[Scored]:
+        job = self._stored(job_id)
+        return await self.read(caller, lambda snapshot: snapshot.scored(job.id, first_step, limit))
 
     async def expert_loads(self, caller: Principal, job_id: str) -> ExpertLoads | None:
         job = self._stored(job_id)

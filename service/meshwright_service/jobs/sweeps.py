@@ -35,8 +35,7 @@ class Ranking:
     def read(cls, snapshot: Snapshot, sweep: Sweep) -> "Ranking":
         runs = snapshot.runs(sweep)
         metric = halving.metric_of(runs)
-        scores = {job.id: halving.score_of(job, metric) for job in runs}
-        runs.sort(key=lambda job: (scores[job.id] is None, scores[job.id] or 0))
+        runs.sort(key=lambda job: halving.cost_of(job, metric))
         return cls(sweep, metric, runs)
 
     def score_of(self, job: Job) -> float | None:

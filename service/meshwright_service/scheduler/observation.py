@@ -23,6 +23,7 @@ from meshwright.events import (
     Result,
     Sampled,
     Saved,
+    Scored,
     Started,
     Step,
     Tokenizing,
@@ -147,7 +148,9 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
             )
             blame(update, Cause(FailureCode.CHECKPOINT, message, record.time, False))
             return rank
-        case Step() | Evaluated() | Sampled() | ExpertLoads() | Saved() if gang.cause and not gang.started:
+        case Step() | Evaluated() | Sampled() | Scored() | ExpertLoads() | Saved() if (
+            gang.cause and not gang.started
+        ):
             return rank  # They would hide the rows of the work that is to be brought back.
         case Started():
             _begin(update)
@@ -171,7 +174,9 @@ def _apply(update: Update, record: Record, rank: Rank, heard_at: float) -> Rank:
             update.set(step=max(event.step, update.job.step))
             if event.step > update.job.recovery.saved_step:
                 update.set_recovery(saved_step=event.step, retries=0, setbacks=0)
-        case Notice() | Output() | Result() | Tokenizing() | ExpertLoads() | Evaluated() | Sampled():
+        case (
+            Notice() | Output() | Result() | Tokenizing() | ExpertLoads() | Evaluated() | Sampled() | Scored()
+        ):
             pass
     update.add(event, record.time, record.rank)
     return rank

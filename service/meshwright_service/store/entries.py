@@ -15,11 +15,12 @@ from meshwright.events import (
     Result,
     Sampled,
     Saved,
+    Scored,
     Started,
     Step,
 )
 from meshwright.events.texts import clip
-from meshwright_service.store import evaluations, rows, summaries, volume
+from meshwright_service.store import evaluations, rows, scored, summaries, volume
 from meshwright_service.store.database import insert
 from meshwright_service.store.history import Entry, Mark, Update
 from meshwright_service.store.listing import METRICS
@@ -39,6 +40,8 @@ def append(database: sqlite3.Connection, job: int, cursor: int, entry: Entry) ->
             evaluations.keep_initial(database, job, cursor, entry)
         case Sampled():
             evaluations.keep_sampled(database, job, cursor, entry)
+        case Scored():
+            scored.keep(database, job, cursor, entry)
         case ExpertLoads():
             database.execute(f"DELETE FROM {_EXPERT_LOADS}", (job,))
         case Started():
@@ -63,7 +66,7 @@ def append(database: sqlite3.Connection, job: int, cursor: int, entry: Entry) ->
             insert(database, "logs", **place, rank=volume.EVERY_RANK, text=event.text, printed=False)
         case Result():
             database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (job, json.dumps(event.value)))
-    if not isinstance(event, Step | Evaluated | Sampled | Output | Failed | Result | Mark):
+    if not isinstance(event, Step | Evaluated | Sampled | Scored | Output | Failed | Result | Mark):
         insert(database, "events", **place, **rows.event_columns(event))
 
 
@@ -72,6 +75,7 @@ def hide(database: sqlite3.Connection, job: int, past: int) -> bool:
     hiding = f"UPDATE {METRICS} SET hidden = 1 WHERE job = ? AND hidden = 0 AND step > ?"
     if count := database.execute(hiding, (job, past)).rowcount:
         summaries.forget(database, job, past)
+        scored.forget(database, job, past)
         database.execute(f"DELETE FROM {_EXPERT_LOADS} AND json_extract(body, '$.step') > ?", (job, past))
     return count > 0
 
@@ -81,7 +85,9 @@ def history(database: sqlite3.Connection, job: int, cursor: int, limit: int, out
     events = database.execute(f"SELECT * FROM events WHERE {after}", (job, cursor, limit))
     steps = database.execute(f"SELECT * FROM metrics WHERE NOT hidden AND {after}", (job, cursor, limit))
     samples = database.execute(f"SELECT * FROM samples WHERE {after}", (job, cursor, limit))
+    scores = database.execute(f"SELECT * FROM scored WHERE {after}", (job, cursor, limit))
     sources = [
+        (rows.entry_of(row, rows.scored_of(row)) for row in scores),
         (rows.entry_of(row, rows.sampled_of(row)) for row in samples),
         (rows.entry_of(row, rows.event_of(row)) for row in events),
         (rows.entry_of(row, rows.step_of(row)) for row in steps),

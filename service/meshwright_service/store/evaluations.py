@@ -21,10 +21,14 @@ BEST = """metrics INDEXED BY evaluations_by_loss
 _GAP = " [...] "
 
 
+def without_middle(text: str, longest: int) -> str:
+    half = (longest - len(_GAP)) // 2
+    return text if len(text) <= longest else f"{text[:half]}{_GAP}{text[-half:]}"
+
+
 def shortened(sampled: Sampled) -> Sampled:
     """A long prompt loses its middle, since its end is what is answered. A long answer loses its end."""
-    half = (LONGEST_PROMPT - len(_GAP)) // 2
-    prompts = [x if len(x) <= LONGEST_PROMPT else f"{x[:half]}{_GAP}{x[-half:]}" for x in sampled.prompts]
+    prompts = [without_middle(prompt, LONGEST_PROMPT) for prompt in sampled.prompts]
     most = LONGEST_ANSWER - len(_GAP)
     answers = [x if len(x) <= LONGEST_ANSWER else f"{x[:most]}{_GAP.rstrip()}" for x in sampled.answers]
     return Sampled(sampled.step, prompts, answers)

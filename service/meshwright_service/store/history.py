@@ -17,6 +17,7 @@ from meshwright.events import (
     Result,
     Sampled,
     Saved,
+    Scored,
     Started,
     Step,
     Tokenizing,
@@ -46,6 +47,7 @@ Happening = (
     | Step
     | Evaluated
     | Sampled
+    | Scored
     | ExpertLoads
     | Saved
     | Notice

@@ -23,6 +23,7 @@ _FIRST_AND_BEST = f"""
 """
 _HAS_WORD = "instr(folded(id || ' ' || json_extract(outline, '$[0].name')), ?)"
 _HAS_TAG = "? IN (SELECT value FROM json_each(outline, '$[0].tags'))"
+_HAS_REWARDS = "json_extract(outline, '$[0].objective.kind') = 'grpo'"
 SORTS = {
     "newest": "",
     "best_eval_loss": f"{_BEST_LOSS} NULLS LAST,",
@@ -66,7 +67,7 @@ def page(
 ) -> tuple[list[Job], int | None]:
     """Some of the selected jobs in their order, and the `position` of the next page if there is one.
 
-    They have only what a list shows: no plan, no task's metrics, and a few keys of the spec.
+    They have only what a list shows: no plan, a few keys of the spec, and metrics only for a reward.
     """
     conditions, values = _conditions(selection)
     if selection.states:
@@ -79,6 +80,7 @@ def page(
     query = f"""
         SELECT {rows.LISTED_COLUMNS}, {_FIRST_AND_BEST},
             (SELECT ifnull(loss, 'nan') FROM {METRICS} WHERE {newest}) AS loss,
+            iif({_HAS_REWARDS}, (SELECT task_metrics FROM {METRICS} WHERE {newest}), NULL) AS task_metrics,
             (SELECT ifnull(eval_loss, 'nan') FROM {EVALUATIONS} WHERE evaluated = 1 AND {newest}) AS eval_loss
         FROM jobs WHERE number IN (
             SELECT number FROM jobs WHERE {" AND ".join([*conditions, "number < ?"])} {order} LIMIT ? OFFSET ?

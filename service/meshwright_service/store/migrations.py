@@ -286,4 +286,17 @@ MIGRATIONS = [
         PRIMARY KEY (owner, on_cpu)
     ) WITHOUT ROWID;
     """,
+    """
+    -- Answers with their rewards, of a job's newest logged steps. They share the cursor too.
+    CREATE TABLE scored (
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        step INTEGER NOT NULL,
+        cursor INTEGER NOT NULL,
+        time REAL NOT NULL,
+        attempt INTEGER NOT NULL,
+        body TEXT NOT NULL,
+        UNIQUE (job, step),
+        UNIQUE (job, cursor)
+    );
+    """,
 ]

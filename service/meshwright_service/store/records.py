@@ -163,7 +163,7 @@ class Run:
     rungs: int = 0
     """How many times it is compared with the others on its way to the end."""
     scores: tuple[float, ...] = ()
-    """Its score at each rung that it has passed."""
+    """Its score at each rung that it has passed, or minus that for a reward."""
     first_step: int = 0
     """That of `checkpoint.start_from`, once an attempt has read it. The rungs divide the steps after it."""
 
@@ -338,6 +338,20 @@ class Job:
     @property
     def kind(self) -> str:
         return next(kind for kind in ("model", "task", "script") if kind in self.spec)
+
+    @property
+    def objective(self) -> str:
+        """A model's `objective.kind`. A task or a script has none."""
+        return self.spec.get("objective", {}).get("kind", "next_token") if "model" in self.spec else ""
+
+    @property
+    def has_rewards(self) -> bool:
+        """Then its loss says little, and its evaluation loss is minus its reward."""
+        return self.objective == "grpo"
+
+    @property
+    def reward(self) -> float | None:
+        return self.metrics.get("reward") if self.has_rewards else None
 
     @property
     def is_script(self) -> bool:

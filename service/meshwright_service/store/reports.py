@@ -7,9 +7,19 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from meshwright.events import Described, Evaluated, ExpertLoads, Output, Placed, Sampled, Step
+from meshwright.events import Described, Evaluated, ExpertLoads, Output, Placed, Sampled, Scored, Step
 from meshwright.spec.credentials import hide_credentials
-from meshwright_service.store import deliveries, evaluations, ledger, listing, rows, summaries, sweeps, users
+from meshwright_service.store import (
+    deliveries,
+    evaluations,
+    ledger,
+    listing,
+    rows,
+    scored,
+    summaries,
+    sweeps,
+    users,
+)
 from meshwright_service.store.attempts import (
     Attempt,
     Pace,
@@ -111,6 +121,13 @@ class Snapshot:
     def samples(self, job_id: str, first: int, limit: int) -> list[Sampled]:
         """The answers to the sample prompts, from step `first` on."""
         return evaluations.samples(self._database, self._number(job_id), first, limit)
+
+    def scored_steps(self, job_id: str) -> list[int]:
+        return scored.steps(self._database, self._number(job_id))
+
+    def scored(self, job_id: str, first: int, limit: int) -> list[Scored]:
+        """The scored answers, from step `first` on."""
+        return scored.since(self._database, self._number(job_id), first, limit)
 
     def expert_loads(self, job_id: str) -> ExpertLoads | None:
         """Of the last logged step. No earlier ones are kept."""

@@ -15,6 +15,7 @@ from meshwright.events import (
     Planned,
     Sampled,
     Saved,
+    Scored,
     Started,
     Step,
     Tokenizing,
@@ -42,6 +43,7 @@ _EVENT_KINDS = {
 _EVENT_NAMES: dict[type, str] = {kind: name for name, kind in _EVENT_KINDS.items()}
 _LISTED_SECTIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("model", "task", "script"), ()),
+    "objective": ("kind",),
     "training": ("steps", "epochs"),
     "parallelism": ("mesh", "mode"),
     "resources": ("hosts",),
@@ -123,6 +125,7 @@ def listed_job_of(row: sqlite3.Row) -> Job:
         run=row["run"] and _RUN.validate_json(row["run"]),
         loss=_listed_number(row["loss"]),
         eval_loss=_listed_number(row["eval_loss"]),
+        metrics=_metrics_of(row)[0] if row["task_metrics"] else {},
         **_first_and_best(row),
     )
 
@@ -207,6 +210,10 @@ def event_of(row: sqlite3.Row) -> Happening:
 
 def sampled_of(row: sqlite3.Row) -> Sampled:
     return Sampled(**json.loads(row["body"]))
+
+
+def scored_of(row: sqlite3.Row) -> Scored:
+    return Scored(**json.loads(row["body"]))
 
 
 def link_columns(link: MeasuredLink) -> dict[str, str]:

@@ -37,7 +37,13 @@ _LOG = logging.getLogger(__name__)
 _QUIET_SECONDS = 3.0
 _ROWS_AT_ONCE = 2_000
 _BYTES_AT_ONCE = 2**20
-_ROW_BYTES = {"metrics": "task_metrics", "logs": "text", "events": "body", "samples": "body"}
+_ROW_BYTES = {
+    "metrics": "task_metrics",
+    "logs": "text",
+    "events": "body",
+    "samples": "body",
+    "scored": "body",
+}
 
 
 class Store:

@@ -78,7 +78,9 @@ def message_of(job: Job, event: str, transition: Transition) -> dict[str, Any]:
     loss = transition.loss if transition.loss is not None and math.isfinite(transition.loss) else None
     text = f"Job {name} ({job.id}) of {job.owner} {_VERBS[event]}"
     if step:
-        text += f" after step {step:,}" + ("" if loss is None else f", with loss {loss:.4g}")
+        text += f" after step {step:,}" + (
+            "" if loss is None or job.has_rewards else f", with loss {loss:.4g}"
+        )
     return {
         "text": _inert(f"{text}. {reason}".rstrip()),
         "id": f"{job.id}-{transition.cursor}",

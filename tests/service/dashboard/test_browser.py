@@ -10,7 +10,7 @@ from meshwright.events import Evaluated, Exited, Failed, Output, Sampled, Saved,
 from meshwright_service.dashboard import viewing_key
 from tests.browsers import lines, signed_in, wait_until
 from tests.service.dashboard.test_pages import MARKUP, TABS
-from tests.service.fakes import TOKEN, routed, step
+from tests.service.fakes import GRPO, TOKEN, rewarded, routed, step
 
 pytestmark = pytest.mark.system
 
@@ -70,6 +70,37 @@ def test_evaluations_start_at_step_0_with_one_chart_of_all_sources_and_answers_t
     page.get_by_role("navigation", name="Steps with answers").get_by_role("link", name="0").click()
     expect(page.locator(".sample p")).to_have_text([MARKUP, "First."])
     assert page.locator("main img").count() == 0
+
+
+def test_a_job_with_rewards_leads_with_them_and_its_scored_answers_follow_it(served, page):
+    job, gang = served.start(objective=GRPO)
+    page.set_viewport_size({"width": 390, "height": 4000})
+    page.goto(f"{served.ports.dashboard_url}jobs/{job.id}?log=on")
+    gang.emit(Started(0), Evaluated(-0.0, {"eval_reward": 0.0}), *rewarded(1, MARKUP, MARKUP, eval_loss=-0.5))
+    wait_until(page, lambda: lines(page, "Reward") == {"training": {1: 0.1}, "evaluation": {0: 0}})
+    titles = ["Reward", "Answer length in tokens", "KL from the reference"]
+    expect(page.locator("#charts h2")).to_have_text(titles)
+    # On a log scale these would have no point. The evaluation loss is no part of the training loss's chart.
+    assert (lines(page), lines(page, titles[2])) == ({"training": {1: -1e-9}}, {"training": {1: 0}})
+    expect(page.locator("#figures")).to_contain_text(re.compile(r"Best eval reward\s*0.5000.*from 0.0000"))
+    first, second = page.locator(".group").all()
+    expect(first.locator(".prompt, .answer")).to_have_text([MARKUP, MARKUP, "Let me think"])
+    expect(first.locator(".scores").last).to_have_text(
+        re.compile(r"-1.00\s+is_right 0\s+is_short .\s+cut off")
+    )
+    expect(second).to_contain_text("equal rewards")
+    assert page.locator("main img").count() == 0
+
+    gang.emit(*rewarded(2, answer="x" * 3000))
+    expect(page.locator("#scored h2")).to_have_text("Scored answers at step 2")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.locator("#scored-1").click()
+    expect(page.get_by_role("link", name="Follow the newest")).to_be_visible()
+    gang.emit(*(event for number in range(3, 25) for event in rewarded(number)))
+    expect(page.locator("#figures")).to_contain_text("2.4000")
+    expect(page.locator("#scored h2")).to_have_text("Scored answers at step 1")
+    page.reload()
+    expect(page.locator("#scored .reason")).to_contain_text("step 1 are not kept")
 
 
 def test_the_experts_get_one_chart_of_all_layers_and_a_heat_map_that_follows_the_job(served, page):

@@ -13,9 +13,39 @@ const MEASURES = {
   step_seconds: { title: "Step time", unit: " s", fromZero: true },
   memory_bytes: { title: "Memory on a device", scale: 2 ** -30, unit: " GiB", fromZero: true },
 };
+const SHARE = { scale: 100, unit: "%", fromZero: true, isLinear: true };
+// What each objective logs. The cards that are `above` come before a job's scored answers.
+const OBJECTIVES = {
+  grpo: {
+    "metrics.reward": { title: "Reward", isLinear: true, above: true },
+    "metrics.answer_length": { title: "Answer length in tokens", fromZero: true, above: true },
+    "metrics.kl": { title: "KL from the reference", fromZero: true, above: true },
+    "metrics.reward_std": { title: "Standard deviation of rewards", fromZero: true },
+    "metrics.cut_off_share": { title: "Answers that were cut off", ...SHARE },
+    "metrics.equal_groups_share": { title: "Groups with equal rewards", ...SHARE },
+    "metrics.clipped_share": { title: "Clipped tokens", ...SHARE },
+  },
+  dpo: {
+    loss: MEASURES.loss,
+    "metrics.accuracy": { title: "Preference accuracy", ...SHARE },
+    "metrics.margin": { title: "Margin" },
+    "metrics.chosen_reward": { title: "Reward of chosen answers" },
+    "metrics.rejected_reward": { title: "Reward of rejected answers" },
+  },
+  distill: {
+    loss: MEASURES.loss,
+    "metrics.divergence": { title: "Divergence from the teacher" },
+    "metrics.next_token_loss": { title: "Next-token loss" },
+  },
+};
 const TONES = 8;
 const add = (parent, tag, values) => parent.appendChild(Object.assign(document.createElement(tag), values));
-const jobs = [...document.querySelectorAll("[data-job]")].map(({ dataset }) => ({ id: dataset.job, name: dataset.name }));
+const jobs = [...document.querySelectorAll("[data-job]")].map(({ dataset }) => ({ id: dataset.job, name: dataset.name, objective: dataset.objective }));
+const objective = jobs.every((job) => job.objective === jobs[0].objective) ? jobs[0].objective : "";
+const hasRewards = objective === "grpo";
+// In the order of their cards. The first card is the widest.
+const measures = { ...OBJECTIVES[objective], ...MEASURES };
+const leading = Object.keys(measures)[0];
 const isComparing = jobs[0].name !== undefined;
 const form = document.getElementById("view");
 const view = form.elements;
@@ -70,6 +100,8 @@ function stepsShown(marks) {
 // A metric shares a card with its evaluation. On one job's page, all held-out sources share one too,
 // whose name ends in a dot: `metrics.eval_loss.wiki` is drawn on `metrics.loss.`
 function cardOf(series) {
+  // With rewards, an evaluation's loss is minus its reward, and has nothing to do with the training loss.
+  if (hasRewards && /^(metrics\.)?eval_loss(\.|$)/.test(series)) return undefined;
   const [, metric] = (!isComparing && series.match(/^metrics\.eval_(\w+)\./)) || [];
   return metric ? `metrics.${metric}.` : series.replace(/^(metrics\.)?eval_/, "$1");
 }
@@ -90,10 +122,10 @@ function sourceLines(card) {
 
 function draw() {
   const found = jobs.flatMap((job) => Object.keys(job.all?.series ?? {}));
-  const names = new Set(found.map(cardOf));
+  const names = new Set(found.map(cardOf).filter(Boolean));
   document.getElementById("no-steps").hidden = names.size > 0;
   // Every card is added before any is drawn, since each new one moves the others.
-  for (const name of [...Object.keys(MEASURES), ...names]) if (names.has(name) && !cards.has(name)) addCard(name);
+  for (const name of [...Object.keys(measures), ...names]) if (names.has(name) && !cards.has(name)) addCard(name);
   for (const card of cards.values()) {
     card.element.hidden = !names.has(card.name);
     card.isStale = true;
@@ -119,15 +151,19 @@ function drawNext() {
     const line = (name) => ({ ...(part?.series[name] ?? all?.series[name]), all: all?.series[name] });
     return [
       { ...line(card.name), label: label ?? "training", tone: index },
-      { ...line(evaluation), label: `${label ?? ""} evaluation`.trim(), tone: isComparing ? index : 1, isEvaluation: true },
+      { ...(cardOf(evaluation) && line(evaluation)), label: `${label ?? ""} evaluation`.trim(), tone: isComparing ? index : 1, isEvaluation: true },
     ];
   });
   const { restarts = [], checkpoints = [], best } = (isComparing ? null : jobs[0].part) ?? {};
   const marks = { restarts, checkpoints, best: best === undefined ? [] : [best] };
-  const settings = { ...stepsShown(marks), isLog: view.log.checked, smoothing: Number(view.smoothing.value) };
   let shown = lines.filter((line) => line.points);
   if (card.isByLayer) shown = experts.layerLines(jobs[0]);
   else if (card.legend) shown = sourceLines(card);
+  // A log scale would hide negative values, a curve of zeros, and the zeros of a reward or a share.
+  const values = shown.flatMap(({ points }) => points.map(([, y]) => y));
+  const isLog = view.log.checked && !card.isLinear && values.some((y) => y > 0) && !values.some((y) => y < 0);
+  card.scaleNote.hidden = isLog === view.log.checked;
+  const settings = { ...stepsShown(marks), isLog, smoothing: Number(view.smoothing.value) };
   drawChart(card.canvas, card, shown, marks, settings, zoom);
   next = setTimeout(drawNext, 20);
 }
@@ -135,11 +171,15 @@ function drawNext() {
 function addCard(name) {
   const isBySource = !isComparing && /^metrics\.\w+\.$/.test(name);
   const title = name.replace("metrics.", "");
-  const measure = MEASURES[name] ?? { title: isBySource ? `Held-out ${title.slice(0, -1)} of each source` : title };
-  const element = add(document.getElementById("charts"), "section", { className: name === "loss" ? "card first" : "card" });
+  const [, scorer] = (hasRewards && title.match(/^reward_([^.]+)$/)) || [];
+  const unlisted = scorer ? { title: `Score from ${scorer}`, isLinear: true } : { title: isBySource ? `Held-out ${title.slice(0, -1)} of each source` : title };
+  const measure = measures[name] ?? unlisted;
+  const parent = (!measure.above && document.getElementById("more-charts")) || document.getElementById("charts");
+  const element = add(parent, "section", { className: name === leading ? "card first" : "card" });
   const head = add(element, "div", { className: "controls" });
   add(head, "h2", { className: "text", textContent: measure.title });
-  if (name === "loss") {
+  const scaleNote = add(head, "small", { className: "quiet", textContent: "linear scale", hidden: true });
+  if (name === leading) {
     const legend = add(head, "ul", { className: "legend end" });
     const keys = isComparing
       ? { solid: "training", dots: "evaluation" }
@@ -150,7 +190,7 @@ function addCard(name) {
   if (isByLayer) experts.explainLayers(element, head, jobs[0]);
   const canvas = add(add(element, "div", { className: "plot" }), "canvas", { role: "img" });
   const legend = isBySource && add(element, "ul", { className: "legend" });
-  cards.set(name, { ...measure, name, element, canvas, isByLayer, legend });
+  cards.set(name, { ...measure, name, element, canvas, isByLayer, legend, scaleNote });
 }
 
 function zoom(first = "", last = "") {
