@@ -12,6 +12,7 @@ from typing import Any
 
 from meshwright.families.table import FAMILIES, PRESETS
 from meshwright.spec import JobSpec
+from meshwright.spec.objective import KINDS
 
 ROOT = Path(__file__).absolute().parent
 PACKAGE = Path("meshwright_protos/v1")
@@ -46,7 +47,22 @@ def job_schema() -> dict[str, Any]:
     model["properties"]["preset"]["examples"] = list(PRESETS)
     model["if"] = {"properties": {"family": {"pattern": ":"}}, "required": ["family"]}
     model["else"] = {"propertyNames": {"enum": list(model["properties"])}}
+    _add_objectives(schema["$defs"])
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _add_objectives(definitions: dict[str, Any]) -> None:
+    """`objective` takes the keys of its `kind`, and any key beside a kind of the user's own."""
+    objective, cases = definitions["ObjectiveSpec"], []
+    objective["properties"]["kind"]["examples"] = list(KINDS)
+    default = objective["properties"]["kind"]["default"]
+    for kind, section in KINDS.items():
+        own = section.model_json_schema()
+        for name, definition in (own.pop("$defs", {}) | {section.__name__: own}).items():
+            definitions.setdefault(name, definition)
+        is_kind = {"properties": {"kind": {"const": kind}}, "required": [] if kind == default else ["kind"]}
+        cases.append({"if": is_kind, "then": {"$ref": f"#/$defs/{section.__name__}"}})
+    objective["allOf"] = cases
 
 
 def main() -> None:

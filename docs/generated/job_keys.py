@@ -11,25 +11,29 @@ from meshwright.families.config import ModelSpec
 from meshwright.families.table import FAMILIES, PRESETS
 from meshwright.hardware import CHIPS
 from meshwright.spec import JobSpec
-from meshwright.spec.mistakes import section_in
+from meshwright.spec.frozen import FrozenSpec
+from meshwright.spec.mistakes import inner_section
+from meshwright.spec.objective import KINDS, ObjectiveSpec, RewardSpec
 
+_HEADER = "| key | default | meaning |\n|---|---|---|\n"
 _TABLES = {"accelerator": list(CHIPS), "preset": list(PRESETS)}
 
 
 def parts(section: type[BaseModel] = JobSpec, path: str = "") -> Iterator[str]:
     yield f"\n### {f'`{path[:-1]}`' if path else 'Top level'}\n\n{section.__doc__}\n\n"
-    yield "| key | default | meaning |\n|---|---|---|\n"
+    yield _HEADER
     nested = {}
     for name, field in section.model_fields.items():
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        if (inner := section_in(field.annotation)) and f"{path}{name}" != "data.eval":  # As `data.train`.
+        if (inner := inner_section(field)) and f"{path}{name}" != "data.eval":  # As `data.train`.
             nested[name] = inner
         if field.description:
-            yield f"| `{name}` | {_default(field)} | {field.description}{_choices(name, kinds)} |\n"
+            yield _row(name, field)
     for name, kind in nested.items():
         yield from parts(kind, f"{path}{name}.")
         if kind is ModelSpec:
             yield from _families()
+        if kind is ObjectiveSpec:
+            yield from _objectives()
 
 
 def _families() -> Iterator[str]:
@@ -44,6 +48,20 @@ def _families() -> Iterator[str]:
                 field.default_factory,
             ):
                 yield f"| `{family_name}` | `{name}` | {_default(field)} | {field.description or ''} |\n"
+
+
+def _objectives() -> Iterator[str]:
+    for kind, section in KINDS.items():
+        yield f"\n### `objective` of kind `{kind}`\n\n{section.__doc__}\n\n{_HEADER}"
+        yield from (_row(name, field) for name, field in section.model_fields.items() if name != "kind")
+    yield from parts(RewardSpec, "objective.rewards.")
+    yield f"\n### `objective.reference` and `objective.teacher`\n\n{FrozenSpec.__doc__}\n\n{_HEADER}"
+    yield from (_row(name, field) for name, field in FrozenSpec.model_fields.items())
+
+
+def _row(name: str, field: FieldInfo) -> str:
+    kinds = (field.annotation, *typing.get_args(field.annotation))
+    return f"| `{name}` | {_default(field)} | {field.description}{_choices(name, kinds)} |\n"
 
 
 def _default(field: FieldInfo) -> str:

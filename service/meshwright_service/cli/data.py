@@ -28,7 +28,7 @@ _MARKS = ("\u27e6", "\u27e7")
 def data(job: Path, overrides: dict[str, Any], count: int, json_output: bool) -> None:
     spec = StorageRoot(home()).with_default_paths(load_job(job, overrides), f"data-{uuid.uuid4().hex[:8]}")
     os.environ.update(spec.environment.variables)
-    if spec.model and spec.model.is_users_own:  # The family is imported, and must not take an accelerator.
+    if spec.has_own_classes:  # They are imported, and must not take an accelerator.
         os.environ["JAX_PLATFORMS"] = "cpu"
         enter_code(spec.code)
     with reading_data(spec):
@@ -44,7 +44,7 @@ def _show(spec: JobSpec, count: int, json_output: bool) -> None:
         elif isinstance(event, Notice):
             notices.append(event.text)
 
-    spec, splits = open_inputs(spec, Share(report=report)) if spec.data else (spec, None)
+    spec, splits = open_inputs(spec, Share(report=report), with_frozen=False) if spec.data else (spec, None)
     if splits is None or not splits.train_sources:
         raise InputError("data.train: this job reads no files, so there is nothing to show.")
     described = describe(spec, splits, examples=0)

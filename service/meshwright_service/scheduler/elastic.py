@@ -38,7 +38,7 @@ def find_sizes(update: Update, nodes: Sequence[Node]) -> None:
     for size in map(full.on, counts):
         with contextlib.suppress(InputError):  # No mesh of this size divides the batch.
             smaller = spec.replace("resources", hosts=size.hosts, slices=size.slices)
-            if spec.model and spec.model.is_users_own:  # Only a worker knows how else it can be split.
+            if spec.has_own_family:  # Only a worker knows how else it can be split.
                 check_batch(smaller, smaller.resources.devices)
             plain_mesh(smaller)
             found.append(size.hosts)

@@ -83,7 +83,7 @@ def test_a_given_section_is_stored_with_the_job():
 @pytest.mark.parametrize(
     ("section", "message"),
     [
-        ({"kind": "dpo"}, "objective.kind: 'dpo' is not known. Use next_token."),
+        ({"kind": "ppo"}, "objective.kind: 'ppo' is not known. Use next_token, dpo, distill, grpo or module"),
         ({"z_loss": -1}, "objective.z_loss: must be greater than or equal to 0"),
     ],
 )

@@ -68,7 +68,10 @@ def inherit(spec: JobSpec) -> JobSpec:
     if before.data and spec.data.chat_template_kwargs is None and not has_own_template:
         spec = spec.replace("data", chat_template_kwargs=before.data.chat_template_kwargs)
     if spec.model and before.model:
-        spec = spec.model_copy(update={"model": _model(spec.model, before.model)})
+        model = (
+            before.model if spec.objective.has_dropout else before.model.model_copy(update={"dropout": 0.0})
+        )
+        spec = spec.model_copy(update={"model": _model(spec.model, model)})
     return spec
 
 

@@ -160,7 +160,8 @@ def settle_model(spec: JobSpec) -> tuple[JobSpec, list[str]]:
         has_adapter = spec.model.lora and spec.model.lora.adapter
         may_grow = has_adapter or spec.checkpoint.start_from or (spec.data and spec.data.added_tokens)
         pretrained = open_pretrained(spec.model, bool(may_grow))
-        spec, notes = spec.model_copy(update={"model": pretrained.model}), pretrained.notes
+        spec = spec.model_copy(update={"model": pretrained.model})
+        notes = pretrained.notes if spec.objective.has_dropout else []
         if has_adapter and not spec.checkpoint.start_from:
             spec = with_adapter(spec, notes.append)
     elif spec.model:

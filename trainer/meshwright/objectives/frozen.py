@@ -52,6 +52,11 @@ def teacher_of(model: Decoder) -> Decoder:
     return _frozen_in(model, TEACHER)
 
 
+def without_frozen(model: Decoder) -> Decoder:
+    """The trained model alone, for code that goes through all of a model's arrays."""
+    return _decoder(model.architecture, _weights_in(model)) if hasattr(model, FROZEN) else model
+
+
 def reference_architecture(spec: JobSpec) -> Architecture:
     return frozen_architectures(spec)[REFERENCE]
 
@@ -126,8 +131,10 @@ def _frozen_in(model: Decoder, key: str) -> Decoder:
     if key not in getattr(model, FROZEN, ()):
         raise InputError(f"objective.kind: its loss asks for a {key}, and has none. {_REMEDIES[key]}.")
     frozen = getattr(model, FROZEN)[key]
-    architecture = frozen.architecture
-    weights = _weights_in(model) | _weights_in(frozen)
+    return _decoder(frozen.architecture, _weights_in(model) | _weights_in(frozen))
+
+
+def _decoder(architecture: Architecture, weights: Mapping[str, Weight]) -> Decoder:
     names = (x.name for each in _all_parameters(architecture) for x in architecture.stored(each))
     return Decoder(architecture, {name: weights[name] for name in names})
 

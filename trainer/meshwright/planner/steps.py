@@ -48,6 +48,8 @@ class Roles:
     """How many of the job's batches the trace holds. A trace needs two rows to find the row dimension."""
     splits_rows: bool = False
     """Whether a mesh may split the batch's second dimension too."""
+    frozen: Sequence[int] = ()
+    """Those of the `parameters` that are a reference's or a teacher's."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,9 @@ class StepCosts:
         }
         gaps = self._gaps * (profile[moment] - memory["parameters"] - memory["optimizer"])
         memory["temporaries"] = profile[moment] + gaps - sum(memory.values())
+        if roles.frozen:
+            frozen = held[list(roles.frozen)].sum()
+            memory = {"parameters": memory.pop("parameters") - frozen, "frozen": frozen} | memory
         unsplit = held[self._by_batch & ~self._is_gradient & ~self._has_rows].sum()
         return {kind: round(size) for kind, size in memory.items()}, round(unsplit)
 

@@ -24,6 +24,7 @@ Count = Annotated[int, Field(ge=1, le=LARGEST_COUNT), _NUMBER]
 Size = Annotated[int, Field(ge=1, le=2**24), _NUMBER]
 ListedLayers = Annotated[int, Field(ge=1, le=1024), _NUMBER]
 """The depth of a model whose layers are described one by one."""
+Number = Annotated[float, _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]

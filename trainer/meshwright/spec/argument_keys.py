@@ -4,13 +4,18 @@ import json
 import re
 from typing import Any
 
-ARGS = (("task", "args"), ("script", "args"))
+_ARGS = (("task", "args"), ("script", "args"), ("objective", "rewards", "args"))
 
 _TAGS = {bool: "bool", int: "int", float: "float", type(None): "null"}
 _SPELT = re.compile(
     r"!!(?:int (-?(?:0|[1-9][0-9]{0,299}))|bool (true|false)|null (null)"
     r"|float (-?(?:0|[1-9][0-9]{0,16})(?:\.[0-9]{1,25})?(?:e[-+][0-9]{2,3})?))"
 )
+
+
+def within_args(place: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The rest of a place that is an `args` or lies in one. None for any other place."""
+    return next((place[len(args) :] for args in _ARGS if place[: len(args)] == args), None)
 
 
 def spelt(key: object) -> str | None:

@@ -1,9 +1,12 @@
 """The choices that depend on a job's hardware, as far as they can be made without the planner."""
 
+from meshwright.families import Family
 from meshwright.hardware import cpu_has_bf16
 from meshwright.spec.changes import FREE_MODEL_KEYS, changed_model_keys
+from meshwright.spec.frozen import FROZEN_KEYS
 from meshwright.spec.job import JobSpec
 from meshwright.spec.meshes import plain_mesh
+from meshwright.spec.objective import ObjectiveSpec
 from meshwright.spec.resolved import ResolvedJob
 from meshwright.spec.validation import check_precision
 
@@ -66,6 +69,7 @@ def same_work(before: JobSpec, after: JobSpec) -> bool:
         return (
             job.resources.model_dump(exclude={"min_hosts", "min_slices"}),
             job.task,
+            _shaping_keys(job.objective),
             job.data and job.data.sequence_length if after.data and after.data.has_length else bool(job.data),
             job.parallelism.mode,
             job.training.batch_size,
@@ -73,6 +77,12 @@ def same_work(before: JobSpec, after: JobSpec) -> bool:
         )
 
     return work(before) == work(after) and after.training.precision in ("auto", before.training.precision)
+
+
+def _shaping_keys(objective: ObjectiveSpec) -> object:
+    """A frozen model cannot change. A float such as `beta` changes no size, unless it drops the reference."""
+    keys = {key: value for key, value in objective if key not in FROZEN_KEYS}
+    return objective.needs_reference, {k: v for k, v in keys.items() if isinstance(v, int | str)}
 
 
 def _choices(spec: JobSpec) -> object:
@@ -83,12 +93,16 @@ def _is_small(spec: ResolvedJob) -> bool:
     """Whether a generous estimate of its memory is small. Only the planner can tell that of a user's code."""
     if spec.runs_user_code or not (spec.known_model and spec.data):
         return False
-    model, length = spec.known_model, spec.data.sequence_length
+    return sum(_generous_bytes(spec, model) for model in spec.known_models.values()) < _SMALL_BYTES
+
+
+def _generous_bytes(spec: ResolvedJob, model: Family) -> int:
+    length = spec.row_length
     rows = spec.training.batch_size // spec.mesh.batch_shards // spec.microbatches
     for_token = 8 * model.width + model.heads * (4 * model.head_width + 2 * length) + 5 * model.mlp_width
     if experts := model.experts:
         for_token += (experts.active + experts.shared) * (
             3 * model.width + 5 * (experts.width or model.mlp_width)
         )
-    for_weight = 28 if spec.training.ema_decay else 24
-    return for_weight * model.parameter_count + 4 * model.layers * rows * length * for_token < _SMALL_BYTES
+    for_weight = 24 + 4 * bool(spec.training.ema_decay) + 4 * spec.objective.needs_reference
+    return for_weight * model.parameter_count + 4 * model.layers * rows * length * for_token

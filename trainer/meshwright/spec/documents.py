@@ -10,7 +10,7 @@ from typing import Any
 
 from meshwright.schema.errors import InputError
 from meshwright.schema.fields import LONGEST_TEXT
-from meshwright.spec.argument_keys import ARGS, spelt
+from meshwright.spec.argument_keys import spelt, within_args
 from meshwright.spec.data import BYTES
 from meshwright.spec.frozen import FROZEN_KEYS
 from meshwright.spec.json_values import MOST_BYTES as MOST_BYTES
@@ -99,7 +99,7 @@ def _place(key: str) -> tuple[str, ...]:
 def _key_in(section: Document, place: tuple[str, ...]) -> str:
     """In `task.args.weights.0` the key is a number, as in a job file, unless the section has the text "0"."""
     key = place[-1]
-    is_inside_argument = len(place) > 3 and place[:2] in ARGS
+    is_inside_argument = len(within_args(place) or ()) > 1
     if is_inside_argument and key not in section and re.fullmatch(r"0|-?[1-9][0-9]{0,99}", key):
         return spelt(int(key)) or key
     return key

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from meshwright.schema.errors import InputError
-from meshwright.spec.argument_keys import ARGS, spelt
+from meshwright.spec.argument_keys import spelt, within_args
 
 Place = tuple[str, ...]
 """The keys that lead to a value, such as `("task", "args")`. A list's items share the list's place."""
@@ -68,9 +68,9 @@ def _key(key: Any, place: Place) -> str:
     if not isinstance(key, str) and hasattr(key, "tolist"):
         key = key.tolist()
     _check_scalar(key, place)
-    if isinstance(key, str) or place[:2] not in ARGS:
+    if isinstance(key, str) or within_args(place) is None:
         return str(key)
-    if len(place) == 2:
+    if not within_args(place):
         refuse(
             place, f"the key {key!r} cannot name a keyword argument. Put it under one, as in {{x: {{0: 1}}}}"
         )
@@ -85,7 +85,7 @@ def _check_scalar(value: Any, place: Place) -> None:
             near = value[max(error.start - 30, 0) : error.start + 30]
             refuse(place, f"{near!r} cannot be written as UTF-8. Replace the {value[error.start]!a} in it")
     elif isinstance(value, float) and not math.isfinite(value):
-        advice = f'. Pass it as the text "{value}"' if place[:2] in ARGS else ""
+        advice = f'. Pass it as the text "{value}"' if within_args(place) else ""
         refuse(place, f"must be a finite number, got {value}{advice}")
     elif isinstance(value, int) and abs(value) >= _TOO_LARGE:
         refuse(place, f"a whole number may have at most {MOST_DIGITS} digits")

@@ -10,6 +10,8 @@ from meshwright.spec.documents import Document, anchor_paths, apply_overrides, r
 from meshwright.spec.job import JobSpec
 from meshwright.spec.json_values import MOST_BYTES, MOST_VALUES, checked_copy, places_of_nuls, refuse
 from meshwright.spec.mistakes import naming_mistakes
+from meshwright.spec.objective import class_for
+from meshwright.spec.objective_checks import check_rewards_have_code
 from meshwright.spec.resources import resolve_resources
 from meshwright.spec.unused_keys import check_effects
 from meshwright.spec.validation import check_job
@@ -27,7 +29,7 @@ def parse_job(document: Document, may_be_prepared: bool = False, before: JobSpec
     Nor is one that is resumed, for a value that it had `before`.
     """
     document = checked_copy(document, most_values=MOST_BYTES if may_be_prepared else MOST_VALUES)
-    with naming_mistakes(JobSpec):
+    with naming_mistakes(JobSpec, objective=class_for(document.get("objective"))):
         spec = JobSpec.model_validate(document)
     check_job(spec)
     if not may_be_prepared:
@@ -43,6 +45,7 @@ def _check_new(spec: JobSpec, document: Document, before: JobSpec | None) -> Non
     if spec.training.steps and spec.training.epochs and not spec.training.is_filled_in:
         raise InputError("training.epochs: training.steps is given too. Keep one of the two.")
     check_effects(spec, before)
+    check_rewards_have_code(spec)
     accepted = set(places_of_nuls(before.document())) if before else set()
     for place in places_of_nuls(document):
         if place not in accepted:

@@ -60,20 +60,30 @@ def check_batch(spec: JobSpec, shards: int, mesh: MeshSpec = MeshSpec()) -> None
 
 def _has_no_use(spec: JobSpec, axis: str) -> str | None:
     """Why the job's model cannot be split over an optional axis, if it cannot."""
-    if (model := spec.known_model) is None:
+    if spec.known_model is None:
         return None
-    if "experts" in MESH_AXES[axis].splits and not model.sizes_of(["experts"]):
+    if "experts" in MESH_AXES[axis].splits and not spec.known_model.sizes_of(["experts"]):
         return "the model has no experts"
-    if axis in TOKEN_AXES and (parts := model.architecture().whole_row_mixers()):
-        return f"the mixer {type(parts[0]).__name__} needs whole rows"
+    for key, model in spec.known_models.items():
+        if axis in TOKEN_AXES and (parts := model.architecture().whole_row_mixers()):
+            owner = "" if key == "model" else f" of {key}"
+            return f"the mixer {type(parts[0]).__name__}{owner} needs whole rows"
     return None
 
 
 def _sizes_in_job(spec: JobSpec, axis: str, others: Mapping[str, int]) -> dict[str, int]:
-    sizes = sizes_to_divide(spec.known_model, axis, others)
+    sizes = {}
+    for key, model in spec.known_models.items():
+        for label, size in sizes_to_divide(model, axis, others).items():
+            sizes[label if key == "model" else f"{label.removeprefix('model.')} of {key}"] = size
     if axis in TOKEN_AXES and spec.data and spec.data.has_length:
         sizes["data.sequence_length"] = spec.data.sequence_length
     return sizes
+
+
+def _common_size(spec: JobSpec, logical: str) -> int:
+    """The most parts that a logical axis can be split into, in the model and the frozen ones. 0 for any."""
+    return math.gcd(*(size for x in spec.known_models.values() for size in x.sizes_of([logical]).values()))
 
 
 def sizes_to_divide(model: Family | None, axis: str, others: Mapping[str, int] = {}) -> dict[str, int]:
@@ -126,7 +136,7 @@ def _whole_sizes(spec: JobSpec, axis: str) -> dict[str, int]:
     if is_closed or (row.is_optional and (not model or _has_no_use(spec, axis))):
         return dict.fromkeys(row.splits, 1)
     checked = (logical for logical in row.splits if model and logical not in _NEVER_CHECKED)
-    wholes = {logical: math.gcd(*model.sizes_of([logical]).values()) for logical in checked if model}
+    wholes = {logical: _common_size(spec, logical) for logical in checked}
     if axis in TOKEN_AXES and spec.data:
         wholes["sequence"] = spec.data.sequence_length if spec.data.has_length else 1
     return wholes
@@ -176,7 +186,7 @@ def vocabulary_shards(spec: JobSpec, mesh: MeshSpec, microbatches: int) -> int:
     if not ((model := spec.known_model) and spec.data) or spec.resources.chip.platform != "gpu":
         return 1
     shards = mesh.shards("embed")
-    if any(size % shards for size in model.sizes_of(["embed"]).values()):
+    if _common_size(spec, "embed") % shards:
         return 1
     rows = spec.training.batch_size // (mesh.batch_shards * mesh.shards("sequence") // shards) // microbatches
     return shards if rows * spec.row_length * mesh.shards("vocab") <= model.vocab_size else 1

@@ -3,16 +3,34 @@
 import contextlib
 import difflib
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, WithJsonSchema
+from pydantic.fields import FieldInfo
 
 from meshwright.schema.errors import InputError, one_of
 from meshwright.spec.credentials import hide_credentials
 from meshwright.spec.json_values import dotted
 
 _TAGS = ("[path]", "[entry]", "[key]")
+_NAMES_ELSEWHERE = {
+    "type": "kind",
+    "name": "kind",
+    "loss_type": "variant",
+    "ref_model": "reference",
+    "teacher_model": "teacher",
+    "pretrained": "path",
+    "reward_funcs": "rewards",
+    "function": "entry",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "scale_rewards": "scale_advantages",
+    "mask_truncated_completions": "cut_off_answers",
+    "epsilon": "clip",
+    "epsilon_high": "clip_high",
+}
+"""Our keys under `objective`, by the names that TRL and others have for them."""
 _PROBLEMS = {
     "model_type": "expected a section of keys",
     "int_parsing": "expected a whole number",
@@ -27,15 +45,18 @@ _PROBLEMS = {
 
 
 @contextlib.contextmanager
-def naming_mistakes(root: type[BaseModel], *place: str) -> Iterator[None]:
-    """Raises `InputError` in place of pydantic's. `root` is the section, and `place` its key in the job."""
+def naming_mistakes(root: type[BaseModel], *place: str, **sections: type[BaseModel]) -> Iterator[None]:
+    """Raises `InputError` in place of pydantic's. `root` is the section, and `place` its key in the job.
+
+    `sections` has the class of each of its keys whose class depends on the values.
+    """
     try:
         yield
     except ValidationError as failure:
-        raise InputError(_first_mistake(failure, root, place)) from None
+        raise InputError(_first_mistake(failure, list(_keys(root, sections)), place)) from None
 
 
-def _first_mistake(failure: ValidationError, root: type[BaseModel], place: tuple[str, ...]) -> str:
+def _first_mistake(failure: ValidationError, keys: list[tuple[str, ...]], place: tuple[str, ...]) -> str:
     errors = [error for error in failure.errors() if error["type"] != "default_factory_not_called"]
     # A misspelt key also makes the right one missing, and the spelling is what helps.
     error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
@@ -44,7 +65,7 @@ def _first_mistake(failure: ValidationError, root: type[BaseModel], place: tuple
     given = hide_credentials(repr(error["input"]))[:80]
     match error["type"]:
         case "extra_forbidden":
-            return f"{key}: unknown key. {_suggest(root, parts)}"
+            return f"{key}: unknown key. {_suggest(keys, parts)}"
         case "invalid-json-value":
             return f"{key}: expected text, a number, a list or a dictionary, got {given}."
         case "missing":
@@ -64,12 +85,13 @@ def _first_mistake(failure: ValidationError, root: type[BaseModel], place: tuple
             return f"{key}: {problem}, got {given}."
 
 
-def _suggest(root: type[BaseModel], parts: list[str]) -> str:
+def _suggest(keys: list[tuple[str, ...]], parts: list[str]) -> str:
     section, name = parts[:-1], parts[-1][:100]
-    keys = list(_keys(root))
     siblings = [key[-1] for key in keys if list(key[:-1]) == section]
     if f"{name}s" in siblings:  # `training.step` is meant for `steps`, though another section has a `step`.
         return f"Did you mean {name}s?"
+    if (ours := _NAMES_ELSEWHERE.get(name)) in siblings and section[:1] == ["objective"]:
+        return f"Did you mean {ours}?"
     if elsewhere := [key for key in keys if list(key[-len(name.split(".")) :]) == name.split(".")]:
         *parents, last = min(elsewhere, key=len)
         return f"Did you mean {last}, {'under ' + '.'.join(parents) if parents else 'at the top level'}?"
@@ -78,15 +100,23 @@ def _suggest(root: type[BaseModel], parts: list[str]) -> str:
     return f"Use {one_of(siblings)}."
 
 
-def _keys(section: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+def _keys(
+    section: type[BaseModel], sections: Mapping[str, type[BaseModel]] = {}
+) -> Iterator[tuple[str, ...]]:
     for name, field in section.model_fields.items():
         yield (name,)
-        if inner := section_in(field.annotation):
+        if inner := sections.get(name) or inner_section(field):
             yield from ((name, *key) for key in _keys(inner))
 
 
-def section_in(annotation: Any) -> type[BaseModel] | None:
+def inner_section(field: FieldInfo) -> type[BaseModel] | None:
+    """The section that a user writes under this key. One with a schema of its own is for preparing."""
+    is_hidden = any(isinstance(each, WithJsonSchema) for each in field.metadata)
+    return None if is_hidden else _section_in(field.annotation)
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
     """The section that a key holds, alone or in a list."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)

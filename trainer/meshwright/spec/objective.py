@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from meshwright.schema.errors import InputError, one_of
-from meshwright.schema.fields import Count, NonNegative, Positive, Section, Size, Text
+from meshwright.schema.fields import Count, NonNegative, Number, Positive, Section, Size, Text
 from meshwright.spec.code import ENTRY, EntrySpec, import_named
 from meshwright.spec.frozen import FROZEN_KEYS, REFERENCE, FrozenModel, FrozenSpec
 from meshwright.spec.mistakes import naming_mistakes
@@ -22,6 +22,8 @@ class ObjectiveSpec(Section):
     records: ClassVar[Records] = "documents"
     needs_reference: ClassVar[bool] = False
     """Whether the loss compares the model with a frozen one: `reference`, or else the starting model."""
+    has_dropout: ClassVar[bool] = True
+    """False where the loss compares two passes, which dropout would set apart."""
 
     kind: Text = "next_token"
     """`next_token`, `dpo`, `distill`, `grpo`, or `module:Name` in `code`. Each kind has its own keys."""
@@ -41,6 +43,10 @@ class ObjectiveSpec(Section):
     def frozen_models(self) -> dict[str, FrozenSpec]:
         """By their keys. Until the job is prepared, a reference that is left to the default is missing."""
         return {key: x for key in FROZEN_KEYS if isinstance(x := getattr(self, key, None), FrozenSpec)}
+
+    def keys_without_effect(self) -> dict[str, str]:
+        """Its keys that the others make idle, each with the reason. A job that gives one is refused."""
+        return {}
 
 
 class OwnObjectiveSpec(ObjectiveSpec):
@@ -68,6 +74,7 @@ class DpoSpec(ObjectiveKeys):
 
     records = "pairs"
     needs_reference = True
+    has_dropout = False
 
     beta: Positive = 0.1
     """The higher it is, the nearer the model stays to the reference."""
@@ -77,6 +84,13 @@ class DpoSpec(ObjectiveKeys):
     """The share of pairs that are taken to be labelled the wrong way round. `ipo` has none."""
     reference: FrozenModel | None = None
     """Default: the model as the run begins."""
+
+    def keys_without_effect(self) -> dict[str, str]:
+        if self.variant == "ipo":
+            return {"label_smoothing": "ipo takes every label to be right"}
+        if self.variant == "robust" and not self.label_smoothing:
+            return {"variant": "robust is the same as sigmoid while label_smoothing is 0"}
+        return {}
 
 
 class DistillSpec(ObjectiveKeys):
@@ -95,7 +109,7 @@ class DistillSpec(ObjectiveKeys):
 class RewardSpec(EntrySpec):
     """An entry of `objective.rewards` that says more than `module:function`."""
 
-    weight: float = 1.0
+    weight: Number = 1.0
     """What its score is multiplied by in the reward."""
 
 
@@ -108,6 +122,7 @@ class GrpoSpec(ObjectiveKeys):
     """Group relative policy optimization: the model answers each prompt several times, for a reward."""
 
     records = "prompts"
+    has_dropout = False
 
     rewards: Annotated[
         tuple[RewardSpec, ...],
@@ -144,6 +159,23 @@ class GrpoSpec(ObjectiveKeys):
     def needs_reference(self) -> bool:  # type: ignore[override]
         return self.beta > 0
 
+    def keys_without_effect(self) -> dict[str, str]:
+        reasons = {} if self.beta else {REFERENCE: "beta is 0"}
+        if self.steps_per_generation == 1:
+            is_fresh = "with steps_per_generation: 1 no probability has moved, and nothing is clipped"
+            reasons |= dict.fromkeys(("clip", "clip_high"), is_fresh)
+        return reasons
+
+    @field_validator("rewards")
+    @classmethod
+    def _each_counts(cls, rewards: tuple[RewardSpec, ...]) -> tuple[RewardSpec, ...]:
+        for place, each in enumerate(rewards):
+            if any((other.entry, other.args) == (each.entry, each.args) for other in rewards[:place]):
+                raise ValueError(f"{each.entry[:200]} is listed twice. Keep one, and give it a weight")
+        if not any(each.weight for each in rewards):
+            raise ValueError("every weight is 0. Raise one")
+        return rewards
+
 
 KINDS: dict[str, type[ObjectiveKeys]] = {
     "next_token": NextTokenSpec,
@@ -153,17 +185,30 @@ KINDS: dict[str, type[ObjectiveKeys]] = {
 }
 
 
+def class_for(values: Any) -> type[ObjectiveSpec]:
+    """The class that checks the section's keys: its built-in kind's, or else `OwnObjectiveSpec`."""
+    kind = values.get("kind") if isinstance(values, dict) else None
+    return NextTokenSpec if kind is None else KINDS.get(str(kind).lower(), OwnObjectiveSpec)
+
+
 def parse_objective(values: Any) -> Any:
-    """The section as its built-in kind's class, or as an `OwnObjectiveSpec` for a user's own kind."""
     if not isinstance(values, dict):
         return values
-    kind = "next_token" if values.get("kind") is None else str(values["kind"])
-    if kind.lower() not in KINDS:
-        return OwnObjectiveSpec.model_validate(values)
-    # A key of another kind that is set to null is left out, like any other.
-    known = {key for section in KINDS.values() for key in section.model_fields}
-    values = {key: value for key, value in values.items() if value is not None or key not in known}
-    return KINDS[kind.lower()].model_validate(values | ({"kind": kind.lower()} if "kind" in values else {}))
+    if (section := class_for(values)) is OwnObjectiveSpec:
+        return section.model_validate(values)
+    kind, values = next(name for name in KINDS if KINDS[name] is section), dict(values)
+    for key in [key for key in values if key not in section.model_fields]:
+        if not (others := [name for name in KINDS if key in KINDS[name].model_fields]):
+            continue
+        # A key of another kind that is set to null is left out, like any other.
+        if (value := values.pop(key)) is not None:
+            problem = {
+                "error": ValueError(f"{kind} has no such key. Set kind: {one_of(others)}, or leave it out")
+            }
+            raise ValidationError.from_exception_data(
+                section.__name__, [{"type": "value_error", "loc": (key,), "input": value, "ctx": problem}]
+            )
+    return section.model_validate(values | ({"kind": kind} if "kind" in values else {}))
 
 
 def load_objective(objective: ObjectiveSpec) -> ObjectiveKeys:

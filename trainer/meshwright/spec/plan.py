@@ -61,7 +61,10 @@ class JobPlan(Setup):
     limit_bytes: int | None
     """None for a chip whose memory is not known."""
     memory: dict[str, int]
-    """By kind: parameters, optimizer, gradients, activations, temporaries, and on CPUs runtime."""
+    """By kind: parameters, optimizer, gradients, activations, temporaries, and on CPUs runtime.
+
+    A job with a reference or a teacher also has `frozen`.
+    """
     compute_seconds: float
     waiting_seconds: float
     """The time on collectives that compute does not hide. With `compute_seconds` it makes a step."""

@@ -74,6 +74,7 @@ def _in_job(spec: JobSpec) -> Iterator[Unused]:
     yield from unused_in("optimizer", spec.optimizer, unused_by_optimizer(spec.optimizer))
     if model := spec.model:
         yield from _in_model(model, None if spec.leaves_open("family") else model)
+    yield from _in_objective(spec)
     # Once they are filled in, the keys of a pretrained model or a checkpoint look as if they were written.
     if (sized := spec.known_model) and not (sized.pretrained or spec.checkpoint.start_from):
         yield from _in_sized_model(sized, sized)
@@ -85,6 +86,13 @@ def _in_job(spec: JobSpec) -> Iterator[Unused]:
     if spec.tracking and (wandb := spec.tracking.wandb) and wandb.offline:
         reasons = dict.fromkeys(("url", "secret"), "an offline run contacts no server")
         yield from unused_in("tracking.wandb", wandb, reasons)
+
+
+def _in_objective(spec: JobSpec) -> Iterator[Unused]:
+    objective = spec.objective
+    yield from unused_in("objective", objective, objective.keys_without_effect())
+    if spec.model and spec.model.dropout and not objective.has_dropout:
+        yield from unused_in("model", spec.model, {"dropout": f"{objective.kind} trains without dropout"})
 
 
 def _in_model(model: ModelSpec, family: ModelSpec | None) -> Iterator[Unused]:

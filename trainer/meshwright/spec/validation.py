@@ -12,6 +12,7 @@ from meshwright.spec.documents import is_template
 from meshwright.spec.job import MOST_DEVICES_PER_HOST, MOST_HOSTS, TRAINING_SECTIONS, JobSpec, ResourcesSpec
 from meshwright.spec.meshes import check_given_mesh
 from meshwright.spec.model import check_model, check_names, load_family
+from meshwright.spec.objective_checks import check_frozen_models, check_positions
 from meshwright.spec.urls import check_location, is_url
 
 _BYTE_VALUES = 256
@@ -29,6 +30,8 @@ def check_job(spec: JobSpec) -> None:
         check_model(spec.known_model)
     if spec.data:
         _check_data(spec, spec.data)
+    check_frozen_models(spec)
+    check_positions(spec)
     _check_uses_of_evaluation(spec)
     if spec.training.sample_prompts:
         _check_samples(spec)
@@ -166,9 +169,6 @@ def _check_origin(model: ModelSpec) -> None:
 def _check_data(spec: JobSpec, data: DataSpec) -> None:
     check_location("data.cache", data.cache or "")
     model, template = spec.known_model, data.chat_template
-    positions = model and model.architecture().most_positions
-    if model and positions and data.has_length and data.sequence_length > positions:
-        raise InputError(f"data.sequence_length: this {model.family} has {positions} positions. Use no more.")
     if is_url(data.tokenizer or ""):
         raise InputError("data.tokenizer: a URL is not supported. Use a name like org/model, or a path.")
     if template and not is_template(template) and (not os.path.isabs(template) or "\0" in template):

@@ -16,7 +16,8 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.scanner import Scanner
 
 from meshwright.schema.errors import InputError
-from meshwright.spec.argument_keys import ARGS
+from meshwright.spec.argument_keys import within_args
+from meshwright.spec.frozen import FrozenSpec
 from meshwright.spec.job import JobSpec
 from meshwright.spec.json_values import (
     MOST_BYTES,
@@ -27,6 +28,7 @@ from meshwright.spec.json_values import (
     checked_copy,
     refuse,
 )
+from meshwright.spec.objective import KINDS, ObjectiveSpec
 
 _TAG = "tag:yaml.org,2002:"
 # Text that is copied from a web page has these where YAML needs a space.
@@ -126,7 +128,8 @@ class _Builder:
                         _invalid(item, "<< takes a section of keys, or a list of them")
                     merged = other | merged
                 continue
-            key = self._scalar(key_node, place, as_text=False) if place[:2] in ARGS else self._text(key_node)
+            is_text = within_args(place) is None
+            key = self._text(key_node) if is_text else self._scalar(key_node, place, as_text=False)
             if key in own:
                 _invalid(key_node, f'found duplicate key "{key_node.value[:80]}"')
             own[key] = self.value(item, (*place, key_node.value), depth + 1)
@@ -162,7 +165,9 @@ def _wants_text(place: Place) -> bool:
     kinds: list[Any] = [JobSpec]
     for key in place:
         kinds = [each for kind in kinds for each in _alternatives(_kind_under(kind, key))]
-    return str in kinds or place == ("resources", "custom_chip", "name")
+        if ObjectiveSpec in kinds:
+            kinds = [*KINDS.values()]
+    return str in kinds or FrozenSpec in kinds or place == ("resources", "custom_chip", "name")
 
 
 def _kind_under(kind: Any, key: str) -> Any:

@@ -21,6 +21,7 @@ from meshwright.inference.decoding import Generator, Sampling, bytes_of_row, che
 from meshwright.inference.placement import target_for
 from meshwright.inference.prompts import answer_text, chat_prompt, end_tokens, plain_prompt
 from meshwright.layers import Decoder
+from meshwright.objectives.frozen import without_frozen
 from meshwright.spec import InputError, JobSpec
 from meshwright.training.compiler import compile_for
 from meshwright.training.program import Program
@@ -69,7 +70,7 @@ class Sampler:
 
     def _model(self, state: State) -> Decoder:
         states = self._program.states
-        return states.model.fill([state[name] for name in states.names])
+        return without_frozen(states.model.fill([state[name] for name in states.names]))
 
     def _generator_that_fits(self, model: Decoder) -> Generator | None:
         program, spec, longest = self._program, self._program.spec, max(map(len, self._prompts))

@@ -11,6 +11,7 @@ from meshwright.objectives import load_task
 from meshwright.objectives.frozen import with_frozen_settled
 from meshwright.spec import InputError, JobSpec, ResolvedJob, resolve
 from meshwright.spec.default_choices import carry_over, needs_plan
+from meshwright.spec.objective_checks import within_positions
 from meshwright.task.definition import Task
 from meshwright.task.entry import find_entry
 from meshwright.training.optimizers import settle_optimizer
@@ -34,9 +35,10 @@ def report_plan(spec: JobSpec, compile: bool, report: Report, links: Sequence[Me
     if spec.model:
         spec = with_frozen_settled(with_base(settle_model(spec)[0], declared_type))
     if spec.data and not spec.data.has_length:
+        length = within_positions(spec, usual_length(spec))
         if not all(path.startswith("builtin:") or path.endswith(".txt") for _, path in spec.data.paths):
-            report(Notice(_OPEN_LENGTH.format(usual_length(spec))))
-        spec = spec.replace("data", sequence_length=usual_length(spec))
+            report(Notice(_OPEN_LENGTH.format(length)))
+        spec = spec.replace("data", sequence_length=length)
     task = load_task(spec)
     spec = settle_optimizer(spec, task)
     decision = plan_job(carry_over(spec), task, links)

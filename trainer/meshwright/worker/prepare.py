@@ -19,6 +19,7 @@ from meshwright.spec import InputError, JobSpec, check_change
 from meshwright.spec.changes import changed_settings, check_weights_fit, late_skips
 from meshwright.spec.credentials import without_credentials
 from meshwright.spec.data import HUB
+from meshwright.spec.objective_checks import within_positions
 from meshwright.spec.validation import check_decay
 from meshwright.storage import CheckpointDirectory, DamageError, LocalPath, Start, reaching, start_in
 from meshwright.storage.manifest import Standing
@@ -34,8 +35,10 @@ class Preparation:
     """The job of the checkpoint, unless only its weights are used."""
 
 
-def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tuple[JobSpec, Splits | None]:
-    """Decides the model's keys, the Hub's commits and the sequence length, and opens the data."""
+def open_inputs(
+    spec: JobSpec, share: Share, from_step: int | None = None, with_frozen: bool = True
+) -> tuple[JobSpec, Splits | None]:
+    """Decides the models' keys, the Hub's commits and the sequence length, and opens the data."""
     before, goes_on = _job_before(spec, from_step)
     if spec.model and not spec.model.revision and before and before.model:
         # A branch on the Hub may have moved since the job's checkpoints were made.
@@ -43,12 +46,13 @@ def open_inputs(spec: JobSpec, share: Share, from_step: int | None = None) -> tu
         spec = spec.replace("model", revision=before.model.revision) if is_same else spec
     spec, notes = settle_model(spec)
     spec = with_base(spec, lambda model: PretrainedWeights(model).matrix_type, before)
-    spec = settle_frozen(spec, before, goes_on, notes.append)
+    if with_frozen:
+        spec = settle_frozen(spec, before, goes_on, notes.append)
     spec = at_commits(spec, before if goes_on else None)
     if spec.data and not spec.data.has_length:
         if goes_on and before and before.data:
             length = before.data.sequence_length
-        elif (length := length_for(spec, share)) != spec.data.sequence_length:
+        elif (length := within_positions(spec, length_for(spec, share))) != spec.data.sequence_length:
             notes.append(f"data.sequence_length is {length}, to suit the data and the model.")
         spec = spec.replace("data", sequence_length=length)
     for note in notes:

@@ -112,6 +112,8 @@ def _train(
         for note in preparation.notes:
             report(Notice(note))
     job, start = agree_on_job(spec, splits, preparation.start)
+    if job.objective.frozen_models != spec.objective.frozen_models:  # As where the hosts' CPUs differ.
+        task = load_task(job)
     report(Prepared(job.document()))
     program = Program(job, make_mesh(**job.mesh.all_sizes), task)
     _prove_kernels(program, report)

@@ -45,7 +45,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     best, *others = ranked
     estimate, resources, notes, refusal = best.estimate, spec.resources, [], None
     needs = f"needs about {size_text(estimate.peak_bytes)} a device, and each {resources.accelerator} has"
-    state = estimate.memory["parameters"] + estimate.memory["optimizer"]
+    state = sum(estimate.memory.get(kind, 0) for kind in ("parameters", "frozen", "optimizer"))
     # The compiler may split what the planner counts as whole, so only the rest can justify a refusal.
     unsplit = 0 if task.traits.places_arrays else estimate.unsplit_bytes
     at_least = state if traced.unknown else estimate.peak_bytes - unsplit

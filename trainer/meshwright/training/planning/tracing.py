@@ -186,6 +186,7 @@ class TracedJob:
         keys = [i for i, x in enumerate(graph.values) if x.shape == (self._rows,) and "key<" in str(x.dtype)]
         has_attention = any(isinstance(kernel, AttentionKernel) for kernel in uses)
         roles = Roles(
+            frozen=[state[name] for name in states.frozen_models],
             parameters={name: state.pop(name) for name in states.names},
             trained=trained,
             optimizer=list(state.values()),
