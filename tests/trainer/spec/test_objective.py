@@ -17,7 +17,7 @@ DISTILL = {"objective.kind": "distill", "objective.teacher": {"path": "org/teach
 GRPO = {"objective.kind": "grpo", "objective.rewards": "mine:score", "code": "/code"}
 OWN = {"objective.kind": "mine:Objective", "objective.teacher": "/teacher", "objective.any": [1]}
 GPT2 = {"model.family": "gpt2", "model.max_length": 64}
-SCHEMA = json.loads((Path(__file__).parents[3] / "protos/meshwright_protos/job.schema.json").read_text())
+SCHEMA = json.loads((Path(__file__).parents[3] / "protos/meshwright_protos/v1/job.schema.json").read_text())
 
 
 def job(overrides):
@@ -72,7 +72,7 @@ def with_teacher(**sizes):
         ),
         (
             with_teacher(heads=2) | {"parallelism.mesh.tensor": 4},
-            "parallelism.mesh.tensor: 4 does not divide heads of objective.teacher (2). Use 2",
+            "parallelism.mesh.tensor: 4 does not divide heads of objective.teacher (2). Use 1 or 2.",
         ),
     ],
 )
