@@ -53,7 +53,7 @@ def _show(spec: JobSpec, count: int, json_output: bool) -> None:
     if json_output:
         say_json({key: value for key, value in vars(described).items() if key != "examples"})
         for example in examples:
-            say_json({"text": example.text, "trained": example.trained})
+            say_json(example.as_json())
         return
     _say_figures(described, spec.training.batch_size, len(splits.train_sources) > 1)
     for number, example in enumerate(examples, 1):
@@ -64,6 +64,11 @@ def _say_figures(described: Described, batch_size: int, is_mixture: bool) -> Non
     for source in described.sources:
         say(f"{source['key']}: {source['path']}")
         figures = [(name.replace("_", " "), f"{source[name]:,}") for name in COUNTS]
+        figures[0] = (source.get("records", "documents"), figures[0][1])
+        if source.get("records") == "prompts":
+            figures.pop()  # The model writes the tokens that it is trained on.
+        if "saved_by_sharing" in source:
+            figures.append(("saved by sharing prompts", f"{source['saved_by_sharing']:.1%}"))
         lengths = ", ".join(f"{name} {value:,}" for name, value in source["lengths"].items())
         first, *rest = [
             ("", *row) for row in (*figures, ("padding", f"{source['padding']:.1%}"), ("lengths", lengths))
@@ -82,7 +87,8 @@ def _say_figures(described: Described, batch_size: int, is_mixture: bool) -> Non
 def _say_example(number: int, example: ShownExample) -> None:
     console, text = Console(soft_wrap=True), Text()
     say("")
-    say(f"Example {number}, with what is trained on between {_MARKS[0]} and {_MARKS[1]}:")
+    legend = f", with what is trained on between {_MARKS[0]} and {_MARKS[1]}"
+    say(f"Example {number}{legend if example.fields is None else ''}:")
     for stretch, is_trained in example.stretches():
         shown = "\n".join(map(plain, stretch.split("\n")))
         text.append(shown.join(_MARKS) if is_trained else shown, style="green" if is_trained else "")

@@ -8,12 +8,16 @@ from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import settle_model
 from tests.trainer.jobs import tiny_job
 
+DPO = {"objective": {"kind": "dpo"}}
+GRPO = {"objective": {"kind": "grpo", "rewards": "rewards:length", "max_new_tokens": 8}, "code": "/"}
 
-def data_job(train, vocab_size=300, **data):
+
+def data_job(train, vocab_size=300, job=None, **data):
+    """`job` has keys outside `data`."""
     paths = train if isinstance(train, list) else str(train)
     data = {"train": paths, "sequence_length": 200, **data}
     return settle_model(
-        tiny_job({"model.vocab_size": vocab_size} | {f"data.{k}": v for k, v in data.items()})
+        tiny_job({"model.vocab_size": vocab_size, **(job or {})} | {f"data.{k}": v for k, v in data.items()})
     )[0]
 
 
@@ -43,3 +47,19 @@ def pieces(rows):
 
 def texts(rows):
     return sorted(bytes(tokens).decode() for tokens, _ in pieces(rows))
+
+
+def pairs_in(rows):
+    """Each pair's two sides, as a model sees them: the tokens, and which of them are trained on."""
+    found = []
+    for row in rows:
+        for segment in np.unique(row.segment_ids[row.segment_ids > 0]):
+            tokens, targets, _, positions, weights = (x[row.segment_ids == segment] for x in row)
+            (fork,) = np.flatnonzero(np.diff(positions) != 1) + 1
+            sides = []
+            for at in (np.arange(fork), np.r_[: positions[fork], fork : len(tokens)]):
+                assert positions[at].tolist() == list(range(len(at)))
+                assert tokens[at][1:].tolist() == targets[at][:-1].tolist()
+                sides.append(([tokens[0].item(), *targets[at].tolist()], [0, *weights[at].tolist()]))
+            found.append(sides)
+    return found

@@ -1,7 +1,6 @@
 """Groups of answers against the whole model on each text alone."""
 
 import functools
-import re
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 import meshwright as mw
 from meshwright.inference import shared_prompts
 from meshwright.inference.draws import Sampling, draw_in_blocks
-from meshwright.inference.groups import RepeatingGenerator, generation_bytes, group_generator
+from meshwright.inference.groups import RepeatingGenerator, group_generator
 from meshwright.inference.placement import target_for
 from meshwright.inference.shared_prompts import SharingGenerator
 from meshwright.layers import group_cache

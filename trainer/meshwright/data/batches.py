@@ -99,17 +99,29 @@ class Feed:
         self, seed: int, positions: Positions, count: int, sharding: NamedSharding, end: int | None = None
     ) -> Batches:
         """Yields `count` shuffled batches from `positions`. Rows from position `end` on are padding."""
-        row_at, size = shuffled(self.rows, seed) if self.rows else int, positions.batch_size
-        row_at = mixed(self.mixture, seed) if self.mixture else row_at
-        padding = self.rows or 0
+        row_at = self._order(seed, end)
+        return self._batches(positions.of_batch, row_at, seed, count, positions.batch_size, sharding)
 
-        def row_for(position: int) -> int:
-            return row_at(position) if end is None or position < end else padding
+    def training_rows(
+        self, seed: int, positions: Positions, end: int | None = None
+    ) -> Callable[[int], list[int]]:
+        """Maps n to the numbers of all rows in the n-th batch of `for_training`. Padding has `self.rows`."""
+        row_at, size = self._order(seed, end), positions.batch_size
 
-        return self._batches(positions.of_batch, row_for, seed, count, size, sharding)
+        def rows_of(batch: int) -> list[int]:
+            begin = positions.of_batch(batch)
+            return [row_at(position) for position in range(begin, begin + size)]
+
+        return rows_of
 
     def in_order(self, first: int, count: int, size: int, sharding: NamedSharding) -> Batches:
         return self._batches(lambda batch: first + batch * size, int, EVALUATION_SEED, count, size, sharding)
+
+    def _order(self, seed: int, end: int | None) -> Callable[[int], int]:
+        """Maps a position in training to its row."""
+        row_at = shuffled(self.rows, seed) if self.rows else int
+        row_at = mixed(self.mixture, seed) if self.mixture else row_at
+        return lambda position: row_at(position) if end is None or position < end else self.rows or 0
 
     @functools.cached_property
     def _takes_keys(self) -> bool:

@@ -6,6 +6,7 @@ Each read is made for many rows at once. The first two need no request once the 
 import bisect
 import contextlib
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,8 +17,9 @@ from meshwright.data.packing import PIECE
 from meshwright.data.ranges import Range
 from meshwright.data.rate_limit import RateLimiter
 from meshwright.data.reader import Pending, Reader
-from meshwright.data.rows import Batch, Rows
-from meshwright.data.token_parts import UNTRAINED
+from meshwright.data.rows import Batch, Prompt, Rows, prompt_row, put_pair
+from meshwright.data.token_parts import BEGINS_ANSWER, UNTRAINED
+from meshwright.spec.objective import Records
 from meshwright.storage import Location
 
 _INDEX_BYTES = 2**29
@@ -51,6 +53,7 @@ class Source:
 
     def __init__(self, index: Entry, parts: Sequence[tuple[Location, np.dtype]]) -> None:
         offsets, self.rows, self.parts = index.header, index.header["rows"], parts
+        self.records: Records = index.header.get("records", "documents")
         self.pieces = _Section(Range(index.path, offsets["pieces"], offsets["starts"]), PIECE)
         self.starts = _Section(Range(index.path, offsets["starts"], offsets["parts"]), np.dtype("<i8"))
 
@@ -65,6 +68,7 @@ class RequestedRows:
     """The dtype of each piece's tokens."""
     starts: list[int]
     """The index of each row's first piece, followed by the total number of pieces."""
+    records: Records
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -73,13 +77,29 @@ class RequestedRows:
         return all(map(self.tokens.is_ready, range(self.starts[first], self.starts[end])))
 
     def take(self, place: int) -> Batch:
-        row, at = Batch.padding(self.length), 0
-        for segment, index in enumerate(range(self.starts[place], self.starts[place + 1]), 1):
-            piece = np.frombuffer(self.tokens.take(index), self.dtypes[index]).astype(np.int64)
+        row, at, pieces = Batch.padding(self.length), 0, self.pieces(place)
+        if self.records == "prompts" and pieces:
+            return prompt_row(pieces[0], self.length)
+        for segment, piece in enumerate(pieces, 1):
+            if self.records == "pairs":
+                chosen, rejected = np.flatnonzero(piece & BEGINS_ANSWER)
+                span = put_pair(row, at, segment, piece & (BEGINS_ANSWER - 1), chosen, rejected)
+                row.weights[span], at = piece[1:] < UNTRAINED, span.stop
+                continue
             ids, span = piece & (UNTRAINED - 1), slice(at, at := at + len(piece) - 1)
             row.tokens[span], row.targets[span], row.weights[span] = ids[:-1], ids[1:], piece[1:] < UNTRAINED
             row.segment_ids[span], row.positions[span] = segment, np.arange(len(piece) - 1)
         return row
+
+    def take_prompt(self, place: int) -> Prompt | None:
+        if not (pieces := self.pieces(place)):
+            return None
+        tokens, record = pieces
+        return Prompt(tokens.astype(np.int32), *json.loads(record.astype("<u4").tobytes()))
+
+    def pieces(self, place: int) -> list[np.ndarray]:
+        indices = range(self.starts[place], self.starts[place + 1])
+        return [np.frombuffer(self.tokens.take(at), self.dtypes[at]).astype(np.int64) for at in indices]
 
 
 class CachedRows(Rows):
@@ -87,6 +107,7 @@ class CachedRows(Rows):
 
     def __init__(self, sources: Sequence[Source], length: int) -> None:
         self.length, self._sources = length, sources
+        self.records, self._limiter = sources[0].records, RateLimiter()
         self._starts = [0, *itertools.accumulate(source.rows for source in sources)]
         self._sections = [section for source in sources for section in (source.starts, source.pieces)]
 
@@ -99,6 +120,7 @@ class CachedRows(Rows):
 
     def hold_index(self, limiter: RateLimiter) -> None:
         """Reads as much of the index into memory as is allowed, the smallest arrays first."""
+        self._limiter = limiter
         sections = sorted(self._sections, key=lambda section: section.size)
         count = bisect.bisect(list(itertools.accumulate(each.size for each in sections)), _INDEX_BYTES)
         wanted = [section for section in sections[:count] if section.held is None]
@@ -115,7 +137,13 @@ class CachedRows(Rows):
         with _reading_now(RateLimiter()) as reader:
             return list(map(self.request(numbers, reader).take, range(len(numbers))))
 
-    def request(self, numbers: Sequence[int], reader: Reader) -> RequestedRows:
+    def prompts(self, numbers: Sequence[int]) -> list[Prompt | None]:
+        """A prompt's record lies right after its tokens, so one request fetches both."""
+        assert self.records == "prompts"
+        with _reading_now(self._limiter) as reader:
+            return list(map(self.request(numbers, reader, True).take_prompt, range(len(numbers))))
+
+    def request(self, numbers: Sequence[int], reader: Reader, with_records: bool = False) -> RequestedRows:
         """Starts reading rows. It blocks only to read an index. A number past the end gives padding."""
         owners = {n: bisect.bisect(self._starts, n) - 1 for n in numbers if n < len(self)}
         located = [(self._sources[owner], n - self._starts[owner]) for n, owner in owners.items()]
@@ -123,14 +151,15 @@ class CachedRows(Rows):
         spans = [(source.pieces, low, high) for (source, _), (low, high) in zip(located, bounds, strict=True)]
         pieces = dict(zip(owners, _look_up(spans, reader), strict=True))
         ranges, dtypes, starts = [], [], [0]
+        wanted = 1 if self.records == "prompts" and not with_records else None
         for number in numbers:
-            for part, places, start in pieces.get(number, ()):
+            for part, places, start in pieces.get(number, [])[:wanted]:
                 path, dtype = self._sources[owners[number]].parts[part]
                 offset = HEADER_BYTES + start * dtype.itemsize
                 ranges.append(Range(path, offset, offset + (places + 1) * dtype.itemsize))
                 dtypes.append(dtype)
             starts.append(len(ranges))
-        return RequestedRows(self.length, reader.request(ranges), dtypes, starts)
+        return RequestedRows(self.length, reader.request(ranges), dtypes, starts, self.records)
 
 
 def _look_up(slices: Sequence[tuple[_Section, int, int]], reader: Reader) -> list[list]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from meshwright.data.eviction import keep_to_limit
 from meshwright.data.files import DataFile
 from meshwright.data.index import write_index
 from meshwright.data.leases import Origin, holder_of
-from meshwright.data.selection import CUT_SHORT, Chunk, Selection, chunks_of
+from meshwright.data.selection import CUT_SHORT, Chunk, Selection, chunks_of, prompted_tables
 from meshwright.data.tokenizing import Share, fill_cache
 from meshwright.data.work_units import Settings, units_of
 from meshwright.hub.datasets import HubPath
@@ -36,8 +35,13 @@ class PackedRows(CachedRows):
     def fingerprint(self) -> str:
         """Identifies the tokens. It does not depend on the files' location, format or division."""
         tokens, documents = self.facts["tokens"], self.facts["documents"]
-        size = f"{tokens:,} tokens in {documents:,} {'document' if documents == 1 else 'documents'}"
+        size = f"{tokens:,} tokens in {documents:,} {self.records[:-1] if documents == 1 else self.records}"
         return f"{size} (hash {self.facts['fingerprint']})"
+
+    @property
+    def counted(self) -> int:
+        """What the loss is a mean over: the targets of documents, or the pairs or prompts."""
+        return self.facts["targets" if self.records == "documents" else "kept"]
 
     @property
     def losses(self) -> str:
@@ -88,9 +92,15 @@ class Corpus:
             return 0
         return max(part.header["longest"] for part in self._parts(share))
 
+    def longest_prompted(self, share: Share, positions: int | None) -> int:
+        """The length in tokens of the longest pair or prompt that needs no more than `positions`."""
+        tables = (table for part in self._parts(share) for table in prompted_tables(part))
+        lengths = (table["length"][table["reach"] <= (positions or np.inf)] for table in tables)
+        return max((int(each.max(initial=0)) for each in lengths), default=0)
+
     def rows(self, selection: Selection, share: Share) -> PackedRows:
         """Opens the packed rows, after tokenizing and indexing whatever the cache lacks."""
-        path, folder = self._root / "rows" / digest(self._digests, astuple(selection)), self._settings.folder
+        path, folder = self._root / "rows" / digest(self._digests, selection.key), self._settings.folder
         # Lease the files before checking that they exist, or they could be evicted just after the check.
         self._holder.hold(self._key, [f"{FORMAT}/rows/{path.name}"])
         if index := Entry.open(path):

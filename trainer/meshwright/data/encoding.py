@@ -35,6 +35,7 @@ class Encoder:
         elif isinstance(example, str):
             self.add_text([example])
         else:
+            assert isinstance(example, Pair | list | Ids)
             if self._pieces:
                 self.flush()
             if self._part.dtype not in (None, np.dtype("<u4")):

@@ -1,7 +1,10 @@
 """The values in a record's fields, as tables and spreadsheets store them."""
 
+import base64
 import contextlib
+import datetime
 import json
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,6 +46,23 @@ def spells_messages(value: Any) -> bool:
         return bool(items) and all(isinstance(item, dict) and _is_message(item) for item in items)
     has_keys = any(all(f"'{key}': " in value for key in pair) for pair in _KEYS_OF_MESSAGES)
     return value.startswith("[{'") and has_keys
+
+
+def as_json_value(value: Any) -> Any:
+    """A table's value in JSON's types. NaN becomes None, and what JSON has no type for becomes text."""
+    if isinstance(value, dict):
+        return {as_json_value(key): as_json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json_value(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else json.dumps(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
 def is_null(value: Any) -> bool:

@@ -9,10 +9,11 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from meshwright.hub.datasets import HubPath
+from meshwright.spec.objective import Records
 from meshwright.storage import BucketPath, LocalPath, Location
 from meshwright.storage.formats import Format, format_of, is_compressed
 
@@ -53,6 +54,12 @@ class RecordOptions:
     """Pairs of our name for a field and the file's."""
     variables: dict[str, Any] = field(default_factory=dict)
     """The chat template's variables."""
+    records: Records = "documents"
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Their part of a name in the cache."""
+        return astuple(self)[:-1] if self.records == "documents" else astuple(self)
 
 
 @dataclass(frozen=True)

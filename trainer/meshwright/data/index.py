@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 
 from meshwright.data.cache_files import HEADER_BYTES, Entry, read_array, writing
-from meshwright.data.packing import CHUNK, PLACED, Packer, Rows, permuted
-from meshwright.data.selection import Selection, chunks_of
+from meshwright.data.packing import CHUNK, PIECE, PLACED, Packer, Rows, permuted
+from meshwright.data.rows import MOST_GROUPS
+from meshwright.data.selection import Chunk, Selection, chunks_of
 from meshwright.data.token_parts import UNTRAINED
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.storage import Location
@@ -27,9 +29,10 @@ def write_index(path: Location, parts: Sequence[Entry], selection: Selection, to
             skipped.update(part.header["skipped"])
             remarks.update(part.header["remarks"])
     fingerprint, has_ids = hashlib.sha256(), any(part.header["has_ids"] for part in parts)
-    is_measured = selection.is_held_out and not (has_ids and tokenizer.is_bytes)
+    has_documents = selection.records == "documents"
+    is_measured = has_documents and selection.is_held_out and not (has_ids and tokenizer.is_bytes)
     byte_lengths = tokenizer.byte_lengths() if is_measured else None
-    places = targets = target_bytes = 0
+    places = targets = target_bytes = prompt_tokens = 0
     with (
         writing(path) as (file, header),
         tempfile.TemporaryFile() as table,
@@ -37,10 +40,15 @@ def write_index(path: Location, parts: Sequence[Entry], selection: Selection, to
     ):
         for chunk in chunks_of(parts, selection):
             fingerprint.update(chunk.table.tobytes())
-            table.write((documents := chunk.kept).tobytes())
+            documents = chunk.kept
+            table.write((_with_records(chunk) if selection.records == "prompts" else documents).tobytes())
             skipped.update(chunk.skipped)
             lengths.update(chunk.lengths.tolist())
             places += int(documents["places"].sum())
+            if not has_documents:
+                targets += int(chunk.table["trained"][chunk.is_kept].sum())
+                prompt_tokens += int(documents["first_answer"].sum())
+                continue
             if not (len(documents) and (is_measured or documents["first_answer"].any())):
                 targets += int(documents["places"].sum())
                 continue
@@ -70,6 +78,8 @@ def write_index(path: Location, parts: Sequence[Entry], selection: Selection, to
             targets=targets,
             target_bytes=target_bytes,
         )
+        if not has_documents:
+            header.update(records=selection.records, prompt_tokens=prompt_tokens)
         file.write(json.dumps([(part.path.name, part.header["dtype"]) for part in parts]).encode())
 
 
@@ -92,10 +102,24 @@ def _targets(part: Entry, documents: np.ndarray) -> Iterator[np.ndarray]:
         yield ids[(offsets >= firsts[np.searchsorted(ends, offsets, side="right")]) & (ids < UNTRAINED)]
 
 
+def _with_records(chunk: Chunk) -> np.ndarray:
+    """Two pieces for each prompt: its tokens, and its record."""
+    tokens, records = chunk.kept, chunk.kept.copy()
+    records["start"] += tokens["places"] + 1
+    records["places"] = chunk.table["record_words"][chunk.is_kept] - 1
+    return np.stack([tokens, records], axis=1)
+
+
 def _packed(table: BinaryIO, selection: Selection) -> Iterator[Rows]:
-    count, packer = table.tell() // PLACED.itemsize, Packer(selection.length)
+    least = -(-selection.length // MOST_GROUPS) if selection.records == "pairs" else 1
+    count, packer = table.tell() // PLACED.itemsize, Packer(selection.length, least)
     table.flush()
     documents = np.memmap(table, PLACED, "r") if count else np.zeros(0, PLACED)
+    if selection.records == "prompts":
+        for first in range(0, count, 2 * CHUNK):
+            pieces = require_fields(np.asarray(documents[first : first + 2 * CHUNK]), PIECE)
+            yield pieces, np.full(len(pieces) // 2, 2)
+        return
     for first in range(0, count, CHUNK):
         order = np.arange(first, min(first + CHUNK, count))
         if not selection.is_held_out:

@@ -18,7 +18,7 @@ def pair_ids(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Iterator[Ids]:
         tokenizer.encode(texts), prompts, tokenizer.missing_around(texts), strict=True
     ):
         whole = np.concatenate([before, tokens, after])
-        yield Ids(whole, np.arange(len(whole)) >= len(before) + _shared(prompt, tokens))
+        yield Ids(whole, np.arange(len(whole)) >= len(before) + shared_count(prompt, tokens))
 
 
 def transcript_ids(tokenizer: Tokenizer, transcripts: Sequence[Transcript]) -> Iterator[list[Ids]]:
@@ -83,7 +83,8 @@ def _begins_with(tokens: np.ndarray, start: np.ndarray) -> bool:
     return np.array_equal(tokens[: len(start)], start)
 
 
-def _shared(one: np.ndarray, other: np.ndarray) -> int:
+def shared_count(one: np.ndarray, other: np.ndarray) -> int:
+    """How many tokens the two begin with alike."""
     size = min(len(one), len(other))
     differences = np.flatnonzero(one[:size] != other[:size])
     return int(differences[0]) if len(differences) else size

@@ -36,8 +36,9 @@ def permuted(indices: np.ndarray, count: int) -> np.ndarray:
 class Packer:
     """Plain texts continue from row to row. A document with answers stays in one row, with its prompts."""
 
-    def __init__(self, length: int) -> None:
-        self._length = length
+    def __init__(self, length: int, least: int = 1) -> None:
+        """A document with answers is charged at least `least` places, which limits how many share a row."""
+        self._length, self._least = length, least
         self._unfinished = np.zeros(0, PLACED)
 
     def add(self, documents: np.ndarray) -> Iterator[Rows]:
@@ -72,7 +73,7 @@ class Packer:
         documents = documents[np.argsort(-documents["places"], kind="stable")]
         gaps: list[tuple[int, int]] = []
         rows, count = [], 0
-        for places in documents["places"].tolist():
+        for places in documents["places"].clip(min=self._least).tolist():
             if (best := bisect.bisect_left(gaps, (places, 0))) < len(gaps):
                 gap, row = gaps.pop(best)
             else:

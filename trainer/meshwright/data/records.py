@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from meshwright.data.answer_labels import is_bad_record
+from meshwright.data.chat_records import Record, instructed, is_system, said, system_before, template_inputs
 from meshwright.data.chats import Chats
 from meshwright.data.examples import Example, Pair, Skipped, Unfit
 from meshwright.data.field_values import from_json, is_null, kind_of, spells_messages, text_from
 from meshwright.data.files import BadRecord, RecordOptions
-from meshwright.data.messages import messages_of, text_of
+from meshwright.data.messages import messages_of
+from meshwright.data.prompted_records import PromptedRecords
 from meshwright.data.record_kinds import KINDS, Layout, check_columns, layout_of
-from meshwright.data.text import HALF_A_PAIR
+from meshwright.data.text import HALF_A_PAIR, checked
 from meshwright.data.token_ids import ids_of
 from meshwright.hub.templates import ChatError, Message
 from meshwright.hub.tokenizer import Tokenizer
-from meshwright.spec.data import RENDERING_ARGUMENTS
-
-Record = dict[str, Any]
 
 BESIDE_TEXT = (
     "Records that are trained on by their text, though they also have answers in another field, "
@@ -35,6 +34,9 @@ class Examples:
         self._options, self._remarks, self._chats = options, remarks, Chats(tokenizer, remarks)
         self._names_a_label = bool(dict(options.fields).get("label"))
         self._layouts: dict[tuple[str, ...], Layout | Unfit] = {}
+        self._prompted = (
+            None if options.records == "documents" else PromptedRecords(tokenizer, options, remarks)
+        )
 
     def of(self, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Example]]:
         seen: Record = {}
@@ -47,11 +49,11 @@ class Examples:
                         if self._options.fields:
                             seen.update(record)
                     if column and type(text := record[column]) is str and text and not text.isspace():
-                        yield number, text if text.isascii() else _checked(text)
+                        yield number, text if text.isascii() else checked(text)
                     else:
                         yield number, self._example(record)
                 elif isinstance(record, str | None):
-                    yield number, self._text({"text": record})
+                    yield number, self._bare(record)
                 else:
                     raise Unfit(f"expected an object with fields, got {kind_of(record)}.")
             except UnicodeEncodeError:
@@ -72,7 +74,19 @@ class Examples:
             return None
         return layout.columns["text"] if layout.kind == "text" and not layout.has_unused_answers else None
 
+    def _bare(self, text: str | None) -> Example:
+        """A record that is a text alone, with no fields."""
+        if self._prompted is None or text is None:
+            return self._text({"text": text})
+        if self._options.records == "pairs":
+            raise Unfit("expected an object with chosen and rejected, got text.")
+        return self._example({"prompt": text})
+
     def _example(self, record: Record) -> Example:
+        if self._prompted:
+            if isinstance(layout := self._layout(tuple(record)), Unfit):
+                raise layout
+            return self._prompted.example(record, layout)
         # A table that was joined from several gives each record the others' fields, as nulls.
         filled = tuple(name for name, value in record.items() if value is not None)
         if isinstance(layout := self._layout(filled), Unfit):
@@ -102,7 +116,7 @@ class Examples:
 
     def _text(self, record: Record) -> Example:
         if isinstance(value := record["text"], str):
-            return _checked(value) if value and not value.isspace() else Skipped.EMPTY
+            return checked(value) if value and not value.isspace() else Skipped.EMPTY
         if is_null(value) or value == []:
             return Skipped.EMPTY
         if not isinstance(value, list):
@@ -121,7 +135,7 @@ class Examples:
         if isinstance(prompt, list) or spells_messages(prompt):
             return self._chat(record, messages_of("prompt", from_json("prompt", prompt, list)), messages)
         asked = [{"role": "user", "content": text_from("prompt", prompt)}]
-        systems = list(itertools.takewhile(_is_system, messages))
+        systems = list(itertools.takewhile(is_system, messages))
         return self._chat(record, systems + asked, messages[len(systems) :])
 
     def _pair(self, record: Record) -> Example:
@@ -142,21 +156,13 @@ class Examples:
                 "a pair of texts has no place for its system field. To make it a chat, set data.fields to "
                 "{instruction: prompt, output: completion}. To leave the field out, use {system: null}."
             )
-        return Pair(_checked(prompt), _checked(completion)) if completion.strip() else Skipped.EMPTY
+        return Pair(checked(prompt), checked(completion)) if completion.strip() else Skipped.EMPTY
 
     def _instruction(self, record: Record) -> Example:
-        parts = [text_from(name, record.get(name)) for name in ("instruction", "input", "context")]
-        parts = parts[:2] if parts[1] == parts[2] else parts
-        history = from_json("history", record.get("history"), list) or []
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise Unfit("expected history to be a list of pairs, each with a question and its answer.")
+        asked = instructed(record)
         if not (output := text_from("output", record["output"])).strip():
             return Skipped.EMPTY
-        pairs = [*history, ("\n\n".join(part for part in parts if part.strip()), output)]
-        turns = []
-        for question, answer in pairs:
-            turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        return self._chat(record, [], messages_of("messages", turns))
+        return self._chat(record, [], [*asked, said("assistant", output)])
 
     def _ids(self, record: Record) -> Example:
         lists = {name: from_json(name, value, list) for name, value in record.items()}
@@ -165,14 +171,11 @@ class Examples:
     def _chat(self, record: Record, prompt: list[Message], answered: list[Message]) -> Example:
         if not answered:
             return Skipped.EMPTY
-        prompt = _system_before(record, (prompt or answered)[0]) + prompt
-        own = from_json("chat_template_kwargs", record.get("chat_template_kwargs"), dict) or {}
-        if reserved := own.keys() & set(RENDERING_ARGUMENTS):
-            raise Unfit(f"its chat_template_kwargs has {min(reserved)}. Leave that out.")
-        tools = from_json("tools", record.get("tools"), list) or None
-        found = self._chats.transcripts(prompt + answered, tools, self._options.variables | own, len(prompt))
+        prompt = system_before(record, (prompt or answered)[0]) + prompt
+        tools, variables = template_inputs(record, self._options)
+        found = self._chats.transcripts(prompt + answered, tools, variables, len(prompt))
         for transcript in found:
-            _checked(transcript.text)
+            checked(transcript.text)
         return found or Skipped.NO_ANSWER
 
 
@@ -183,27 +186,3 @@ _READERS: dict[str, Callable[[Examples, Record], Example]] = {
     "output": Examples._instruction,
     "input_ids": Examples._ids,
 }
-
-
-def _system_before(record: Record, first: Message) -> list[Message]:
-    """The record's `system` field as a message, unless the chat's first message is that already."""
-    if not (system := text_from("system", record.get("system"))).strip():
-        return []
-    if not _is_system(first):
-        return [{"role": "system", "content": system}]
-    if system.strip() not in text_of(first):
-        raise Unfit(
-            "it has a system field, and begins with another system message. Join them, or set data.fields "
-            "to {system: null} to use the message alone."
-        )
-    return []
-
-
-def _is_system(message: Message) -> bool:
-    return message["role"] in ("system", "developer")
-
-
-def _checked(text: str) -> str:
-    if not text.isascii():
-        text.encode()
-    return text

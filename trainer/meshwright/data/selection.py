@@ -2,13 +2,15 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 
 from meshwright.data.cache_files import Entry, read_array
 from meshwright.data.packing import CHUNK, PLACED
-from meshwright.data.token_parts import DOCUMENT, SEQUEL
+from meshwright.data.token_parts import DOCUMENT, PROMPTED, SEQUEL
+from meshwright.spec.objective import Records
 
 CUT_SHORT = "cut short"
 
@@ -20,7 +22,18 @@ class Selection:
     is_held_out: bool
     """Held-out rows are not shuffled."""
     tail: float = 0.0
-    """The share of the tokens, at the end, that is held out. With 0, either split selects everything."""
+    """The share, at the end, that is held out. With 0, either split selects everything.
+
+    It is a share of the tokens of documents, and of the number of pairs or prompts.
+    """
+    records: Records = "documents"
+    positions: int | None = None
+    """The most that a pair may need. They are not limited by the row, which holds both of its answers."""
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Its part of a name in the cache."""
+        return astuple(self)[:3] if self.records == "documents" else astuple(self)
 
     def span(self, tokens: int) -> tuple[int, int]:
         cut = tokens - round(tokens * self.tail)
@@ -32,7 +45,7 @@ class Chunk:
     """Consecutive documents of one part."""
 
     table: np.ndarray
-    """The part's `DOCUMENT` entries for all of them."""
+    """The part's `DOCUMENT` or `PROMPTED` entries for all of them."""
     is_kept: np.ndarray
     kept: np.ndarray
     """The `PLACED` entries of the kept documents, truncated to the selection and to a row."""
@@ -47,6 +60,41 @@ class Chunk:
 
 
 def chunks_of(parts: Sequence[Entry], selection: Selection) -> Iterator[Chunk]:
+    return (_of_documents if selection.records == "documents" else _of_prompted)(parts, selection)
+
+
+def prompted_tables(part: Entry) -> Iterator[np.ndarray]:
+    count = part.header["documents"]
+    for first in range(0, count, CHUNK):
+        yield read_array(part.path, part.header["table"], PROMPTED, first, min(CHUNK, count - first))
+
+
+def _of_prompted(parts: Sequence[Entry], selection: Selection) -> Iterator[Chunk]:
+    """A pair or a prompt is never cut short, since its end may be what matters."""
+    low, high = selection.span(sum(part.header["documents"] for part in parts))
+    # A pair's last token is only a target, and takes no place in the row.
+    longest, before = selection.length + (selection.records == "pairs"), 0
+    for number, part in enumerate(parts):
+        position = 0
+        for table in prompted_tables(part):
+            order, words = before + np.arange(len(table)), table["length"] + table["record_words"]
+            ends = position + np.cumsum(words)
+            before, position = before + len(table), int(ends[-1])
+            documents = np.zeros(len(table), PLACED)
+            documents["part"], documents["first_answer"] = number, table["first_answer"]
+            documents["start"], documents["places"] = ends - words, table["length"] - 1
+            is_chosen = (low <= order) & (order < high)
+            is_beyond = is_chosen & (table["reach"] > (selection.positions or np.inf))
+            is_long = is_chosen & ~is_beyond & (table["length"] > longest)
+            skipped = {
+                "longer than data.sequence_length": int(is_long.sum()),
+                "with more tokens than the model has positions": int(is_beyond.sum()),
+            }
+            is_kept = is_chosen & ~is_beyond & ~is_long
+            yield Chunk(table, is_kept, documents[is_kept], collections.Counter(skipped))
+
+
+def _of_documents(parts: Sequence[Entry], selection: Selection) -> Iterator[Chunk]:
     low, high = selection.span(sum(part.header["tokens"] for part in parts))
     for number, part in enumerate(parts):
         position, record_start, count = 0, 0, part.header["documents"]

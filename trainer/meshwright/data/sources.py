@@ -9,23 +9,30 @@ from typing import Any
 from meshwright.data.cache_files import FORMAT
 from meshwright.data.digests import digest
 from meshwright.data.files import DataFile, RecordOptions
+from meshwright.data.record_kinds import FIELDS_OF
 from meshwright.hub.datasets import HubPath, Listing, address_of, choose_files, list_data_set
-from meshwright.spec import JobSpec
+from meshwright.spec import InputError, JobSpec
 from meshwright.spec.data import HUB, PYTHON_DOCS, DataSpec, SourceSpec
+from meshwright.spec.objective import Records
 from meshwright.storage import BucketPath, LocalPath, find_files, locate, reaching
 from meshwright.storage.sources import find_objects
 
 
-def files_of(key: str, source: SourceSpec, data: DataSpec) -> tuple[list[DataFile], list[str]]:
+def files_of(
+    key: str, source: SourceSpec, data: DataSpec, records: Records = "documents"
+) -> tuple[list[DataFile], list[str]]:
     """The entry's files, and notes for the user on any that are left out."""
+    _check_fields(source, records)
     if source.path == PYTHON_DOCS:
         from pydoc_data.topics import topics
 
         texts = dict.fromkeys(text for _, text in sorted(topics.items()))
         content = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-        return [DataFile(LocalPath(PYTHON_DOCS), len(content), RecordOptions(), "", False, content)], []
+        return [
+            DataFile(LocalPath(PYTHON_DOCS), len(content), RecordOptions(records=records), "", False, content)
+        ], []
     fields = tuple(sorted((source.fields or {}).items()))
-    options = RecordOptions(source.text_field, fields, data.chat_template_kwargs or {})
+    options = RecordOptions(source.text_field, fields, data.chat_template_kwargs or {}, records)
     if source.path.startswith(HUB):
         listing, repository = _listing(key, source, data), address_of(source)[0]
         names, notes = choose_files(key, source, listing)
@@ -36,6 +43,21 @@ def files_of(key: str, source: SourceSpec, data: DataSpec) -> tuple[list[DataFil
         return [DataFile(each.path, each.size, options, each.version) for each in objects], notes
     paths, notes = find_files(key, source.path, source.split)
     return [DataFile.local(LocalPath(path), options) for path in paths], notes
+
+
+def _check_fields(source: SourceSpec, records: Records) -> None:
+    if source.text_field and records != "documents":
+        raise InputError(
+            f"data.text_field: the objective trains on {records}, which have no text. Leave it out, and name "
+            "their fields in data.fields."
+        )
+    for name, column in (source.fields or {}).items():
+        if column is not None and name not in FIELDS_OF[records]:
+            remedy = ", or set objective.kind to dpo" if name in FIELDS_OF["pairs"] else ""
+            raise InputError(
+                f"data.fields.{name}: the objective trains on {records}, which have no such field. Leave it "
+                f"out{remedy}."
+            )
 
 
 def at_commits(spec: JobSpec, before: JobSpec | None) -> JobSpec:

@@ -8,6 +8,7 @@ from meshwright.data.cache_files import FORMAT
 from meshwright.data.cached_rows import CachedRows
 from meshwright.data.corpus import Corpus, PackedRows
 from meshwright.data.digests import digest
+from meshwright.data.lengths import length_for_prompts, length_to_hold, usual_length
 from meshwright.data.mixture import Mixture
 from meshwright.data.overlap import count_overlap
 from meshwright.data.rate_limit import RateLimiter
@@ -19,14 +20,13 @@ from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import open_tokenizer, settle_model
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.data import RANDOM_DATA, SourceSpec
-from meshwright.spec.model import load_family
+from meshwright.spec.objective import Records, load_objective
+from meshwright.spec.objective_checks import check_positions, most_positions
 from meshwright.storage import StorageError, locate
 from meshwright.storage.errors import reading_input
 
 FINGERPRINT_SEPARATOR = ", and "
 
-_LENGTH_MULTIPLE = 128
-"""Attention's kernels work in blocks of this many tokens."""
 _RANDOM_TRAINING_ROWS = 2**31 - 1
 _RANDOM_HELD_OUT_ROWS = 64
 _MOST_HELD_OUT_ENTRIES = 32
@@ -77,9 +77,12 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
     """Tokenizes and packs whatever the cache lacks. None for a job with no `data`."""
     if (data := spec.data) is None:
         return None
-    length, notes = data.sequence_length, list[str]()
+    length, notes, records = data.sequence_length, list[str](), _records_of(spec)
+    check_positions(spec, records)
+    positions = most_positions(spec) if records == "pairs" else None
 
-    def rows_of(key: str, sources: Sequence[_Source], selection: Selection) -> list[PackedRows]:
+    def rows_of(key: str, sources: Sequence[_Source], is_held_out: bool) -> list[PackedRows]:
+        selection = Selection(length, is_held_out, data.eval_fraction, records, positions)
         with reading_input(key):
             found = [source.corpus.rows(selection, share) for source in sources]
         for rows in found:
@@ -90,22 +93,20 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
 
     sources = {key: _sources(spec, key) for key in data.sources}
     notes += [note for each in sources.values() for source in each for note in source.notes]
-    train = rows_of("data.train", sources["data.train"], Selection(length, False, data.eval_fraction))
+    train = rows_of("data.train", sources["data.train"], False)
     if data.eval_fraction:
-        tests = rows_of(
-            "data.eval_fraction", sources["data.train"], Selection(length, True, data.eval_fraction)
-        )
+        tests = rows_of("data.eval_fraction", sources["data.train"], True)
     else:
-        tests = rows_of("data.eval", sources["data.eval"], Selection(length, True))
+        tests = rows_of("data.eval", sources["data.eval"], True)
     scales = _scales(tests, [source.entry.weight for source in sources["data.eval"]])
     names = source_names([x.entry for x in sources["data.train" if data.eval_fraction else "data.eval"]])
     held_out: Rows | None = CachedRows([rows.source for rows in tests], length) if tests else None
     bytes_per_token = _bytes_per_token(tests, scales)
     if ("data.eval", RANDOM_DATA) in data.paths:
-        held_out = RandomRows(1, _RANDOM_HELD_OUT_ROWS, length, _vocab_size(spec))
+        held_out = _random_rows(spec, 1, _RANDOM_HELD_OUT_ROWS)
     limiter = RateLimiter(data.reads_per_second, share.hosts, share.report)
     if not train:
-        random = RandomRows(0, _RANDOM_TRAINING_ROWS, length, _vocab_size(spec))
+        random = _random_rows(spec, 0, _RANDOM_TRAINING_ROWS)
         alone = Mixture.of([len(random)], [1])
         return Splits(
             random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests, limiter, 0, names, scales
@@ -118,7 +119,7 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
         overlap = count_overlap(train, tests, locate(data.cache or "") / FORMAT / "overlaps")
     if overlap:
         notes.append(
-            f"{overlap:,} of {sum(rows.facts['kept'] for rows in tests):,} held-out documents are also in "
+            f"{overlap:,} of {sum(rows.facts['kept'] for rows in tests):,} held-out {records} are also in "
             "data.train, so the evaluation loss is too low."
         )
     return Splits(
@@ -140,25 +141,18 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
 def length_for(spec: JobSpec, share: Share) -> int:
     """A new job's default `data.sequence_length`: enough for every chat and pair, up to the model's limit."""
     assert spec.data is not None
-    longest = 0
+    longest, records, limit = 0, _records_of(spec), spec.model.max_length if spec.model else None
+    positions = most_positions(spec) or limit
     for key in spec.data.sources:
         with reading_input(key):
             for source in _sources(spec, key):
-                longest = max(longest, source.corpus.longest_answered(share))
-    return length_to_hold(longest, usual_length(spec), spec.model.max_length if spec.model else None)
-
-
-def length_to_hold(longest: int, usual: int, limit: int | None) -> int:
-    """`longest` is the longest chat or pair in tokens, or 0 if there is none. `limit` is the model's."""
-    length = max(usual, -(-(longest - 1) // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
-    return min(length, limit or length) if longest else length
-
-
-def usual_length(spec: JobSpec) -> int:
-    """The default length for plain text. It is capped only for a model with learnt position embeddings."""
-    assert spec.data is not None
-    length = spec.data.sequence_length
-    return min(length, (spec.model and load_family(spec.model).architecture().most_positions) or length)
+                if records == "documents":
+                    longest = max(longest, source.corpus.longest_answered(share))
+                else:
+                    longest = max(longest, source.corpus.longest_prompted(share, positions))
+    if records == "prompts":
+        return length_for_prompts(longest) or usual_length(spec)
+    return length_to_hold(longest, usual_length(spec), limit if records == "documents" else None)
 
 
 def help_tokenize(spec: JobSpec, share: Share) -> None:
@@ -189,7 +183,7 @@ def _sources(spec: JobSpec, key: str) -> list[_Source]:
 
     def source_of(group: Sequence[SourceSpec]) -> _Source:
         with reading_input(key):
-            found = [files_of(key, entry, data) for entry in group]
+            found = [files_of(key, entry, data, _records_of(spec)) for entry in group]
             label = ", ".join(entry.path for entry in group)[:300]
             files = [file for of_entry, _ in found for file in of_entry]
             corpus = Corpus(key, label, files, tokenizer, _vocab_size(spec), cache)
@@ -200,6 +194,22 @@ def _sources(spec: JobSpec, key: str) -> list[_Source]:
     return [source_of([entry]) for entry in entries]
 
 
+def _records_of(spec: JobSpec) -> Records:
+    return load_objective(spec.objective).records
+
+
+def _random_rows(spec: JobSpec, stream: int, count: int) -> RandomRows:
+    assert spec.data is not None
+    rows = RandomRows(stream, count, spec.data.sequence_length, _vocab_size(spec), _records_of(spec))
+    positions = most_positions(spec)
+    if rows.records == "pairs" and not 0 < rows.length - rows.answer_length <= (positions or rows.length):
+        raise InputError(
+            f"data.sequence_length: {RANDOM_DATA} cannot fill {rows.length} places with one pair for this "
+            f"model. Use {positions or 256}."
+        )
+    return rows
+
+
 def _vocab_size(spec: JobSpec) -> int:
     return spec.model.vocab_size if spec.model else open_tokenizer(spec).size
 
@@ -207,8 +217,11 @@ def _vocab_size(spec: JobSpec) -> int:
 def _check(spec: JobSpec, key: str, rows: PackedRows) -> None:
     if not len(rows):
         advice = "Hold out more." if key == "data.eval_fraction" else "Use text of at least 2 tokens."
+        if key == "data.train" and rows.records != "documents":
+            advice = "Use a smaller data.eval_fraction."
         advice = advice if rows.facts["documents"] else "It has no records."
-        raise InputError(f"{key}: {rows.label} gives nothing to predict. {rows.losses or advice}")
+        what = "nothing to predict" if rows.records == "documents" else f"no {rows.records}"
+        raise InputError(f"{key}: {rows.label} gives {what}. {rows.losses or advice}")
     if spec.model and (highest := rows.facts["highest"]) >= spec.model.vocab_size:
         remedy = "the model's tokenizer" if spec.model.pretrained else f"a model.vocab_size over {highest}"
         raise InputError(
@@ -221,7 +234,7 @@ def _scales(sources: list[PackedRows], weights: list[float | None]) -> list[floa
     """With weights, the overall loss is the weighted mean of the sources' means."""
     if not any(weights):
         return [1.0] * len(sources)
-    counts, shares = [rows.facts["targets"] for rows in sources], [weight or 0 for weight in weights]
+    counts, shares = [rows.counted for rows in sources], [weight or 0 for weight in weights]
     return [share / sum(shares) * sum(counts) / count for share, count in zip(shares, counts, strict=True)]
 
 

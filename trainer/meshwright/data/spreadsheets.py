@@ -16,7 +16,7 @@ from meshwright.data import json_records
 from meshwright.data.examples import Unfit
 from meshwright.data.field_values import from_json, spells_messages
 from meshwright.data.files import BadRecord, RecordOptions
-from meshwright.data.record_kinds import KINDS, Layout, layout_of
+from meshwright.data.record_kinds import Layout, layout_of
 from meshwright.data.text import read_text
 
 Row = dict[str, Any]
@@ -102,7 +102,7 @@ def _header(lines: list[str], options: RecordOptions) -> tuple[int, str, Layout 
             names = [name.strip() for name in next(csv.reader([line[: 2**16]], delimiter=delimiter), [])]
             if (layout := _layout(names, options)) is None:
                 continue
-            if len(KINDS[layout.kind].needs) > 1:
+            if layout.needs_several_fields:
                 return number, delimiter, layout
             # One word such as `text` may be a title, or a cell under a header that is not understood.
             if lone is None and len(names) > widest:

@@ -35,6 +35,13 @@ def read_text(stream: io.BufferedReader, by_line: bool = False) -> Iterator[str]
             raise BadRecord(lines, NOT_UTF8) from None
 
 
+def checked(text: str) -> str:
+    """Raises `UnicodeEncodeError` if the text has half of a surrogate pair."""
+    if not text.isascii():
+        text.encode()
+    return text
+
+
 def in_pieces(blocks: Iterable[str]) -> Iterator[str]:
     """One text, cut between tokens into pieces that are small enough to tokenize."""
     rest = ""

@@ -22,6 +22,18 @@ SEQUEL = 1 << 31
 UNTRAINED = 1 << 31
 """Set in a token that is not a target."""
 
+BEGINS_ANSWER = 1 << 30
+"""A pair is stored as its prompt, its chosen answer and its rejected one. This marks each answer's start."""
+
+PROMPTED = np.dtype(
+    [*DOCUMENT.descr, ("reach", "<i8"), ("trained", "<i8"), ("record_words", "<u4"), ("record_crc", "<u4")]
+)
+"""The table's entry for a pair or a prompt, whose `first_answer` is the number of tokens in the prompt.
+
+`reach` is the number of positions that it needs. A prompt's tokens are followed by its record's JSON, which
+is filled up with spaces to `record_words` words of the tokens' size.
+"""
+
 
 class PartWriter:
     def __init__(self, tokens: BinaryIO, table: BinaryIO) -> None:
@@ -56,6 +68,19 @@ class PartWriter:
         self.documents, self.count = self.documents + len(ends), self.count + len(tokens)
         ids = tokens & np.uint32(UNTRAINED - 1) if first_answers else tokens
         self.highest = max(self.highest, int(ids.max(initial=0)))
+
+    def write_prompted(
+        self, tokens: np.ndarray, prompt: int, reach: int, trained: int, record: bytes = b""
+    ) -> None:
+        """Appends a pair or a prompt. A part that holds those holds no documents."""
+        self.dtype = np.dtype("<u4")
+        stored, record = tokens.astype(self.dtype), record + b" " * (-len(record) % self.dtype.itemsize)
+        words = len(record) // self.dtype.itemsize
+        entry = (len(stored), prompt, zlib.crc32(stored.data), reach, trained, words, zlib.crc32(record))
+        self._tokens.write(stored.tobytes() + record)
+        self._table.write(np.array([entry], PROMPTED).tobytes())
+        self.documents, self.count = self.documents + 1, self.count + len(stored)
+        self.highest = max(self.highest, int((stored & np.uint32(BEGINS_ANSWER - 1)).max()))
 
     def end_document(self) -> None:
         if self._length:

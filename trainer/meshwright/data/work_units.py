@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from meshwright.data import json_records, spreadsheets, tables, token_ids
 from meshwright.data.digests import digest
 from meshwright.data.encoding import Encoder
 from meshwright.data.files import DAMAGE, BadRecord, DataFile
+from meshwright.data.prompted_tokens import PromptedEncoder
 from meshwright.data.records import Examples
 from meshwright.data.text import read_text
 from meshwright.data.token_parts import PartWriter, writing_part
@@ -23,6 +24,12 @@ from meshwright.storage.threads import in_parallel
 
 UNIT_BYTES = 2**25
 _MOST_FILES = 1000
+_NEEDS_RECORDS = {
+    "pairs": "this has no records, and the objective needs pairs. Use JSON Lines, CSV or Parquet with the "
+    "fields prompt, chosen and rejected, or set objective.kind to next_token.",
+    "prompts": "this has no records, and the objective needs prompts. Use JSON Lines, CSV or Parquet with "
+    "the field prompt, or set objective.kind to next_token.",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Settings:
     def digest_of(self, file: DataFile, content: str) -> str:
         """A digest of everything that determines a file's tokens."""
         is_wide = file.format == "bin" and self.vocab_size > 2**16
-        return digest(content, file.format, astuple(file.options), is_wide, self.tokenizer.digest)
+        return digest(content, file.format, file.options.key, is_wide, self.tokenizer.digest)
 
 
 @dataclass(frozen=True)
@@ -67,10 +74,13 @@ def units_of(settings: Settings, files: Sequence[DataFile], digests: Sequence[st
 
 def tokenize(settings: Settings, unit: WorkUnit, advance: Callable[[int], None]) -> None:
     with writing_part(settings.folder / unit.name) as part:
-        encoder = Encoder(settings.tokenizer, part)
+        kind = unit.files[0].options.records
+        encoder = (Encoder if kind == "documents" else PromptedEncoder)(settings.tokenizer, part)
         for file in unit.files:
             with _naming(settings.key, file, unit.span):
-                if file.format == "text":
+                if isinstance(encoder, PromptedEncoder) and file.format in ("text", "npy", "bin"):
+                    raise BadRecord(0, _NEEDS_RECORDS[kind])
+                if isinstance(encoder, Encoder) and file.format == "text":
                     encoder.add_text(read_text(_plain(file, file.open(advance))))
                 elif file.format in ("npy", "bin"):
                     _copy_ids(settings, file, file.open(advance), part)

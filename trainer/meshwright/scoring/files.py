@@ -13,9 +13,9 @@ import numpy as np
 from meshwright.checkpoint.host_agreement import on_every_host
 from meshwright.data import Batch
 from meshwright.data.corpus import Corpus, PackedRows
+from meshwright.data.lengths import length_to_hold
 from meshwright.data.selection import Selection
 from meshwright.data.sources import files_of
-from meshwright.data.splits import length_to_hold
 from meshwright.data.tokenizing import Share
 from meshwright.inference.generate import tokenizer_of
 from meshwright.inference.likelihood import rows_in_batch

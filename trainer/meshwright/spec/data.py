@@ -24,6 +24,8 @@ FieldName = Literal[
     "system",
     "tools",
     "label",
+    "chosen",
+    "rejected",
 ]
 Fields = dict[FieldName, Text | None]
 

@@ -4,7 +4,7 @@ from meshwright.schema.errors import InputError
 from meshwright.spec.code import ENTRY
 from meshwright.spec.frozen import BASE, START, FrozenSpec
 from meshwright.spec.job import JobSpec
-from meshwright.spec.objective import GrpoSpec
+from meshwright.spec.objective import GrpoSpec, Records, load_objective
 from meshwright.spec.urls import check_location
 
 
@@ -48,9 +48,14 @@ def _check_own(key: str, frozen: FrozenSpec, spec: JobSpec) -> None:
         raise InputError(f"{key}: {BASE} is the base of model.lora, which this job lacks. Use {START}.")
 
 
-def check_positions(spec: JobSpec) -> None:
-    """A model that learns its positions has only so many, and with `grpo` the answers need some."""
-    if spec.data is None:
+def check_positions(spec: JobSpec, records: Records | None = None) -> None:
+    """A model that learns its positions has only so many, and with `grpo` the answers need some.
+
+    A row of pairs may be longer, since it holds both answers: each pair is checked as the data is read.
+    A user's objective is checked only once its class is imported, which gives its `records`.
+    """
+    records = records or (None if spec.objective.is_users_own else spec.objective.records)
+    if spec.data is None or records in (None, "pairs"):
         return
     answer = _answer_length(spec)
     length = spec.data.sequence_length if spec.data.has_length else 1
@@ -68,8 +73,15 @@ def check_positions(spec: JobSpec) -> None:
 
 def within_positions(spec: JobSpec, length: int) -> int:
     """A default `data.sequence_length`, cut to what `check_positions` allows."""
+    if load_objective(spec.objective).records == "pairs":
+        return length
+    return min(length, most_positions(spec) or length)
+
+
+def most_positions(spec: JobSpec) -> int | None:
+    """How many learnt positions the data may take in each of the job's models. None if none has a limit."""
     limits = filter(None, (model.architecture().most_positions for model in spec.known_models.values()))
-    return min([length, *(positions - _answer_length(spec) for positions in limits)])
+    return min((positions - _answer_length(spec) for positions in limits), default=None)
 
 
 def _answer_length(spec: JobSpec) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from meshwright.data.splits import usual_length
+from meshwright.data.lengths import usual_length
 from meshwright.events import FailureCode, Notice, Planned, Report
 from meshwright.hardware.links import MeasuredLink
 from meshwright.hub.pretrained import declared_type, settle_model, with_base
