@@ -38,3 +38,14 @@ class Teacher(Plain):
 class Forgetful(Plain):
     def frozen(self, model):
         return mw.reference_of(model)
+
+
+class Optional(Plain):
+    watches: bool
+
+    @property
+    def needs_reference(self):
+        return self.watches
+
+    def frozen(self, model):
+        return mw.reference_of(model) if self.watches else None
