@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+import sys
 
 import jax
 import numpy as np
@@ -63,7 +64,7 @@ def losses_in():
     """From a checkpoint to its weights' textbook loss on each step's rows, with LoRA's updates merged."""
     program = program_for(tiny_job(FAST))
     batches = jax.device_get(list(itertools.islice(batches_for(program), STEPS)))
-    textbook = jax.jit(reference.mean_loss, static_argnums=0)
+    textbook = jax.jit(lambda weights: [reference.mean_loss(program.spec.model, weights, x) for x in batches])
 
     def losses(directory, **which):
         weights = flatten_dict(jax.device_get(mw.restore(directory, **which)), sep=".")
@@ -72,7 +73,7 @@ def losses_in():
             weights[name] = weights[name] + 4 * np.stack(
                 [np.tensordot(*x, 1) for x in zip(a, b, strict=True)]
             )
-        return pytest.approx([float(textbook(program.spec.model, weights, x)) for x in batches], abs=2e-5)
+        return pytest.approx(list(map(float, textbook(weights))), abs=2e-5)
 
     return losses
 
@@ -92,7 +93,9 @@ def exported(tuned, tmp_path_factory):
     return folder
 
 
-def test_the_reference_is_the_starting_model_even_once_its_source_is_gone(tuned, losses_in, tmp_path):
+def test_the_reference_is_the_starting_model_even_once_its_source_is_gone(
+    tuned, losses_in, tmp_path, monkeypatch
+):
     job = REFERENCE | starting(shutil.copytree(tuned, tmp_path / "source")) | {"model.dropout": 0}
     first, losses = run(tmp_path / "run", job, until=1)
     shutil.rmtree(tmp_path / "source")
@@ -108,6 +111,9 @@ def test_the_reference_is_the_starting_model_even_once_its_source_is_gone(tuned,
     assert checkpoint.base().manifest().arrays.keys() == names
     assert len(list((tmp_path / "run").glob("*/base-*"))) == 1
     assert not list(checkpoint.path.glob("arrays/frozen*"))
+    monkeypatch.setitem(sys.modules, OWN.removesuffix(":"), None)  # Exporting must not import it.
+    with_model(str(tmp_path / "run"), lambda saved: export(saved, tmp_path / "out"), print)
+    assert (tmp_path / "out/model.safetensors").exists()
 
 
 @pytest.mark.slow
@@ -229,7 +235,7 @@ def test_a_resume_may_drop_the_reference_and_take_up_only_a_named_one(tuned, los
     assert last == pytest.approx(losses_in(tuned).expected[-1], abs=2e-5)
 
 
-def test_preparing_settles_the_step_and_keeps_it_when_the_source_goes_on(tuned, tmp_path):
+def test_preparing_settles_a_directory_s_step_and_architecture(tuned, tmp_path):
     teacher = prepared(tmp_path, TEACHER | {"objective.teacher": str(tuned)}).objective.teacher
 
     assert (teacher.step, teacher.base, teacher.model.width, teacher.model.family) == (
@@ -267,10 +273,11 @@ def test_a_source_that_cannot_serve_is_refused_by_its_key(tuned, exported, tmp_p
     refused(
         {"path": str(tuned), "family": "a:B"}, "objective.teacher.family: the checkpoint has the built-in"
     )
-    refused(
-        str(tuned), "objective.teacher: the id 256 is 'th' in the job's tokenizer, and no token", tokenizer
-    )
-    refused(str(other), f"objective.teacher: {other} has rows for 257 tokens, and the job has 265", tokenizer)
+    refused(str(exported), "teacher: the id 256 is 'th' in the job's tokenizer, and no token", tokenizer)
+    refused(str(tuned), f"objective.teacher: {tuned} has rows for 257 tokens, and the job has 265", tokenizer)
+    np.save(tmp_path / "ids.npy", np.arange(300))
+    ids = {"data.train": str(tmp_path / "ids.npy"), "model.vocab_size": 300}
+    refused(str(tuned), "has the token id 299, and objective.teacher has 257 tokens", ids)
     config = json.loads((other / "config.json").read_text())
     (other / "config.json").write_text(json.dumps(config | {"intermediate_size": 64}))
     refused(str(other), f"objective.teacher: {other}: model.layers.0.mlp.")
@@ -291,7 +298,7 @@ def test_damage_to_a_teacher_s_checkpoint_is_not_taken_for_the_job_s_own(tuned, 
 
 
 def test_a_loss_that_asks_for_a_reference_is_told_how_to_get_one():
-    with pytest.raises(InputError, match="its loss asks for a reference, and has none. Set needs_reference"):
+    with pytest.raises(InputError, match=r"asks for a reference, and has none\. Set needs_reference"):
         program_for(tiny_job({"objective.kind": f"{OWN}Forgetful"})).trace_step()
 
 

@@ -228,6 +228,12 @@ def _check(spec: JobSpec, key: str, rows: PackedRows) -> None:
             f"{key}: {rows.label} has the token id {highest}, and the model has "
             f"{spec.model.vocab_size} tokens. Use {remedy}."
         )
+    for name, model in spec.known_models.items():
+        if rows.facts["highest"] >= model.vocab_size:
+            raise InputError(
+                f"{key}: {rows.label} has the token id {rows.facts['highest']}, and {name} has "
+                f"{model.vocab_size} tokens. Use a model with the data's tokenizer."
+            )
 
 
 def _scales(sources: list[PackedRows], weights: list[float | None]) -> list[float]:

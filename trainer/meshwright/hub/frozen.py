@@ -129,10 +129,17 @@ def _from_source(
     if note:
         for warning in start.warnings if start else ():
             note(f"objective.{key}: {warning}")
-        if tokenizer := learnt_tokenizer(inheritance_in(start)) if start else _tokenizer_of(model):
-            _check_tokenizer(asked.path, tokenizer, model, spec)
-        else:
-            note(f"objective.{key}: {asked.path} has no tokenizer, so it is taken to have the job's.")
+        ours = open_tokenizer(spec)
+        if theirs := learnt_tokenizer(inheritance_in(start)) if start else _tokenizer_of(model):
+            _check_meanings(asked.path, theirs, ours, spec)
+        elif not (start and ours.is_bytes):
+            note(f"objective.{key}: {asked.path} names no tokenizer, so it is taken to have the job's.")
+        assert spec.model is not None
+        if model.vocab_size < (needed := min(ours.size, spec.model.vocab_size)):
+            raise InputError(
+                f"{asked.path} has rows for {model.vocab_size} tokens, and the job has {needed}. Use a model "
+                "with the job's tokenizer."
+            )
     if asked.base != "auto":
         base = asked.base
     elif base == "f32" and is_bf16:  # Each product would round the matrix so anyway.
@@ -170,10 +177,10 @@ def _tokenizer_of(model: Family) -> Tokenizer | None:
     return Tokenizer(files) if files else None
 
 
-def _check_tokenizer(path: str, theirs: Tokenizer, model: Family, spec: JobSpec) -> None:
+def _check_meanings(path: str, theirs: Tokenizer, ours: Tokenizer, spec: JobSpec) -> None:
     """Each of the job's ids must mean the same to the frozen model, which may know further ones."""
     assert spec.data is not None
-    ours, meanings, added = open_tokenizer(spec), theirs.vocabulary, spec.data.added_tokens or ()
+    meanings, added = theirs.vocabulary, spec.data.added_tokens or ()
     for number, token in sorted(ours.vocabulary.items()):
         if (meaning := meanings.get(number)) == token:
             continue
@@ -187,6 +194,3 @@ def _check_tokenizer(path: str, theirs: Tokenizer, model: Family, spec: JobSpec)
                 f"the id {number} is {token!r} in the job's tokenizer, and "
                 f"{'no token' if meaning is None else repr(meaning)} in that of {path}. {remedy}."
             )
-    assert spec.model is not None
-    if model.vocab_size < (needed := min(ours.size, spec.model.vocab_size)):
-        raise InputError(f"{path} has rows for {model.vocab_size} tokens, and the job has {needed}.")
