@@ -40,6 +40,12 @@ def mark(stage: Stage, step: int | None = None, part: int = 0) -> None:
     _position = (stage, _position[1] if step is None else step, part)
 
 
+def advance() -> None:
+    """Records progress within the present stage and step."""
+    stage, step, part = _position
+    mark(stage, step, part + 1)
+
+
 def position() -> tuple[Stage, int, int]:
     return _position
 

@@ -1,6 +1,8 @@
 """From a job to its `Task`: an objective's for a `model`, or the user's own for a `task`."""
 
 from meshwright.objectives.distill import Distill
+from meshwright.objectives.dpo import Dpo
+from meshwright.objectives.grpo import Grpo
 from meshwright.objectives.model_task import model_task
 from meshwright.objectives.next_token import NextToken
 from meshwright.objectives.objective import Objective
@@ -12,6 +14,8 @@ from meshwright.task.entry import users_task
 OBJECTIVES: dict[str, type[Objective]] = {
     "next_token": NextToken,
     "distill": Distill,
+    "dpo": Dpo,
+    "grpo": Grpo,
 }
 
 

@@ -62,10 +62,12 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
     is_plain = is_plain and isinstance(objective, NextTokenSpec)
     has_known_kernels = is_plain and not spec.runs_user_code and spec.training.precision != "fp8"
     trained, has_experts = architecture.trained_names(), bool(architecture.routers())
+    branching, is_annotated = objective.branching(spec), isinstance(objective.padding_row(1), AnnotatedBatch)
+    loss = functools.partial(objective.batch_loss, branching=branching)
     return _TaskWithTraits(
         init=lambda key: model_with_frozen(spec, architecture, jax.random.key_data(key)[-1]),
-        loss=objective.batch_loss,
-        eval_loss=lambda model, batch, _: objective.batch_loss(model, batch, None),
+        loss=loss,
+        eval_loss=lambda model, batch, _: loss(model, batch, None),
         trainable=lambda path: path.replace("/", ".") in trained,
         traits=Traits(
             has_plain_init=True,
@@ -75,6 +77,10 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
             remat_policies=("projections", "attention", "attended", "full", "offload"),
             adapters=LORA if config.lora else (),
             padding_row=objective.padding_row,
+            row_lengths=objective.row_lengths(spec),
+            annotator=objective.annotator if is_annotated else None,
+            measure=functools.partial(objective.measure, branching=branching) if objective.measures else None,
+            plan_notes=tuple(objective.plan_notes()),
             row_flops=row_flops,
             kernels=kernels if has_known_kernels else None,
             mlp_width=max((x.width for x in architecture.parts() if type(x) is MLP), default=0),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from meshwright import ops
 from meshwright.data import Batch
 from meshwright.layers import Decoder
+from meshwright.objectives.annotator import Annotator, Attempt
 from meshwright.objectives.balance import balanced
 from meshwright.objectives.forward import Forward
 from meshwright.spec import JobSpec
@@ -40,9 +41,30 @@ class Objective(ObjectiveKeys):
         """Further metrics that follow from the evaluation loss."""
         return {}
 
-    def branching(self, length: int) -> ops.Branching | None:
-        """How answers share their prompts in rows of that length, if they do."""
-        return ops.Branching(2, length) if self.records == "pairs" else None
+    def branching(self, spec: JobSpec) -> ops.Branching | None:
+        """How answers share their prompts in the job's rows, if they do."""
+        return ops.Branching(2, spec.row_length) if self.records == "pairs" else None
+
+    def row_lengths(self, spec: JobSpec) -> tuple[int, ...]:
+        """For `Traits.row_lengths`."""
+        return ()
+
+    def annotator(self, attempt: Attempt) -> Annotator:
+        """Only for an objective whose `padding_row` is an `AnnotatedBatch`."""
+        raise NotImplementedError
+
+    @property
+    def measures(self) -> bool:
+        """Whether its annotator calls `measure`."""
+        return False
+
+    def measure(self, model: Decoder, batch: Batch, branching: ops.Branching | None) -> jax.Array:
+        """An array for each row, which is computed outside the step and has no gradient."""
+        raise NotImplementedError
+
+    def plan_notes(self) -> list[str]:
+        """What a plan must say about the work outside the step."""
+        return []
 
     def padding_row(self, length: int) -> Batch | AnnotatedBatch:
         """An empty row of what the step takes. It gives a batch's shapes and types."""
@@ -53,11 +75,17 @@ class Objective(ObjectiveKeys):
         return 0
 
     def batch_loss(
-        self, model: Decoder, batch: Batch | AnnotatedBatch, keys: jax.Array | None, whole: Any = None
+        self,
+        model: Decoder,
+        batch: Batch | AnnotatedBatch,
+        keys: jax.Array | None,
+        whole: Any = None,
+        *,
+        branching: ops.Branching | None = None,
     ) -> Loss:
         """Evaluation passes no keys. A microbatch may get the whole batch's tallies."""
         rows, notes = batch if isinstance(batch, AnnotatedBatch) else (batch, None)
-        forward = Forward.run(model, rows, keys, self.branching(rows.tokens.shape[1]), notes)
+        forward = Forward.run(model, rows, keys, branching, notes)
         loss = as_loss(self.loss(forward), "Objective.loss")
         if keys is None:
             return loss

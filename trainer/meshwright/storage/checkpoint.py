@@ -23,6 +23,8 @@ CHUNK = re.compile(rf"{ARRAYS}/[^/]+/[0-9][0-9.]*")
 """A file with a block of one array's values. All other files there are Orbax's metadata."""
 STEPS = "steps.jsonl"
 MIXTURE = "mixture.json"
+ANNOTATIONS = "annotations.bin"
+"""What an objective has computed ahead: the reference's log-probabilities, or the next steps' samples."""
 MODEL_FILES = "model"
 """The folder for the tokenizer and a pretrained model's settings."""
 BASE = "base.json"
@@ -32,7 +34,8 @@ _BASE_PATH = re.compile(r"attempt-[0-9]+/(base-[0-9a-f]+)")
 # The files that a save writes. A checkpoint with no manifest is deleted by these names.
 _OURS = re.compile(
     rf"{CHUNK.pattern}|{ARRAYS}/([^/]+/\.zarray|_METADATA|_sharding|commit_success\.txt)"
-    rf"|host-[0-9]+-[0-9a-f]+/.*|\.{MANIFEST}\.[0-9a-f]+|{STEPS}|{MIXTURE}|{MODEL_FILES}/\w+\.(json|jinja)"
+    rf"|host-[0-9]+-[0-9a-f]+/.*|\.{MANIFEST}\.[0-9a-f]+|{STEPS}|{MIXTURE}|{ANNOTATIONS}"
+    rf"|{MODEL_FILES}/\w+\.(json|jinja)"
 )
 
 

@@ -29,6 +29,13 @@ class Traits:
     """The suffixes of LoRA's arrays, which the weights of `checkpoint.start_from` may lack."""
     padding_row: Callable[[int], Any] = Batch.padding
     """From a sequence length to an empty row of the job's `data`. It gives a batch's shapes and types."""
+    row_lengths: tuple[int, ...] = ()
+    """Rising lengths. A microbatch is cut to the first that holds its tokens, and skipped if that is 0."""
+    annotator: Callable[[Any], Any] | None = None
+    """From an `Attempt` to the `Annotator` that makes each step's batch from the data's."""
+    measure: Callable[[Any, Batch], Any] | None = None
+    """From the model and a batch to an array for each row. The annotator calls it between steps."""
+    plan_notes: tuple[str, ...] = ()
     row_flops: Callable[[Any], Any] | None = None
     """From a batch, or None for one document a row, to a row's mean FLOPs. Default: the planner's count."""
     kernels: Callable[[str], list[Kernel]] | None = None

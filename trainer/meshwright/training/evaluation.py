@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from meshwright.data.batches import Feed
+from meshwright.data.rows import Rows
 from meshwright.events.progress import Stage, mark
+from meshwright.objectives.annotator import Annotator
 from meshwright.spec import InputError
 from meshwright.training.gradients import Sums
 from meshwright.training.loop import STEPS_IN_FLIGHT
@@ -25,19 +27,26 @@ class Source(NamedTuple):
     feed: Feed
     scale: float = 1.0
     """What its sums are multiplied by in the overall ones."""
+    rows: Rows | None = None
 
 
 class Evaluator:
     def __init__(
-        self, program: Program, held_out: Feed | Sequence[Source], bytes_per_token: float | None = None
+        self,
+        program: Program,
+        held_out: Feed | Sequence[Source],
+        bytes_per_token: float | None = None,
+        annotator: Annotator | None = None,
     ) -> None:
         """Compiles now, so that a program that does not fit fails at the start and not hours in.
 
         The job's own data is padded to whole batches, so all its sources share one program.
         """
         self._sources = [Source("", held_out)] if isinstance(held_out, Feed) else held_out
-        self._program, self._bytes_per_token = program, bytes_per_token
+        self._program, self._bytes_per_token, self._annotator = program, bytes_per_token, annotator
         sizes = {size for source in self._sources for _, _, size in self._runs(source.feed)}
+        if annotator and annotator.evaluate:
+            sizes.clear()
         self._compiled = {size: program.compile_evaluation(size) for size in sorted(sizes, reverse=True)}
 
     def __call__(self, state: State) -> dict[str, float]:
@@ -46,7 +55,7 @@ class Evaluator:
         With several sources, it also gives those for each source, as in `eval_loss.SOURCE`.
         """
         parts = itertools.count(1)
-        sums = [_added(self._results(source.feed, state, parts)) for source in self._sources]
+        sums = [_added(self._results(source, state, parts)) for source in self._sources]
         if any(each.disagreements for each in sums):
             raise InputError(DISAGREEMENT)
         # A source with the weight 0 stays out, even if its loss is not finite.
@@ -68,13 +77,20 @@ class Evaluator:
         whole, rest = divmod(feed.rows, size)
         return [run for run in ((0, whole, size), (whole * size, 1, rest)) if run[1] and run[2]]
 
-    def _results(self, feed: Feed, state: State, parts: Iterator[int]) -> list[Sums]:
-        sums: list[Sums] = []
+    def _results(self, source: Source, state: State, parts: Iterator[int]) -> list[Sums]:
+        feed, annotator, sums = source.feed, self._annotator, list[Sums]()
+        model: Any = self._program.model_in(state) if annotator else None
+        if annotator and annotator.evaluate:
+            assert source.rows is not None
+            mark(Stage.EVALUATING, part=next(parts))
+            loss = annotator.evaluate(model, source.rows)
+            return [Sums(loss.total, loss.count, dict(loss.metrics), {})]
         for first, count, size in self._runs(feed):
             for number, batch in enumerate(
                 feed.in_order(first, count, size, self._program.rows_sharding(size))
             ):
                 row = np.int32(first + number * size)
+                batch = annotator.for_evaluation(model, batch) if annotator else batch
                 sums.append(self._compiled[size](state, batch, row, self._program.numbers))
                 mark(Stage.EVALUATING, part=next(parts))
                 if (oldest := len(sums) - 1 - STEPS_IN_FLIGHT) >= 0:

@@ -7,23 +7,28 @@ import jax
 from meshwright.checkpoint.host_agreement import from_lead, on_every_host
 from meshwright.data import Splits
 from meshwright.data.batches import Feed
+from meshwright.objectives.annotator import Annotator
 from meshwright.training.evaluation import Evaluator, Source
 from meshwright.training.program import Program
 
 
-def evaluator_for(program: Program, splits: Splits | None, feed: Feed | None) -> Evaluator | None:
+def evaluator_for(
+    program: Program, splits: Splits | None, feed: Feed | None, annotator: Annotator | None = None
+) -> Evaluator | None:
     """`feed` has all held-out rows. None if there are none."""
     if feed is None:
         return None
     if splits is None:
         return Evaluator(program, feed)
     sources = [
-        Source(name, Feed.of(rows, program.spec.training.batch_size, limiter=splits.limiter), scale)
+        Source(name, Feed.of(rows, program.spec.training.batch_size, limiter=splits.limiter), scale, rows)
         for name, rows, scale in zip(
             splits.held_out_names, splits.held_out_sources, splits.held_out_scales, strict=True
         )
     ]
-    return Evaluator(program, sources or feed, splits.bytes_per_token)
+    return Evaluator(
+        program, sources or [Source("", feed, rows=splits.held_out)], splits.bytes_per_token, annotator
+    )
 
 
 def identity_of(splits: Splits | None, feed: Feed | None) -> str | None:

@@ -38,6 +38,8 @@ def kernel_uses(program: Program) -> list[Kernel]:
         program.trace_step()
         if task.eval_loss and (task.eval_batch or program.spec.data):
             program.trace_evaluation(program.spec.training.batch_size)
+        if task.traits.measure:
+            program.trace_measure()
     return uses
 
 

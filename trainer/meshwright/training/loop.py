@@ -11,6 +11,7 @@ import jax
 
 from meshwright.events.progress import Stage, mark, note_step
 from meshwright.hardware.allocator import keep_blocks_if_light
+from meshwright.objectives.annotator import Annotated, Annotator
 from meshwright.training.program import Program
 from meshwright.training.save_and_stop import Requests
 from meshwright.training.state import State
@@ -31,6 +32,7 @@ class FinishedStep:
     """Given at a pause, when no later step is queued. It is valid until the next step is asked for."""
     requests: Requests = Requests()  # noqa: RUF009 (a tuple)
     """At a pause, what the hosts have asked for since the last one."""
+    annotated: Annotated | None = None
 
 
 def run_steps(
@@ -39,9 +41,11 @@ def run_steps(
     batches: Iterable[Any],
     pauses_at: Callable[[int], bool],
     own_requests: Callable[[], Requests],
+    annotator: Annotator | None = None,
 ) -> Iterator[FinishedStep]:
     """Takes a step for each batch. It pauses where `pauses_at` says, which must include the last step,
-    and soon after any host makes a request. Every host pauses at the same steps."""
+    and soon after any host makes a request. Every host pauses at the same steps. An annotator needs each
+    step's weights for the next batch, so with one, every step is a pause."""
     compiled = program.compile_step()
     if program.spec.resources.chip.platform == "cpu":
         _fit_allocator(program, compiled)
@@ -50,12 +54,15 @@ def run_steps(
     agreed, clock, waited = Requests(), time.perf_counter(), 0.0
     for step, batch in enumerate(batches, int(state["step"]) + 1):
         mark(Stage.STEPPING, step)  # Before the call, which may wait for a rank that has no batch yet.
-        requests, began = placed(own_requests()), time.perf_counter()
+        began = time.perf_counter()
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
+            if annotated := annotator and annotator.for_step(step, program.model_in(state), batch):
+                batch = annotated.batch
+            requests = placed(own_requests())
             state, outcome = compiled(state, batch, requests, program.numbers)
         waited += time.perf_counter() - began
         in_flight.append((step, outcome))
-        while len(in_flight) > (0 if any(agreed) or pauses_at(step) else STEPS_IN_FLIGHT):
+        while len(in_flight) > (0 if annotator or any(agreed) or pauses_at(step) else STEPS_IN_FLIGHT):
             (oldest, outcome), began = in_flight.popleft(), time.perf_counter()
             outcome = jax.device_get(outcome)
             agreed, now = agreed.merge(Requests(*outcome.requests)), time.perf_counter()
@@ -64,7 +71,7 @@ def run_steps(
             if in_flight:
                 yield FinishedStep(oldest, outcome, seconds)
             else:
-                yield FinishedStep(oldest, outcome, seconds, state, agreed)
+                yield FinishedStep(oldest, outcome, seconds, state, agreed, annotated)
                 agreed, clock = Requests(), time.perf_counter()
                 mark(Stage.STEPPING, part=1)
 

@@ -28,10 +28,12 @@ class Meter:
     def count(self, finished: FinishedStep) -> None:
         """The job's data counts padding as tokens too. A task's own batches count as its `Loss.count`."""
         data, rows = self._spec.data, self._spec.training.batch_size
-        self._tokens += rows * data.sequence_length if data else float(finished.outcome.tokens)
+        tokens = rows * data.sequence_length if data else float(finished.outcome.tokens)
+        flops, annotated = float(finished.outcome.flops or self._planned_flops), finished.annotated
+        self._tokens += (annotated and annotated.tokens) or tokens
         self._seconds += finished.seconds
         self._steps += 1
-        self._flops += float(finished.outcome.flops or self._planned_flops)
+        self._flops += flops and ((annotated and annotated.flops) or flops)
 
     def row(self, finished: FinishedStep, evaluation: dict[str, float]) -> Step:
         outcome, speed = finished.outcome, self._tokens / self._seconds
@@ -40,6 +42,7 @@ class Meter:
         mfu = self._flops / self._seconds / peak if self._flops else None
         self._tokens, self._seconds, self._steps, self._flops = 0.0, 0.0, 0, 0.0
         metrics = {name: float(value) for name, value in outcome.metrics.items()} | evaluation
+        metrics |= finished.annotated.metrics if finished.annotated else {}
         return Step(
             step=finished.step,
             loss=float(outcome.loss),

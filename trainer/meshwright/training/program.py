@@ -1,4 +1,4 @@
-"""A job's three programs, placed on a mesh: init, the step and evaluation."""
+"""A job's programs, placed on a mesh: init, the step and evaluation."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshwright.checkpoint.checksum import checksums
 from meshwright.compile_cache.by_job import precompiled
+from meshwright.data import Batch
 from meshwright.data.batches import Feed
+from meshwright.inference.placement import target_for
 from meshwright.objectives import load_task
 from meshwright.ops.target import Target, compute_capability_of
 from meshwright.ops.tpu import tuning_of
@@ -31,7 +33,7 @@ from meshwright.training.numbers import Numbers, Packed
 from meshwright.training.optimizers import logged_rate, make_optimizer, traced_optimizer
 from meshwright.training.save_and_stop import Requests
 from meshwright.training.state import State, StateLayout
-from meshwright.training.step import Outcome, row_keys, sum_over_microbatches, train_step
+from meshwright.training.step import Outcome, in_microbatches, row_keys, sum_over_microbatches, train_step
 
 # Hopper's attention kernel takes the most memory, so a plan for an unknown GPU errs high.
 _HOPPER = 9.0
@@ -87,6 +89,9 @@ class Program:
     def compile_evaluation(self, size: int) -> jax.stages.Compiled:
         return self._compile(f"evaluate-{size}", lambda: self.trace_evaluation(size))
 
+    def compile_measure(self) -> jax.stages.Compiled:
+        return self._compile("measure", self.trace_measure)
+
     def checksums(self, stored: State) -> State:
         """A checksum of each stored array. Precompiling them spares a restart one trace."""
         return self._compiled_checksums(stored) if self.task.traits.has_plain_init else checksums(stored)
@@ -98,10 +103,21 @@ class Program:
         )
 
     def _compile(self, name: str, trace: Callable[[], jax.stages.Traced]) -> jax.stages.Compiled:
+        return self.compile(name, lambda: trace().lower())
+
+    def compile(self, name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+        """Compiles one of the job's programs, or loads it from the cache."""
         name += "".join(f"-no-{kernel}-{width}" for kernel, width in sorted(self.refused_kernels))
-        return precompiled(
-            name, self.spec, self.mesh, lambda: compile_for(self.spec.resources, trace().lower())
-        )
+        return precompiled(name, self.spec, self.mesh, lambda: compile_for(self.spec.resources, lower()))
+
+    def model_in(self, state: State) -> Any:
+        return self.states.model.fill([state[name] for name in self.states.names])
+
+    def sampling_target(self) -> Target:
+        """FP8's scales depend on the whole batch, so those jobs sample in bf16."""
+        target = target_for(self.mesh, "bf16" if self.spec.training.computes_in_bf16 else "f32")
+        in_step = self.target(self.layout)
+        return dataclasses.replace(target, tuning=in_step.tuning, refused=in_step.refused)
 
     def rows_sharding(self, rows: int) -> NamedSharding:
         return self._layout_for(rows).sharding(("batch",), (rows,))
@@ -164,6 +180,24 @@ class Program:
             jitted = jax.jit(self._guarded(evaluate, layout), out_shardings=layout.sharding())
             batch = self._abstract_batch(self.task.eval_batch, size)
             return jitted.trace(self.states.abstract, batch, first, self._abstract_numbers())
+
+    def trace_measure(self) -> jax.stages.Traced:
+        """`the model's arrays, batch -> Traits.measure` of each row, whole on every device."""
+        spec, layout, measure = self.spec, self.layout, self.task.traits.measure
+        assert measure is not None
+        arrays, structure = jax.tree.flatten(self.model_in(self.states.abstract))
+
+        def by_microbatch(arrays: list[jax.Array], batch: Batch) -> jax.Array:
+            model, parts = (
+                jax.tree.unflatten(structure, arrays),
+                in_microbatches(layout, spec.microbatches, batch),
+            )
+            results = jax.lax.map(functools.partial(measure, model), parts)
+            return results.swapaxes(0, 1).reshape(-1, *results.shape[2:])
+
+        with self.target(layout).active():
+            rows = self._abstract_batch(None, spec.training.batch_size).rows
+            return jax.jit(by_microbatch, out_shardings=layout.sharding()).trace(arrays, rows)
 
     def _guarded(self, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
         platform = self.spec.resources.chip.platform

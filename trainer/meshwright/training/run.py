@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data import Splits
@@ -12,6 +12,7 @@ from meshwright.events import Evaluated, Finished, HeldOutSince, Report, Started
 from meshwright.events.progress import Stage, mark
 from meshwright.spec import InputError
 from meshwright.storage import Claim, Start, reaching
+from meshwright.training.annotating import annotator_for
 from meshwright.training.evaluation_hook import EvaluationHook
 from meshwright.training.held_out import evaluator_for, identity_of
 from meshwright.training.history import History
@@ -63,8 +64,11 @@ def run_attempt(
     patience = Patience(training.patience, identity_of(splits, held_out), start, report)
     if patience.is_used_up:
         return Finished(first, stopped=False)
-    evaluator, meter = evaluator_for(program, splits, held_out), Meter(spec, program.task)
-    saves = Saves(program, splits, claim, start, state, stage, history, report)
+    sharding, end = program.batch_sharding, stage.end(spec)
+    numbers = feed.training_rows(training.seed, stage.positions, end)
+    annotator = annotator_for(program, splits, lambda step: numbers(step - first - 1), start, report)
+    evaluator, meter = evaluator_for(program, splits, held_out, annotator), Meter(spec, program.task)
+    saves = Saves(program, splits, claim, start, state, stage, history, report, annotator)
     hook = EvaluationHook(program.states)
     program.compile_step()  # Before the first evaluation, since a worker's stages never go back.
     sample = Sampler(program, splits, report) if splits and training.sample_prompts else None
@@ -93,15 +97,31 @@ def run_attempt(
         report(row := meter.row(done, evaluation))
         if loads := meter.expert_loads(done):
             report(loads)
+        for event in done.annotated.events if done.annotated else ():
+            report(event)
         return row
 
     if first == 0 and (metrics := evaluate(0, state)):
         report(initial := Evaluated(metrics.pop("eval_loss", None), metrics))
         history.add(initial)
-    sharding, end = program.batch_sharding, stage.end(spec)
     batches = feed.for_training(training.seed, stage.positions, last - first, sharding, end)
-    with contextlib.closing(batches):
-        for done in run_steps(program, state, batches, pauses_at, own_requests):
+    unsaved: FinishedStep | None = None
+
+    def steps() -> Iterator[FinishedStep]:
+        """If an annotator refuses a batch, as when a reward function fails, the steps before are saved."""
+        try:
+            yield from run_steps(program, state, batches, pauses_at, own_requests, annotator)
+        except InputError:
+            if annotator and unsaved and unsaved.state:
+                saves.save(unsaved.step, unsaved.state, patience.standing_at(unsaved.step))
+                saves.finish(unsaved.step, unsaved.state)
+            raise
+
+    with (
+        contextlib.closing(batches),
+        contextlib.closing(annotator) if annotator else contextlib.nullcontext(),
+    ):
+        for done in steps():
             saves.check()
             meter.count(done)
             if not (math.isfinite(done.outcome.loss) and math.isfinite(done.outcome.gradient_norm)):
@@ -116,12 +136,13 @@ def run_attempt(
             if evaluation or is_due(done.step, training.log_every_steps):
                 history.add(log(done, evaluation))
             if done.state:
-                standing = patience.standing_at(done.step)
+                standing, unsaved = patience.standing_at(done.step), done
                 must_save = (
                     any(done.requests) or saves.is_due(done.step) or done.step == last or patience.is_used_up
                 )
                 if must_save or saves.is_among_best(done.step, standing):
                     saves.save(done.step, done.state, standing)
+                    unsaved = None
             if done.requests.stop or patience.is_used_up:
                 break
         assert done.state is not None

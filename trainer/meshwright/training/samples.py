@@ -1,14 +1,11 @@
 """Answers `training.sample_prompts` from the train state, in memory that the step has left free."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 
 import jax
 
 from meshwright.checkpoint.host_agreement import agree
-from meshwright.compile_cache.by_job import precompiled
 from meshwright.data import Splits
 from meshwright.events import Notice, Report, Sampled
 from meshwright.events.progress import Stage, mark, position
@@ -18,12 +15,10 @@ from meshwright.hub.pretrained import model_files
 from meshwright.hub.templates import ChatError
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.inference.decoding import Generator, Sampling, bytes_of_row, check_prompt, slots_for
-from meshwright.inference.placement import target_for
 from meshwright.inference.prompts import answer_text, chat_prompt, end_tokens, plain_prompt
 from meshwright.layers import Decoder
 from meshwright.objectives.frozen import without_frozen
 from meshwright.spec import InputError, JobSpec
-from meshwright.training.compiler import compile_for
 from meshwright.training.program import Program
 from meshwright.training.state import State
 
@@ -45,7 +40,7 @@ class Sampler:
         self._tokenizer = Tokenizer(model_files(program.spec))
         self._ends = end_tokens(self._tokenizer)
         self._prompts = _prompts(program.spec, splits, self._tokenizer)
-        model = self._model(program.states.abstract)
+        model = without_frozen(program.model_in(program.states.abstract))
         for index, prompt in enumerate(self._prompts):
             check_prompt(f"{_KEY}[{index}]", model.architecture, prompt)
         self._generator = self._generator_that_fits(model)
@@ -56,7 +51,7 @@ class Sampler:
             return
         parts = itertools.count(position()[2] + 1)
         answers = self._generator(
-            self._model(state),
+            without_frozen(self._program.model_in(state)),
             self._prompts,
             step,
             note_progress=lambda: mark(Stage.EVALUATING, part=next(parts)),
@@ -68,21 +63,9 @@ class Sampler:
         if jax.process_index() == 0:
             self._report(Sampled(step, self._texts, texts))
 
-    def _model(self, state: State) -> Decoder:
-        states = self._program.states
-        return without_frozen(states.model.fill([state[name] for name in states.names]))
-
     def _generator_that_fits(self, model: Decoder) -> Generator | None:
-        program, spec, longest = self._program, self._program.spec, max(map(len, self._prompts))
-        # FP8's scales depend on the whole batch, so those jobs answer in bf16.
-        target = target_for(program.mesh, "bf16" if spec.training.computes_in_bf16 else "f32")
-        in_step = program.target(program.layout)
-        target = dataclasses.replace(target, tuning=in_step.tuning, refused=in_step.refused)
-
-        def compile(name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
-            name += "".join(f"-no-{kernel}-{width}" for kernel, width in sorted(target.refused))
-            return precompiled(name, spec, program.mesh, lambda: compile_for(spec.resources, lower()))
-
+        program, longest = self._program, max(map(len, self._prompts))
+        target, compile = program.sampling_target(), program.compile
         # Hosts must choose alike, whatever each one's compiler and allocator say.
         memory, shards = program.compile_step().memory_analysis(), target.layout.shards("batch")
         of_step = agree("main", lambda: memory.temp_size_in_bytes if memory else 0, min)

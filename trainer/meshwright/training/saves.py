@@ -10,10 +10,11 @@ from meshwright.data.stages import Stage as DataStage
 from meshwright.events import Report
 from meshwright.events.progress import Stage, mark
 from meshwright.hub.pretrained import lora_base, model_files
+from meshwright.objectives.annotator import Annotator
 from meshwright.spec import ResolvedJob
 from meshwright.storage import Checkpoint, Claim, Start, reaching
 from meshwright.storage.best import Score, best_steps, score_of, scores_of
-from meshwright.storage.checkpoint import MIXTURE, MODEL_FILES
+from meshwright.storage.checkpoint import ANNOTATIONS, MIXTURE, MODEL_FILES
 from meshwright.storage.manifest import Standing
 from meshwright.training.history import History
 from meshwright.training.initial_state import unbounded_arrays
@@ -34,6 +35,7 @@ class Saves:
         stage: DataStage,
         history: History,
         report: Report,
+        annotator: Annotator | None = None,
     ) -> None:
         """`state` is the one that `start` gave."""
         self._spec, self._stage, self._saved_at = program.spec, stage, time.monotonic()
@@ -45,7 +47,7 @@ class Saves:
             fingerprint_of(splits),
             report,
             unbounded_arrays(program, state),
-            lambda: files | history.attachments(),
+            lambda: files | history.attachments() | ({ANNOTATIONS: annotator.save()} if annotator else {}),
             program.checksums,
             frozen=program.states.frozen,
             base=Base.of(own, claim),

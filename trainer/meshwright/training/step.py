@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from meshwright.ops.target import active_target
+from meshwright.ops.target import active_planning, active_target
+from meshwright.sharding import Layout
 from meshwright.sharding.guards import with_local_sums
 from meshwright.training.gradients import LossAndGradients, Result, Sums
 from meshwright.training.state import State
@@ -72,6 +73,12 @@ def sum_over_microbatches(loss: LossAndGradients, count: int, state: State, inpu
     layout, states = loss.layout, loss.states
 
     def run(model: State, inputs: Any, *tallies: Any) -> Result:
+        lengths = states.task.traits.row_lengths
+        if not lengths or active_planning():  # A plan is for full rows.
+            return run_whole(model, inputs, *tallies)
+        return _on_short_rows(lambda inputs: run_whole(model, inputs, *tallies), lengths, inputs)
+
+    def run_whole(model: State, inputs: Any, *tallies: Any) -> Result:
         inputs = jax.tree.map(lambda x: layout.constrain(x, ("batch",) + (None,) * (x.ndim - 1)), inputs)
         sums, changed = loss(model, (*inputs, *tallies))
         gradients = {name: layout.pin(x, states.specs[name]) for name, x in sums.gradients.items()}
@@ -86,11 +93,6 @@ def sum_over_microbatches(loss: LossAndGradients, count: int, state: State, inpu
         counting = dataclasses.replace(loss, only_tallies=True)
         tallies.append(sum_over_microbatches(counting, count, state, inputs)[0].tallies)
 
-    def split(x: jax.Array) -> jax.Array:
-        # Every microbatch takes some of each device's rows, so no row moves.
-        parts = x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
-        return layout.constrain(parts, (None, "batch") + (None,) * (x.ndim - 1))
-
     def add(before: Result, part: Any) -> tuple[Result, None]:
         if active_target().platform == "gpu":
             # The compiler unrolls this loop once, and would hold two microbatches' activations at a time.
@@ -98,7 +100,31 @@ def sum_over_microbatches(loss: LossAndGradients, count: int, state: State, inpu
         sums, changed = traced(model | before[1], part, *tallies)
         return (jax.tree.map(jnp.add, before[0], sums), changed), None
 
-    parts, traced = jax.tree.map(split, inputs), jax.jit(run)
+    parts, traced = in_microbatches(layout, count, inputs), jax.jit(run)
     sums, changed = traced.eval_shape(model, jax.tree.map(lambda x: x[0], parts), *tallies)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), sums)
     return jax.lax.scan(add, (zeros, {name: model[name] for name in changed}), parts)[0]
+
+
+def in_microbatches(layout: Layout, count: int, batch: Any) -> Any:
+    """Gives each array a leading axis. Every microbatch takes some of each device's rows, so no row moves."""
+
+    def split(x: jax.Array) -> jax.Array:
+        parts = x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
+        return layout.constrain(parts, (None, "batch") + (None,) * (x.ndim - 1))
+
+    return jax.tree.map(split, batch)
+
+
+def _on_short_rows(run: Callable[[Any], Result], lengths: tuple[int, ...], inputs: Any) -> Result:
+    """Runs on the first of `lengths` after which all rows are padding. The first length is 0."""
+
+    def on_first(length: int) -> Result:
+        return traced(jax.tree.map(lambda x: x[:, :length] if x.ndim > 1 else x, inputs))
+
+    def on_none() -> Result:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced.eval_shape(inputs))
+
+    traced, used = jax.jit(run), (inputs[0].rows.segment_ids > 0).sum(axis=1).max()
+    branches = [on_none, *(functools.partial(on_first, length) for length in lengths[1:])]
+    return jax.lax.switch((used > jnp.array(lengths)).sum(), branches)

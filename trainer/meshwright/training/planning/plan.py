@@ -71,7 +71,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
             "tried. If that suits the task, give training.microbatch_size."
         )
     kernel, reasons = traced.attention(best.mesh)
-    notes += reasons
+    notes += [*reasons, *task.traits.plan_notes]
     if traced.unknown:
         notes.append(f"These operations are counted as whole on every device: {', '.join(traced.unknown)}.")
     rows = spec.training.batch_size // best.mesh.batch_shards
