@@ -30,6 +30,8 @@ class Attempt:
     model: Decoder
     """It has only shapes and shardings."""
     sampling_target: Target
+    prompts_at_once: int
+    """How many fit on all the devices together, for an objective that samples."""
     compile: Compile
     measure: Callable[[Decoder, Batch], np.ndarray] | None
     """Runs `Objective.measure` on a batch that the host holds. Every host gets all the rows' results."""

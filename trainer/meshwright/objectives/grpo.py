@@ -1,11 +1,14 @@
 """Group relative policy optimization (Shao et al., 2024), with each token weighed alike, as in DAPO."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from meshwright import ops
 from meshwright.data import Batch
+from meshwright.inference.groups import generation_bytes
 from meshwright.layers import Decoder
 from meshwright.objectives.annotator import Annotator, Attempt
 from meshwright.objectives.forward import Forward
@@ -69,6 +72,12 @@ class Grpo(GrpoSpec, Objective):
 
     def annotator(self, attempt: Attempt) -> Annotator:
         return Rollouts(attempt, self)
+
+    def sampling_bytes(self, spec: JobSpec) -> Callable[[Decoder, dict[str, int], int], int]:
+        assert spec.data is not None
+        sizes = self.group_size, spec.data.sequence_length, self.max_new_tokens
+        dtype = jnp.bfloat16 if spec.training.computes_in_bf16 else jnp.float32
+        return lambda model, mesh, prompts: generation_bytes(model, mesh, prompts, *sizes, dtype)
 
     def plan_notes(self) -> list[str]:
         return ["The step's time is for answers of the greatest length, and leaves out sampling and scoring."]

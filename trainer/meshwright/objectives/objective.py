@@ -2,6 +2,7 @@
 
 import abc
 from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,10 @@ class Objective(ObjectiveKeys):
     def measure(self, model: Decoder, batch: Batch, branching: ops.Branching | None) -> jax.Array:
         """An array for each row, which is computed outside the step and has no gradient."""
         raise NotImplementedError
+
+    def sampling_bytes(self, spec: JobSpec) -> Callable[[Decoder, dict[str, int], int], int] | None:
+        """For `Traits.sampling_bytes`."""
+        return None
 
     def plan_notes(self) -> list[str]:
         """What a plan must say about the work outside the step."""

@@ -18,14 +18,16 @@ from meshwright.events.progress import advance
 from meshwright.hub.pretrained import model_files
 from meshwright.hub.tokenizer import Tokenizer
 from meshwright.inference.decoding import Sampling
-from meshwright.inference.groups import group_generator
+from meshwright.inference.groups import GroupGenerator, group_generator
+from meshwright.inference.placement import Compile
+from meshwright.ops import Target
 from meshwright.inference.prompts import answer_text, end_tokens
 from meshwright.layers import Decoder
 from meshwright.objectives.annotator import Annotated, Annotator, Attempt, forward_share
 from meshwright.objectives.groups import Group, figures_of, rows_of
 from meshwright.objectives.objective import AnnotatedBatch
 from meshwright.rewards import Sample, Scorer
-from meshwright.spec import InputError
+from meshwright.spec import InputError, JobSpec
 from meshwright.spec.objective import GrpoSpec
 from meshwright.task.definition import Loss
 
@@ -43,27 +45,26 @@ class _Sampled:
     """For `Notes.old`, unless the step has the weights that sampled."""
 
 
+def generator_for(
+    spec: JobSpec, model: Decoder, target: Target, prompts: int, ends: Sequence[int], compile: Compile
+) -> GroupGenerator:
+    assert spec.data is not None
+    settings = spec.objective
+    assert isinstance(settings, GrpoSpec)
+    sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=spec.training.seed)
+    sizes = prompts, settings.group_size, spec.data.sequence_length
+    return group_generator(model, target, sampling, *sizes, ends, compile)
+
+
 class Rollouts(Annotator):
     """Every host holds all the answers. The hosts share the scoring."""
 
     def __init__(self, attempt: Attempt, settings: GrpoSpec) -> None:
         self._attempt, self._settings, spec = attempt, settings, attempt.spec
-        assert spec.data is not None
         self._tokenizer = Tokenizer(model_files(spec))
         self._ends = end_tokens(self._tokenizer)
         self._scorer = on_every_host(lambda: Scorer(settings.rewards, settings.reward_timeout_seconds))
-        sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=spec.training.seed)
-        size, shards = spec.training.batch_size, attempt.sampling_target.layout.shards("batch")
-        self._generate = group_generator(
-            attempt.model,
-            attempt.sampling_target,
-            sampling,
-            min((settings.prompts_at_once or size) * shards, size),
-            settings.group_size,
-            spec.data.sequence_length,
-            self._ends,
-            attempt.compile,
-        )
+        self._generate = generator_for(spec, attempt.model, attempt.sampling_target, attempt.prompts_at_once, self._ends, attempt.compile)
         self._idle_steps, self._waiting = 0, self._restored(attempt.saved)
         """The samples of the steps to come, by step."""
 

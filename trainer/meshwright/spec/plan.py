@@ -90,3 +90,6 @@ class JobPlan(Setup):
     """On GPUs, the range around `step_seconds` in which published runs lie."""
     links: tuple[PlannedLink, ...] = ()
     """Empty on CPUs and on one chip."""
+    sampling_bytes: int | None = None
+    """What a device needs beside the train state to sample. `memory` has only what is beyond the step's."""
+    compiled_sampling_bytes: int | None = None

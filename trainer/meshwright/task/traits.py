@@ -35,6 +35,8 @@ class Traits:
     """From an `Attempt` to the `Annotator` that makes each step's batch from the data's."""
     measure: Callable[[Any, Batch], Any] | None = None
     """From the model and a batch to an array for each row. The annotator calls it between steps."""
+    sampling_bytes: Callable[[Any, dict[str, int], int], int] | None = None
+    """From the model, a mesh's sizes and a count of prompts to what a device needs to answer them."""
     plan_notes: tuple[str, ...] = ()
     row_flops: Callable[[Any], Any] | None = None
     """From a batch, or None for one document a row, to a row's mean FLOPs. Default: the planner's count."""

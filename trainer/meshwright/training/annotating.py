@@ -1,5 +1,7 @@
 """Gives an objective's `Annotator` the job's devices, data and checkpoint."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,10 @@ from meshwright.events import Report
 from meshwright.objectives.annotator import Annotator, Attempt
 from meshwright.storage import Start, reaching
 from meshwright.storage.checkpoint import ANNOTATIONS
+from meshwright.checkpoint.host_agreement import from_lead
+from meshwright.training.planning.candidates import ASSUMED_BYTES
+from meshwright.training.planning.sampling import Wave, largest_wave
+from meshwright.training.planning.tracing import limit_of, machine_of
 from meshwright.training.program import Program
 
 
@@ -37,18 +43,30 @@ def annotator_for(
         assert compiled is not None
         return np.asarray(compiled(jax.tree.leaves(model), place(batch)))
 
-    model, target = program.model_in(program.states.abstract), program.sampling_target()
+    wave = wave_of(program)
     return make(
         Attempt(
-            program.spec,
-            splits,
-            rows_of,
-            saved,
-            model,
-            target,
-            program.compile,
-            compiled and measure,
-            place,
-            report,
+            spec=program.spec,
+            splits=splits,
+            rows_of=rows_of,
+            saved=saved,
+            model=program.model_in(program.states.abstract),
+            sampling_target=program.sampling_target(),
+            prompts_at_once=from_lead(lambda: wave.prompts) if wave else 0,
+            compile=program.compile,
+            measure=measure if compiled else None,
+            place=place,
+            report=report,
         )
     )
+
+
+def wave_of(program: Program) -> Wave | None:
+    """It goes by the chip's whole memory, and not by what is free now, so that a restart samples alike."""
+    if (bytes_for := program.task.traits.sampling_bytes) is None:
+        return None
+    spec, state = program.spec, program.states.abstract
+    held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state.values())
+    limit = limit_of(machine_of(spec)) or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    of_prompts = functools.partial(bytes_for, program.model_in(state), spec.mesh.all_sizes)
+    return largest_wave(spec, spec.mesh, of_prompts, (limit or ASSUMED_BYTES) - held)

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, JobPlan, JobSpec
 from meshwright.spec.job import ResourcesSpec
 from meshwright.task.definition import Task
+from meshwright.objectives.rollouts import generator_for
+from meshwright.training.annotating import wave_of
 from meshwright.training.compiler import compile_for
 from meshwright.training.planning.plan import Decision
 from meshwright.training.program import Program
@@ -109,11 +112,23 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
     return held + memory.temp_size_in_bytes
 
 
+def _sampling_bytes(program: Program) -> int | None:
+    if (wave := wave_of(program)) is None:
+        return None
+
+    def compile(_: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+        return compile_for(program.spec.resources, lower())
+
+    model, target = program.model_in(program.states.abstract), program.sampling_target()
+    return generator_for(program.spec, model, target, wave.prompts, [0], compile).peak_bytes
+
+
 def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) -> JobPlan:
     spec, plan = decision.spec, decision.plan
     mesh = make_mesh(**spec.mesh.all_sizes, devices=devices)
     try:
-        compiled = compile_step(Program(spec, mesh, task))
+        compiled = compile_step(program := Program(spec, mesh, task))
+        sampling = _sampling_bytes(program)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -121,10 +136,13 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
         needed = found and round(float(found[1]) * 1024 ** " KMGT".index(found[2]))
         notes = (*plan.notes, f"The compiler refuses it: {error}")
         return plan.model_copy(update={"compiled_peak_bytes": needed, "compiled_fits": False, "notes": notes})
-    peak, work = peak_bytes(compiled) + plan.memory.get("runtime", 0), count_work(compiled)
+    memory, work = compiled.memory_analysis(), count_work(compiled)
+    assert memory is not None
+    peak = max(peak_bytes(compiled), memory.argument_size_in_bytes + (sampling or 0)) + plan.memory.get("runtime", 0)
     is_tpu = spec.resources.chip.platform == "tpu"  # Its compiler has checked the limit itself.
     figures: dict[str, Any] = {
         "compiled_peak_bytes": peak,
+        "compiled_sampling_bytes": sampling,
         "compiled_fits": is_tpu or plan.limit_bytes is None or peak <= plan.limit_bytes,
     }
     if not work.unknown_loops and not work.unknown_kernels:

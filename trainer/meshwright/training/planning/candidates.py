@@ -23,6 +23,8 @@ ASSUMED_BYTES = 14 * 2**30
 _MESHES_TO_REFINE = 2
 # A CPU multiplies this many tokens at its full rate, and adding up an adapter's gradients takes no time.
 _CPU_ADAPTER_TOKENS = 1024
+# Where a microbatch is cut to its longest row, or skipped, small ones waste less.
+_UNEVEN_ROWS_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,9 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
     def useful_sizes(mesh: MeshSpec) -> list[int]:
         """The microbatch sizes, up to the one above which more rows would only take more memory."""
         sizes = divisors(training.batch_size // mesh.batch_shards)
-        if spec.data and traced.traits.adapters and machine.chip.platform == "cpu":
-            enough = _CPU_ADAPTER_TOKENS * mesh.shards("sequence") / spec.row_length
+        is_cpu = machine.chip.platform == "cpu"
+        if spec.data and (traced.traits.row_lengths or (traced.traits.adapters and is_cpu)):
+            enough = (_CPU_ADAPTER_TOKENS if is_cpu else _UNEVEN_ROWS_TOKENS) * mesh.shards("sequence") / spec.row_length
             return sizes[: bisect.bisect_left(sizes, enough) + 1]
         return sizes
 

@@ -72,6 +72,11 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
         )
     kernel, reasons = traced.attention(best.mesh)
     notes += [*reasons, *task.traits.plan_notes]
+    if wave := traced.wave(machine_of(spec), best.mesh, estimate):
+        notes.append(
+            f"Between steps, answering {min(wave.prompts, spec.training.batch_size)} prompts at once takes "
+            f"{size_text(wave.bytes)} a device for the KV cache and working memory, which the step then reuses."
+        )
     if traced.unknown:
         notes.append(f"These operations are counted as whole on every device: {', '.join(traced.unknown)}.")
     rows = spec.training.batch_size // best.mesh.batch_shards
@@ -114,6 +119,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
         fastest_step_seconds=estimate.seconds * GPU_RANGE[0] if is_gpu else None,
         slowest_step_seconds=estimate.seconds * GPU_RANGE[1] if is_gpu else None,
         links=tuple(counted_on),
+        sampling_bytes=wave and wave.bytes,
     )
     size = spec.training.microbatch_size
     # A microbatch size would also cut the last evaluation batch, which each device may hold whole.

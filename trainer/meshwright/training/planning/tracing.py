@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Sequence
 
@@ -32,6 +33,7 @@ from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocab
 from meshwright.task.definition import Task
 from meshwright.training.kernels import attention_kernel
 from meshwright.training.planning.links import with_measured_links
+from meshwright.training.planning.sampling import Wave, largest_wave
 from meshwright.training.program import Program
 
 _HOST_BANDWIDTH = 16e9
@@ -119,11 +121,22 @@ class TracedJob:
         estimate = costs.estimate(machine, mesh.sizes, self.specs(mesh), variant)
         copying = 2 * microbatches * estimate.carried_bytes / _HOST_BANDWIDTH if is_offloaded else 0
         memory = dict(estimate.memory)
+        # Sampling comes between steps, so it adds only what it needs beyond the step's own memory.
+        if wave := self.wave(machine, mesh, estimate):
+            memory["sampling"] = max(0, state_bytes_in(estimate) + wave.bytes - estimate.peak_bytes)
         if machine.chip.platform == "cpu":  # The devices' memory is the process's.
             memory["runtime"] = RUNTIME_BYTES // machine.devices_per_host
         return dataclasses.replace(
             estimate, memory=memory, waiting_seconds=estimate.waiting_seconds + copying
         )
+
+    def wave(self, machine: Machine, mesh: MeshSpec, estimate: StepEstimate) -> Wave | None:
+        """None for a job that samples no answers."""
+        if (bytes_for := self.traits.sampling_bytes) is None:
+            return None
+        program, free = self._programs(self._first_remat), (limit_of(machine) or math.inf) - state_bytes_in(estimate)
+        of_prompts = functools.partial(bytes_for, program.model_in(program.states.abstract), mesh.all_sizes)
+        return largest_wave(self._spec, mesh, of_prompts, free)
 
     def _own_tokens(self, mesh: MeshSpec, microbatches: int) -> int:
         """A device's, in one microbatch of a job that has `data`."""
@@ -198,6 +211,10 @@ class TracedJob:
             or (self._spec.parallelism.mode == "auto" and has_attention),
         )
         return StepCosts(graph, roles, self.machine(self._spec), find_accumulators(jaxpr, graph))
+
+
+def state_bytes_in(estimate: StepEstimate) -> int:
+    return sum(estimate.memory.get(kind, 0) for kind in ("parameters", "optimizer", "frozen"))
 
 
 def machine_of(spec: JobSpec) -> Machine:
