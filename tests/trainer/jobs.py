@@ -143,7 +143,7 @@ def assert_same_trajectory(actual, expected):
     assert_same_gradients(actual.gradients, expected.gradients)
 
 
-def attempt(spec, stop_after=None, from_step=None, logged_step=None, until_step=None):
+def attempt(spec, stop_after=None, from_step=None, logged_step=None, until_step=None, report=None):
     """One attempt, as a lone worker makes it. It asks to stop once it has logged step `stop_after`."""
     splits, events = open_splits(spec), []
     chosen = prepare(spec, splits, from_step)
@@ -151,11 +151,14 @@ def attempt(spec, stop_after=None, from_step=None, logged_step=None, until_step=
     def wants_to_stop():
         return stop_after is not None and stop_after in losses_of(events)
 
+    def tell(event):
+        events.append(event)
+        if report:
+            report(event)
+
     program, claim = program_for(resolve(chosen.spec, chosen.previous)), checkpoint_directory(spec).claim()
     events.append(
-        run_attempt(
-            program, splits, claim, chosen.start, events.append, wants_to_stop, logged_step, until_step
-        )
+        run_attempt(program, splits, claim, chosen.start, tell, wants_to_stop, logged_step, until_step)
     )
     return events
 

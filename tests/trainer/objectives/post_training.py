@@ -24,11 +24,20 @@ EXPERTS = {"model.experts": {"count": 4, "active": 2, "width": 16, "balance_weig
 def _files():
     folder = SCRATCH / f"post-training-{os.getpid()}"
     pairs = [
-        {"prompt": f"{n} " * (1 + n % 4), "chosen": "ab"[n % 2] * (1 + n % 5), "rejected": "zy"[n % 2] * (1 + n % 3)}
+        {
+            "prompt": f"{n} " * (1 + n % 4),
+            "chosen": "ab"[n % 2] * (1 + n % 5),
+            "rejected": "zy"[n % 2] * (1 + n % 3),
+        }
         for n in range(60)
     ]
     prompts = [{"prompt": f"{n} " * (1 + n % 4), "letter": "aeiou"[n % 5]} for n in range(30)]
-    files = {"pairs": pairs[:50], "held-out pairs": pairs[50:], "prompts": prompts[:25], "held-out prompts": prompts[25:]}
+    files = {
+        "pairs": pairs[:50],
+        "held-out pairs": pairs[50:],
+        "prompts": prompts[:25],
+        "held-out prompts": prompts[25:],
+    }
     found = {name: write_lines(folder / f"{name}.jsonl", records) for name, records in files.items()}
     # A quarter of the tokens end an answer, so that a model with random weights gives uneven lengths.
     tokenizer = write_tokenizer(folder / "tokenizer")
@@ -82,4 +91,6 @@ def assert_follows(job, expected):
         assert actual[step].keys() == wanted.keys()
         # At step 1 the model is its reference, so rounding decides which answer is ahead.
         for name in wanted.keys() - ({"accuracy"} if step == 1 else set()):
-            np.testing.assert_allclose(actual[step][name], wanted[name], 1e-4, 1e-5, err_msg=f"{name} at {step}")
+            np.testing.assert_allclose(
+                actual[step][name], wanted[name], 1e-4, 1e-5, err_msg=f"{name} at {step}"
+            )

@@ -54,7 +54,9 @@ def in_tiles(tiles):
         pytest.param(in_tiles(tiled.BY_CUDNN), 6, marks=[needs_packed_offsets, pytest.mark.slow]),
         pytest.param(in_tiles(tiled.BY_XLA), None, marks=pytest.mark.slow),
         pytest.param(
-            functools.partial(splash.attend, splash.Blocks(128, 128), interpret=True), 6, marks=pytest.mark.slow
+            functools.partial(splash.attend, splash.Blocks(128, 128), interpret=True),
+            6,
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["xla", "cpu tiles", "cudnn packed", "cudnn tiles", "xla tiles", "splash"],
@@ -71,7 +73,10 @@ def test_every_kernel_shows_an_answer_its_prompt_and_no_other_answer(kernel, win
         result, pullback = jax.vjp(lambda *x: ops.attend_in_branches(*x, branches, window), query, key, value)
         return result, *pullback(cotangent)
 
-    expected, is_done = [np.zeros(x.shape) for x in (arrays[0], *arrays[:3])], np.zeros(batch.tokens.shape, bool)
+    expected, is_done = (
+        [np.zeros(x.shape) for x in (arrays[0], *arrays[:3])],
+        np.zeros(batch.tokens.shape, bool),
+    )
     for row, places in answers:
         *own, cotangent = (x[row, places].astype(float)[None] for x in arrays)
         cotangent[0, is_done[row, places]], is_done[row, places] = 0, True  # A prompt's counts once.
@@ -97,13 +102,17 @@ MODELS = {
 
 
 def model_of(settings):
-    architecture = tiny_job({f"model.{key}": x for key, x in settings.items()}).with_family().model.architecture()
+    architecture = (
+        tiny_job({f"model.{key}": x for key, x in settings.items()}).with_family().model.architecture()
+    )
     model = jax.jit(lambda: Decoder(architecture, jnp.uint32(0)))()
     return jax.tree.map(lambda x: 8 * np.asarray(x) if x.ndim > 2 else x, model)  # So that mixing matters.
 
 
 def apart(batch, answers):
-    rows = (Batch(*(np.pad(x[row, at], (0, BRANCHING.length - len(at))) for x in batch)) for row, at in answers)
+    rows = (
+        Batch(*(np.pad(x[row, at], (0, BRANCHING.length - len(at))) for x in batch)) for row, at in answers
+    )
     return Batch(*map(np.stack, zip(*rows, strict=True)))
 
 
@@ -126,7 +135,10 @@ def test_a_model_gives_the_loss_and_gradients_of_answers_in_rows_of_their_own(na
 
 def test_a_shared_prompt_goes_through_the_projections_and_the_mlp_once():
     spec = tiny_job({"model.width": 1024, "model.mlp_width": 4096, "model.layers": 1})
-    model, (batch, _) = jax.eval_shape(lambda: Decoder(spec.model.architecture(), jnp.uint32(0))), shared_rows()
+    model, (batch, _) = (
+        jax.eval_shape(lambda: Decoder(spec.model.architecture(), jnp.uint32(0))),
+        shared_rows(),
+    )
     hidden = jax.jit(lambda model, batch: Forward.run(model, batch, None, BRANCHING).hidden)
 
     flops = count_work(hidden.lower(model, batch).compile()).flops

@@ -20,12 +20,12 @@ from meshwright.hub.tokenizer import Tokenizer
 from meshwright.inference.decoding import Sampling
 from meshwright.inference.groups import GroupGenerator, group_generator
 from meshwright.inference.placement import Compile
-from meshwright.ops import Target
 from meshwright.inference.prompts import answer_text, end_tokens
 from meshwright.layers import Decoder
 from meshwright.objectives.annotator import Annotated, Annotator, Attempt, forward_share
 from meshwright.objectives.groups import Group, figures_of, rows_of
 from meshwright.objectives.objective import AnnotatedBatch
+from meshwright.ops import Target
 from meshwright.rewards import Sample, Scorer
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.objective import GrpoSpec
@@ -64,7 +64,9 @@ class Rollouts(Annotator):
         self._tokenizer = Tokenizer(model_files(spec))
         self._ends = end_tokens(self._tokenizer)
         self._scorer = on_every_host(lambda: Scorer(settings.rewards, settings.reward_timeout_seconds))
-        self._generate = generator_for(spec, attempt.model, attempt.sampling_target, attempt.prompts_at_once, self._ends, attempt.compile)
+        self._generate = generator_for(
+            spec, attempt.model, attempt.sampling_target, attempt.prompts_at_once, self._ends, attempt.compile
+        )
         self._idle_steps, self._waiting = 0, self._restored(attempt.saved)
         """The samples of the steps to come, by step."""
 

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshwright.checkpoint.host_agreement import from_lead
 from meshwright.data import Batch, Splits
 from meshwright.events import Report
 from meshwright.objectives.annotator import Annotator, Attempt
 from meshwright.storage import Start, reaching
 from meshwright.storage.checkpoint import ANNOTATIONS
-from meshwright.checkpoint.host_agreement import from_lead
 from meshwright.training.planning.candidates import ASSUMED_BYTES
 from meshwright.training.planning.sampling import Wave, largest_wave
 from meshwright.training.planning.tracing import limit_of, machine_of

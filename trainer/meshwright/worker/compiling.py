@@ -13,6 +13,7 @@ from jax.experimental import topologies
 from meshwright.hardware import CHIPS, local_chips
 from meshwright.hardware.gpu_targets import target_config, topology_of
 from meshwright.hardware.local import gpu_name
+from meshwright.objectives.rollouts import generator_for
 from meshwright.ops.attention import cudnn
 from meshwright.ops.kernel import Kernel
 from meshwright.planner.compiled.work import count_work
@@ -21,7 +22,6 @@ from meshwright.sharding import make_mesh
 from meshwright.spec import InputError, JobPlan, JobSpec
 from meshwright.spec.job import ResourcesSpec
 from meshwright.task.definition import Task
-from meshwright.objectives.rollouts import generator_for
 from meshwright.training.annotating import wave_of
 from meshwright.training.compiler import compile_for
 from meshwright.training.planning.plan import Decision
@@ -138,7 +138,9 @@ def with_compiled_figures(decision: Decision, task: Task, devices: list[Any]) ->
         return plan.model_copy(update={"compiled_peak_bytes": needed, "compiled_fits": False, "notes": notes})
     memory, work = compiled.memory_analysis(), count_work(compiled)
     assert memory is not None
-    peak = max(peak_bytes(compiled), memory.argument_size_in_bytes + (sampling or 0)) + plan.memory.get("runtime", 0)
+    peak = max(peak_bytes(compiled), memory.argument_size_in_bytes + (sampling or 0)) + plan.memory.get(
+        "runtime", 0
+    )
     is_tpu = spec.resources.chip.platform == "tpu"  # Its compiler has checked the limit itself.
     figures: dict[str, Any] = {
         "compiled_peak_bytes": peak,

@@ -48,7 +48,11 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
         sizes = divisors(training.batch_size // mesh.batch_shards)
         is_cpu = machine.chip.platform == "cpu"
         if spec.data and (traced.traits.row_lengths or (traced.traits.adapters and is_cpu)):
-            enough = (_CPU_ADAPTER_TOKENS if is_cpu else _UNEVEN_ROWS_TOKENS) * mesh.shards("sequence") / spec.row_length
+            enough = (
+                (_CPU_ADAPTER_TOKENS if is_cpu else _UNEVEN_ROWS_TOKENS)
+                * mesh.shards("sequence")
+                / spec.row_length
+            )
             return sizes[: bisect.bisect_left(sizes, enough) + 1]
         return sizes
 

@@ -75,7 +75,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     if wave := traced.wave(machine_of(spec), best.mesh, estimate):
         notes.append(
             f"Between steps, answering {min(wave.prompts, spec.training.batch_size)} prompts at once takes "
-            f"{size_text(wave.bytes)} a device for the KV cache and working memory, which the step then reuses."
+            f"{size_text(wave.bytes)} a device, for the KV cache and working memory."
         )
     if traced.unknown:
         notes.append(f"These operations are counted as whole on every device: {', '.join(traced.unknown)}.")

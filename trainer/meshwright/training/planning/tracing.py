@@ -134,7 +134,10 @@ class TracedJob:
         """None for a job that samples no answers."""
         if (bytes_for := self.traits.sampling_bytes) is None:
             return None
-        program, free = self._programs(self._first_remat), (limit_of(machine) or math.inf) - state_bytes_in(estimate)
+        program, free = (
+            self._programs(self._first_remat),
+            (limit_of(machine) or math.inf) - state_bytes_in(estimate),
+        )
         of_prompts = functools.partial(bytes_for, program.model_in(program.states.abstract), mesh.all_sizes)
         return largest_wave(self._spec, mesh, of_prompts, free)
 
