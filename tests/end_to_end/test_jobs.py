@@ -22,6 +22,7 @@ from tests.end_to_end.processes import Serve, agent_of, survivors, tiny_job, wai
 from tests.service.command_line import COMMAND, meshwright, objects, one_line
 from tests.service.fakes import document, wait_for, write_files
 from tests.trainer.families.test_own_family import EXAMPLE, settled
+from tests.trainer.hub.folders import write_lines
 from tests.trainer.jobs import attempt
 from tests.trainer.models.test_export import logits_of, one_device, opened
 from tests.trainer.worker.test_tensorboard import scalars
@@ -160,6 +161,37 @@ def test_a_job_stopped_twice_and_taken_up_by_an_empty_store_has_the_uninterrupte
     whole = serve.client.submit(tiny_job(steps=last, hosts=1, data=data))
     assert whole.wait(120).state == "succeeded"
     assert pieces == [(row.step, row.loss) for row in whole.metrics()]
+
+
+@pytest.mark.slow
+def test_grpo_on_two_hosts_with_a_killed_worker_ends_with_an_undisturbed_runs_rewards(serve, tmp_path):
+    rewards = "import random, time\ndef letters(prompt, answer, fields):\n    time.sleep(0.01)\n"
+    rewards += "    return sum(map(str.isalpha, answer)) * fields['worth'] + random.random() / 10\n"
+    write_files(tmp_path, {"code/rewards.py": rewards})
+    prompts = write_lines(tmp_path / "a.jsonl", [{"prompt": f"{n}:", "worth": 1 + n % 2} for n in range(30)])
+    objective = {"rewards": "rewards:letters", "group_size": 4, "max_new_tokens": 5, "steps_per_generation": 2}
+    job = tiny_job(
+        40,
+        code=str(tmp_path / "code"),
+        objective={"kind": "grpo", "beta": 0.01, **objective},
+        data={"train": prompts},
+        parallelism={"mesh": {"fsdp": 2}},
+        checkpoint={"every_steps": 5},
+    )
+
+    def run(kill):
+        submitted = serve.client.submit(job)
+        if kill:
+            wait_for(submitted.checkpoints)
+            psutil.Process(submitted.status().workers[1].pid).kill()
+        status = submitted.wait(300)
+        assert (status.state, status.attempt) == ("succeeded", 1 + kill), status.reason
+        return [(row.step, row.loss, row.gradient_norm, row.metrics) for row in submitted.metrics()]
+
+    undisturbed, killed = run(False), run(True)
+
+    assert killed == undisturbed
+    assert undisturbed[-1][3]["reward"] > undisturbed[0][3]["reward"] + 1
 
 
 @pytest.mark.slow

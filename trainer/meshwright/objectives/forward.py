@@ -11,6 +11,7 @@ from meshwright.data import Batch
 from meshwright.data.rows import MOST_GROUPS
 from meshwright.layers import Decoder
 from meshwright.layers.decoder import Sums
+from meshwright.objectives.frozen import reference_of, teacher_of
 from meshwright.ops.attention.documents import document_numbers
 
 
@@ -48,6 +49,12 @@ class Forward:
         return Forward(
             frozen, self.batch, *frozen.with_sums(self.batch, None, self.branches), self.branches, False
         )
+
+    def reference(self) -> "Forward":
+        return self.of(reference_of(self.model))
+
+    def teacher(self) -> "Forward":
+        return self.of(teacher_of(self.model))
 
     def log_probabilities(self, temperature: float = 1.0) -> jax.Array:
         """`[batch, sequence]` in f32: that of each target, and 0 where its weight is 0."""

@@ -12,7 +12,6 @@ from meshwright.inference.groups import generation_bytes
 from meshwright.layers import Decoder
 from meshwright.objectives.annotator import Annotator, Attempt
 from meshwright.objectives.forward import Forward
-from meshwright.objectives.frozen import reference_of
 from meshwright.objectives.groups import Notes
 from meshwright.objectives.objective import AnnotatedBatch, Objective
 from meshwright.objectives.rollouts import Rollouts
@@ -41,7 +40,7 @@ class Grpo(GrpoSpec, Objective):
         losses = -advantages * jnp.where(is_clipped, jnp.clip(ratio, low, high), ratio)
         metrics = {} if notes.old is None else {"clipped_share": jnp.sum(weights * is_clipped)}
         if self.beta:
-            reference = forward.of(reference_of(forward.model)).log_probabilities(self.temperature)
+            reference = forward.reference().log_probabilities(self.temperature)
             gap = jnp.minimum(reference - current, _LARGEST_LOG_RATIO)
             # With the ratio, the estimate's gradient is that of the divergence itself.
             divergence = (jnp.expm1(gap) - gap) * ratio
