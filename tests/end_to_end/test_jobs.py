@@ -169,7 +169,12 @@ def test_grpo_on_two_hosts_with_a_killed_worker_ends_with_an_undisturbed_runs_re
     rewards += "    return sum(map(str.isalpha, answer)) * fields['worth'] + random.random() / 10\n"
     write_files(tmp_path, {"code/rewards.py": rewards})
     prompts = write_lines(tmp_path / "a.jsonl", [{"prompt": f"{n}:", "worth": 1 + n % 2} for n in range(30)])
-    objective = {"rewards": "rewards:letters", "group_size": 4, "max_new_tokens": 5, "steps_per_generation": 2}
+    objective = {
+        "rewards": "rewards:letters",
+        "group_size": 4,
+        "max_new_tokens": 5,
+        "steps_per_generation": 2,
+    }
     job = tiny_job(
         40,
         code=str(tmp_path / "code"),

@@ -1,8 +1,8 @@
 """What an objective is: its keys, what a batch holds, and the loss on it."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
 from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
