@@ -12,6 +12,7 @@ from meshwright.inference.groups import generation_bytes
 from meshwright.layers import Decoder
 from meshwright.objectives.annotator import Annotator, Attempt
 from meshwright.objectives.forward import Forward
+from meshwright.objectives.frozen import without_frozen
 from meshwright.objectives.groups import Notes
 from meshwright.objectives.objective import AnnotatedBatch, Objective
 from meshwright.objectives.rollouts import Rollouts
@@ -76,7 +77,9 @@ class Grpo(GrpoSpec, Objective):
         assert spec.data is not None
         sizes = self.group_size, spec.data.sequence_length, self.max_new_tokens
         dtype = jnp.bfloat16 if spec.training.computes_in_bf16 else jnp.float32
-        return lambda model, mesh, prompts: generation_bytes(model, mesh, prompts, *sizes, dtype)
+        return lambda model, mesh, prompts: generation_bytes(
+            without_frozen(model), mesh, prompts, *sizes, dtype
+        )
 
     def plan_notes(self) -> list[str]:
         return ["The step's time is for answers of the greatest length, and leaves out sampling and scoring."]

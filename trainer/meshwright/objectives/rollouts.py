@@ -23,6 +23,7 @@ from meshwright.inference.placement import Compile
 from meshwright.inference.prompts import answer_text, end_tokens
 from meshwright.layers import Decoder
 from meshwright.objectives.annotator import Annotated, Annotator, Attempt, forward_share
+from meshwright.objectives.frozen import without_frozen
 from meshwright.objectives.groups import Group, figures_of, rows_of
 from meshwright.objectives.objective import AnnotatedBatch
 from meshwright.ops import Target
@@ -53,7 +54,7 @@ def generator_for(
     assert isinstance(settings, GrpoSpec)
     sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=spec.training.seed)
     sizes = prompts, settings.group_size, spec.data.sequence_length
-    return group_generator(model, target, sampling, *sizes, ends, compile)
+    return group_generator(without_frozen(model), target, sampling, *sizes, ends, compile)
 
 
 class Rollouts(Annotator):
@@ -132,7 +133,9 @@ class Rollouts(Annotator):
         """Step 0 is an evaluation. A draw goes by a prompt's place in its step, as a row may come twice."""
         prompts = [(number, x) for number, x in zip(numbers, rows.prompts(numbers), strict=True) if x]
         places = range(len(prompts)) if step else [number for number, _ in prompts]
-        answers = self._generate(model, [x.tokens.tolist() for _, x in prompts], step, places, advance)
+        answers = self._generate(
+            without_frozen(model), [x.tokens.tolist() for _, x in prompts], step, places, advance
+        )
 
         def sample(index: int) -> Sample:
             group, member = divmod(index, self._settings.group_size)

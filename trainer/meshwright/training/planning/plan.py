@@ -15,7 +15,7 @@ from meshwright.task.definition import Task
 from meshwright.training.planning.advice import smallest_request
 from meshwright.training.planning.candidates import ASSUMED_BYTES, Candidate, candidates
 from meshwright.training.planning.links import planned_links
-from meshwright.training.planning.tracing import TracedJob, limit_of, machine_of
+from meshwright.training.planning.tracing import TracedJob, limit_of, machine_of, state_bytes_in
 
 DOUBT = 0.1
 """Within this share of the limit, on either side, only the compiler can tell whether a job fits."""
@@ -45,7 +45,7 @@ def plan_job(spec: JobSpec, task: Task, links: Sequence[MeasuredLink] = ()) -> D
     best, *others = ranked
     estimate, resources, notes, refusal = best.estimate, spec.resources, [], None
     needs = f"needs about {size_text(estimate.peak_bytes)} a device, and each {resources.accelerator} has"
-    state = sum(estimate.memory.get(kind, 0) for kind in ("parameters", "frozen", "optimizer"))
+    state = state_bytes_in(estimate)
     # The compiler may split what the planner counts as whole, so only the rest can justify a refusal.
     unsplit = 0 if task.traits.places_arrays else estimate.unsplit_bytes
     at_least = state if traced.unknown else estimate.peak_bytes - unsplit
