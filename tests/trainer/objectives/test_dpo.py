@@ -45,7 +45,7 @@ def test_the_reference_reads_a_row_once_over_epochs_evaluations_and_a_restart(tm
     assert sorted(measured) == once
     assert figures(stopped) == figures(whole)
     (initial,), steps = (x for x in whole if isinstance(x, Evaluated)), figures(whole)
-    np.testing.assert_allclose([initial.loss, steps[1]["loss"]], math.log(2), atol=1e-5)
+    np.testing.assert_allclose([initial.eval_loss, steps[1]["loss"]], math.log(2), atol=1e-5)
     assert steps[8]["eval_accuracy"] == 1
     assert steps[8]["margin"] == pytest.approx(
         steps[8]["chosen_reward"] - steps[8]["rejected_reward"], abs=1e-5
