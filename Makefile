@@ -14,6 +14,8 @@ HERE := $(VENV)$(if $(EXTRA),-$(EXTRA))
 BIN := $(HERE)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+# The tests start hundreds of processes, and those in namespaces cannot write bytecode.
+BYTECODE := $(BIN)/python -m compileall -q protos service trainer
 ANYWHERE := not gpu and not peers and not libtpu and not cuda_compiler
 SELECT ?= not slow and not system
 MARKER_cuda := cuda_compiler
@@ -27,10 +29,12 @@ demo: $(HERE)/.installed
 	$(BIN)/meshwright run examples/demo.yaml
 
 test: $(HERE)/.installed-dev
+	$(BYTECODE)
 	$(PYTEST) -m "($(SELECT)) and $(ANYWHERE)" $(PYTEST_FLAGS)
 
 # Also the slow tests, and those that need the programs in .ci/run, namespaces, root or a download. A skip fails.
 test-all: $(HERE)/.installed-dev
+	$(BYTECODE)
 	$(PYTEST) -m "$(ANYWHERE)" --no-skips $(PYTEST_FLAGS)
 
 # The tests of each accelerator's compiler that can be installed here, or of those in COMPILERS="cuda tpu".
@@ -38,8 +42,9 @@ test-compilers: $(HERE)/.created
 	@extras="$(COMPILERS)"; test -n "$$extras" || extras=$$(tools/find-compilers $(BIN)/python) || exit; \
 	for extra in $$extras; do $(SUBMAKE) test-compiler EXTRA=$$extra || exit; done
 
+# These are long and share nothing, so the workers take them one by one.
 test-compiler: $(HERE)/.installed-dev
-	$(PYTEST) -m "$(or $(MARKER_$(EXTRA)),$(error Set EXTRA to cuda or tpu))" --no-skips $(PYTEST_FLAGS)
+	$(PYTEST) --dist load -m "$(or $(MARKER_$(EXTRA)),$(error Set EXTRA to cuda or tpu))" --no-skips $(PYTEST_FLAGS)
 
 # transformers needs an older tokenizers, which this leaves in the environment.
 test-peers: $(HERE)/.installed-dev

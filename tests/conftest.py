@@ -13,8 +13,14 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Otherwise libtpu asks a cloud's metada
 # Nor may a bucket's client ask it for credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["GOOGLE_APPLICATION_CREDENTIALS"] = os.devnull
-# Tests spend most of their time building tiny programs: in LLVM's slower passes, and collecting garbage.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# Tests spend most of their time building tiny programs: in LLVM's passes, and collecting garbage.
+# These flags change only how LLVM writes machine code. XLA's own program, which some tests read, is the same.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if os.environ["JAX_PLATFORMS"] == "cpu"
+    else "--xla_backend_optimization_level=1",
+)
 gc.set_threshold(100_000, 20, 100)
 
 # One compile cache and one home for the whole run. Workers of pytest-xdist inherit the folder.
@@ -29,6 +35,18 @@ os.environ.pop("MESHWRIGHT_TOKEN", None)
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Sends the tests of a file to one worker, so that its fixtures and programs are made once."""
+    from xdist.scheduler import LoadGroupScheduling
+
+    class ByGroupOrFile(LoadGroupScheduling):
+        def _split_scope(self, nodeid):
+            return super()._split_scope(nodeid).partition("::")[0]
+
+    return ByGroupOrFile(config, log) if config.getvalue("dist") == "loadgroup" else None
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,21 @@
 """Opening data as a job does, and reading back what its rows hold."""
 
+import hashlib
+import os
+
 import numpy as np
 
 from meshwright.data import open_splits
 from meshwright.data.description import examples_of
 from meshwright.data.tokenizing import Share
 from meshwright.hub.pretrained import settle_model
-from tests.trainer.jobs import tiny_job
+from tests.trainer.jobs import SCRATCH, tiny_job
+
+
+def own_cache():
+    """The running test's. Opening a cache reads all of its leases, so one for all tests grows slow."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+    return str(SCRATCH / "data-by-test" / hashlib.sha256(test.encode()).hexdigest()[:16])
 
 DPO = {"objective": {"kind": "dpo"}}
 GRPO = {"objective": {"kind": "grpo", "rewards": "rewards:length", "max_new_tokens": 8}, "code": "/"}
@@ -15,7 +24,7 @@ GRPO = {"objective": {"kind": "grpo", "rewards": "rewards:length", "max_new_toke
 def data_job(train, vocab_size=300, job=None, **data):
     """`job` has keys outside `data`."""
     paths = train if isinstance(train, list) else str(train)
-    data = {"train": paths, "sequence_length": 200, **data}
+    data = {"train": paths, "sequence_length": 200, "cache": own_cache(), **data}
     return settle_model(
         tiny_job({"model.vocab_size": vocab_size, **(job or {})} | {f"data.{k}": v for k, v in data.items()})
     )[0]
