@@ -318,6 +318,7 @@ def test_a_script_on_two_hosts_returns_its_result_and_logs_and_uses_a_secret_tha
     assert SECRET not in followed.stdout + followed.stderr
 
 
+@pytest.mark.slow
 def test_a_script_loses_no_line_sees_no_unnamed_variable_and_leaks_no_piece_of_a_secret(serve, tmp_path):
     script = """
         import os

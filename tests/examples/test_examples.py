@@ -63,7 +63,7 @@ def assert_are_the_rates(rates, decay, count):
     np.testing.assert_allclose(rates, plain, rtol=1e-6)
 
 
-@pytest.mark.parametrize("count", [8, 13])
+@pytest.mark.parametrize("count", [pytest.param(8, marks=pytest.mark.exhaustive), 13])
 @pytest.mark.slow
 def test_the_fits_find_the_rates_and_equal_vmaps(example, count):
     decay = example("decay")
@@ -75,6 +75,7 @@ def test_the_fits_find_the_rates_and_equal_vmaps(example, count):
 
 @pytest.mark.slow
 @pytest.mark.processes
+@pytest.mark.exhaustive
 def test_the_fits_run_as_a_script_on_two_hosts(example):
     events = list(
         LocalRun(load_job(EXAMPLES / "decay/job.yaml"), os.environ["JAX_COMPILATION_CACHE_DIR"]).events()

@@ -151,6 +151,7 @@ def test_preference_pairs_are_refused_by_name_with_advice_that_trains_on_the_cho
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_form_gives_the_same_losses(tmp_path, hub):
     tokenizer = write_tokenizer(tmp_path / "tokenizer")
 

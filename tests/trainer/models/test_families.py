@@ -145,7 +145,7 @@ def test_the_evaluation_loss_has_no_dropout_and_does_not_depend_on_the_batch_siz
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["adafactor", "muon", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("lion", "sgd"))]
+    "name", ["adafactor", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("muon", "lion", "sgd"))]
 )
 def test_each_optimizer_is_planned_and_resumes_on_another_mesh_with_one_devices_losses(name, tmp_path):
     def job(folder, steps, **mesh):

@@ -120,7 +120,7 @@ def in_f32(base, has_experts):
     ("base", "has_experts", "mode"),
     [
         ("nf4", False, "manual"),
-        pytest.param("nf4", False, "auto", marks=pytest.mark.slow),
+        pytest.param("nf4", False, "auto", marks=RARELY),
         pytest.param("nf4", False, "explicit", marks=RARELY),
         pytest.param("int8", True, "explicit", marks=RARELY),
         pytest.param("nf4", True, "manual", marks=RARELY),

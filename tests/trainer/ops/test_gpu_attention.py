@@ -154,7 +154,10 @@ def test_parallelize_splits_the_packed_kernel_and_its_gradient():
 
 
 @needs_packed_offsets
-@pytest.mark.parametrize("fault", [None, *FAULTS])
+@pytest.mark.parametrize(
+    "fault",
+    [None, *(pytest.param(x, marks=() if x == "merges documents" else pytest.mark.slow) for x in FAULTS)],
+)
 def test_the_check_passes_a_right_kernel_and_no_wrong_one(fault):
     with plain_cudnn(fault=fault):
         verdict = verify(AttentionKernel(128, 2, 1, 16, "bfloat16", 70), gpu(9.0), jax.devices()[0])

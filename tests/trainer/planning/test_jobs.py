@@ -85,6 +85,7 @@ def test_few_tokens_get_tensor_parallelism_and_only_data_crosses_slices():
     assert all(way.mesh["data"] % 2 == 0 for way in (plan, *plan.alternatives))
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_fit_is_refused_with_the_smallest_request_that_does():
     document = llama(WHOLE_ROWS | {"model.preset": "llama3.1-70b", "training.batch_size": 256})
     decision = decide(document)
@@ -107,6 +108,7 @@ def test_each_remat_policy_gives_time_for_memory():
     assert plans[-2].peak_bytes - plans[-1].peak_bytes == pytest.approx(2 * GIB, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_choice_that_keeps_a_job_from_fitting_is_named():
     assert (
         "devices_per_host: 4) without training.remat,"
@@ -122,6 +124,7 @@ def test_a_gpu_of_unknown_memory_does_not_offload():
     assert decide(llama({"resources": {"accelerator": "gpu", "devices_per_host": 8}})).plan.remat == "full"
 
 
+@pytest.mark.slow
 def test_a_scan_with_several_blocks_offloads_each_ones_input_and_holds_no_more_gradients():
     def peak(remat, **pattern):
         model = {"family": "gemma3", "layers": 12, "width": 4096, "heads": 32, "vocab_size": 1024} | pattern
@@ -164,7 +167,12 @@ def test_on_gpus_the_limit_is_the_pool_and_near_it_a_job_is_only_warned_about():
 
 @pytest.mark.parametrize(
     ("mesh", "training"),
-    [({"fsdp": 4}, {"remat": "full"}), ({"data": 2, "tensor": 2}, {"remat": "none", "microbatch_size": 2})],
+    [
+        ({"fsdp": 4}, {"remat": "full"}),
+        pytest.param(
+            {"data": 2, "tensor": 2}, {"remat": "none", "microbatch_size": 2}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_the_work_is_what_the_compiler_makes_of_the_step(mesh, training):
     model = {"layers": 3, "width": 128, "heads": 4, "kv_heads": 2, "mlp_width": 256, "vocab_size": 256}

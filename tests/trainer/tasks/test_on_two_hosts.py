@@ -28,7 +28,7 @@ def local_run(document):
     [
         ("linen_task", "."),
         pytest.param("denoiser:build", "examples/denoiser", marks=pytest.mark.exhaustive),
-        ("classifier:build", "examples/classifier"),
+        pytest.param("classifier:build", "examples/classifier", marks=pytest.mark.exhaustive),
     ],
 )
 @pytest.mark.slow

@@ -10,7 +10,15 @@ from meshwright.checkpoint import restore_arrays
 from meshwright.storage import CheckpointDirectory
 from meshwright.training.loop import run_steps
 from meshwright.training.save_and_stop import Requests
-from tests.trainer.jobs import attempt, batches_for, every_mode, one_of_every_mode, program_for, tiny_job
+from tests.trainer.jobs import (
+    MODES,
+    RARELY,
+    attempt,
+    batches_for,
+    one_of_every_mode,
+    program_for,
+    tiny_job,
+)
 from tests.trainer.training.hlo import collectives, elements, shapes
 
 MATRICES = {(32, 4, 8), (32, 2, 8), (4, 8, 32), (32, 48), (48, 32), (257, 32)}
@@ -76,8 +84,13 @@ def test_data_sums_each_gradient_once_and_moves_nothing_else(mode, precision):
     assert elements(found["all-reduce"]) == pytest.approx(spec.model.parameter_count, abs=10)
 
 
-@every_mode
-@pytest.mark.parametrize("precision", ["f32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("precision", "mode"),
+    [
+        *(("f32", mode) for mode in MODES),
+        *(pytest.param("bf16", mode, marks=pytest.mark.slow if mode == "auto" else RARELY) for mode in MODES),
+    ],
+)
 def test_fsdp_gathers_each_matrix_a_layer_at_a_time_and_never_the_activations(mode, precision):
     spec = tiny_job({"parallelism.mode": mode, "training.precision": precision}, fsdp=4)
     found = collectives(compiled_step(spec))

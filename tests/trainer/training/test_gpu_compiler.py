@@ -126,7 +126,7 @@ def test_plan_compile_names_the_kernel_and_the_stand_in_and_agrees_with_the_plan
     [
         ("gb200", "fmhaSoftmax"),
         pytest.param("b300", "fmhaSoftmax", marks=pytest.mark.exhaustive),
-        ("rtx-pro-6000", "fmhaSoftmax"),
+        pytest.param("rtx-pro-6000", "fmhaSoftmax", marks=pytest.mark.exhaustive),
         ("l4", "fmhaScaleBiasSoftmax"),
         pytest.param("l40s", "fmhaScaleBiasSoftmax", marks=pytest.mark.exhaustive),
     ],

@@ -18,6 +18,7 @@ from meshwright.spec import meshes
 from meshwright.training import kernels
 from meshwright.training.kernels import describe_kernels, kernel_uses, prove_kernels
 from tests.trainer.jobs import (
+    RARELY,
     assert_same_gradients,
     assert_same_trajectory,
     attempt,
@@ -55,7 +56,7 @@ def assert_near(actual, expected):
     ("mode", "remat", "chip", "mesh"),
     [
         ("auto", "full", "h100", {"fsdp": 2, "tensor": 2}),
-        pytest.param("explicit", "none", "b200", {"data": 2, "fsdp": 2}, marks=pytest.mark.slow),
+        pytest.param("explicit", "none", "b200", {"data": 2, "fsdp": 2}, marks=RARELY),
         pytest.param("manual", "attention", "h100", {"fsdp": 2, "tensor": 4}, marks=pytest.mark.slow),
         pytest.param("auto", "projections", "a100", {"fsdp": 2}, marks=pytest.mark.slow),
     ],
@@ -98,7 +99,11 @@ def test_summing_gradients_in_f32_follows_the_cpu(monkeypatch, on_cpu, mode):
 
 @pytest.mark.parametrize(
     ("mode", "lora"),
-    [("auto", None), ("explicit", {"rank": 2}), ("manual", None)],
+    [
+        pytest.param("auto", None, marks=RARELY),
+        ("explicit", {"rank": 2}),
+        pytest.param("manual", None, marks=RARELY),
+    ],
 )
 @pytest.mark.slow
 def test_a_scan_with_several_blocks_follows_the_cpu(mode, lora):

@@ -80,6 +80,7 @@ def test_weights_in_16_bits_are_averaged_in_32_and_come_back_in_their_own_type(t
     assert float(weight) == pytest.approx(average(range(1, 201), 0.999), abs=0.25)
 
 
+@pytest.mark.slow
 def test_lora_on_a_mesh_averages_its_adapter_in_shards_and_exports_and_samples_that(tmp_path):
     settings = {"model.lora": {"rank": 2, "alpha": 2, "targets": ["up"]}, "optimizer.learning_rate": 0.05}
     settings |= {

@@ -82,6 +82,7 @@ def test_ctrl_c_saves_on_two_hosts_and_one_host_goes_on_with_the_same_losses(tra
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_join_through_slurms_variables(train, one_device):
     port = free_port("127.0.0.1")
     slurm = {
