@@ -64,21 +64,16 @@ def test_each_axis_follows_one_device(one_device, axis, mode):
 
 
 @every_mode
-@pytest.mark.parametrize(
-    ("mesh", "overrides"),
-    [
-        ({"data": 2, "fsdp": 2, "tensor": 2}, {}),
-        pytest.param(
-            {"fsdp": 2, "tensor": 2},
-            {"training.microbatch_size": 1, "training.remat": "full"},
-            marks=pytest.mark.slow,
-        ),
-    ],
-    ids=str,
-)
-def test_every_layout_follows_one_device(one_device, mesh, overrides, mode):
-    overrides = {**overrides, "parallelism.mode": mode}
-    assert_same_trajectory(trajectory(program_for(tiny_job(overrides, **mesh))), one_device)
+def test_all_axes_together_follow_one_device(one_device, mode):
+    spec = tiny_job({"parallelism.mode": mode}, data=2, fsdp=2, tensor=2)
+    assert_same_trajectory(trajectory(program_for(spec)), one_device)
+
+
+@pytest.mark.slow
+@one_of_every_mode("explicit")
+def test_microbatches_with_remat_on_a_mesh_follow_one_device(one_device, mode):
+    overrides = {"training.microbatch_size": 1, "training.remat": "full", "parallelism.mode": mode}
+    assert_same_trajectory(trajectory(program_for(tiny_job(overrides, fsdp=2, tensor=2))), one_device)
 
 
 @pytest.mark.slow

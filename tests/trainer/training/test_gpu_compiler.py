@@ -124,7 +124,7 @@ def test_plan_compile_names_the_kernel_and_the_stand_in_and_agrees_with_the_plan
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("gb200", "fmhaSoftmax"),
+        pytest.param("gb200", "fmhaSoftmax", marks=pytest.mark.exhaustive),
         pytest.param("b300", "fmhaSoftmax", marks=pytest.mark.exhaustive),
         pytest.param("rtx-pro-6000", "fmhaSoftmax", marks=pytest.mark.exhaustive),
         ("l4", "fmhaScaleBiasSoftmax"),

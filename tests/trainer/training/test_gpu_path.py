@@ -71,7 +71,7 @@ def test_bf16_through_cudnn_follows_the_cpu(on_cpu, mode, remat, chip, mesh):
     ("mode", "mesh", "vocab_size"),
     [
         ("auto", {"data": 2, "fsdp": 4}, 257),
-        pytest.param("explicit", {"fsdp": 8}, 257, marks=pytest.mark.slow),
+        pytest.param("explicit", {"fsdp": 8}, 257, marks=RARELY),
         pytest.param("manual", {"data": 2, "fsdp": 2, "tensor": 2}, 258, marks=pytest.mark.slow),
     ],
 )
