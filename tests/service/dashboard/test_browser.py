@@ -101,6 +101,10 @@ def test_a_job_with_rewards_leads_with_them_and_its_scored_answers_follow_it(ser
     expect(page.locator("#scored h2")).to_have_text("Scored answers at step 1")
     page.reload()
     expect(page.locator("#scored .reason")).to_contain_text("step 1 are not kept")
+    page.goto(served.ports.dashboard_url)
+    expect(page.locator(f"#row-{job.id}")).to_contain_text(
+        re.compile(r"grpo.*reward 2.4000.*eval 0.5000.*best reward 0.5000", re.DOTALL)
+    )
 
 
 def test_the_experts_get_one_chart_of_all_layers_and_a_heat_map_that_follows_the_job(served, page):

@@ -7,7 +7,7 @@ const isOrdinary = (value) => value === 0 || (Math.abs(value) >= 1e-3 && Math.ab
 const rounded = (value, digits) => Number(value.toPrecision(digits));
 export function short(value, digits) {
   if (!isOrdinary(value)) return rounded(value, digits).toExponential();
-  return value.toLocaleString("en", { notation: digits > USUAL_DIGITS ? "standard" : "compact", maximumSignificantDigits: digits });
+  return value.toLocaleString("en", { signDisplay: "negative", notation: digits > USUAL_DIGITS ? "standard" : "compact", maximumSignificantDigits: digits });
 }
 export const color = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
 

@@ -176,6 +176,8 @@ function addCard(name) {
   const measure = measures[name] ?? unlisted;
   const parent = (!measure.above && document.getElementById("more-charts")) || document.getElementById("charts");
   const element = add(parent, "section", { className: name === leading ? "card first" : "card" });
+  // Each function's own score comes right after the answers.
+  if (scorer && !measures[name] && !isComparing) element.style.order = -1;
   const head = add(element, "div", { className: "controls" });
   add(head, "h2", { className: "text", textContent: measure.title });
   const scaleNote = add(head, "small", { className: "quiet", textContent: "linear scale", hidden: true });
