@@ -57,7 +57,10 @@ def routed(number):
     return row, ExpertLoads(number, [1, 3], [[4, 4, 4, 4], [number, 0, 10, 6 - number]])
 
 
-GRPO = {"kind": "grpo", "rewards": ["judge:is_right", "judge:is_short"]}
+GRPO = {
+    "objective": {"kind": "grpo", "rewards": ["judge:is_right", "judge:is_short"]},
+    "environment": {"variables": {"PYTHONPATH": "/judges"}},
+}
 
 
 def rewarded(number, prompt="What is 2 + 2?", answer="4", **measures):

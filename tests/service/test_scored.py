@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import pytest
 
@@ -24,6 +25,12 @@ def scored(number, **texts):
 
 def kept(store):
     return read(store, lambda snapshot: snapshot.scored("j", 0, 1000))
+
+
+def test_a_group_has_its_best_answer_first_and_those_with_no_reward_last():
+    rewards = [("a", -1), ("a", math.nan), ("a", 2), ("b", 3)]
+    event = Scored(1, [ScoredSample(prompt, str(x), {}, x, 0, False) for prompt, x in rewards])
+    assert [[sample.answer for sample in group] for group in event.groups()] == [["2", "-1", "nan"], ["3"]]
 
 
 def test_a_long_run_keeps_only_its_newest_steps(store):
@@ -77,7 +84,7 @@ RUN = [Started(0), *(event for number in range(1, 10) for event in rewarded(numb
 
 
 def test_the_client_and_the_commands_have_the_answers_and_the_reward(service, monkeypatch, capfd):
-    job, plain = service.finished(*RUN, objective=GRPO), service.finished(Started(0), *rewarded(1))
+    job, plain = service.finished(*RUN, **GRPO), service.finished(Started(0), *rewarded(1))
     expected = [event for event in RUN if isinstance(event, Scored)]
     assert job.scored() == [event for event in job.watch() if isinstance(event, Scored)] == expected
     listed = {status.id: status for status in service.client.jobs()}
@@ -105,7 +112,7 @@ def test_the_client_and_the_commands_have_the_answers_and_the_reward(service, mo
 def test_train_shows_answers_once_in_each_tenth_of_the_run_and_keeps_json_to_steps(
     tmp_path, monkeypatch, capfd
 ):
-    job = document(objective=GRPO, training={"steps": 40})
+    job = document(**GRPO, training={"steps": 40})
 
     def events(run):
         yield Prepared(resolve(resolve_resources(parse_job(job))).document())
@@ -139,7 +146,7 @@ class Rewarded(Workers):
 
 
 def test_a_sweep_with_no_held_out_data_keeps_the_runs_with_the_highest_reward(service):
-    job = document(objective=GRPO, training={"steps": 90})
+    job = document(**GRPO, training={"steps": 90})
     sweep = service.client.submit_sweep(job, {RATE: [0.25, 0.5, 0.125]}, halving=True)
     Rewarded().work(service, lambda: sweep.status().ended)
     status = sweep.status()

@@ -894,7 +894,7 @@ class ScoredSample(_message.Message):
     prompt: _builtins.str
     answer: _builtins.str
     reward: _builtins.float
-    """The weighted sum of the scores."""
+    """The weighted sum of the scores. NaN if no function applies."""
     advantage: _builtins.float
     is_cut_off: _builtins.bool
     """Whether it reached `objective.max_new_tokens` before it ended."""

@@ -92,7 +92,7 @@ class JobDisplay:
         if tenth == self._scored_tenth or not event.samples:
             return
         self._scored_tenth = tenth
-        group = sorted(event.groups()[0], key=lambda sample: -sample.reward)
+        group = [x for x in event.groups()[0] if not math.isnan(x.reward)] or event.groups()[0]
         self.note(f"The best and the worst of {len(group)} answers at step {event.step}:")
         self.note(f"  > {_in_one_line(group[0].prompt, _LONGEST_PROMPT)}")
         for sample in (group[0], group[-1]):

@@ -115,6 +115,7 @@ _TEMPLATES.filters.update(
     plain=lambda text: _TERMINAL_CODE.sub("", text),
     plan_figures=lambda plan: "\n".join(plan_report(_public(plan))),
     readable=_readable,
+    score=lambda score: _NOTHING if score is None or math.isnan(score) else f"{score:z.4g}",
     short=_short,
     size=size_text,
     span=_span,

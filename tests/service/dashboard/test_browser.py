@@ -73,7 +73,7 @@ def test_evaluations_start_at_step_0_with_one_chart_of_all_sources_and_answers_t
 
 
 def test_a_job_with_rewards_leads_with_them_and_its_scored_answers_follow_it(served, page):
-    job, gang = served.start(objective=GRPO)
+    job, gang = served.start(**GRPO)
     page.set_viewport_size({"width": 390, "height": 4000})
     page.goto(f"{served.ports.dashboard_url}jobs/{job.id}?log=on")
     gang.emit(Started(0), Evaluated(-0.0, {"eval_reward": 0.0}), *rewarded(1, MARKUP, MARKUP, eval_loss=-0.5))

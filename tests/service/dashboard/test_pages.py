@@ -25,7 +25,7 @@ from meshwright.spec import parse_job
 from meshwright.training.placement_event import placement
 from meshwright_service.dashboard.mesh_picture import picture
 from meshwright_service.store import Job
-from tests.service.fakes import document, gpu_node, plan, routed, step, wait_for
+from tests.service.fakes import GRPO, document, gpu_node, plan, routed, step, wait_for
 from tests.service.test_evaluations import ended_early
 from tests.trainer.jobs import program_for, tiny_job
 
@@ -55,6 +55,13 @@ def description(words):
         sources=[source],
         held_out_in_training=0,
     )
+
+
+def test_the_data_of_a_job_with_rewards_is_prompts_with_no_trained_tokens(served, owner):
+    job, described = served.client.submit(document(**GRPO)), description("tide")
+    described.sources[0]["records"] = "prompts"
+    served.gang(job, "prepare").emit(described)
+    wait_for(lambda: "Prompts 2 Tokens 4,000 Rows 1" in text(owner.get(f"/jobs/{job.id}/data")))
 
 
 def test_a_job_of_epochs_shows_its_data_once_that_is_prepared(served, owner):

@@ -17,7 +17,7 @@ from meshwright.launch import free_port
 from meshwright_service.dashboard import prometheus, viewing_key
 from meshwright_service.jobs import vitals
 from meshwright_service.scheduler import Scheduler, reconciler
-from tests.service.fakes import TOKEN, step, wait_for
+from tests.service.fakes import GRPO, TOKEN, step, wait_for
 
 MONITORING = Path(__file__).parents[3] / "deploy" / "monitoring"
 NAME = 'a "name" \\ with {braces}'
@@ -30,11 +30,11 @@ def job(served, monkeypatch):
     failing, gang = served.start()
     gang.emit(Failed("not_finite", "NaN"), Exited(1))
     failing.wait(60)
-    job, gang = served.start(name=NAME, resources={"hosts": 2})
+    job, gang = served.start(name=NAME, resources={"hosts": 2}, **GRPO)
     gang.emit(Progress("stepping", 4, step_seconds=1.0, host_seconds=0.75), rank=1)
     gang.emit(Started(0), Progress("stepping", 4, step_seconds=1.0), Saved(2, "/2", 1, [2]))
     measures = {"mfu": 0.4, "step_seconds": 0.5, "memory_bytes": 2**30, "expert_imbalance": {0: 1.5}}
-    gang.emit(step(4, 2.5, eval_loss=3.0, **measures))
+    gang.emit(step(4, 2.5, eval_loss=3.0, metrics={"reward": 0.25}, **measures))
     wait_for(lambda: job.status().step == 4)
     return job
 
@@ -52,6 +52,7 @@ def test_every_metric_is_given_and_the_rules_and_panels_use_no_other(job, owner)
     }
     known = {f"meshwright_{name}" for name in prometheus.GAUGES}
     assert known - families.keys() == {"meshwright_certificate_expiry_timestamp_seconds"}
+    assert [each.value for each in families["meshwright_job_reward"]] == [0.25]
     (left,) = families["meshwright_job_remaining_seconds"]
     assert (left.labels, left.value) == ({"job_id": job.id, "job_name": NAME}, 3.0)
     assert [(each.labels["rank"], each.value) for each in families["meshwright_job_straggler_ratio"]] == [

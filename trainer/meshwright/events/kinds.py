@@ -1,6 +1,7 @@
 """The events that workers send. "The lead" is JAX's process 0, which on TPUs need not be rank 0."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -151,6 +152,7 @@ class ScoredSample:
     scores: dict[str, float | None]
     """By the name of each function, unweighted. None where it does not apply."""
     reward: float
+    """NaN if no function applies."""
     advantage: float
     is_cut_off: bool
 
@@ -173,8 +175,11 @@ class Scored:
         object.__setattr__(self, "samples", samples)
 
     def groups(self) -> list[list[ScoredSample]]:
-        """The answers to each prompt."""
-        return [list(group) for _, group in itertools.groupby(self.samples, lambda sample: sample.prompt)]
+        """The answers to each prompt, with the best first and those with no reward last."""
+        return [
+            sorted(group, key=lambda sample: math.inf if math.isnan(sample.reward) else -sample.reward)
+            for _, group in itertools.groupby(self.samples, lambda sample: sample.prompt)
+        ]
 
 
 @dataclass(frozen=True)
