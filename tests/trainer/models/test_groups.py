@@ -99,7 +99,7 @@ def test_answers_go_by_the_step_and_the_number_and_not_by_the_wave_or_the_other_
     assert generator(model, PROMPTS[:1], STEP, NUMBERS[:1]) == expected[:1]
     assert generator(model, PROMPTS[:1], STEP + 1, NUMBERS[:1]) != expected[:1]
     assert generator(model, [], STEP, []) == []
-    with pytest.raises(ValueError, match="has 36 tokens. This generator takes 1 to 35"):
+    with pytest.raises(ValueError, match=r"has 36 tokens\. This generator takes 1 to 35"):
         generator(model, [[1] * 36], STEP, [0])
 
 

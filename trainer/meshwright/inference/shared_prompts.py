@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout as MemoryLayout
+from jax.experimental.layout import with_layout_constraint
 from jax.sharding import PartitionSpec
 
 from meshwright.families import Architecture
@@ -198,9 +200,13 @@ class SharingGenerator:
             own = jax.lax.dynamic_slice_in_dim(tokens, number * self._chunk, self._chunk, axis=1)
             return model.extend(own, number * self._chunk, states, jnp.zeros(len(own), int), jnp.int32(0))[1]
 
+        def write(stack: jax.Array, new: jax.Array) -> jax.Array:
+            if target.platform == "gpu":  # Otherwise XLA transposes the whole cache to suit the new part.
+                new = with_layout_constraint(new, MemoryLayout(tuple(range(new.ndim))))
+            return jax.lax.dynamic_update_slice_in_dim(stack, new, place, axis=1)
+
         def put(stack: jax.Array, new: jax.Array) -> jax.Array:
             spec = cache_spec(stack)
-            write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=place, axis=1)
             return target.on_each_device(write, [(stack, spec), (new, spec)], spec)
 
         with target.active():
