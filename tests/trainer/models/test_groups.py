@@ -1,6 +1,8 @@
 """Groups of answers against the whole model on each text alone."""
 
+import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import meshwright as mw
 from meshwright.inference import shared_prompts
 from meshwright.inference.draws import Sampling, draw_in_blocks
-from meshwright.inference.groups import RepeatingGenerator, group_generator
+from meshwright.inference.groups import RepeatingGenerator, generation_bytes, group_generator
 from meshwright.inference.placement import target_for
 from meshwright.inference.shared_prompts import SharingGenerator
 from meshwright.layers import group_cache
@@ -107,7 +109,7 @@ def test_each_token_is_drawn_in_the_fewest_rows_that_hold_the_answers_which_go_o
     (model, generator), used, notes = generator_on("window", 7, (4, 1), fsdp=1), [], []
 
     def counting(program, *arguments):
-        cache, (rows, _, reached) = results = program(*arguments)
+        _, (rows, _, reached) = results = program(*arguments)
         used.extend([len(rows.seats)] * (int(reached) - len(used)))
         return results
 
@@ -124,6 +126,52 @@ def test_each_token_is_drawn_in_the_fewest_rows_that_hold_the_answers_which_go_o
     assert used == [min(x for x in (28, 14, 4) if x >= (lengths > drawn).sum()) for drawn in range(NEW)]
     assert {28, 14} <= set(used)
     assert len(set(notes)) > 2
+
+
+@SLOW
+def test_another_seed_gets_other_answers_from_the_same_programs():
+    model, programs = mw.reshard(random_model("window"), mesh := mesh_of(fsdp=1)), {}
+
+    def answers(seed, compile):
+        sampling = dataclasses.replace(SAMPLING, seed=seed)
+        generator = group_generator(model, target_for(mesh, "f32"), sampling, 2, SIZE, 35, ENDS, compile)
+        return generator(model, PROMPTS, STEP, NUMBERS)
+
+    other = answers(4, lambda name, lower: programs.setdefault(name, lower().compile()))
+
+    assert answers(3, lambda name, _: programs[name]) == replayed("window") != other
+    assert len(programs) == 3  # So small a job gets no programs with fewer rows.
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_in_bf16_a_device_holds_each_of_its_prompts_once_and_writes_its_answers_in_place():
+    sizes = {"fsdp": 2, "tensor": 4}
+    model = mw.reshard(random_model("window"), mesh := mesh_of(**sizes))
+    generator = group_generator(model, target_for(mesh, "bf16"), Sampling(1000), 4, SIZE, 35, range(0, 50, 2))
+
+    groups = generator(model, PROMPTS[1:5], STEP, range(4))
+
+    for prompt, group in zip(PROMPTS[1:], groups, strict=False):
+        assert group == [group[0]] * SIZE
+        for place, token in enumerate(group[0][:NEW]):
+            scores = after("window", prompt + group[0][:place])
+            assert scores[token] > scores.max() - 0.2
+    # Two layers' keys and values in one KV head of four values, for two of the prompts and their answers.
+    of_slot, program = 2 * 2 * 4 * 2, generator._programs[2 * SIZE]
+    assert generator._read.memory_analysis().alias_size_in_bytes == of_slot * 2 * 64
+    assert program.memory_analysis().alias_size_in_bytes == of_slot * 2 * SIZE * 1000
+    makers = set(re.findall(r"= u16\[2,(?:8,1,1000|2,1,64),4\]\S* ([\w-]+)\(", program.as_text()))
+    assert ("dynamic-update-slice" in makers, "copy" in makers) == (True, False)
+
+
+def test_the_estimate_needs_no_devices_and_is_larger_where_prompts_are_repeated():
+    def estimate(kind):
+        return generation_bytes(random_model(kind), {"data": 4, "tensor": 2}, 2**16, 64, 257, 64, np.float32)
+
+    # Two layers' keys and values in one KV head of four values, for a quarter of the prompts.
+    of_slot = 2 * 2 * 4 * 4 * 2**14
+    assert of_slot * (256 + 64 * 64) < estimate("window") < of_slot * 64 * (257 + 64) < estimate("long rope")
 
 
 def test_tokens_are_drawn_as_often_as_the_softmax_says():

@@ -68,7 +68,7 @@ class Generator:
         self._target, self._sampling, self._ends = target, sampling, np.array([*ends], np.int32)
         self._architecture = architecture = model.architecture
         self.rows, self.longest = rounded_up(rows, target.layout.shards("batch")), longest
-        self._chunk, self._slots = _chunk_for(longest), slots_for(architecture, longest, sampling.max_tokens)
+        self._chunk, self._slots = chunk_for(longest), slots_for(architecture, longest, sampling.max_tokens)
         rotaries = (part.rotary for part in architecture.parts() if part.rotary)
         self._switches = sorted({each.long_after for each in rotaries if each.long_after is not None})
         """From each of these positions on, all of a row turns at other rates, so it is read again."""
@@ -227,7 +227,7 @@ def check_length(prompt: Sequence[int], longest: int) -> None:
 
 def slots_for(architecture: Architecture, longest: int, max_tokens: int) -> int:
     """The length of a row, and so of its states."""
-    chunk = _chunk_for(longest)
+    chunk = chunk_for(longest)
     return max(_end_of_prompts(longest, chunk) + room_after(architecture, 1, max_tokens), chunk)
 
 
@@ -238,7 +238,7 @@ def bytes_of_row(model: Decoder, target: Target, slots: int) -> int:
     return sum(math.prod(state.shape) * state.dtype.itemsize for state in jax.tree.leaves(states))
 
 
-def _chunk_for(longest: int) -> int:
+def chunk_for(longest: int) -> int:
     return min(max(power_of_two(longest) // 8, _SHORTEST_CHUNK), _LONGEST_CHUNK)
 
 

@@ -1,7 +1,5 @@
 """Generates a group of answers to each prompt, as GRPO needs."""
 
-import dataclasses
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
@@ -9,8 +7,9 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from meshwright.inference.decoding import Generator, Sampling, bytes_of_row, slots_for
+from meshwright.inference.decoding import Generator, Sampling
 from meshwright.inference.draws import draw_in_blocks
+from meshwright.inference.generation_memory import repeating_bytes, sharing_bytes
 from meshwright.inference.placement import Compile, compile_together
 from meshwright.inference.shared_prompts import SharingGenerator, answer_numbers
 from meshwright.layers import Decoder
@@ -96,7 +95,8 @@ def _can_share(model: Decoder, target: Target, length: int) -> bool:
     if not all(vars(type(mixer)).get("shares_prompts") for mixer in mixers):
         return False
     with target.active():
-        return all(map(is_cache, jax.eval_shape(lambda: [mixer.empty_state(1, 1) for mixer in mixers])))
+        states = jax.eval_shape(lambda model: model.empty_states(1, 1), model)
+    return all(is_cache(state) for of_stack in states.values() for state in of_stack.values())
 
 
 def generation_bytes(
@@ -108,11 +108,14 @@ def generation_bytes(
     max_tokens: int,
     dtype: DTypeLike = jnp.bfloat16,
 ) -> int:
-    """An estimate of `peak_bytes`. A mesh's sizes stand for GPUs that compute in `dtype`."""
+    """An estimate of `group_generator`'s `peak_bytes`, for which nothing is compiled.
+
+    In place of a target it takes the sizes of a mesh, which stand for GPUs that compute in `dtype`.
+    """
     if not isinstance(target, Target):
         layout = Layout.of(AbstractMesh(tuple(target.values()), tuple(target)))
         target = Target(layout.with_axes(batch=layout.gathered_axes), "gpu", dtype)
-    rows = math.ceil(prompts * group_size / target.layout.shards("batch"))
-    alone = dataclasses.replace(target, layout=Layout.of(AbstractMesh((1,), ("device",))))
-    of_row = bytes_of_row(model, alone, slots_for(model.architecture, longest, max_tokens))
-    return rows * of_row // target.layout.shards("heads")
+    shards = target.layout.shards("batch")
+    if _can_share(model, target, longest + max_tokens):
+        return sharing_bytes(model, target, -(-prompts // shards), group_size, longest, max_tokens)
+    return repeating_bytes(model, target, -(-prompts * group_size // shards), longest, max_tokens)

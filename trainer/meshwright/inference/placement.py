@@ -17,7 +17,7 @@ from meshwright.inference.load import SavedModel
 from meshwright.layers import Decoder
 from meshwright.ops import cpu
 from meshwright.ops.target import Target, active_target, compute_capability_of
-from meshwright.sharding import Layout, constrain, make_mesh
+from meshwright.sharding import Layout, make_mesh
 from meshwright.sharding.mesh import count_slices
 from meshwright.spec.mesh_axes import CROSS_SLICE_AXIS, MeshSpec, axes_splitting
 from meshwright.spec.meshes import sizes_to_divide
@@ -90,14 +90,21 @@ def compile_together(name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.
 def logits_of(model: Decoder, x: jax.Array) -> jax.Array:
     """From a few tokens' `[tokens, embed]` to their logits. They go to the table, which is never gathered."""
     target, table = active_target(), model.output_table
-    layout = target.layout
-    if target.platform == "cpu" and not any(target.split_of(table)):
-        by_rows = PartitionSpec(layout.spec(("batch",), x.shape[:1])[0])
-        return target.on_each_device(
-            cpu.products_with_rows, [(x, by_rows), (table[...], PartitionSpec(None))], by_rows
-        )
-    logits = model.logits(constrain(x, None, "embed"))
-    return layout.constrain(layout.constrain(logits, (None, "vocab")), ("batch", None))
+    (vocab, columns), layout = target.split_of(table), target.layout
+
+    # The devices that share the table's columns exchange their tokens, and then add up their products.
+    def on_device(x: jax.Array, table: jax.Array) -> jax.Array:
+        x = jax.lax.all_to_all(x, columns, 1, 0, tiled=True) if columns else x
+        if target.platform == "cpu":
+            logits = cpu.products_with_rows(x, table)
+        else:
+            logits = jnp.matmul(x, table.astype(x.dtype).T, preferred_element_type=jnp.float32)
+        logits = jax.lax.psum_scatter(logits, columns, tiled=True) if columns else logits
+        return jax.lax.all_gather(logits, vocab, axis=1, tiled=True) if vocab else logits
+
+    padded, rows = jnp.pad(x, ((0, -len(x) % layout.shards("batch")), (0, 0))), layout.mesh_axes("batch")
+    by_rows, stored = PartitionSpec(rows or None), PartitionSpec(vocab or None, columns or None)
+    return target.on_each_device(on_device, [(padded, by_rows), (table[...], stored)], by_rows)[: len(x)]
 
 
 def rounded_up(count: int, multiple: int) -> int:
