@@ -69,10 +69,17 @@ def fine_tuning() -> Commands:
     ]
 
 
+def post_training() -> Commands:
+    python = python_of("trl")
+    speed = [_module("post_training.speed", f"--trl-python={python}")] if python else []
+    return [*speed, _module("post_training.learning")]
+
+
 _PARTS: dict[str, Callable[[], Commands]] = {
     "step": steps,
     "fsdp": fsdp,
     "fine-tuning": fine_tuning,
+    "post-training": post_training,
     "service": lambda: [_module("service_overhead", _JOBS / "small.yaml")],
     "checkpoints": lambda: [_module("checkpoint_speed"), _module("bucket_checkpoints")],
     "recovery": lambda: [_module("recovery_speed", python=x)] if (x := python_of("ray")) else [],

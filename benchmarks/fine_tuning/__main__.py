@@ -17,14 +17,13 @@ import huggingface_hub
 
 from benchmarks.data_speed.preparing import read_corpus
 from benchmarks.fine_tuning.chats import MODEL, write_chats
-from benchmarks.fine_tuning.timing import Timing, measure
+from benchmarks.fine_tuning.timing import Timing, measure, measure_job
 from benchmarks.machine import describe_machine
 from benchmarks.planned_jobs.command import Document, run
 from benchmarks.step_speed.runner import KEEPS_MEMORY
 from meshwright.launch.child import with_huge_pages
 
 _RANK, _ROWS, _LENGTH, _RATE = 8, 2, 1024, 2e-4
-_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
 
 def our_job(chats: Path, precision: str, epochs: int) -> Document:
@@ -38,10 +37,7 @@ def our_job(chats: Path, precision: str, epochs: int) -> Document:
 
 
 def ours(command: str, chats: Path, precision: str, epochs: int) -> Timing:
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, "job.json").write_text(json.dumps(our_job(chats, precision, epochs)))
-        program = str(Path(sys.executable).with_name("meshwright"))
-        return measure([program, command, f"{home}/job.json", "--json"], _QUIET | {"MESHWRIGHT_HOME": home})
+    return measure_job(command, our_job(chats, precision, epochs))
 
 
 def trl(
@@ -51,7 +47,7 @@ def trl(
     with tempfile.TemporaryDirectory() as folder:
         given = json.dumps(common | settings | {"num_train_epochs": epochs, "bf16": precision == "bf16"})
         command = [python, "-m", f"{__package__}.trl_command", MODEL, str(chats), folder, str(_RANK), given]
-        return measure(command, _QUIET | variables | {"TORCHINDUCTOR_CACHE_DIR": folder})
+        return measure(command, variables | {"TORCHINDUCTOR_CACHE_DIR": folder})
 
 
 def contestants(python: str, chats_a_step: int) -> dict[str, Callable[[Path, str, int], Timing]]:
@@ -98,7 +94,7 @@ def main() -> None:
             if name.endswith(tuple(arguments.only)):
                 once, twice = (contestant(chats, arguments.precision, epochs) for epochs in (1, 2))
                 seconds = twice.seconds_a_pass(), once.steps[0], once.seconds
-                others = twice.peak_bytes / 1e9, twice.largest_process_bytes / 1e9, twice.losses[-1]
+                others = twice.peak_bytes / 1e9, twice.largest_process_bytes / 1e9, twice.reports[-1]["loss"]
                 cells = [name, *(f"{x:.1f}" for x in seconds), *(f"{x:.2f}" for x in others)]
                 print(f"| {' | '.join(cells)} |", flush=True)
 
