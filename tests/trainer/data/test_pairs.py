@@ -83,6 +83,7 @@ CHATS = {
     "ultrafeedback": WHOLE | {"prompt": "why?", "messages": WHOLE["chosen"], "score_chosen": 8.0},
     "the question in both": pair(HISTORY, [user("why?"), bot("so")], [user("why?"), bot("no")]),
     "the rules apart": pair([RULES], WHOLE["chosen"][1:], WHOLE["rejected"][1:]),
+    "the rules in the answers": pair(HISTORY[1:], [RULES, bot("so")], [RULES, bot("no")]),
     "a system field": pair(HISTORY[1:], "so", "no") | {"system": "Be kind."},
     "a question after the answer": pair(HISTORY, [bot("so"), user("ok")], [bot("no")]),
     "alpaca": {"system": "Be kind.", "history": [["hi", "hello"]], "instruction": "why?", "input": ""}
@@ -127,12 +128,12 @@ def test_a_question_goes_through_the_template(sides, record, fields):
         pair("Q: x?", " so", " no"),
         pair("Q: x?", " so<|end|>", " no"),
         {"chosen": "Q: x? so", "rejected": "Q: x? no"},
-        pair(None, "Q: x? so", "Q: x? no"),
         pair("Q: x?", "Q: x? so", "Q: x? no"),
     ],
 )
 def test_texts_get_the_start_and_end_tokens_and_no_template(sides, record):
     assert sides(record) == ["@Q: x?[ so$]", "@Q: x?[ no$]"]
+    assert ("Pairs with no prompt field" in sides.notes) == ("prompt" not in record)
     assert ("begin with their prompt field" in sides.notes) == (
         record == pair("Q: x?", "Q: x? so", "Q: x? no")
     )
@@ -187,7 +188,14 @@ def test_tables_and_spreadsheets_give_the_same_pair(sides, tmp_path, form):
 
 
 def test_what_cannot_be_trained_on_is_skipped_and_counted(tmp_path):
-    records = [pair(), pair(rejected="good"), pair(chosen=" "), pair(rejected=None), pair(prompt=""), None]
+    records = [
+        pair(),
+        pair(rejected="good"),
+        pair(chosen=" "),
+        pair(rejected=None),
+        pair("", "Four", "Five"),
+        None,
+    ]
     records += [pair("p", "a" * 8, "b" * 8), pair("p", "a" * 8, "b" * 9)]
     splits = opened(write_lines(tmp_path / "a.jsonl", records), job=DPO, sequence_length=16)
 
@@ -285,7 +293,7 @@ def test_one_file_is_cached_apart_for_pairs_and_for_documents(tmp_path):
         (
             pair(),
             {"fields": {"completion": "chosen"}},
-            r"data\.fields\.completion: the objective trains on pairs",
+            r"data\.fields\.completion: pairs have no such field",
         ),
         (pair(), {"text_field": "chosen"}, r"data\.text_field: the objective trains on pairs"),
         (

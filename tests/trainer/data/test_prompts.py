@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshwright.data import open_splits
+from meshwright.data import index, open_splits, selection
 from meshwright.data.batches import Feed
 from meshwright.data.description import describe, examples_of
 from meshwright.data.skip_steps import Positions
@@ -91,6 +91,18 @@ def test_every_column_of_a_table_arrives_as_a_json_value(tmp_path):
         ("a", expected),
         ("b", expected),
     ]
+
+
+def test_each_prompt_keeps_its_own_record_across_files_chunks_and_splits(tmp_path, monkeypatch):
+    for module in (index, selection):
+        monkeypatch.setattr(module, "CHUNK", 3)
+    records = [{"prompt": str(n), "filler": "x" * n} for n in range(20)]
+    paths = [write_lines(tmp_path / "a.jsonl", records[:8]), write_lines(tmp_path / "b.jsonl", records[8:])]
+    splits = opened(paths, job=GRPO, eval_fraction=0.25)
+
+    for rows, own in ((splits.train, records[:15]), (splits.held_out, records[15:])):
+        found = rows.prompts(range(len(rows)))
+        assert [{"prompt": bytes(x.tokens.tolist()).decode()} | x.fields for x in found] == own
 
 
 def test_a_spreadsheet_may_have_one_column(tmp_path):

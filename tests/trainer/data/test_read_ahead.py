@@ -24,7 +24,7 @@ from meshwright.sharding import make_mesh
 from meshwright.spec import InputError
 from meshwright.storage import BucketPath, StorageError, buckets
 from meshwright.training.loading import load_feeds
-from tests.trainer.data.corpora import data_job, opened
+from tests.trainer.data.corpora import GRPO, data_job, opened
 from tests.trainer.hub.folders import chats, write_lines, write_tokenizer
 
 CACHE = "s3://memory/cache"
@@ -164,6 +164,22 @@ def test_few_pieces_are_read_exactly_and_neighbours_or_many_share_requests(bucke
     assert size <= 100 * 200 + pieces
     pieces, requests, _ = reads_for(splits.train, range(100))
     assert (pieces > 400, requests) == (True, 1)
+
+
+def test_a_prompt_with_its_record_takes_one_request_and_its_row_leaves_the_record_unread(bucket, tmp_path):
+    records = [{"prompt": f"{n:03}", "tests": "t" * 1000} for n in range(50)]
+    rows = opened(write_lines(tmp_path / "a.jsonl", records), job=GRPO, cache=CACHE).train
+    feed = Feed.of(rows)
+
+    bucket.reads.clear()
+    assert [(x.prompt, len(x.fields["tests"])) for x in rows.prompts([40, 7])] == [
+        ("040", 1000),
+        ("007", 1000),
+    ]
+    assert len(bucket.reads) == 2
+    bucket.reads.clear()
+    feed.read(np.array([40, 7]))
+    assert [size for _, size in bucket.reads] == [3 * 4] * 2
 
 
 def test_requests_in_flight_are_bounded_and_each_waits_for_its_turn(bucket, letters, monkeypatch):

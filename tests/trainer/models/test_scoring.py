@@ -1,6 +1,7 @@
 """Sample prompts in a run, and `meshwright eval` on its checkpoints. tests/peers has the harness's tasks."""
 
 import csv
+import dataclasses
 import json
 import math
 import sys
@@ -11,16 +12,21 @@ import pytest
 
 from meshwright.data import open_splits
 from meshwright.events import Notice, Sampled, Step
+from meshwright.hub.tokenizer import Tokenizer
 from meshwright.inference.decoding import Generator
 from meshwright.inference.export import export
 from meshwright.inference.load import with_model
 from meshwright.inference.placement import model_on, precision_of
+from meshwright.scoring.files import opening_files
 from meshwright.scoring.request import Request
 from meshwright.scoring.run import score
 from meshwright.spec import InputError, parse_job
+from meshwright.spec.data import SourceSpec
+from meshwright.spec.objective import parse_objective
 from meshwright.training import samples
 from meshwright_service.cli import main
-from tests.trainer.hub.folders import BEGIN, END, START, write_lines
+from tests.trainer.data.corpora import DPO, GRPO, data_job
+from tests.trainer.hub.folders import BEGIN, END, START, write_lines, write_tokenizer
 from tests.trainer.jobs import attempt, program_for, text_files, tiny_document
 from tests.trainer.models.test_export import logits_of, one_device
 from tests.trainer.models.test_families import chat_job
@@ -138,6 +144,43 @@ def test_a_file_in_any_format_gets_the_loss_that_the_run_found_at_that_step(run,
     assert held["bits_per_byte"] == pytest.approx(row.metrics["eval_bits_per_byte"], abs=1e-5)
     assert held["perplexity"] == pytest.approx(math.exp(held["loss"]))
     assert (trained["documents"], trained["loss"] != held["loss"]) == (60, True)
+
+
+@pytest.mark.parametrize(
+    ("objective", "fields"),
+    [
+        ({"kind": "dpo"}, {"chosen": "good", "rejected": "bad"}),
+        ({"kind": "grpo", "rewards": "gone:reward"}, {"prompt": "task"}),
+        ({"kind": "gone:Objective"}, {"chosen": "good"}),
+    ],
+)
+def test_after_any_objective_a_file_is_read_as_documents(run, tmp_path, objective, fields):
+    saved = with_model(str(run[0] / "run"), lambda saved: saved, pytest.fail)
+    chats = write_lines(tmp_path / "a.jsonl", [{"instruction": "a" * 50, "output": "b"}])
+    pairs = write_lines(tmp_path / "b.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    job = saved.job.replace("data", fields=fields, eval=(SourceSpec(path=chats, fields=fields),))
+    job = job.model_copy(update={"objective": parse_objective(objective)})
+    saved = dataclasses.replace(saved, job=job)
+
+    with opening_files(saved, Request("", files={"a": chats})) as (file,):
+        assert file.rows[0].targets[file.rows[0].weights > 0].tolist() == [ord("b"), END]
+    with (
+        pytest.raises(InputError, match=r"--data: .*it is a preference pair.* gives the next-token loss"),
+        opening_files(saved, Request("", files={"b": pairs})),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("job", [DPO, GRPO], ids=["dpo", "grpo"])
+@pytest.mark.parametrize("field", ["question", "prompt"])
+def test_prompts_are_chats_if_the_jobs_pairs_or_prompts_are(tmp_path, job, field):
+    path = write_lines(tmp_path / "a.jsonl", [{field: "q", "chosen": "a", "rejected": "b"}])
+    folder = write_tokenizer(tmp_path / "tokenizer")
+    spec = data_job(path, job=job | {"training.sample_prompts": ["x"]}, tokenizer=folder, eval=path)
+
+    (prompt,) = samples._prompts(spec, open_splits(spec), Tokenizer.load("", folder))
+
+    assert prompt[0] == (START if field == "question" else BEGIN)
 
 
 @pytest.mark.slow

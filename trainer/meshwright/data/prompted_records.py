@@ -20,6 +20,7 @@ from meshwright.hub.tokenizer import Tokenizer
 Turns = str | list[Message]
 """A plain text, or messages."""
 
+IMPLICIT = "Pairs with no prompt field, whose prompt is all that their two texts begin with alike"
 REPEATED = "Pairs whose two texts both begin with their prompt field, which is used once"
 OTHER_QUESTIONS = "Pairs whose two sides differ before their answers"
 REWRITTEN = "Answers of several turns that the template rewrites, so that only the last turns are trained on"
@@ -60,11 +61,11 @@ class PromptedRecords:
             probe = [{"type": "text", "text": "Probe"}] if has_parts(prompt[-1]) else "Probe"
             chat = self._transcript(values, prompt, [said("assistant", probe)])
             rendered = Transcript(chat.text[: chat.answers[0][0]], [], chat.separator)
-        shown = text_of(prompt[-1]) if name in ("instruction", "input") else prompt  # type: ignore[arg-type]
+            prompt = text_of(prompt[-1]) if name in ("instruction", "input") else prompt
         # The whole chat stays among the fields, since its last turn may be the expected answer.
         own = None if name == "messages" else layout.columns[name]
         fields = {column: value for column, value in record.items() if column != own}
-        return Question(rendered, json.dumps(as_json_value([shown, fields])).encode())
+        return Question(rendered, json.dumps(as_json_value([prompt, fields])).encode())
 
     def _pair(self, values: Record) -> Preference | Skipped:
         if isinstance(inputs := values.get("input"), dict) and "messages" in inputs:  # As OpenAI has it.
@@ -86,9 +87,10 @@ class PromptedRecords:
         self, values: Record, name: str, prompt: str, chosen: str, rejected: str
     ) -> Preference | Skipped:
         if not prompt.strip():
-            prompt = _shared_beginning(chosen, rejected)
-            if not prompt.strip():
+            # Beside an empty prompt field, answers begin alike only by chance.
+            if name or not (prompt := _shared_beginning(chosen, rejected)).strip():
                 return _without_prompt(name)
+            self._remarks[IMPLICIT] += 1
         elif chosen.startswith(prompt) and rejected.startswith(prompt):
             self._remarks[REPEATED] += 1
         else:
@@ -103,7 +105,7 @@ class PromptedRecords:
         self, values: Record, name: str, prompt: Turns, chosen: list[Message], rejected: list[Message]
     ) -> Preference | Skipped:
         lead = _lead(prompt, chosen, rejected)
-        chats = [lead + chosen, lead + rejected]
+        chats = [_joined(lead, side) for side in (chosen, rejected)]
         if not (lead and chosen[0]["role"] == rejected[0]["role"] == "assistant"):
             shared = itertools.takewhile(lambda two: two[0] == two[1], zip(*chats, strict=False))
             lead = [message for message, _ in shared][: min(map(len, chats)) - 1]
@@ -184,7 +186,13 @@ def _lead(prompt: Turns, chosen: list[Message], rejected: list[Message]) -> list
             "its prompt ends with one question, and its answers begin with another. To use theirs, set "
             "data.fields to {prompt: null, messages: null, instruction: null}."
         )
-    return [] if is_system(chosen[0]) and all(map(is_system, lead)) else lead
+    return lead
+
+
+def _joined(lead: list[Message], side: list[Message]) -> list[Message]:
+    """An answer's own system messages stay at the start of the chat."""
+    systems = list(itertools.takewhile(is_system, side))
+    return [*systems, *(message for message in lead if message not in systems), *side[len(systems) :]]
 
 
 def _without_prompt(name: str) -> Skipped:

@@ -25,8 +25,7 @@ class PromptedEncoder:
             return True
         assert isinstance(example, Preference | Question)
         self._pending.append(example)
-        is_pair = isinstance(example, Preference)
-        self._held += len(example.chosen.text) if is_pair else len(example.record)  # type: ignore[union-attr]
+        self._held += len(example.chosen.text if isinstance(example, Preference) else example.record)
         if self._held >= _BATCH_CHARACTERS:
             self.flush()
         return True

@@ -9,7 +9,7 @@ from typing import Any
 from meshwright.data.cache_files import FORMAT
 from meshwright.data.digests import digest
 from meshwright.data.files import DataFile, RecordOptions
-from meshwright.data.record_kinds import FIELDS_OF
+from meshwright.data.record_kinds import FIELDS_OF, USE_DPO
 from meshwright.hub.datasets import HubPath, Listing, address_of, choose_files, list_data_set
 from meshwright.spec import InputError, JobSpec
 from meshwright.spec.data import HUB, PYTHON_DOCS, DataSpec, SourceSpec
@@ -53,11 +53,8 @@ def _check_fields(source: SourceSpec, records: Records) -> None:
         )
     for name, column in (source.fields or {}).items():
         if column is not None and name not in FIELDS_OF[records]:
-            remedy = ", or set objective.kind to dpo" if name in FIELDS_OF["pairs"] else ""
-            raise InputError(
-                f"data.fields.{name}: the objective trains on {records}, which have no such field. Leave it "
-                f"out{remedy}."
-            )
+            remedy = f" {USE_DPO}" if name in FIELDS_OF["pairs"] else ""
+            raise InputError(f"data.fields.{name}: {records} have no such field. Leave it out.{remedy}")
 
 
 def at_commits(spec: JobSpec, before: JobSpec | None) -> JobSpec:

@@ -1,4 +1,4 @@
-"""A saved model's loss on held-out files, which are read as its job's `data.eval` would be."""
+"""A saved model's next-token loss on held-out files, which are read as its job's `data.eval` would be."""
 
 import contextlib
 import math
@@ -14,6 +14,7 @@ from meshwright.checkpoint.host_agreement import on_every_host
 from meshwright.data import Batch
 from meshwright.data.corpus import Corpus, PackedRows
 from meshwright.data.lengths import length_to_hold
+from meshwright.data.record_kinds import USE_DPO
 from meshwright.data.selection import Selection
 from meshwright.data.sources import files_of
 from meshwright.data.tokenizing import Share
@@ -22,19 +23,19 @@ from meshwright.inference.likelihood import rows_in_batch
 from meshwright.inference.load import SavedModel
 from meshwright.inference.placement import compile_together
 from meshwright.layers import Decoder
-from meshwright.objectives import objective_of
+from meshwright.objectives.next_token import NextToken
 from meshwright.ops import Target
 from meshwright.scoring.request import Request
 from meshwright.sharding import constrain
 from meshwright.spec import InputError
 from meshwright.spec.data import DataSpec, SourceSpec
-from meshwright.spec.objective import NextTokenSpec
 from meshwright.storage import locate
 from meshwright.storage.errors import reading_input
 
 _KEY = "data.eval"
 """It also chooses which split of a data set is read."""
 _NAMING_KEYS = ("fields", "text_field")
+_NO_PAIRS = "This command gives the next-token loss. A dpo job evaluates the pairs in its data.eval."
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,26 @@ def data_settings(saved: SavedModel, request: Request) -> DataSpec:
     own = (
         saved.job.data.model_dump(exclude_none=True) if saved.job and saved.job.data else {"train": "unread"}
     )
-    if request.data_settings.keys() & _NAMING_KEYS:
-        own = {key: value for key, value in own.items() if key not in _NAMING_KEYS}
+    if not _reads_documents(saved):  # Its names of fields and its length are those of pairs or prompts.
+        own = _without(own, "sequence_length", *_NAMING_KEYS)
+        for key in own.keys() & {"train", "eval"}:
+            own[key] = [_without(x, *_NAMING_KEYS) if isinstance(x, dict) else x for x in own[key]]
+    elif request.data_settings.keys() & _NAMING_KEYS:
+        own = _without(own, *_NAMING_KEYS)
     return DataSpec.model_validate(own | request.data_settings)
+
+
+def _reads_documents(saved: SavedModel) -> bool:
+    """A user's objective is not imported, so only its job's keys can show that it reads pairs."""
+    if saved.job is None or (data := saved.job.data) is None:
+        return True
+    named = {name for entries in data.sources.values() for entry in entries for name in entry.fields or ()}
+    fits = data.sequence_length <= (saved.spec.architecture().most_positions or data.sequence_length)
+    return saved.job.objective.records == "documents" and fits and named.isdisjoint(("chosen", "rejected"))
+
+
+def _without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
 
 
 @contextlib.contextmanager
@@ -62,7 +80,7 @@ def opening_files(saved: SavedModel, request: Request) -> Iterator[list[HeldOut]
         try:
             opened = on_every_host(lambda: _open(saved, request, data) if request.files else [])
         except InputError as error:
-            raise InputError(str(error).replace(_KEY, "--data")) from None
+            raise InputError(str(error).replace(_KEY, "--data").replace(USE_DPO, _NO_PAIRS)) from None
         yield opened
 
 
@@ -113,8 +131,7 @@ def score_files(
     saved: SavedModel, model: Decoder, target: Target, opened: list[HeldOut], batch_size: int | None
 ) -> list[dict[str, Any]]:
     """All files have rows of one length, and share one compiled program."""
-    settings = saved.job.objective if saved.job else NextTokenSpec()
-    objective, length = objective_of(settings), opened[0].rows.length
+    objective, length = NextToken(), opened[0].rows.length
     most = max(len(each.rows) for each in opened)
     size = rows_in_batch(target, length, min(rows_in_batch(target, length, batch_size), most))
 

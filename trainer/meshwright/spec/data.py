@@ -114,7 +114,7 @@ class DataSpec(Section):
     chat_template_kwargs: dict[str, JsonValue] | None = None
     """Variables for the template, such as `{enable_thinking: false}`. A record's own come first."""
     sequence_length: Size = Field(default_factory=lambda: 256)
-    """Tokens in a row. Default: the checkpoint's; else 256, or what holds the longest chat or pair."""
+    """Tokens in a row. Default: the checkpoint's; else 256, or enough for any chat, pair or prompt."""
     accept_tokens: Text | None = None
     """Go on from a checkpoint with other tokens, from a new epoch. The refusal gives the value."""
     cache: Text | None = None

@@ -22,7 +22,7 @@ from meshwright.worker.prepare import Preparation
 from meshwright.worker.rehearsal import rehearse, use_virtual_devices
 
 _OPEN_LENGTH = (
-    "This plan is for rows of {} tokens. Chats or pairs may get longer ones: `meshwright data` shows the "
+    "This plan is for rows of {} tokens. Chats, pairs or prompts may get others: `meshwright data` shows the "
     "length, to give as data.sequence_length."
 )
 
