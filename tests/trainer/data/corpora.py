@@ -17,6 +17,7 @@ def own_cache():
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
     return str(SCRATCH / "data-by-test" / hashlib.sha256(test.encode()).hexdigest()[:16])
 
+
 DPO = {"objective": {"kind": "dpo"}}
 GRPO = {"objective": {"kind": "grpo", "rewards": "rewards:length", "max_new_tokens": 8}, "code": "/"}
 

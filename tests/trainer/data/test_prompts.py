@@ -84,9 +84,11 @@ def test_every_column_of_a_table_arrives_as_a_json_value(tmp_path):
         "none": (None, None),
     }
     records = [{"prompt": text} | {name: x for name, (x, _) in columns.items()} for text in "ab"]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    table = pyarrow.Table.from_pylist(records)
+    table = table.append_column("exact", pyarrow.array([1234] * 2, pyarrow.timestamp("ns")))
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
 
-    expected = {name: x for name, (_, x) in columns.items()}
+    expected = {name: x for name, (_, x) in columns.items()} | {"exact": "1970-01-01T00:00:00.000001"}
     assert [(x.prompt, x.fields) for x in prompts_of(tmp_path / "a.parquet")] == [
         ("a", expected),
         ("b", expected),

@@ -54,12 +54,24 @@ def read_arrow(file: DataFile, advance: Callable[[int], None]) -> Iterator[tuple
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
-    rows = batch.to_pylist()
+    rows = _in_microseconds(batch).to_pylist()
     for column in batch.schema:
         if (restore := _restorer(column.type)) is not None:
             for row in rows:
                 row[column.name] = restore(row[column.name])
     return rows
+
+
+def _in_microseconds(batch: Any) -> Any:
+    """Python's times have no nanoseconds, and PyArrow refuses to drop them unless it is told to."""
+    import pyarrow
+
+    coarser = {pyarrow.duration("ns"): pyarrow.duration("us"), pyarrow.time64("ns"): pyarrow.time64("us")}
+    for index, column in enumerate(batch.schema):
+        if getattr(kind := column.type, "unit", None) == "ns":
+            kind = coarser.get(kind) or pyarrow.timestamp("us", kind.tz)
+            batch = batch.set_column(index, column.name, batch[index].cast(kind, safe=False))
+    return batch
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
