@@ -82,7 +82,7 @@ class RequestedRows:
             return prompt_row(pieces[0], self.length)
         for segment, piece in enumerate(pieces, 1):
             if self.records == "pairs":
-                chosen, rejected = np.flatnonzero(piece & BEGINS_ANSWER)
+                chosen, rejected = np.flatnonzero(piece & BEGINS_ANSWER).tolist()
                 span = put_pair(row, at, segment, piece & (BEGINS_ANSWER - 1), chosen, rejected)
                 row.weights[span], at = piece[1:] < UNTRAINED, span.stop
                 continue

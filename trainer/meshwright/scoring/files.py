@@ -47,7 +47,7 @@ class HeldOut:
 
 def data_settings(saved: SavedModel, request: Request) -> DataSpec:
     """The job's `data`, with the request's keys in place of its own. A pretrained model has the defaults."""
-    own = (
+    own: dict[str, Any] = (
         saved.job.data.model_dump(exclude_none=True) if saved.job and saved.job.data else {"train": "unread"}
     )
     if not _reads_documents(saved):  # Its names of fields and its length are those of pairs or prompts.
