@@ -38,6 +38,7 @@ def test_an_error_in_the_module_is_the_users_and_has_no_secret(action, tmp_path)
     assert failure.traceback.endswith("KeyError: '[JUDGE_KEY]'\n")
 
 
+@pytest.mark.slow
 def test_planning_refuses_a_function_that_was_written_for_trl(tmp_path):
     failure = failure_of("plan", tmp_path, "def score(completions, **kwargs): ...")
     assert failure.code == "bad_input"

@@ -126,6 +126,7 @@ def test_a_function_that_hangs_is_named_and_ended_with_its_children(capfd):
     wait_for_end(printed.split())
 
 
+@pytest.mark.slow
 def test_the_processes_and_their_children_end_when_the_worker_is_killed():
     program = (
         "from meshwright.rewards import *; from meshwright.spec.objective import RewardSpec\n"

@@ -32,8 +32,9 @@ def serve(connection: Connection) -> None:
     sys.path[:] = connection.recv()
     folder, loop = sys.path[0], asyncio.new_event_loop()  # A worker puts the job's code first.
     functions: list[Callable[..., Any]] = []
+    reply: float | str | Fault | None
     while True:
-        request, reply = connection.recv(), None
+        request = connection.recv()
         try:
             if isinstance(request, RewardSpec):
                 reply = _load(request, functions)

@@ -51,7 +51,7 @@ class Scorer:
         `note_progress` is also called while a function takes long, since each call has its own deadline.
         """
         scores = np.empty((len(samples), len(self._rewards)), np.float64)
-        calls = collections.deque(itertools.product(*map(range, scores.shape)))
+        calls = collections.deque(itertools.product(range(len(samples)), range(len(self._rewards))))
         faults: dict[tuple[int, int], Fault] = {}
         began = time.monotonic()
         with self._closing_on_error():
