@@ -170,7 +170,7 @@ def test_a_copy_in_bf16_changes_no_product_and_is_saved_once(model, tmp_path):
 @pytest.mark.parametrize(
     ("mode", "source"),
     [
-        pytest.param("manual", "folder", marks=pytest.mark.slow),
+        pytest.param("manual", "folder", marks=RARELY),
         pytest.param("explicit", "step", marks=RARELY),
         pytest.param("auto", "directory", marks=RARELY),
     ],

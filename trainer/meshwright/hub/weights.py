@@ -1,5 +1,6 @@
 """Slices of a pretrained model's weights, read from its safetensors files in our names and shapes."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -33,8 +34,9 @@ class PretrainedWeights:
     Values are fetched only when they are read.
     """
 
-    def __init__(self, model: Family) -> None:
-        self._files, self.architecture = WeightFiles(model), model.architecture()
+    def __init__(self, model: Family, frozen_as: str | None = None) -> None:
+        self._files = WeightFiles(model)
+        self.architecture = dataclasses.replace(model.architecture(), frozen_as=frozen_as)
         self.rows = min(model.vocab_size, model_of(self._files.config(), model).vocab_size)
         """Of the tables in the files. Added tokens may have given the model more."""
         self._model = model = model.model_copy(update={"vocab_size": self.rows})

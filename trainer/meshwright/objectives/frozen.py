@@ -7,7 +7,6 @@ weights are. A reference that LoRA's base can serve for holds only the arrays th
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -178,11 +177,11 @@ def _copied(architecture: Architecture, held: list[Parameter], like: Shapes, sta
 
 
 def _read(architecture: Architecture, frozen: FrozenSpec, like: Shapes) -> Arrays:
-    arrays: Any = {}
+    arrays = Arrays()
     if start := checkpoint_of(frozen):
         loaders, replaced = from_checkpoint(architecture, start.checkpoint, like)
         unchanged = {name: x for name, x in like.items() if name not in loaders}
         arrays = restore_weights(start.checkpoint, unchanged, left_out=replaced)
     else:
-        loaders = pretrained_arrays(PretrainedWeights(load_family(architecture.config)), like)
+        loaders = pretrained_arrays(PretrainedWeights(load_family(architecture.config), frozen.base), like)
     return arrays | {name: load() for name, load in loaders.items()}
