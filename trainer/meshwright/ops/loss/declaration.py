@@ -63,7 +63,9 @@ class LossKernel(Kernel):
         # The table's gradient is summed in f32. On a GPU, the result takes that sum's place, and the logits'
         # gradient is written out. Other compilers keep the table in two orders.
         for_logit, for_table = (4 + itemsize, 4 - itemsize) if is_gpu else (4, 4 + itemsize)
-        for_logit, models, widths = for_logit + 4 * (len(self.widths) - 1), len(self.widths), sum(self.widths)
+        models, widths = len(self.widths), sum(self.widths)
+        # A teacher's logits are f32 too. A CPU also writes out each array that it sums.
+        for_logit += (16 if target.platform == "cpu" else 4) * (models - 1)
 
         def scratch(_: Kernel, rows: float, length: float, entries: float, gradients: int = 1) -> float:
             logits = min(rows * length * entries, chunk_logits(target.platform, entries, width, gradients))

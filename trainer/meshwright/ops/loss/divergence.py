@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from meshwright.hardware import Platform
 from meshwright.ops.kernel import Implementation, Split, Trial
@@ -76,14 +77,17 @@ def _row_for_row(
 ) -> tuple[jax.Array, int | None]:
     """The teacher's table with the student's `rows`, and how many it had in all if that is fewer."""
     target, table = active_target(), teacher[...].astype(dtype)
-    # In manual mode, each table is one device's share, and the two may be split at different rows.
-    vocab, own = (vocab, target.split_of(teacher)[0]) if is_manual() else ((), ())
+    own, columns = target.split_of(teacher)
     if (len(table), own) == (rows, vocab):
         return table, None
-    table, wanted = gather_share(table, [own], own), rows * target.layout.size(vocab)
+    # The two tables are split at different rows. In manual mode, each is one device's share.
+    if is_manual():
+        table, wanted = gather_share(table, [own], own), rows * target.layout.size(vocab)
+    else:
+        table, wanted = target.layout.pin(table, PartitionSpec(None, columns or None)), rows
     shared = len(table) if len(table) < wanted else None
     table = jnp.pad(table, ((0, wanted - shared), (0, 0))) if shared else table[:wanted]
-    if vocab:
+    if is_manual() and vocab:
         table = jax.lax.dynamic_slice_in_dim(table, jax.lax.axis_index(vocab) * rows, rows)
     return table, shared
 
