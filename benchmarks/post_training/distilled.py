@@ -33,7 +33,7 @@ def _train(
     folder: Path, name: str, model: Document, training: Document, rate: float, objective: Document
 ) -> tuple[float, float]:
     """The plain loss after the last step, on the validation text and on the test text."""
-    held_out = [{"name": part, "path": f"{folder}/{part}.txt"} for part in ("validation", "test")]
+    held_out = [f"{folder}/{part}.txt" for part in ("validation", "test")]
     data = {"train": f"{folder}/train.txt", "eval": held_out, "cache": f"{folder}/cache"}
     job = {
         "model": model,

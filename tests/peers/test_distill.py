@@ -70,5 +70,4 @@ def test_ten_steps_give_their_losses_and_gradient_norms(student, teacher, sizes,
     batches = map(jax.device_get, batches_for(program))
     expected = np.array([*their_steps(theirs(student), theirs(teacher), batches, **keys)])
     assert expected[-1, 0] < 0.9 * expected[0, 0]
-    print(np.abs(np.array(ours) - expected).max(axis=0), expected[[0, -1]])
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
