@@ -89,6 +89,9 @@ class Plan(Setup):
     """On GPUs, the range around `step_seconds` in which published runs lie."""
     links: tuple[PlannedLink, ...] = ()
     """Empty on CPUs and on one chip."""
+    sampling_bytes: int | None = None
+    """For `grpo`, what a device needs beside the train state to sample."""
+    compiled_sampling_bytes: int | None = None
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Plan":
@@ -105,9 +108,10 @@ class Plan(Setup):
         )
 
     def document(self) -> dict[str, Any]:
-        """For JSON. The compiled figures are there only if they are known."""
+        """For JSON. The figures of the compiler and of sampling are there only if they are known."""
+        optional = ("compiled_", "sampling_")
         values = dataclasses.asdict(self).items()
-        return {key: value for key, value in values if value is not None or not key.startswith("compiled_")}
+        return {key: value for key, value in values if value is not None or not key.startswith(optional)}
 
 
 def _build(kind: type[_Value], values: Mapping[str, Any], **parts: Any) -> _Value:

@@ -12,7 +12,7 @@ from meshwright.spec import parse_job, resolve, resolve_resources
 from meshwright_client import ServiceError
 from meshwright_service.cli import train, views, watch
 from meshwright_service.cluster.spool import Spool
-from tests.service.fakes import GRPO, TOKEN, FakeCluster, cpu_node, document, rewarded, serving, step
+from tests.service.fakes import GRPO, TOKEN, FakeCluster, cpu_node, document, plan, rewarded, serving, step
 from tests.service.test_agent import read_all
 from tests.service.test_expert_loads import read
 from tests.service.test_store import add
@@ -107,6 +107,13 @@ def test_the_client_and_the_commands_have_the_answers_and_the_reward(service, mo
     assert "at step 10 of 10, reward 0.9000, loss 0.0000." in printed
     assert "objective    grpo\n" in printed
     assert "reward       0.9000\nloss         0.0000\n" in printed
+
+
+def test_the_client_has_the_memory_that_sampling_takes(service):
+    found = (
+        service.planned(plan(sampling_bytes=7, compiled_sampling_bytes=8), **GRPO).status().plan.document()
+    )
+    assert (found["sampling_bytes"], found["compiled_sampling_bytes"]) == (7, 8)
 
 
 def test_train_shows_answers_once_in_each_tenth_of_the_run_and_keeps_json_to_steps(

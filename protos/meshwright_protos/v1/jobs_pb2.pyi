@@ -334,6 +334,8 @@ class Plan(_message.Message):
     FASTEST_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     SLOWEST_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    SAMPLING_BYTES_FIELD_NUMBER: _builtins.int
+    COMPILED_SAMPLING_BYTES_FIELD_NUMBER: _builtins.int
     remat: _builtins.str
     microbatch_size: _builtins.int
     fits: _builtins.bool
@@ -365,6 +367,9 @@ class Plan(_message.Message):
     fastest_step_seconds: _builtins.float
     """On GPUs, the range around `step_seconds` in which published runs lie."""
     slowest_step_seconds: _builtins.float
+    sampling_bytes: _builtins.int
+    """For `grpo`: what a device needs beside the train state to sample, and the compiler's figure for that."""
+    compiled_sampling_bytes: _builtins.int
     @_builtins.property
     def mesh(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshAxis]: ...
     @_builtins.property
@@ -417,10 +422,12 @@ class Plan(_message.Message):
         fastest_step_seconds: _builtins.float | None = ...,
         slowest_step_seconds: _builtins.float | None = ...,
         links: _abc.Iterable[Global___PlannedLink] | None = ...,
+        sampling_bytes: _builtins.int | None = ...,
+        compiled_sampling_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_fastest_step_seconds", b"_fastest_step_seconds", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_precision", b"_precision", "_slowest_step_seconds", b"_slowest_step_seconds", "_tokens_per_second", b"_tokens_per_second", "attention_kernel", b"attention_kernel", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "fastest_step_seconds", b"fastest_step_seconds", "limit_bytes", b"limit_bytes", "mfu", b"mfu", "precision", b"precision", "slowest_step_seconds", b"slowest_step_seconds", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_compiled_sampling_bytes", b"_compiled_sampling_bytes", "_fastest_step_seconds", b"_fastest_step_seconds", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_precision", b"_precision", "_sampling_bytes", b"_sampling_bytes", "_slowest_step_seconds", b"_slowest_step_seconds", "_tokens_per_second", b"_tokens_per_second", "attention_kernel", b"attention_kernel", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "compiled_sampling_bytes", b"compiled_sampling_bytes", "fastest_step_seconds", b"fastest_step_seconds", "limit_bytes", b"limit_bytes", "mfu", b"mfu", "precision", b"precision", "sampling_bytes", b"sampling_bytes", "slowest_step_seconds", b"slowest_step_seconds", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_fastest_step_seconds", b"_fastest_step_seconds", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_precision", b"_precision", "_slowest_step_seconds", b"_slowest_step_seconds", "_tokens_per_second", b"_tokens_per_second", "accelerator", b"accelerator", "alternatives", b"alternatives", "attention_kernel", b"attention_kernel", "collective_bytes", b"collective_bytes", "collectives", b"collectives", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "compute_seconds", b"compute_seconds", "devices", b"devices", "fastest_step_seconds", b"fastest_step_seconds", "fits", b"fits", "flops", b"flops", "limit_bytes", b"limit_bytes", "links", b"links", "memory", b"memory", "mesh", b"mesh", "mfu", b"mfu", "microbatch_size", b"microbatch_size", "notes", b"notes", "peak_bytes", b"peak_bytes", "precision", b"precision", "remat", b"remat", "slowest_step_seconds", b"slowest_step_seconds", "step_seconds", b"step_seconds", "tokens_per_second", b"tokens_per_second", "total_seconds", b"total_seconds", "waiting_seconds", b"waiting_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel", "_compiled_collective_bytes", b"_compiled_collective_bytes", "_compiled_fits", b"_compiled_fits", "_compiled_flops", b"_compiled_flops", "_compiled_peak_bytes", b"_compiled_peak_bytes", "_compiled_sampling_bytes", b"_compiled_sampling_bytes", "_fastest_step_seconds", b"_fastest_step_seconds", "_limit_bytes", b"_limit_bytes", "_mfu", b"_mfu", "_precision", b"_precision", "_sampling_bytes", b"_sampling_bytes", "_slowest_step_seconds", b"_slowest_step_seconds", "_tokens_per_second", b"_tokens_per_second", "accelerator", b"accelerator", "alternatives", b"alternatives", "attention_kernel", b"attention_kernel", "collective_bytes", b"collective_bytes", "collectives", b"collectives", "compiled_collective_bytes", b"compiled_collective_bytes", "compiled_fits", b"compiled_fits", "compiled_flops", b"compiled_flops", "compiled_peak_bytes", b"compiled_peak_bytes", "compiled_sampling_bytes", b"compiled_sampling_bytes", "compute_seconds", b"compute_seconds", "devices", b"devices", "fastest_step_seconds", b"fastest_step_seconds", "fits", b"fits", "flops", b"flops", "limit_bytes", b"limit_bytes", "links", b"links", "memory", b"memory", "mesh", b"mesh", "mfu", b"mfu", "microbatch_size", b"microbatch_size", "notes", b"notes", "peak_bytes", b"peak_bytes", "precision", b"precision", "remat", b"remat", "sampling_bytes", b"sampling_bytes", "slowest_step_seconds", b"slowest_step_seconds", "step_seconds", b"step_seconds", "tokens_per_second", b"tokens_per_second", "total_seconds", b"total_seconds", "waiting_seconds", b"waiting_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attention_kernel: _TypeAlias = _typing.Literal["attention_kernel"]  # noqa: Y015
     _WhichOneofArgType__attention_kernel: _TypeAlias = _typing.Literal["_attention_kernel", b"_attention_kernel"]  # noqa: Y015
@@ -432,6 +439,8 @@ class Plan(_message.Message):
     _WhichOneofArgType__compiled_flops: _TypeAlias = _typing.Literal["_compiled_flops", b"_compiled_flops"]  # noqa: Y015
     _WhichOneofReturnType__compiled_peak_bytes: _TypeAlias = _typing.Literal["compiled_peak_bytes"]  # noqa: Y015
     _WhichOneofArgType__compiled_peak_bytes: _TypeAlias = _typing.Literal["_compiled_peak_bytes", b"_compiled_peak_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__compiled_sampling_bytes: _TypeAlias = _typing.Literal["compiled_sampling_bytes"]  # noqa: Y015
+    _WhichOneofArgType__compiled_sampling_bytes: _TypeAlias = _typing.Literal["_compiled_sampling_bytes", b"_compiled_sampling_bytes"]  # noqa: Y015
     _WhichOneofReturnType__fastest_step_seconds: _TypeAlias = _typing.Literal["fastest_step_seconds"]  # noqa: Y015
     _WhichOneofArgType__fastest_step_seconds: _TypeAlias = _typing.Literal["_fastest_step_seconds", b"_fastest_step_seconds"]  # noqa: Y015
     _WhichOneofReturnType__limit_bytes: _TypeAlias = _typing.Literal["limit_bytes"]  # noqa: Y015
@@ -440,6 +449,8 @@ class Plan(_message.Message):
     _WhichOneofArgType__mfu: _TypeAlias = _typing.Literal["_mfu", b"_mfu"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__sampling_bytes: _TypeAlias = _typing.Literal["sampling_bytes"]  # noqa: Y015
+    _WhichOneofArgType__sampling_bytes: _TypeAlias = _typing.Literal["_sampling_bytes", b"_sampling_bytes"]  # noqa: Y015
     _WhichOneofReturnType__slowest_step_seconds: _TypeAlias = _typing.Literal["slowest_step_seconds"]  # noqa: Y015
     _WhichOneofArgType__slowest_step_seconds: _TypeAlias = _typing.Literal["_slowest_step_seconds", b"_slowest_step_seconds"]  # noqa: Y015
     _WhichOneofReturnType__tokens_per_second: _TypeAlias = _typing.Literal["tokens_per_second"]  # noqa: Y015
@@ -455,6 +466,8 @@ class Plan(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__compiled_peak_bytes) -> _WhichOneofReturnType__compiled_peak_bytes | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compiled_sampling_bytes) -> _WhichOneofReturnType__compiled_sampling_bytes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__fastest_step_seconds) -> _WhichOneofReturnType__fastest_step_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit_bytes) -> _WhichOneofReturnType__limit_bytes | None: ...
@@ -462,6 +475,8 @@ class Plan(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mfu) -> _WhichOneofReturnType__mfu | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sampling_bytes) -> _WhichOneofReturnType__sampling_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__slowest_step_seconds) -> _WhichOneofReturnType__slowest_step_seconds | None: ...
     @_typing.overload
