@@ -108,10 +108,9 @@ class Plan(Setup):
         )
 
     def document(self) -> dict[str, Any]:
-        """For JSON. The figures of the compiler and of sampling are there only if they are known."""
-        optional = ("compiled_", "sampling_")
+        """For JSON. The compiled figures are there only if they are known."""
         values = dataclasses.asdict(self).items()
-        return {key: value for key, value in values if value is not None or not key.startswith(optional)}
+        return {key: value for key, value in values if value is not None or not key.startswith("compiled_")}
 
 
 def _build(kind: type[_Value], values: Mapping[str, Any], **parts: Any) -> _Value:
