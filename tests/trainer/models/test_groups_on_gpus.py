@@ -37,10 +37,9 @@ def figures(lora, sizes, prompts, longest, max_tokens):
 
     def compile(name, lower):
         program = compile_for(spec.resources, lower())
-        # The caches have 32 layers, and more than one row.
-        copied.extend(
-            re.findall(r"= bf16\[32,(?!1,)\d+,\d+,\d+,128\]\S* (?:copy|transpose)\(", program.as_text())
-        )
+        # A cache has 32 layers and more than one row. Empty values are made as a copy of the empty keys.
+        pattern = r"= bf16\[32,(?!1,)\d+,\d+,\d+,128\]\S* (?:copy|transpose)\((?!%broadcast)"
+        copied.extend(re.findall(pattern, program.as_text()))
         return program
 
     sampling = Sampling(max_tokens, temperature=1.0)

@@ -74,7 +74,8 @@ def group_generator(
 
     `model` may hold only shapes with shardings, and is not kept. A prompt has up to `longest` tokens. An
     answer includes the token of `ends` that ended it. Its draws depend only on the seed, the step, its
-    prompt's number and its place in the group. Every host must make the same calls, and gets all the answers.
+    prompt's number, and its place in a group of that size. Every host must make the same calls, and gets all
+    the answers.
 
     >>> generator = group_generator(model, target, Sampling(64, 1.0), 8, group_size=2, longest=200, ends=[2])
     >>> generator(model, [[1, 5, 9], [1, 7]], step=3, numbers=[0, 1])

@@ -100,7 +100,7 @@ class SharingGenerator:
         self._programs = {}
         """By the number of rows in a shard, from the most to the fewest."""
         for count in _row_counts(model.architecture, self._seats, self._room):
-            rows = _Rows(*integers(4, shards * count), np.zeros((shards * count, 2), np.uint32))
+            rows = _Rows._make([*integers(4, shards * count), np.zeros((shards * count, 2), np.uint32)])
             small = rows, np.uint32(0), integers(2)
             self._programs[count] = program(f"answers-{count}", self._answer, 1, *small)
         if len(self._programs) > 1:
