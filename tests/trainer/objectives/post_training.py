@@ -39,10 +39,7 @@ def _files():
         "held-out prompts": prompts[25:],
     }
     found = {name: write_lines(folder / f"{name}.jsonl", records) for name, records in files.items()}
-    # A quarter of the tokens end an answer, so that a model with random weights gives uneven lengths.
-    tokenizer = write_tokenizer(folder / "tokenizer")
-    write_lines(folder / "tokenizer" / "generation_config.json", [{"eos_token_id": [*range(192, 256)]}])
-    return found | {"tokenizer": tokenizer}
+    return found | {"tokenizer": write_tokenizer(folder / "tokenizer")}
 
 
 def _job(records, directory, overrides, mesh):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from meshwright.events import Notice, Scored, Started
-from meshwright.objectives import grpo
+from meshwright.objectives import grpo, rollouts
 from meshwright.objectives.groups import Group, figures_of, rows_of
 from meshwright.spec import InputError
 from meshwright.spec.objective import GrpoSpec
@@ -19,6 +19,12 @@ from tests.trainer.objectives.post_training import EXPERTS, HERE, MESHES, assert
 
 SETTINGS = GrpoSpec(rewards=["a:f", {"entry": "a:g", "weight": 2}], group_size=3)
 NAN = float("nan")
+
+
+@pytest.fixture(autouse=True)
+def many_ends(monkeypatch):
+    """A quarter of the tokens end an answer, so that a model with random weights gives uneven lengths."""
+    monkeypatch.setattr(rollouts, "end_tokens", lambda _: [*range(192, 256)])
 
 
 def group(prompt, answers, scores, cut_off=(False, False, False)):

@@ -12,6 +12,7 @@ from meshwright import ops
 from meshwright.data import Batch
 from meshwright.layers import Decoder
 from meshwright.objectives.forward import Forward
+from meshwright.ops import branches as branches_module
 from meshwright.ops.attention import cpu_tiles, declaration, packed, splash, tiled, xla
 from meshwright.planner.compiled.work import count_work
 from tests.trainer.jobs import RARELY, tiny_job
@@ -49,7 +50,9 @@ def in_tiles(tiles):
     ("kernel", "window"),
     [
         (xla.attend, 6),
-        (cpu_tiles.attend, None),
+        (None, None),
+        (None, 6),
+        pytest.param(cpu_tiles.attend, None, marks=pytest.mark.slow),
         pytest.param(packed.attend, None, marks=[needs_packed_offsets, pytest.mark.slow]),
         pytest.param(in_tiles(tiled.BY_CUDNN), 6, marks=[needs_packed_offsets, pytest.mark.slow]),
         pytest.param(in_tiles(tiled.BY_XLA), None, marks=pytest.mark.slow),
@@ -59,9 +62,22 @@ def in_tiles(tiles):
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["xla", "cpu tiles", "cudnn packed", "cudnn tiles", "xla tiles", "splash"],
+    ids=[
+        "xla",
+        "gaps",
+        "gaps and a window",
+        "cpu tiles",
+        "cudnn packed",
+        "cudnn tiles",
+        "xla tiles",
+        "splash",
+    ],
 )
 def test_every_kernel_shows_an_answer_its_prompt_and_no_other_answer(kernel, window, request, monkeypatch):
+    if kernel is None:  # With tiles this small, some lie wholly between a prompt and a later answer.
+        monkeypatch.setattr(branches_module, "_SHORT_ROW", 0)
+        monkeypatch.setattr(tiled, "_ALIGNMENT", 1)
+        monkeypatch.setattr(cpu_tiles, "TILES", cpu_tiles.TILES._replace(longest_side=3))
     monkeypatch.setattr(declaration, "XLA", dataclasses.replace(declaration.XLA, function=kernel))
     (batch, answers), random = shared_rows(), np.random.default_rng(1)
     dtype, tolerance = (jnp.bfloat16, 0.04) if "cudnn" in request.node.name else (jnp.float32, 1e-5)
@@ -70,7 +86,10 @@ def test_every_kernel_shows_an_answer_its_prompt_and_no_other_answer(kernel, win
     @jax.jit
     def run(query, key, value, cotangent):
         branches = ops.branches_of(batch.segment_ids, batch.positions, BRANCHING)
-        result, pullback = jax.vjp(lambda *x: ops.attend_in_branches(*x, branches, window), query, key, value)
+        is_real = (batch.segment_ids > 0)[:, :, None, None]
+        result, pullback = jax.vjp(
+            lambda *x: is_real * ops.attend_in_branches(*x, branches, window), query, key, value
+        )
         return result, *pullback(cotangent)
 
     expected, is_done = (

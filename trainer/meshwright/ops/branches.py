@@ -7,10 +7,12 @@ does not go up, another answer begins, which sees the group's tokens before that
     positions  0 1 2 3 4 3 4 5
 
 What treats each token alone runs on such a row as it is. For what mixes tokens, the row is spread into one
-row for each answer, with copies of the prompts: `P P P A A` and `P P P B B B`. So no kernel knows of this.
+row for each answer, with copies of the prompts: `P P P A A` and `P P P B B B`. So any kernel can run on it.
+Only the CPU's tiles read the row as it is, and pass over the other answers.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,11 +20,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from meshwright.ops.attention import attend
+from meshwright.ops.attention import attend, cpu_tiles
 from meshwright.ops.attention.documents import document_starts
 from meshwright.ops.sequence import own_tokens
 from meshwright.ops.target import active_planning, active_target, is_manual
 from meshwright.sharding.layout import names_in
+
+
+_SHORT_ROW = 128
+"""Up to this length, a CPU spreads the rows too."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Branches(NamedTuple):
     """`[batch, sequence]`: the number of each token's answer in its group. A prompt counts to the first."""
     last: jax.Array
     """`[batch, sequence]`: the highest position in each token's group."""
+    bounds: jax.Array
+    """`[batch, sequence, 3]`: where each token's group starts, its prompt ends, and its answer starts."""
     places: jax.Array
     """`[batch, answers, sequence]`: each token's place in each spread row, or -1."""
     sources: jax.Array
@@ -83,9 +91,34 @@ def attend_in_branches(
             return ()
         return names_in(active_target().layout.spec(("batch", "heads"), (len(x), x.shape[2]))[1])
 
+    target = active_target()
+    is_in_tiles = target.platform == "cpu" and query.shape[1] > _SHORT_ROW
+    if is_in_tiles and not (target.token_axes or active_planning()):
+        return _in_cpu_tiles(query, key, value, _reach(branches.bounds, window), head_axes(query))
     query, key, value = (spread(x, branches, head_axes(x)) for x in (query, key, value))
     mixed = attend(query, key, value, own_tokens(branches.segment_ids), window)
     return collect(mixed, branches, head_axes(mixed))
+
+
+def _in_cpu_tiles(
+    query: jax.Array, key: jax.Array, value: jax.Array, reach: jax.Array, head_axes: tuple[str, ...]
+) -> jax.Array:
+    target, kv_heads = active_target(), key.shape[2]
+    if (copies := math.lcm(kv_heads, target.layout.size(head_axes)) // kv_heads) > 1:
+        key, value = jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
+    spec = target.tokens_spec(query.shape[1], head_axes)
+    inputs = [(query, spec), (key, spec), (value, spec), (reach, PartitionSpec(spec[0]))]
+    return target.on_each_device(cpu_tiles.attend_with_gaps, inputs, spec)
+
+
+def _reach(bounds: jax.Array, window: int | None) -> jax.Array:
+    """For `cpu_tiles.attend_with_gaps`. A token with no gap gets all before its earliest key as one."""
+    start, fork, own = jnp.unstack(bounds, axis=2)
+    nearest = jnp.arange(bounds.shape[1], dtype=bounds.dtype) + 1 - (window or bounds.shape[1])
+    earliest = jnp.where(nearest >= own, nearest, jnp.maximum(start, nearest - (own - fork)))
+    has_gap = (earliest < fork) & (fork < own)
+    earliest = jnp.where(has_gap | (fork == own), earliest, jnp.maximum(earliest, own))
+    return jnp.stack([earliest, jnp.where(has_gap, fork, 0), jnp.where(has_gap, own, earliest)], axis=2)
 
 
 def _find(count: int, length: int, segment_ids: jax.Array, positions: jax.Array) -> Branches:
@@ -114,9 +147,14 @@ def _find(count: int, length: int, segment_ids: jax.Array, positions: jax.Array)
     # No position reaches the next group's start, so the running maximum begins anew in each group.
     start = jax.lax.cummax(jnp.where(is_first, index, 0), axis=1)
     last = _take(jax.lax.cummax(start + positions, axis=1), end) - start
+    own = jax.lax.cummax(jnp.where(is_first | restarts | ~is_real, index, 0), axis=1)  # Padding sees itself.
+    bounds = jnp.stack(
+        [jnp.where(is_real, x, own) for x in (start, start + _take(positions, own), own)], axis=2
+    )
     return Branches(
         answers,
         last,
+        bounds,
         places,
         sources,
         jnp.take_along_axis(is_own, sources, axis=2),

@@ -3,7 +3,6 @@
 A row's tiles of queries each walk back only as far as their documents reach. No scores are kept.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -22,13 +21,26 @@ SHORT_ROW = 512
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array, window: int | None = None
 ) -> jax.Array:
+    padded = tiled.padded_to(TILES.side(segment_ids.shape[1]), segment_ids)
+    return _end_to_end(query, key, value, tiled.earliest_seen(padded, window)[:, :, None])
+
+
+def attend_with_gaps(query: jax.Array, key: jax.Array, value: jax.Array, reach: jax.Array) -> jax.Array:
+    """`reach` is `[batch, sequence, 3]`: a token's earliest key, and a range of keys that it passes over."""
+    length = reach.shape[1]
+    added = jnp.arange(length, length + -length % TILES.side(length), dtype=reach.dtype)
+    alone = jnp.broadcast_to(added[:, None] * jnp.array([1, 0, 1]), (len(reach), len(added), 3))
+    return _end_to_end(query, key, value, jnp.concatenate([reach, alone], axis=1))
+
+
+def _end_to_end(query: jax.Array, key: jax.Array, value: jax.Array, reach: jax.Array) -> jax.Array:
     """The rows are laid end to end, since a walk over several would go as far back as any of them needs."""
-    (rows, length), side = segment_ids.shape, TILES.side(segment_ids.shape[1])
-    padded = functools.partial(tiled.padded_to, side)
-    earliest = tiled.earliest_seen(padded(segment_ids), window)
-    earliest += jnp.arange(rows, dtype=jnp.int32)[:, None] * earliest.shape[1]
-    arrays = [padded(x).reshape(1, -1, *x.shape[2:]) for x in (query, key, value)]
-    mixed = tiled.attend_in_tiles(TILES, side, tuple(arrays), tiled.Places(earliest.reshape(1, -1), None))
+    (rows, length), side = query.shape[:2], TILES.side(query.shape[1])
+    reach += jnp.arange(rows, dtype=jnp.int32)[:, None, None] * reach.shape[1]
+    reach = reach.reshape(1, -1, reach.shape[2])
+    places = tiled.Places(reach[:, :, 0], None, reach[:, :, 1:] if reach.shape[2] > 1 else None)
+    arrays = [tiled.padded_to(side, x).reshape(1, -1, *x.shape[2:]) for x in (query, key, value)]
+    mixed = tiled.attend_in_tiles(TILES, side, tuple(arrays), places)
     return mixed.reshape(rows, -1, *query.shape[2:])[:, :length]
 
 

@@ -75,12 +75,15 @@ class Places(NamedTuple):
     """`earliest_seen`, for each query."""
     first_tile: jax.Array | None
     """The tile of keys that has the same tokens as the first tile of queries. None for a whole row."""
+    gaps: jax.Array | None = None
+    """`[batch, sequence, 2]`: the start and end of a range of earlier keys that each query does not see."""
 
 
 class _Walk(NamedTuple):
     side: int
     earliest: jax.Array
     first_tile: jax.Array | None
+    gaps: jax.Array | None
 
     def diagonal(self, own: Any) -> Any:
         return own if self.first_tile is None else self.first_tile + own
@@ -94,10 +97,21 @@ class _Walk(NamedTuple):
     def operands(self, arrays: _Arrays, own: Any, seen: Any, is_diagonal: bool) -> tuple[_Arrays, Visible]:
         """The operands and the mask for the queries in tile `own` and the keys in tile `seen`."""
         query, key, value = arrays
-        places = jnp.arange(self.side)
-        mask = seen * self.side + places >= self.tile(self.earliest, own)[:, :, None]
         tiles = self.tile(query, own), self.tile(key, seen), self.tile(value, seen)
-        return tiles, Visible(is_causal=is_diagonal, mask=mask)
+        return tiles, Visible(is_causal=is_diagonal, mask=self.mask(own, seen))
+
+    def mask(self, own: Any, seen: Any) -> jax.Array:
+        keys = seen * self.side + jnp.arange(self.side)
+        mask = keys >= self.tile(self.earliest, own)[:, :, None]
+        if self.gaps is None:
+            return mask
+        gaps = self.tile(self.gaps, own)
+        return mask & ((keys < gaps[:, :, :1]) | (keys >= gaps[:, :, 1:]))
+
+    def sees_any(self, own: Any, seen: Any) -> jax.Array:
+        if self.gaps is None:
+            return (self.tile(self.earliest, own) < (seen + 1) * self.side)[:, :, None]
+        return self.mask(own, seen).any(axis=2, keepdims=True)
 
     def over_queries(self, visit: Callable[[Any, Any], Any], start: Any) -> Any:
         return jax.lax.fori_loop(0, self.earliest.shape[1] // self.side, visit, start)
@@ -106,7 +120,15 @@ class _Walk(NamedTuple):
         if self.first_tile is None and self.earliest.shape[1] == self.side:
             return start
         first = self.tile(self.earliest, own).min() // self.side
-        return jax.lax.fori_loop(first, self.diagonal(own), visit, start)
+        if self.gaps is None:
+            return jax.lax.fori_loop(first, self.diagonal(own), visit, start)
+        # The tiles that lie in every query's gap are passed over.
+        gaps = self.tile(self.gaps, own)
+        gap = jnp.maximum(-(-gaps[:, :, 0].max() // self.side), first)
+        count = jnp.maximum(gaps[:, :, 1].min() // self.side - gap, 0)
+        return jax.lax.fori_loop(
+            first, self.diagonal(own) - count, lambda seen, x: visit(seen + count * (seen >= gap), x), start
+        )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -121,7 +143,7 @@ def _forward(tiles: Tiles, side: int, arrays: _Arrays, places: Places) -> tuple[
     def mix(own: Any, seen: Any, is_diagonal: bool) -> tuple[jax.Array, jax.Array]:
         mixed, log_sums = tiles.forward(*walk.operands(arrays, own, seen, is_diagonal))
         # What a kernel gives for a query that sees none of the tile's keys may be anything.
-        sees_any = (walk.tile(walk.earliest, own) < (seen + 1) * side)[:, :, None]
+        sees_any = walk.sees_any(own, seen)
         mixed = jnp.where(sees_any[..., None], mixed, 0).astype(jnp.float32)
         return mixed, jnp.where(sees_any, log_sums.swapaxes(1, 2), -jnp.inf)
 
