@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from meshwright.events import Notice, Scored, Started
-from meshwright.objectives import grpo, rollouts
+from meshwright.objectives import rollouts
 from meshwright.objectives.groups import Group, figures_of, rows_of
 from meshwright.spec import InputError
 from meshwright.spec.objective import GrpoSpec
+from meshwright.training import short_rows
 from meshwright.training.planning.sampling import largest_wave
 from meshwright.worker.prepare import newest_start
-from tests.trainer.jobs import SCRATCH, attempt, one_of_every_mode, program_for
+from tests.trainer.jobs import SCRATCH, attempt, one_of_every_mode
 from tests.trainer.objectives.post_training import EXPERTS, HERE, MESHES, assert_follows, figures, grpo_job
 
 SETTINGS = GrpoSpec(rewards=["a:f", {"entry": "a:g", "weight": 2}], group_size=3)
@@ -136,7 +137,7 @@ def test_a_reward_that_raises_is_named_and_the_steps_before_it_are_saved(tmp_pat
         attempt(job, report=watch)
 
     assert "no such sum" in str(failure.value)
-    (notice,) = (x.message for x in events if isinstance(x, Notice))
+    (notice,) = (x.text for x in events if isinstance(x, Notice))
     assert notice.startswith("No answer had an advantage in steps 1 to 3. In each group, all answers got the")
     assert newest_start(job, None).step == 3
 
@@ -154,9 +155,9 @@ def on_one_device():
 @one_of_every_mode("manual")
 def test_a_mesh_with_microbatches_cut_to_their_rows_gives_one_devices_result(tmp_path, mode, monkeypatch):
     expected = on_one_device()
-    monkeypatch.setattr(grpo, "_LEAST_SAVING", 1)
+    monkeypatch.setattr(short_rows, "_LEAST_SAVING", 1)
     settings = {"parallelism.mode": mode, "training.microbatch_size": 1, "objective.prompts_at_once": 1}
     job = grpo_job(tmp_path, ON_MESHES | settings, **MESHES[mode])
 
-    assert program_for(job).task.traits.row_lengths == (0, 16, 32, 48)
+    assert short_rows.lengths_for(job.row_length, 32) == [32, 48]
     assert_follows(job, expected)

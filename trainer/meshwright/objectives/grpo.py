@@ -1,6 +1,7 @@
 """Group relative policy optimization (Shao et al., 2024), with each token weighed alike, as in DAPO."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +21,14 @@ from meshwright.spec import JobSpec
 from meshwright.spec.objective import GrpoSpec
 from meshwright.task.definition import Loss
 
-_LEAST_SAVING = 128
-"""Each length of row is compiled, so one that saves fewer tokens than this is left out."""
 # A token that the reference finds far likelier would otherwise overflow the estimate of the divergence.
 _LARGEST_LOG_RATIO = 20.0
 
 
 class Grpo(GrpoSpec, Objective):
     """A row has one group. `groups.rows_of` makes the batch and its notes."""
+
+    has_uneven_rows: ClassVar[bool] = True
 
     def loss(self, forward: Forward) -> Loss:
         notes: Notes = forward.notes
@@ -56,12 +57,6 @@ class Grpo(GrpoSpec, Objective):
         by_token = np.zeros(length, np.float32)
         notes = Notes(by_token, np.zeros((), np.float32), by_token if self.measures else None, np.bool(True))
         return AnnotatedBatch(Batch.padding(length), notes)
-
-    def row_lengths(self, spec: JobSpec) -> tuple[int, ...]:
-        """Answers that end early leave most of a row empty, and a group that is left out leaves all."""
-        length, unit = spec.row_length, np.gcd(spec.row_length, 384).item()
-        shorter = (-(-length * thirds // (3 * unit)) * unit for thirds in (1, 2))
-        return (0, *(shorter if length >= 3 * _LEAST_SAVING else ()), length)
 
     @property
     def measures(self) -> bool:

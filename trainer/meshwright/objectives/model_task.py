@@ -77,7 +77,7 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
             remat_policies=("projections", "attention", "attended", "full", "offload"),
             adapters=LORA if config.lora else (),
             padding_row=objective.padding_row,
-            row_lengths=objective.row_lengths(spec),
+            has_uneven_rows=objective.has_uneven_rows,
             annotator=objective.annotator if is_annotated else None,
             measure=functools.partial(objective.measure, branching=branching) if objective.measures else None,
             sampling_bytes=objective.sampling_bytes(spec),

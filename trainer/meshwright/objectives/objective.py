@@ -31,6 +31,8 @@ class Objective(ObjectiveKeys):
     docs/guides/post-training.md has an example.
     """
 
+    has_uneven_rows: ClassVar[bool] = False
+    """As in `Traits`."""
     eval_basis: ClassVar[str] = "loss"
     """The metric whose mean `eval_metrics` gets as `loss`."""
 
@@ -45,10 +47,6 @@ class Objective(ObjectiveKeys):
     def branching(self, spec: JobSpec) -> ops.Branching | None:
         """How answers share their prompts in the job's rows, if they do."""
         return ops.Branching(2, spec.row_length) if self.records == "pairs" else None
-
-    def row_lengths(self, spec: JobSpec) -> tuple[int, ...]:
-        """For `Traits.row_lengths`."""
-        return ()
 
     def annotator(self, attempt: Attempt) -> Annotator:
         """Only for an objective whose `padding_row` is an `AnnotatedBatch`."""

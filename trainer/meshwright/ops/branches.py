@@ -22,10 +22,9 @@ from jax.sharding import PartitionSpec
 
 from meshwright.ops.attention import attend, cpu_tiles
 from meshwright.ops.attention.documents import document_starts
-from meshwright.ops.sequence import own_tokens
+from meshwright.ops.sequence import own_tokens, row_unit
 from meshwright.ops.target import active_planning, active_target, is_manual
 from meshwright.sharding.layout import names_in
-
 
 _SHORT_ROW = 128
 """Up to this length, a CPU spreads the rows too."""
@@ -63,8 +62,7 @@ class Branches(NamedTuple):
 
 def branches_of(segment_ids: jax.Array, positions: jax.Array, branching: Branching) -> Branches:
     target = active_target()
-    parts = target.layout.size(target.token_axes + target.sequence_axes)
-    length = min(branching.length + -branching.length % parts, positions.shape[1])
+    length = min(branching.length + -branching.length % row_unit(), positions.shape[1])
     rows = PartitionSpec(target.layout.mesh_axes("batch") or None)
     # On each device, since the compiler would gather the whole batch to sort it.
     find = functools.partial(_find, branching.answers, length)

@@ -39,6 +39,13 @@ def sum_over_rows(x: jax.Array) -> jax.Array:
     return jax.lax.psum(x.sum(axis=0), active_target().layout.mesh_axes("batch") if is_manual() else ())
 
 
+def row_unit() -> int:
+    """What the length of a row that the step makes for itself should be a multiple of."""
+    target = active_target()
+    parts = target.layout.size(target.token_axes + target.sequence_axes)
+    return parts * (8 if target.platform == "cpu" else 128)
+
+
 def stream_spec() -> PartitionSpec:
     """How the residual stream is split."""
     target = active_target()

@@ -29,8 +29,8 @@ class Traits:
     """The suffixes of LoRA's arrays, which the weights of `checkpoint.start_from` may lack."""
     padding_row: Callable[[int], Any] = Batch.padding
     """From a sequence length to an empty row of the job's `data`. It gives a batch's shapes and types."""
-    row_lengths: tuple[int, ...] = ()
-    """Rising lengths. A microbatch is cut to the first that holds its tokens, and skipped if that is 0."""
+    has_uneven_rows: bool = False
+    """Rows often end in much padding, so the step cuts a microbatch to its tokens, or skips an empty one."""
     annotator: Callable[[Any], Any] | None = None
     """From an `Attempt` to the `Annotator` that makes each step's batch from the data's."""
     measure: Callable[[Any, Batch], Any] | None = None

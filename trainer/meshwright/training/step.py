@@ -13,6 +13,7 @@ from meshwright.ops.target import active_planning, active_target
 from meshwright.sharding import Layout
 from meshwright.sharding.guards import with_local_sums
 from meshwright.training.gradients import LossAndGradients, Result, Sums
+from meshwright.training.short_rows import on_short_rows
 from meshwright.training.state import State
 
 
@@ -73,10 +74,9 @@ def sum_over_microbatches(loss: LossAndGradients, count: int, state: State, inpu
     layout, states = loss.layout, loss.states
 
     def run(model: State, inputs: Any, *tallies: Any) -> Result:
-        lengths = states.task.traits.row_lengths
-        if not lengths or active_planning():  # A plan is for full rows.
+        if not states.task.traits.has_uneven_rows or active_planning():  # A plan is for full rows.
             return run_whole(model, inputs, *tallies)
-        return _on_short_rows(lambda inputs: run_whole(model, inputs, *tallies), lengths, inputs)
+        return on_short_rows(lambda inputs: run_whole(model, inputs, *tallies), inputs)
 
     def run_whole(model: State, inputs: Any, *tallies: Any) -> Result:
         inputs = jax.tree.map(lambda x: layout.constrain(x, ("batch",) + (None,) * (x.ndim - 1)), inputs)
@@ -114,17 +114,3 @@ def in_microbatches(layout: Layout, count: int, batch: Any) -> Any:
         return layout.constrain(parts, (None, "batch") + (None,) * (x.ndim - 1))
 
     return jax.tree.map(split, batch)
-
-
-def _on_short_rows(run: Callable[[Any], Result], lengths: tuple[int, ...], inputs: Any) -> Result:
-    """Runs on the first of `lengths` after which all rows are padding. The first length is 0."""
-
-    def on_first(length: int) -> Result:
-        return traced(jax.tree.map(lambda x: x[:, :length] if x.ndim > 1 else x, inputs))
-
-    def on_none() -> Result:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced.eval_shape(inputs))
-
-    traced, used = jax.jit(run), (inputs[0].rows.segment_ids > 0).sum(axis=1).max()
-    branches = [on_none, *(functools.partial(on_first, length) for length in lengths[1:])]
-    return jax.lax.switch((used > jnp.array(lengths)).sum(), branches)

@@ -47,7 +47,7 @@ def candidates(traced: TracedJob, spec: JobSpec) -> list[Candidate]:
         """The microbatch sizes, up to the one above which more rows would only take more memory."""
         sizes = divisors(training.batch_size // mesh.batch_shards)
         is_cpu = machine.chip.platform == "cpu"
-        if spec.data and (traced.traits.row_lengths or (traced.traits.adapters and is_cpu)):
+        if spec.data and (traced.traits.has_uneven_rows or (traced.traits.adapters and is_cpu)):
             enough = (
                 (_CPU_ADAPTER_TOKENS if is_cpu else _UNEVEN_ROWS_TOKENS)
                 * mesh.shards("sequence")
