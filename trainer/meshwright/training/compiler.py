@@ -60,6 +60,13 @@ def compiler_options(resources: ResourcesSpec) -> dict[str, Any]:
     return {name: value for name, value in options.items() if not re.search(rf"--(no)?{name}\b", flags)}
 
 
+def options_for_branches(resources: ResourcesSpec) -> dict[str, Any]:
+    """XLA's own remat pass adds up the memory of a switch's branches, and would recompute to save it."""
+    is_set = any("xla_disable_hlo_passes" in os.environ.get(name, "") for name in FLAG_VARIABLES)
+    is_needed = resources.chip.platform == "gpu" and not is_set
+    return {"xla_disable_hlo_passes": "rematerialization"} if is_needed else {}
+
+
 def compile_for(
     resources: ResourcesSpec, lowered: jax.stages.Lowered, more: dict[str, Any] | None = None
 ) -> jax.stages.Compiled:

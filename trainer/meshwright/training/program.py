@@ -27,7 +27,7 @@ from meshwright.spec.mesh_axes import axes_splitting
 from meshwright.spec.meshes import sequence_shards, sums_gradients_in_f32, vocabulary_shards
 from meshwright.spec.validation import check_precision
 from meshwright.task.definition import Task
-from meshwright.training.compiler import compile_for
+from meshwright.training.compiler import compile_for, options_for_branches
 from meshwright.training.gradients import LossAndGradients, Sums
 from meshwright.training.numbers import Numbers, Packed
 from meshwright.training.optimizers import logged_rate, make_optimizer, traced_optimizer
@@ -59,6 +59,8 @@ class Program:
         check_precision(spec, self.compute_capability)
         self.refused_kernels: frozenset[tuple[str, int]] = frozenset()
         """The value for `Target.refused`. It must be set before anything is compiled."""
+        self.options = options_for_branches(spec.resources) if self.task.traits.has_uneven_rows else {}
+        """For the compiler, beside those of the chip."""
         self._step: jax.stages.Compiled | None = None
 
     @functools.cached_property
@@ -108,7 +110,9 @@ class Program:
     def compile(self, name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
         """Compiles one of the job's programs, or loads it from the cache."""
         name += "".join(f"-no-{kernel}-{width}" for kernel, width in sorted(self.refused_kernels))
-        return precompiled(name, self.spec, self.mesh, lambda: compile_for(self.spec.resources, lower()))
+        return precompiled(
+            name, self.spec, self.mesh, lambda: compile_for(self.spec.resources, lower(), self.options)
+        )
 
     def model_in(self, state: State) -> Any:
         return self.states.model.fill([state[name] for name in self.states.names])

@@ -96,12 +96,12 @@ def compile_step(program: Program) -> jax.stages.Compiled:
     """Compiles for the devices that `open_compiler` gave. A GPU that is not here gets stand-in kernels."""
     resources, device = program.spec.resources, program.mesh.devices.flat[0]
     if device.platform != "gpu" or device in jax.devices():
-        return compile_for(resources, program.trace_step().lower())
+        return compile_for(resources, program.trace_step().lower(), program.options)
     with contextlib.ExitStack() as stack:
         for kernel in Kernel.__subclasses__():
             for stand_in in kernel.stand_ins(resources.chip.compute_capability):
                 stack.enter_context(stand_in)
-        return compile_for(resources, program.trace_step().lower(), cudnn.STAND_IN_OPTIONS)
+        return compile_for(resources, program.trace_step().lower(), program.options | cudnn.STAND_IN_OPTIONS)
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
@@ -117,7 +117,7 @@ def _sampling_bytes(program: Program) -> int | None:
         return None
 
     def compile(_: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
-        return compile_for(program.spec.resources, lower())
+        return compile_for(program.spec.resources, lower(), program.options)
 
     model, target = program.model_in(program.states.abstract), program.sampling_target()
     return generator_for(program.spec, model, target, wave.prompts, [0], compile).peak_bytes
