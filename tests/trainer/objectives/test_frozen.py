@@ -24,6 +24,7 @@ from meshwright.worker.prepare import open_inputs, prepare
 from tests.trainer import reference
 from tests.trainer.hub.folders import model_with, write_tokenizer
 from tests.trainer.jobs import RARELY, attempt, batches_for, program_for, tiny_document, tiny_job
+from tests.trainer.objectives.post_training import dpo_job, figures, grpo_job
 
 OWN = "tests.trainer.objectives.watching:"
 REFERENCE, TEACHER = {"objective.kind": f"{OWN}Reference"}, {"objective.kind": f"{OWN}Teacher"}
@@ -323,3 +324,26 @@ def test_a_plan_counts_a_teacher_from_its_config_alone(tmp_path, monkeypatch):
     (memory,) = (event.plan["memory"] for event in events if isinstance(event, Planned))
     assert memory["frozen"] == pytest.approx(8.03e9 * 2 / 8, rel=0.01)
     assert memory["parameters"] == pytest.approx(1.236e9 * 4 / 8, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
+def test_dpo_and_grpo_begin_level_with_a_tuned_model(lora, tmp_path):
+    tokenizer = {"data.tokenizer": write_tokenizer(tmp_path / "tokenizer"), "model.vocab_size": None}
+    # A model that had learnt the text would give only answers with equal rewards.
+    run(tmp_path / "tuned", lora | tokenizer | {"objective.z_loss": 0.01, "optimizer.learning_rate": 1e-3})
+    saved = newest(tmp_path / "tuned").manifest().arrays
+    trained = [name for name in saved if name.startswith("parameters.") and (not lora or "_lora_" in name)]
+    job = starting(tmp_path / "tuned") | {"model": None, "data.tokenizer": None, "data.eval": None}
+    job |= {"training.steps": 2, "optimizer.learning_rate": 0.03}
+
+    for make, settings, metric in ((dpo_job, {}, "margin"), (grpo_job, {"objective.beta": 0.1}, "kl")):
+        spec, _ = open_inputs(make(tmp_path / metric, job | settings), Share())
+        steps = figures(attempt(spec))
+
+        assert abs(steps[1][metric]) < 1e-6 < 1e-4 < abs(steps[2][metric]), steps
+        frozen = newest(tmp_path / metric).base().manifest().arrays
+        assert {name: x for name, x in frozen.items() if name.startswith("frozen.")} == {
+            name.replace("parameters.", "frozen.reference."): saved[name] for name in trained
+        }
