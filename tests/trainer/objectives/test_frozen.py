@@ -338,10 +338,12 @@ def test_dpo_and_grpo_begin_level_with_a_tuned_model(lora, tmp_path):
     job = starting(tmp_path / "tuned") | {"model": None, "data.tokenizer": None, "data.eval": None}
     job |= {"training.steps": 2, "optimizer.learning_rate": 0.03}
 
-    for make, settings, metric in ((dpo_job, {}, "margin"), (grpo_job, {"objective.beta": 0.1}, "kl")):
+    grpo = {"objective.beta": 0.1, "objective.cut_off_answers": "train"}  # Few answers end in 6 tokens.
+    for make, settings, metric in ((dpo_job, {}, "margin"), (grpo_job, grpo, "kl")):
         spec, _ = open_inputs(make(tmp_path / metric, job | settings), Share())
         steps = figures(attempt(spec))
 
+        assert steps[1]["norm"] > 0
         assert abs(steps[1][metric]) < 1e-6 < 1e-4 < abs(steps[2][metric]), steps
         frozen = newest(tmp_path / metric).base().manifest().arrays
         assert {name: x for name, x in frozen.items() if name.startswith("frozen.")} == {

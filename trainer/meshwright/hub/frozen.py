@@ -120,7 +120,7 @@ def _from_source(
 ) -> FrozenSpec:
     if start := checkpoint_of(asked):
         model = _in_checkpoint(asked, start)
-        base = model.lora.base if model.lora and model.lora.base != "auto" else "f32"
+        base: str = model.lora.base if model.lora and model.lora.base != "auto" else "f32"
         if base in CODE_TYPES and asked.base not in ("auto", base):
             raise InputError(f"base: the checkpoint holds {base}, which cannot be stored anew. Leave it out.")
     else:
