@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 _PUBLIC = {
     "checkpoint": ("restore",),
     "objectives.forward": ("Forward",),
-    "objectives.frozen": ("reference_of", "teacher_of"),
     "objectives.objective": ("Objective",),
     "ops": ("attend", "contract", "cross_entropy", "embed", "log_probabilities", "rms_norm"),
     "planner": ("parallelize",),
@@ -36,8 +35,6 @@ def __dir__() -> list[str]:
 if TYPE_CHECKING:
     from meshwright.checkpoint import restore as restore
     from meshwright.objectives.forward import Forward as Forward
-    from meshwright.objectives.frozen import reference_of as reference_of
-    from meshwright.objectives.frozen import teacher_of as teacher_of
     from meshwright.objectives.objective import Objective as Objective
     from meshwright.ops import attend as attend
     from meshwright.ops import contract as contract

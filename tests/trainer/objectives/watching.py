@@ -2,6 +2,7 @@
 
 import meshwright as mw
 from meshwright import ops
+from meshwright.objectives.frozen import reference_of, teacher_of
 
 
 def _total(forward):
@@ -25,19 +26,19 @@ class Reference(Plain):
     needs_reference = True
 
     def frozen(self, model):
-        return mw.reference_of(model)
+        return reference_of(model)
 
 
 class Teacher(Plain):
     teacher: mw.FrozenModel
 
     def frozen(self, model):
-        return mw.teacher_of(model)
+        return teacher_of(model)
 
 
 class Forgetful(Plain):
     def frozen(self, model):
-        return mw.reference_of(model)
+        return reference_of(model)
 
 
 class Optional(Plain):
@@ -48,4 +49,4 @@ class Optional(Plain):
         return self.watches
 
     def frozen(self, model):
-        return mw.reference_of(model) if self.watches else None
+        return reference_of(model) if self.watches else None

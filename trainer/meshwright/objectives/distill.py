@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from meshwright import ops
 from meshwright.data import Batch
 from meshwright.objectives.forward import Forward
-from meshwright.objectives.frozen import teacher_architecture, teacher_of
+from meshwright.objectives.frozen import teacher_architecture
 from meshwright.objectives.model_task import mean_keys_seen
 from meshwright.objectives.next_token import perplexities
 from meshwright.objectives.objective import Objective
@@ -21,7 +21,7 @@ class Distill(DistillSpec, Objective):
     eval_basis: ClassVar[str] = "next_token_loss"
 
     def loss(self, forward: Forward) -> Loss:
-        batch, teacher = forward.batch, forward.of(teacher_of(forward.model))
+        batch, teacher = forward.batch, forward.teacher()
         sums = ops.distillation_loss(
             forward.hidden,
             forward.model.output_table,

@@ -39,10 +39,7 @@ _REMEDIES = {
 
 
 def reference_of(model: Decoder) -> Decoder:
-    """`objective.reference`, or else the model as the run began. `model` is the one that is trained.
-
-    >>> forward.of(reference_of(forward.model)).log_probabilities()
-    """
+    """`objective.reference`, or else the model as the run began. `model` is the one that is trained."""
     return _frozen_in(model, REFERENCE)
 
 
