@@ -165,3 +165,26 @@ def test_in_fp8_every_projection_is_an_fp8_product_and_weights_travel_as_bytes(t
     assert wide == 3 * 2 * 512 * 384 * 512 + 4 * 2 * 256 * 384 * 4 < 0.3 * count_text(text).flops
     assert {("u8", 384 * 384), ("u8", 4 * 384 * 256)} <= collectives(text, "all-gather")
     assert not {("bf16", 384 * 384), ("bf16", 4 * 384 * 256)} & collectives(text, "all-gather")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"fsdp": 4, "tensor": 2}], ids=str)
+def test_distilling_qwen_7b_costs_what_the_planner_says(tmp_path, mesh):
+    """The teacher's table has 128 more rows than the student's."""
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+    heads = {"num_attention_heads": 28, "num_key_value_heads": 4}
+    (teacher := tmp_path / "teacher").mkdir()
+    (teacher / "config.json").write_text(
+        json.dumps({"model_type": "qwen2", "dtype": "bfloat16"} | sizes | heads)
+    )
+    student = {"family": "qwen2", "layers": 28, "width": 1536, "heads": 12, "kv_heads": 2, "mlp_width": 8960}
+    overrides = {
+        "model": student | {"vocab_size": 151936, "tie_embeddings": True},
+        "objective": {"kind": "distill", "teacher": str(teacher), "temperature": 2, "next_token_share": 0.1},
+        "parallelism.mesh": mesh,
+    }
+    (job := tmp_path / "job.json").write_text(json.dumps(apply_overrides(LLAMA_8B, overrides)))
+    plan = plan_of(job)
+
+    assert plan["peak_bytes"] == pytest.approx(plan["compiled_peak_bytes"], rel=0.1)
+    assert plan["flops"] == pytest.approx(plan["compiled_flops"], rel=0.02)

@@ -1,7 +1,8 @@
 """The loss's declaration: it splits by tokens and by vocabulary."""
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -46,7 +47,8 @@ class LossKernel(Kernel):
     z_loss: float = 0.0
 
     # FSDP splits the table's width, `e`, and not that of `x`, `w`.
-    operands, result, splits = ("bsw", "ve", "bs", "bs"), "", "bsv"
+    operands: ClassVar[Sequence[str]] = ("bsw", "ve", "bs", "bs")
+    result, splits = "", "bsv"
     tolerance = 0.002
     name: ClassVar[str] = LOSS
 
@@ -68,7 +70,9 @@ class LossKernel(Kernel):
         for_logit += (16 if target.platform == "cpu" else 4) * (models - 1)
 
         def scratch(_: Kernel, rows: float, length: float, entries: float, gradients: int = 1) -> float:
-            logits = min(rows * length * entries, chunk_logits(target.platform, entries, width, gradients))
+            whole, most = rows * length * entries, chunk_logits(target.platform, entries, width, gradients)
+            # The chunks are of one size, at or below the most. With a teacher, the difference is large.
+            logits = whole / math.ceil(whole / most) if models > 1 else min(whole, most)
             return for_logit * logits + (for_table * entries * width if gradients == 2 else 0)
 
         chunked = Implementation(
