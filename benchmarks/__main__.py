@@ -72,7 +72,7 @@ def fine_tuning() -> Commands:
 def post_training() -> Commands:
     python = python_of("trl")
     speed = [_module("post_training.speed", f"--trl-python={python}")] if python else []
-    return [*speed, _module("post_training.learning")]
+    return [*speed, _module("post_training.learning"), _module("post_training.distilled")]
 
 
 _PARTS: dict[str, Callable[[], Commands]] = {
