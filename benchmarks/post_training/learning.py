@@ -1,6 +1,7 @@
-"""Whether GRPO and DPO learn to sort six to eight digits, judged on prompts that no job trains on.
+"""Whether GRPO and DPO learn to sort five letters, judged on prompts that no job trains on.
 
-For each seed, a tiny model gets a short supervised start. A GRPO job and a DPO job both go on from there.
+For each seed, a tiny model gets a supervised start on answers that are mostly in the wrong direction.
+A GRPO job and a DPO job both go on from there.
 """
 
 import argparse
@@ -21,30 +22,31 @@ from meshwright.inference.placement import target_for
 from meshwright.launch.local import LocalRun
 from meshwright.spec import parse_job
 
-_TRAINED, _HELD_OUT, _LONGEST = 8000, 500, 10
-_START_STEPS, _GRPO_STEPS, _DPO_STEPS = 70, 300, 200
-_DIGITS = "0123456789"
+_TRAINED, _HELD_OUT, _LONGEST = 8000, 500, 6
+_START_STEPS, _GRPO_STEPS, _DPO_STEPS = 1000, 60, 100
+_RIGHT_AT_START = 0.25
+_LETTERS = "abcdefghijkl"
 _END = "<|endoftext|>"
 """The `bytes` tokenizer has no end token of its own."""
 
 
-def _sorted(digits: str) -> str:
-    return "".join(sorted(digits))
+def _sorted(letters: str) -> str:
+    return "".join(sorted(letters))
 
 
 def _questions(draw: random.Random) -> tuple[list[str], list[str]]:
     """Those to train on, and those held out. The two have no solution in common."""
-    drawn = ["".join(draw.choices(_DIGITS, k=draw.randint(6, 8))) for _ in range(2 * _TRAINED)]
-    solutions = sorted({_sorted(digits) for digits in drawn})
+    drawn = ["".join(draw.sample(_LETTERS, 5)) for _ in range(2 * _TRAINED)]
+    solutions = sorted({_sorted(letters) for letters in drawn})
     held_out = set(draw.sample(solutions, len(solutions) // 10))
-    trained = [digits for digits in drawn if _sorted(digits) not in held_out]
-    return trained[:_TRAINED], [digits for digits in drawn if _sorted(digits) in held_out][:_HELD_OUT]
+    trained = [letters for letters in drawn if _sorted(letters) not in held_out]
+    return trained[:_TRAINED], [letters for letters in drawn if _sorted(letters) in held_out][:_HELD_OUT]
 
 
-def _pair(digits: str, draw: random.Random) -> Record:
-    """The rejected answer is as long as the chosen one, and in order too, but has one wrong digit."""
-    wrong = digits[1:] + draw.choice(_DIGITS.replace(digits[0], ""))
-    return {"prompt": f"{digits}=", "chosen": _sorted(digits), "rejected": _sorted(wrong)}
+def _pair(letters: str, draw: random.Random) -> Record:
+    """The rejected answer is as long as the chosen one, and in order too, but has one wrong letter."""
+    wrong = letters[1:] + draw.choice([x for x in _LETTERS if x not in letters])
+    return {"prompt": f"{letters}=", "chosen": _sorted(letters), "rejected": _sorted(wrong)}
 
 
 def _train(folder: Path, name: str, seed: int, job: Document) -> Step:
@@ -63,48 +65,54 @@ def _train(folder: Path, name: str, seed: int, job: Document) -> Step:
 
 
 def _success(directory: Path, questions: list[str]) -> list[float]:
-    """The share of answers that are the sorted digits and the end token: greedy, and sampled."""
+    """The share of answers that are the sorted letters and the end token: greedy, and sampled."""
 
     def share(saved: SavedModel, temperature: float) -> float:
         mesh, sampling = sampling_mesh(saved.spec), Sampling(_LONGEST, temperature)
         model, prompts = saved.on(mesh), [prompt_tokens(saved, f"{x}=", None, raw=True) for x in questions]
         generate = Generator(model, target_for(mesh, "f32"), sampling, 100, _LONGEST, saved.end_tokens)
-        solutions = ([*_sorted(digits).encode(), saved.tokenizer.id_of(_END)] for digits in questions)
+        solutions = ([*_sorted(letters).encode(), saved.tokenizer.id_of(_END)] for letters in questions)
         return sum(x == y for x, y in zip(generate(model, prompts), solutions, strict=True)) / len(questions)
 
     return with_model(str(directory), lambda saved: [share(saved, 0.0), share(saved, 1.0)], print)
 
 
-def _start(folder: Path, trained: list[str]) -> Document:
-    records = [{"prompt": f"{digits}=", "completion": _sorted(digits)} for digits in trained]
+def _start(folder: Path, trained: list[str], draw: random.Random) -> Document:
+    records = [
+        {
+            "prompt": f"{letters}=",
+            "completion": _sorted(letters)[:: 1 if draw.random() < _RIGHT_AT_START else -1],
+        }
+        for letters in trained
+    ]
     return {
         "model": {"layers": 2, "width": 64, "heads": 4, "mlp_width": 128},
-        "data": {"train": write(folder / "solved.jsonl", records), "sequence_length": 64}
+        "data": {"train": write(folder / "solved.jsonl", records), "sequence_length": 48}
         | {"added_tokens": [_END]},
         "training": {"steps": _START_STEPS, "batch_size": 16},
-        "optimizer": {"learning_rate": 3e-3, "warmup_steps": 10, "schedule": "constant"},
+        "optimizer": {"learning_rate": 4e-3, "warmup_steps": 10},
     }
 
 
 def _grpo(folder: Path, trained: list[str]) -> Document:
-    records = [{"prompt": f"{digits}=", "solution": _sorted(digits)} for digits in trained]
+    records = [{"prompt": f"{letters}=", "solution": _sorted(letters)} for letters in trained]
     return {
         "code": str(Path(__file__).parent),
         "objective": {"kind": "grpo", "rewards": "rewards:exact", "max_new_tokens": _LONGEST},
         "data": {"train": write(folder / "prompts.jsonl", records), "sequence_length": _LONGEST},
         "training": {"steps": _GRPO_STEPS, "batch_size": 32},
-        "optimizer": {"learning_rate": 5e-4, "warmup_steps": 10},
+        "optimizer": {"learning_rate": 2e-4, "warmup_steps": 5},
     }
 
 
 def _dpo(folder: Path, trained: list[str], held_out: list[str], draw: random.Random) -> Document:
     files: dict[str, Any] = {
-        name: write(folder / f"{name}-pairs.jsonl", [_pair(digits, draw) for digits in questions])
+        name: write(folder / f"{name}-pairs.jsonl", [_pair(letters, draw) for letters in questions])
         for name, questions in (("train", trained), ("eval", held_out))
     }
     return {
         "objective": {"kind": "dpo"},
-        "data": files | {"sequence_length": 108},
+        "data": files | {"sequence_length": 72},
         "training": {"steps": _DPO_STEPS, "batch_size": 8},
         "optimizer": {"learning_rate": 5e-4, "warmup_steps": 10},
     }
@@ -113,7 +121,7 @@ def _dpo(folder: Path, trained: list[str], held_out: list[str], draw: random.Ran
 def _figures(folder: Path, seed: int) -> list[float]:
     folder.mkdir()
     trained, held_out = _questions(draw := random.Random(seed))
-    _train(folder, "start", seed, _start(folder, trained))
+    _train(folder, "start", seed, _start(folder, trained, draw))
     _train(folder, "grpo", seed, _grpo(folder, trained))
     last = _train(folder, "dpo", seed, _dpo(folder, trained, held_out, draw))
     before, after = (_success(folder / name, held_out) for name in ("start", "grpo"))

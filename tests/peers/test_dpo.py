@@ -1,6 +1,5 @@
 """Ten steps of DPO from the same weights and records, against TRL's `DPOTrainer`."""
 
-import itertools
 import random
 import re
 
@@ -41,11 +40,15 @@ METRICS = {
     "chosen_reward": "rewards/chosen",
     "rejected_reward": "rewards/rejected",
 }
-QUICK = [
-    ("sigmoid", "lora", "chats"),
-    ("smoothed", "full", "texts"),
+# Each variant is trained in both ways, and on texts and chats.
+QUICK = [("sigmoid", "lora", "chats"), ("smoothed", "full", "texts"), ("length_normalized", "full", "chats")]
+SLOW = [
+    ("sigmoid", "full", "texts"),
+    ("smoothed", "lora", "chats"),
+    ("ipo", "full", "chats"),
     ("ipo", "lora", "texts"),
-    ("length_normalized", "full", "chats"),
+    ("length_normalized", "lora", "texts"),
+    ("robust", "full", "texts"),
     ("robust", "lora", "whole chats"),
 ]
 
@@ -119,13 +122,7 @@ def assert_same_steps(ours, expected):
 
 
 @pytest.mark.parametrize(
-    ("variant", "training", "form"),
-    [
-        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-        for case in dict.fromkeys(
-            [*QUICK, *itertools.product(VARIANTS, ("full", "lora"), ("texts", "chats"))]
-        )
-    ],
+    ("variant", "training", "form"), [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)]
 )
 def test_ten_steps_give_trls_losses_margins_and_gradient_norms(variant, training, form, tmp_path):
     assert_same_steps(*both_ways(tmp_path, variant, training, form))

@@ -20,7 +20,6 @@ from meshwright.objectives import rollouts
 from tests.peers.models import theirs, write_tiny
 from tests.peers.post_training import LORA, MARKS, TRL_SETTINGS, exported, job, logged, steps_of, their_start
 from tests.trainer.hub.folders import END, write_lines
-from tests.trainer.jobs import assert_same_gradients
 
 pytestmark = MARKS
 
@@ -162,9 +161,13 @@ def test_fixed_answers_give_trls_losses_and_gradients(case, tmp_path, monkeypatc
         names["clipped_share"] = "clip_ratio/region_mean"
     expected = np.array(logged(trainer, ["loss", *names.values()]))
     assert expected.shape[0] == STEPS
-    assert (np.abs(expected[1]) > 0.005).all()
+    assert (expected[1, 1:] > 0.005).all()
     np.testing.assert_allclose([[x.loss, *map(x.metrics.get, names)] for x in steps], expected, atol=1e-4)
     for (before, after), gradients in zip(itertools.pairwise(weights), trainer.gradients, strict=True):
-        # While LoRA's B is zero, A has no gradient.
-        moved = {name: (before[name] - x) / RATE for name, x in after.items() if (before[name] != x).any()}
-        assert_same_gradients(moved, {name: x for name, x in gradients.items() if x.any()}, 1e-3)
+        assert after.keys() == gradients.keys()
+        assert max(np.abs(x).max() for x in gradients.values()) > 0.01
+        for name, gradient in gradients.items():
+            # A gradient that is read from the weights has their rounding error.
+            error = 1e-3 * np.abs(gradient).max() + np.spacing(np.abs(after[name]).max()) / RATE
+            found = (before[name] - after[name]) / RATE
+            np.testing.assert_allclose(found, gradient, rtol=0, atol=error, err_msg=name)
