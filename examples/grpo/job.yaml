@@ -11,6 +11,7 @@ objective:
     - {entry: "rewards:brief", weight: 0.5}
   group_size: 8
   max_new_tokens: 24
+  cut_off_answers: train  # At first most answers run on, and the model should learn not to.
 data:
   train: prompts.jsonl
   sequence_length: 48
