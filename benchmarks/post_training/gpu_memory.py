@@ -9,7 +9,7 @@ _GRPO = {"kind": "grpo", "rewards": "rewards:letters", "group_size": 8, "max_new
 _LORA = {"lora": {"rank": 16, "base": "bf16"}}
 
 # Each job's objective, its model's further keys, its GPUs and its `data.sequence_length`.
-JOBS = {
+JOBS: dict[str, tuple[dict, dict, int, int]] = {
     "dpo": ({"kind": "dpo"}, {}, 8, 4096),
     "dpo, long": ({"kind": "dpo"}, {}, 8, 8192),
     "grpo": (_GRPO, _LORA, 1, 1024),

@@ -109,7 +109,7 @@ def grpo(data: Path, arguments: argparse.Namespace) -> Iterator[_Result]:
         return _Result(name, timing, [rate, rate * float(np.mean(lengths[1:]))])
 
     if _OURS in arguments.only:
-        objective = {"kind": "grpo", "rewards": "rewards:letters", "cut_off_answers": "train"}
+        objective: Document = {"kind": "grpo", "rewards": "rewards:letters", "cut_off_answers": "train"}
         objective |= {"group_size": _GROUP, "max_new_tokens": longest}
         job = _job(data, objective, records.LONGEST_PROMPT, arguments.prompts_a_step)
         timing = measure_job("train", job | {"code": str(Path(__file__).parent)})
