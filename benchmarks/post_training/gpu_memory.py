@@ -20,7 +20,7 @@ JOBS: dict[str, tuple[dict, dict, int, int]] = {
 def planned(name: str) -> dict:
     """Llama 3.1 8B on a batch of 8 rows, with the mesh, remat and microbatches that the planner chooses."""
     objective, model, gpus, length = JOBS[name]
-    job = {
+    job: dict = {
         "model": {"preset": "llama3.1-8b", **model},
         "objective": objective,
         "data": {"train": "builtin:random", "sequence_length": length},
