@@ -14,4 +14,4 @@ training:
   log_every_steps: 1
   eval_every_steps: 4
   sample_prompts: ["What is the capital of Germany?"]
-optimizer: {learning_rate: 2e-3, warmup_fraction: 0.1}
+optimizer: {learning_rate: 1e-3, warmup_fraction: 0.1}
