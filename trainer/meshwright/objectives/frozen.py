@@ -53,10 +53,6 @@ def without_frozen(model: Decoder) -> Decoder:
     return _decoder(model.architecture, _weights_in(model)) if hasattr(model, FROZEN) else model
 
 
-def reference_architecture(spec: JobSpec) -> Architecture:
-    return frozen_architectures(spec)[REFERENCE]
-
-
 def teacher_architecture(spec: JobSpec) -> Architecture:
     return frozen_architectures(spec)[TEACHER]
 
