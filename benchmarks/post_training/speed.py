@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=_SETTINGS, default=[*_SETTINGS])
     names = [_OURS, *(name for settings in _SETTINGS.values() for name in settings)]
     parser.add_argument("--only", nargs="+", choices=names, default=_USUAL, help="default: the quickest")
-    parser.add_argument("--pairs", type=int, default=28, help="for DPO")
+    parser.add_argument("--pairs", type=int, default=48, help="for DPO")
     parser.add_argument("--row-length", type=int, default=1024, help="for DPO: our step has one such row")
     parser.add_argument("--steps", type=int, default=5, help="for GRPO")
     parser.add_argument("--prompts-a-step", type=int, default=2, help="for GRPO")

@@ -41,3 +41,20 @@ def test_a_bf16_step_multiplies_its_weights_in_bf16():
     matrices = dict(re.findall(r"(%[\w.-]+) = (\w+)\[\d+,\d+\]", text))
     types = [matrices[left] for left in re.findall(r" dot\((%[\w.-]+),", text) if left in matrices]
     assert types == ["bf16"] * 3 * 8  # Seven projections and the logits, each with two gradients.
+
+
+def test_a_product_with_a_merged_update_has_the_gradients_of_the_separate_products():
+    random = np.random.default_rng(0)
+    shapes = [(2, 7, 3, 5), (3, 5, 4, 6), (3, 5, 2), (2, 4, 6), (2, 7, 4, 6)]
+    *arrays, cotangent = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    def separate(x, weight, first, second):
+        return jnp.tensordot(x, weight, 2) + jnp.tensordot(jnp.tensordot(x, first, 2), second, 1)
+
+    def with_gradients(function):
+        result, pullback = jax.vjp(function, *arrays)
+        return result, *pullback(cotangent)
+
+    run = jax.jit(with_gradients, static_argnums=0)
+    for actual, expected in zip(run(lambda *x: cpu.updated_tensordot(*x, 2)), run(separate), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)

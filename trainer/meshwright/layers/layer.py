@@ -89,10 +89,10 @@ class Layer(Weights):
     def project(self, name: str, x: jax.Array) -> jax.Array:
         """Multiplies by a projection, and adds its low-rank update and its bias where it has them."""
         matrix = self.matrix(name)
-        y = ops.project(x, matrix, matrix.inputs, matrix.is_output, may_use_fp8=True)
         if factors := self.factors(name):
-            inner = ops.contract(x, factors[0], matrix.inputs) * self.lora_scale
-            y += ops.project(inner, factors[1], 1, matrix.is_output, may_use_fp8=False)
+            y = ops.project_with_update(x, matrix, factors[0], factors[1], self.lora_scale)
+        else:
+            y = ops.project(x, matrix, matrix.inputs, matrix.is_output, may_use_fp8=True)
         if hasattr(self, f"{name}_bias"):
             y = y + self.weight(f"{name}_bias", y)
         return checkpoint_name(y, MIXER if self.part.is_mixer else FEED_FORWARD)

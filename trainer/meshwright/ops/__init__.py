@@ -8,7 +8,14 @@ from meshwright.ops.attention import attend
 from meshwright.ops.branches import Branches, Branching, attend_in_branches, branches_of, collect, spread
 from meshwright.ops.dropout_masks import dropout
 from meshwright.ops.experts import Matrices, mix_experts
-from meshwright.ops.linear import contract, contract_exactly, embed, gather_for_activations, project
+from meshwright.ops.linear import (
+    contract,
+    contract_exactly,
+    embed,
+    gather_for_activations,
+    project,
+    project_with_update,
+)
 from meshwright.ops.loss import cross_entropy, distillation_loss, log_probabilities
 from meshwright.ops.norm import normalize, rms_norm
 from meshwright.ops.pieces import in_pieces
@@ -50,6 +57,7 @@ __all__ = [
     "normalize",
     "own_tokens",
     "project",
+    "project_with_update",
     "rms_norm",
     "rotate",
     "rotation",

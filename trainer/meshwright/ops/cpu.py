@@ -22,6 +22,16 @@ def tensordot(x: jax.Array, weight: jax.Array, inputs: int) -> jax.Array:
     return product.reshape(x.shape[: x.ndim - inputs] + weight.shape[inputs:])
 
 
+def updated_tensordot(
+    x: jax.Array, weight: jax.Array, first: jax.Array, second: jax.Array, inputs: int
+) -> jax.Array:
+    """`tensordot` with `weight + first @ second`, whose factors' gradients never go through that sum's."""
+    size = math.prod(weight.shape[:inputs])
+    matrices = weight.reshape(size, -1), first.reshape(size, -1), second.reshape(len(second), -1)
+    product = _updated_product(x.reshape(-1, size), *matrices)
+    return product.reshape(x.shape[: x.ndim - inputs] + weight.shape[inputs:])
+
+
 def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
     return _einsum("ti,io->to", left, right)
 
@@ -69,3 +79,24 @@ def _backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple
 
 
 _product.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def _updated_product(x: jax.Array, weight: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    return matmul(x, optimization_barrier(weight + first @ second))
+
+
+def _updated_forward(x: jax.Array, *matrices: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    x = optimization_barrier(x)
+    return _updated_product(x, *matrices), (x, *matrices)
+
+
+def _updated_backward(saved: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    (x, weight, first, second), cotangent = saved, optimization_barrier(cotangent)
+    # The weight's own gradient is dropped from the program if the weight is frozen.
+    by_x, by_weight = _backward((x, optimization_barrier(weight + first @ second)), cotangent)
+    by_first = optimization_barrier(_einsum("to,ro->rt", cotangent, second)) @ x
+    return by_x, by_weight, by_first.T, optimization_barrier((x @ first).T) @ cotangent
+
+
+_updated_product.defvjp(_updated_forward, _updated_backward)

@@ -13,10 +13,14 @@ from jax.typing import DTypeLike
 
 from meshwright.ops import cpu, fp8
 from meshwright.ops.sequence import split_sequence, stream_spec, with_joined_gradient
-from meshwright.ops.target import Target, active_target, is_manual
+from meshwright.ops.target import Target, active_planning, active_target, is_manual
 from meshwright.ops.weights import gather, gather_share, stored_value, with_gradient_of
 from meshwright.sharding import Weight
 from meshwright.sharding.layout import names_in
+
+# From here on, a CPU adds a low-rank update to its matrix sooner than to each token. In bf16, that sum would
+# round the update away.
+_FEWEST_TOKENS_TO_MERGE = 256
 
 
 def contract(x: jax.Array, weight: Weight, inputs: int = 1) -> jax.Array:
@@ -38,6 +42,22 @@ def project(x: jax.Array, weight: Weight, inputs: int, is_output: bool, may_use_
     target = active_target()
     in_precision = _contract_in_fp8 if target.uses_fp8 and may_use_fp8 else _contract
     return in_precision(x, weight, inputs, target.sequence_axes if is_output else ())
+
+
+def project_with_update(
+    x: jax.Array, weight: Weight, first: Weight, second: Weight, scale: float
+) -> jax.Array:
+    """`project` by `weight + scale * first @ second`. `weight` says which of its dimensions are inputs."""
+    target, inputs = active_target(), weight.inputs
+    is_plain = target.platform == "cpu" and target.layout.mesh.size == 1 and not active_planning()
+    is_f32 = target.dtype == jnp.float32 and not (target.uses_fp8 or target.rounds_operands)
+    if is_plain and is_f32 and math.prod(x.shape[:-inputs]) >= _FEWEST_TOKENS_TO_MERGE:
+        matrix, left, right = (each[...].astype(jnp.float32) for each in (weight, first, second))
+        return cpu.updated_tensordot(x.astype(jnp.float32), matrix, left * scale, right, inputs)
+    product = project(x, weight, inputs, weight.is_output, may_use_fp8=True)
+    return product + project(
+        contract(x, first, inputs) * scale, second, 1, weight.is_output, may_use_fp8=False
+    )
 
 
 def sum_over_devices(
