@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.post_training.gpu_memory import planned
 from meshwright.planner.compiled.work import count_text
 from meshwright.spec import apply_overrides, parse_job, resolve, resolve_resources
 from tests.trainer.jobs import one_of_every_mode
@@ -188,3 +189,17 @@ def test_distilling_qwen_7b_costs_what_the_planner_says(tmp_path, mesh):
 
     assert plan["peak_bytes"] == pytest.approx(plan["compiled_peak_bytes"], rel=0.1)
     assert plan["flops"] == pytest.approx(plan["compiled_flops"], rel=0.02)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["dpo", "grpo"])
+def test_post_training_of_8b_fits_and_the_planner_is_within_a_tenth(name):
+    plan = planned(name)
+
+    assert plan["compiled_fits"]
+    assert plan["peak_bytes"] == pytest.approx(plan["compiled_peak_bytes"], rel=0.1)
+    if name == "grpo":
+        assert plan["sampling_bytes"] == pytest.approx(plan["compiled_sampling_bytes"], rel=0.1)
+        assert plan["sampling_bytes"] > 2 * 32 * 8 * 128 * 2 * (8 * 1023 + 64 * 1024)
+    else:
+        assert plan["memory"]["frozen"] == pytest.approx(2 * 8.03e9 / 8, rel=0.01)

@@ -40,7 +40,7 @@ class Forward:
         notes: Any = None,
     ) -> "Forward":
         """Training passes a key for each row, and evaluation none."""
-        branches = branching and ops.branches_of(batch.segment_ids, batch.positions, branching)
+        branches = ops.branches_of(batch.segment_ids, batch.positions, branching) if branching else None
         return cls(model, batch, *model.with_sums(batch, keys, branches), branches, keys is not None, notes)
 
     def of(self, frozen: Decoder) -> "Forward":

@@ -5,6 +5,7 @@ import itertools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -153,7 +154,8 @@ class Rollouts(Annotator):
         scores = agree("main", lambda: self._scorer(own, advance).tolist(), lambda parts: sum(parts, []))  # noqa: RUF017
         by_group = np.array(scores, np.float64).reshape(len(prompts), self._settings.group_size, -1)
         return [
-            self._group(x.tokens, *rest) for (_, x), *rest in zip(prompts, answers, by_group, strict=True)
+            self._group(x.tokens, own, its_scores)
+            for (_, x), own, its_scores in zip(prompts, answers, by_group, strict=True)
         ]
 
     def _group(self, prompt: np.ndarray, answers: Sequence[Sequence[int]], scores: np.ndarray) -> Group:
@@ -208,7 +210,7 @@ class Rollouts(Annotator):
         arrays: dict[str, np.ndarray] = {}
         for step, sampled in self._waiting.items():
             answers = [answer for group in sampled.groups for answer in group.answers]
-            own = {
+            own: dict[str, Any] = {
                 "identity": np.array(self._identity(step)),
                 "tokens": np.concatenate(answers),
                 "lengths": np.array([*map(len, answers)]),

@@ -56,7 +56,8 @@ def run_steps(
         mark(Stage.STEPPING, step)  # Before the call, which may wait for a rank that has no batch yet.
         began = time.perf_counter()
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
-            if annotated := annotator and annotator.for_step(step, program.model_in(state), batch):
+            annotated = annotator.for_step(step, program.model_in(state), batch) if annotator else None
+            if annotated:
                 batch = annotated.batch
             requests = placed(own_requests())
             state, outcome = compiled(state, batch, requests, program.numbers)
