@@ -203,3 +203,12 @@ def test_post_training_of_8b_fits_and_the_planner_is_within_a_tenth(name):
         assert plan["sampling_bytes"] > 2 * 32 * 8 * 128 * 2 * (8 * 1023 + 64 * 1024)
     else:
         assert plan["memory"]["frozen"] == pytest.approx(2 * 8.03e9 / 8, rel=0.01)
+
+
+def test_pairs_compile_in_rows_of_an_awkward_length(tmp_path):
+    model = {"family": "llama", "layers": 1, "width": 128, "heads": 2, "mlp_width": 256, "vocab_size": 512}
+    on_one = {"parallelism.mesh.fsdp": 1, "resources.devices_per_host": 1, "data.sequence_length": 2047}
+
+    text, _ = compiled(tmp_path, {"model": model, "objective.kind": "dpo", **on_one})
+
+    assert "stand_in_for__cudnn$fmhaSoftmaxBackward" in text

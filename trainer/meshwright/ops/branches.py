@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from meshwright.ops.attention import attend, cpu_tiles
-from meshwright.ops.attention.documents import document_starts
+from meshwright.ops.attention.documents import document_starts, running_count
 from meshwright.ops.sequence import own_tokens, row_unit
 from meshwright.ops.target import active_planning, active_target, is_manual
 from meshwright.sharding.layout import names_in
@@ -127,7 +127,7 @@ def _find(count: int, length: int, segment_ids: jax.Array, positions: jax.Array)
     def next_where(flags: jax.Array) -> jax.Array:
         return jax.lax.cummin(jnp.where(flags, index, size - 1), axis=1, reverse=True)
 
-    counted = restarts.cumsum(axis=1, dtype=jnp.int32)
+    counted = running_count(restarts)
     answers = counted - jax.lax.cummax(jnp.where(is_first, counted, 0), axis=1)
     end = next_where(jnp.pad(is_first[:, 1:], ((0, 0), (0, 1))))
     # A group with one answer has no restart of its own, and is in no further row, so its fork is never used.
@@ -135,7 +135,7 @@ def _find(count: int, length: int, segment_ids: jax.Array, positions: jax.Array)
     number = jnp.arange(count)[:, None]
     is_own = is_real[:, None] & (answers[:, None] == number)
     is_in = is_own | ((is_real & is_prompt)[:, None] & (number <= _take(answers, end)[:, None]))
-    places = jnp.where(is_in, is_in.cumsum(axis=2, dtype=jnp.int32) - 1, -1)
+    places = jnp.where(is_in, running_count(is_in) - 1, -1)
     sources = jnp.argsort(~is_in, axis=2, stable=True)[:, :, :length]
     is_filled = jnp.take_along_axis(is_in, sources, axis=2)
 

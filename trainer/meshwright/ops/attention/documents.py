@@ -11,4 +11,10 @@ def document_starts(segment_ids: jax.Array) -> jax.Array:
 
 def document_numbers(segment_ids: jax.Array) -> jax.Array:
     """Numbers each row's documents from 1, so that an id that comes back starts a new document."""
-    return document_starts(segment_ids).cumsum(axis=1, dtype=jnp.int32)
+    return running_count(document_starts(segment_ids))
+
+
+def running_count(flags: jax.Array) -> jax.Array:
+    """Along the last axis. For some lengths, the GPU compiler fails if it fuses this with its neighbours."""
+    counts = jax.lax.optimization_barrier(flags.astype(jnp.int32)).cumsum(axis=-1)
+    return jax.lax.optimization_barrier(counts)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.ops.attention import cudnn
-from meshwright.ops.attention.documents import document_numbers, document_starts
+from meshwright.ops.attention.documents import document_numbers, document_starts, running_count
 from meshwright.ops.kernel import SHARED_WORK
 from meshwright.ops.remat_names import ATTENDED
 
@@ -71,7 +71,7 @@ def _number_documents(segment_ids: jax.Array, slots: int) -> _Numbers:
     )
 
     def number(chosen: jax.Array, span: int) -> jax.Array:
-        counts = (starts & chosen).reshape(-1, span).cumsum(axis=1, dtype=jnp.int32)
+        counts = running_count((starts & chosen).reshape(-1, span))
         return jnp.where(chosen.reshape(-1, span), counts - 1, -1)
 
     return number(goes_first, length), number(~goes_first, block)
