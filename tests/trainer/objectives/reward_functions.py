@@ -11,3 +11,7 @@ def fails_while_told_to(prompt, answer, fields, flag):
     if os.path.exists(flag):
         raise ValueError("no such sum")
     return 0
+
+
+def away_while_told_to(prompt, answer, fields, flag):
+    return None if os.path.exists(flag) else 0

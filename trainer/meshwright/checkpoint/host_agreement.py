@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import jax
 from jax._src import distributed  # JAX has no public way to its key-value store.
 
-from meshwright.spec import InputError
+from meshwright.schema.errors import InputError, RewardError
 from meshwright.storage import CheckpointError, DamageError, StorageError
 
 _Result = TypeVar("_Result")
 
 # If hosts raise different errors, the earliest in this tuple wins, so an outage is never taken for damage.
-_SHARED_ERRORS = (InputError, StorageError, DamageError, CheckpointError)
+_SHARED_ERRORS = (RewardError, InputError, StorageError, DamageError, CheckpointError)
 # In effect no time-out: the supervisor detects a host that hangs, and JAX detects one that dies.
 _WAIT_MILLISECONDS = 24 * 3600 * 1000
 _rounds: collections.Counter[str] = collections.Counter()
@@ -50,7 +50,7 @@ def agree(topic: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any
             decision = _outcome(lambda: decide([outcome["value"] for outcome in outcomes]))
         client.key_value_set(f"{key}/decision", json.dumps(decision))
     if "error" in (decision := get("decision")):
-        raise _SHARED_ERRORS[decision["error"]](decision["message"])
+        raise _SHARED_ERRORS[decision["error"]](*decision["arguments"])
     return decision["value"]
 
 
@@ -71,4 +71,5 @@ def _outcome(work: Callable[[], Any]) -> dict[str, Any]:
         return {"value": work()}
     except _SHARED_ERRORS as error:
         kind = next(index for index, kind in enumerate(_SHARED_ERRORS) if isinstance(error, kind))
-        return {"error": kind, "message": str(error)}
+        details = [error.details] if isinstance(error, RewardError) else []
+        return {"error": kind, "arguments": [str(error), *details]}

@@ -69,11 +69,12 @@ class Rollouts(Annotator):
         self._generate = generator_for(
             spec, attempt.model, attempt.sampling_target, attempt.prompts_at_once, self._ends, attempt.compile
         )
-        self._idle_steps, self._waiting = 0, self._restored(attempt.saved)
+        self._idle_steps, self._has_stepped = 0, False
+        self._waiting = self._restored(attempt.saved)
         """The samples of the steps to come, by step."""
 
     def for_step(self, step: int, model: Decoder, batch: Batch) -> Annotated:
-        spec, settings = self._attempt.spec, self._settings
+        spec, settings, self._has_stepped = self._attempt.spec, self._settings, True
         if step not in self._waiting:
             self._waiting = self._sample_round(step, model)
         sampled = self._waiting.pop(step)
@@ -104,12 +105,13 @@ class Rollouts(Annotator):
         ]
         figures = figures_of(groups, self._settings, self._scorer.names)
         if "reward" not in figures:
-            raise InputError("objective.rewards: every function gave None for every held-out answer.")
-        for name in (
-            "reward_std",
-            *(f"reward_{x}" for x in self._scorer.names if len(self._scorer.names) > 1),
-        ):
-            figures.setdefault(name, np.nan)
+            problem = "objective.rewards: every function gave None for every answer to a held-out source"
+            if not self._has_stepped:  # Later on, a judge may only be away for a while.
+                raise InputError(f"{problem}. Return a number for some of them.")
+            self._attempt.report(Notice(f"{problem}, so this evaluation has no reward."))
+        # Every source must give the same names.
+        own = [f"reward_{name}" for name in self._scorer.names] if len(self._scorer.names) > 1 else []
+        figures = dict.fromkeys(["reward", "reward_std", *own], np.nan) | figures
         sums = {name: mean * len(groups) for name, mean in figures.items()}
         return Loss(-sums["reward"], len(groups), sums)
 
@@ -193,7 +195,9 @@ class Rollouts(Annotator):
         if self._idle_steps < _IDLE_STEPS_NOTICED:
             return
         reason = "In each group, all answers got the same reward, as when a task is too easy or too hard."
-        if metrics["equal_groups_share"] < 1:
+        if "reward" not in metrics:
+            reason = "Every reward function gave None."
+        elif metrics["equal_groups_share"] < 1:
             reason = (
                 f"{metrics['cut_off_share']:.0%} of the answers were cut off. Raise "
                 "objective.max_new_tokens, or set objective.cut_off_answers to train."

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from meshwright.checkpoint.finite import NotFiniteError
 from meshwright.data import Splits
 from meshwright.data.stages import stage_after
 from meshwright.events import Evaluated, Finished, HeldOutSince, Report, Started, Step
 from meshwright.events.progress import Stage, mark
-from meshwright.spec import InputError
+from meshwright.schema.errors import InputError, RewardError
 from meshwright.storage import Claim, Start, reaching
 from meshwright.training.annotating import annotator_for
 from meshwright.training.evaluation_hook import EvaluationHook
@@ -101,50 +101,54 @@ def run_attempt(
             report(event)
         return row
 
-    if first == 0 and (metrics := evaluate(0, state)):
-        report(initial := Evaluated(metrics.pop("eval_loss", None), metrics))
-        history.add(initial)
-    batches = feed.for_training(training.seed, stage.positions, last - first, sharding, end)
-    unsaved: FinishedStep | None = None
-
-    def steps() -> Iterator[FinishedStep]:
-        """If an annotator refuses a batch, as when a reward function fails, the steps before are saved."""
-        try:
-            yield from run_steps(program, state, batches, pauses_at, own_requests, annotator)
-        except InputError:
-            if annotator and unsaved and unsaved.state:
-                saves.save(unsaved.step, unsaved.state, patience.standing_at(unsaved.step))
-                saves.finish(unsaved.step, unsaved.state)
-            raise
-
-    with (
-        contextlib.closing(batches),
-        contextlib.closing(annotator) if annotator else contextlib.nullcontext(),
-    ):
-        for done in steps():
-            saves.check()
-            meter.count(done)
-            if not (math.isfinite(done.outcome.loss) and math.isfinite(done.outcome.gradient_norm)):
-                log(done, {})
-                saves.wait()
-                raise NotFiniteError("The loss or its gradient", done.step)
-            if done.outcome.disagreements:
-                raise InputError(DISAGREEMENT)
-            evaluation = {}
-            if done.state and is_due(done.step, training.eval_every_steps):
+    def follow_up(done: FinishedStep) -> None:
+        """Checks, evaluates, logs and saves a step, as far as each is due."""
+        saves.check()
+        meter.count(done)
+        if not (math.isfinite(done.outcome.loss) and math.isfinite(done.outcome.gradient_norm)):
+            log(done, {})
+            saves.wait()
+            raise NotFiniteError("The loss or its gradient", done.step)
+        if done.outcome.disagreements:
+            raise InputError(DISAGREEMENT)
+        evaluation = {}
+        if done.state and is_due(done.step, training.eval_every_steps):
+            try:
                 evaluation = evaluate(done.step, done.state)
-            if evaluation or is_due(done.step, training.log_every_steps):
-                history.add(log(done, evaluation))
-            if done.state:
-                standing, unsaved = patience.standing_at(done.step), done
-                must_save = (
-                    any(done.requests) or saves.is_due(done.step) or done.step == last or patience.is_used_up
-                )
-                if must_save or saves.is_among_best(done.step, standing):
-                    saves.save(done.step, done.state, standing)
-                    unsaved = None
-            if done.requests.stop or patience.is_used_up:
-                break
+            except RewardError:
+                history.add(log(done, {}))
+                raise
+        if evaluation or is_due(done.step, training.log_every_steps):
+            history.add(log(done, evaluation))
+        if done.state:
+            standing = patience.standing_at(done.step)
+            must_save = (
+                any(done.requests) or saves.is_due(done.step) or done.step == last or patience.is_used_up
+            )
+            if must_save or saves.is_among_best(done.step, standing):
+                saves.save(done.step, done.state, standing)
+
+    done: FinishedStep | None = None
+    with contextlib.ExitStack() as stack:
+        if annotator:
+            stack.callback(annotator.close)
+        if first == 0 and (metrics := evaluate(0, state)):
+            report(initial := Evaluated(metrics.pop("eval_loss", None), metrics))
+            history.add(initial)
+        batches = feed.for_training(training.seed, stage.positions, last - first, sharding, end)
+        stack.callback(batches.close)
+        try:
+            for done in run_steps(program, state, batches, pauses_at, own_requests, annotator):
+                follow_up(done)
+                if done.requests.stop or patience.is_used_up:
+                    break
+        except RewardError:  # It comes between steps, and on every host, so the last step can be saved.
+            if done and done.state:
+                if saves.last_step != done.step:
+                    saves.save(done.step, done.state, patience.standing_at(done.step))
+                saves.finish(done.step, done.state)
+            raise
+        assert done is not None
         assert done.state is not None
         saves.finish(done.step, done.state)
     return Finished(done.step, stopped=done.step < spec.steps and not patience.is_used_up)

@@ -54,6 +54,8 @@ class Saves:
             scores=_kept_scores(own, claim),
         )
         self.check, self.wait = self._saver.check, self._saver.wait
+        self.last_step: int | None = None
+        """The last that this attempt began to save."""
 
     def is_due(self, step: int) -> bool:
         intervals = self._spec.checkpoint.every_steps, self._spec.checkpoint.keep_every_steps
@@ -73,7 +75,7 @@ class Saves:
     def save(self, step: int, state: State, standing: Standing | None) -> None:
         mark(Stage.SAVING)
         self._saver.save(step, self._position_after(step), state, standing)
-        self._saved_at = time.monotonic()
+        self._saved_at, self.last_step = time.monotonic(), step
 
     def finish(self, step: int, state: State) -> None:
         self._saver.finish(self._position_after(step), state)
