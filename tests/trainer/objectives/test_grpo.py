@@ -7,6 +7,7 @@ import tempfile
 import numpy as np
 import pytest
 
+from meshwright.data import open_splits
 from meshwright.events import Notice, Scored, Started
 from meshwright.objectives import rollouts
 from meshwright.objectives.groups import Group, figures_of, rows_of
@@ -16,7 +17,15 @@ from meshwright.training import short_rows
 from meshwright.training.planning.sampling import largest_wave
 from meshwright.worker.prepare import newest_start
 from tests.trainer.jobs import SCRATCH, attempt, one_of_every_mode
-from tests.trainer.objectives.post_training import EXPERTS, HERE, MESHES, assert_follows, figures, grpo_job
+from tests.trainer.objectives.post_training import (
+    EXPERTS,
+    HERE,
+    MESHES,
+    assert_follows,
+    dpo_job,
+    figures,
+    grpo_job,
+)
 
 SETTINGS = GrpoSpec(rewards=["a:f", {"entry": "a:g", "weight": 2}], group_size=3)
 NAN = float("nan")
@@ -140,6 +149,55 @@ def test_a_reward_that_raises_is_named_and_the_steps_before_it_are_saved(tmp_pat
     (notice,) = (x.text for x in events if isinstance(x, Notice))
     assert notice.startswith("No answer had an advantage in steps 1 to 3. In each group, all answers got the")
     assert newest_start(job, None).step == 3
+
+
+def run_with_a_flag_from_step_3(folder, function, events):
+    """The flag is raised by the notice of three idle steps, so the evaluation at step 3 meets it first."""
+    reward = {"entry": f"{HERE}:{function}", "args": {"flag": str(folder / "flag")}}
+
+    def watch(event):
+        events.append(event)
+        if isinstance(event, Notice):
+            (folder / "flag").touch()
+
+    attempt(grpo_job(folder / "run", {"objective.rewards": [reward], "training.steps": 3}), report=watch)
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+def test_a_reward_that_raises_in_the_last_evaluation_loses_no_step(tmp_path):
+    with pytest.raises(InputError, match="held-out row 0"):
+        run_with_a_flag_from_step_3(tmp_path, "fails_while_told_to", events := [])
+
+    assert [*figures(events)] == [1, 2, 3]
+    assert newest_start(grpo_job(tmp_path / "run"), None).step == 3
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.processes
+def test_a_job_outlasts_an_evaluation_that_gets_no_score(tmp_path):
+    run_with_a_flag_from_step_3(tmp_path, "away_while_told_to", events := [])
+
+    assert np.isnan(figures(events)[3]["eval_loss"])
+    assert [x.text for x in events if isinstance(x, Notice)][1].endswith("this evaluation has no reward.")
+    assert newest_start(grpo_job(tmp_path / "run"), None).step == 3
+
+
+@pytest.mark.parametrize(
+    ("job", "key", "value", "is_same"),
+    [
+        (grpo_job, "rewards", ["a:f"], False),
+        (grpo_job, "max_new_tokens", 7, False),
+        (grpo_job, "beta", 0.5, True),
+        (dpo_job, "beta", 0.5, False),
+        (dpo_job, "reference", "builtin:start", True),
+    ],
+)
+def test_evaluation_losses_compare_only_under_the_same_keys(tmp_path, job, key, value, is_same):
+    before, after = (open_splits(job(tmp_path, x)) for x in ({}, {f"objective.{key}": value}))
+
+    assert (before.held_out_fingerprint == after.held_out_fingerprint) == is_same
 
 
 ON_MESHES = EXPERTS | OFF_POLICY | {"training.steps": 3, "data.eval": None}

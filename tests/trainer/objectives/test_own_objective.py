@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+import meshwright as mw
 from meshwright.data import Batch
 from meshwright.spec import InputError
 from tests.trainer.jobs import batches_for, program_for
@@ -45,6 +46,13 @@ def test_the_guides_objective_is_the_example_and_gives_simpos_loss(tmp_path):
     assert code in (ROOT / "docs" / "guides" / "post-training.md").read_text()
 
 
+class Misspelt(mw.Objective):
+    records = "pair"
+
+    def loss(self, forward):
+        raise NotImplementedError
+
+
 @pytest.mark.parametrize(
     ("section", "error"),
     [
@@ -52,6 +60,7 @@ def test_the_guides_objective_is_the_example_and_gives_simpos_loss(tmp_path):
         ({"kind": "simpo:SimPO", "beta": "high"}, "objective.beta: expected a number"),
         ({"kind": "simpo:jnp"}, "objective.kind: simpo has no subclass of Objective that is called jnp"),
         ({"kind": "meshwright:Objective"}, "objective.kind: meshwright:Objective needs a loss method"),
+        ({"kind": f"{__name__}:Misspelt"}, "Misspelt has records = 'pair'. Use 'documents' or 'pairs'"),
     ],
 )
 def test_a_mistake_names_its_key(tmp_path, section, error):

@@ -134,7 +134,7 @@ def test_other_held_out_data_begins_the_comparison_anew(tmp_path):
     # Its lowest loss is 0.16, at step 9. The first data had 0.04.
     events = attempt(spec := job(tmp_path, 12, keys | {"task.args.target": 9.4}))
 
-    assert "The held-out data has changed" in notices(events)
+    assert "The held-out data or its loss has changed" in notices(events)
     assert (steps_in(tmp_path), start_at(locate(tmp_path), "best").step) == ([9, 12], 9)
     assert HeldOutSince(5) in events
     assert start_at(locate(tmp_path)).checkpoint.manifest().standing.since == 5

@@ -1,6 +1,7 @@
 """A job's training rows and held-out rows."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -56,13 +57,15 @@ class Splits:
     """A short name for each of `held_out_sources`."""
     held_out_scales: Sequence[float] = ()
     """What each one's sums are multiplied by, so that the overall loss follows their weights."""
+    held_out_loss: Sequence[str] = ()
+    """The objective's keys that the loss on them depends on, each with its value."""
 
     @property
     def held_out_fingerprint(self) -> str:
-        """Identifies what the evaluation loss is measured on, in whatever order the sources are listed."""
+        """Identifies the evaluation loss and what it is measured on, in any order of the sources."""
         pairs = zip(self.held_out_sources, self.held_out_scales, strict=True)
         sources = sorted((rows.fingerprint, f"{scale:.9g}") for rows, scale in pairs)
-        return digest(sources, self.train.length)[:16]
+        return digest(sources, self.train.length, *self.held_out_loss)[:16]
 
 
 @dataclass(frozen=True)
@@ -105,11 +108,13 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
     if ("data.eval", RANDOM_DATA) in data.paths:
         held_out = _random_rows(spec, 1, _RANDOM_HELD_OUT_ROWS)
     limiter = RateLimiter(data.reads_per_second, share.hosts, share.report)
+    keys = sorted(json.dumps(each, sort_keys=True) for each in spec.objective.evaluation_keys().items())
+    judging = names, scales, keys
     if not train:
         random = _random_rows(spec, 0, _RANDOM_TRAINING_ROWS)
         alone = Mixture.of([len(random)], [1])
         return Splits(
-            random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests, limiter, 0, names, scales
+            random, held_out, RANDOM_DATA, alone, bytes_per_token, notes, [], tests, limiter, 0, *judging
         )
     fingerprint = FINGERPRINT_SEPARATOR.join(rows.fingerprint for rows in train)
     weights = [1 if source.entry.weight is None else source.entry.weight for source in sources["data.train"]]
@@ -123,18 +128,7 @@ def open_splits(spec: JobSpec, share: Share = _ALONE) -> Splits | None:
             "data.train, so the evaluation loss is too low."
         )
     return Splits(
-        rows,
-        held_out,
-        fingerprint,
-        mixture,
-        bytes_per_token,
-        notes,
-        train,
-        tests,
-        limiter,
-        overlap,
-        names,
-        scales,
+        rows, held_out, fingerprint, mixture, bytes_per_token, notes, train, tests, limiter, overlap, *judging
     )
 
 

@@ -48,6 +48,10 @@ class ObjectiveSpec(Section):
         """Its keys that the others make idle, each with the reason. A job that gives one is refused."""
         return {}
 
+    def evaluation_keys(self) -> dict[str, Any]:
+        """The keys that the evaluation loss depends on. Losses under other values cannot be compared."""
+        return self.model_dump(mode="json", exclude={"kind", *FROZEN_KEYS})
+
 
 class OwnObjectiveSpec(ObjectiveSpec):
     """A user's own kind. Its frozen models are known without its class, for their paths and their sizes."""
@@ -67,6 +71,9 @@ class NextTokenSpec(ObjectiveKeys):
 
     z_loss: NonNegative = 0.0
     """In training, adds this times `logsumexp(logits)**2` to each token's loss. Evaluation leaves it out."""
+
+    def evaluation_keys(self) -> dict[str, Any]:
+        return {}
 
 
 class DpoSpec(ObjectiveKeys):
@@ -166,6 +173,9 @@ class GrpoSpec(ObjectiveKeys):
             reasons |= dict.fromkeys(("clip", "clip_high"), is_fresh)
         return reasons
 
+    def evaluation_keys(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include={"rewards", "max_new_tokens", "temperature"})
+
     @field_validator("rewards")
     @classmethod
     def _each_counts(cls, rewards: tuple[RewardSpec, ...]) -> tuple[RewardSpec, ...]:
@@ -220,6 +230,10 @@ def load_objective(objective: ObjectiveSpec) -> ObjectiveKeys:
         raise InputError(f"objective.kind: {module} has no subclass of Objective that is called {name}.")
     if found.__abstractmethods__:
         raise InputError(f"objective.kind: {objective.kind} needs a loss method.")
+    if found.records not in ("documents", "pairs"):
+        raise InputError(
+            f"objective.kind: {objective.kind} has records = {found.records!r}. Use 'documents' or 'pairs'."
+        )
     # A class needs no field for its reference.
     values = objective.model_dump(exclude_unset=True, exclude={REFERENCE} - found.model_fields.keys())
     with naming_mistakes(found, "objective"):

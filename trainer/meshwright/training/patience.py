@@ -8,8 +8,8 @@ from meshwright.storage import Start
 from meshwright.storage.manifest import Standing
 
 _CHANGED = (
-    "The held-out data has changed, so earlier evaluation losses no longer count: the best checkpoint is "
-    "chosen anew, and training.patience counts from the next evaluation."
+    "The held-out data or its loss has changed, so earlier evaluation losses no longer count: the best "
+    "checkpoint is chosen anew, and training.patience counts from the next evaluation."
 )
 
 
