@@ -165,7 +165,7 @@ def test_a_job_stopped_twice_and_taken_up_by_an_empty_store_has_the_uninterrupte
 
 @pytest.mark.slow
 def test_grpo_on_two_hosts_with_a_killed_worker_ends_with_an_undisturbed_runs_rewards(serve, tmp_path):
-    rewards = "import random, time\ndef letters(prompt, answer, fields):\n    time.sleep(0.01)\n"
+    rewards = "import random, time\ndef letters(prompt, answer, fields):\n    time.sleep(0.02)\n"
     rewards += "    return sum(map(str.isalpha, answer)) * fields['worth'] + random.random() / 10\n"
     write_files(tmp_path, {"code/rewards.py": rewards})
     prompts = write_lines(tmp_path / "a.jsonl", [{"prompt": f"{n}:", "worth": 1 + n % 2} for n in range(30)])

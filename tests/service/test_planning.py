@@ -32,6 +32,7 @@ COMPILED = {
     "compiled_fits": False,
     "compiled_flops": 1e9,
     "compiled_collective_bytes": 0,
+    "compiled_sampling_bytes": 3,
 }
 
 

@@ -40,7 +40,7 @@ def test_metrics_as_csv(served):
 def test_the_schema_takes_the_examples_and_not_a_misspelt_key():
     validator = jsonschema.Draft202012Validator(json.loads(in_process("schema").stdout))
     jobs = [read_document(path) for path in (ROOT / "examples").rglob("*.yaml")]
-    assert [list(validator.iter_errors(job)) for job in jobs] == [[]] * 8
+    assert [list(validator.iter_errors(job)) for job in jobs] == [[]] * 10
     assert not validator.is_valid(jobs[0] | {"trainign": {}})
 
 

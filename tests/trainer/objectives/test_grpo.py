@@ -12,7 +12,9 @@ from meshwright.events import Notice, Scored, Started
 from meshwright.objectives import rollouts
 from meshwright.objectives.groups import Group, figures_of, rows_of
 from meshwright.spec import InputError
+from meshwright.spec.mesh_axes import MeshSpec
 from meshwright.spec.objective import GrpoSpec
+from meshwright.task.traits import Answering
 from meshwright.training import short_rows
 from meshwright.training.planning.sampling import largest_wave
 from meshwright.worker.prepare import newest_start
@@ -96,10 +98,10 @@ def test_an_answer_that_no_function_scored_has_no_advantage_and_moves_no_mean():
 @pytest.mark.parametrize(
     ("free", "given", "prompts"), [(1e9, None, 20), (100, None, 8), (0, None, 2), (0, 3, 6)]
 )
-def test_the_fewest_waves_that_fit_are_chosen(tmp_path, free, given, prompts):
-    job = grpo_job(tmp_path, {"training.batch_size": 20, "objective.prompts_at_once": given}, fsdp=2)
+def test_the_fewest_waves_that_fit_are_chosen(free, given, prompts):
+    sampling = Answering(20, given, lambda model, mesh, count: 10 * count)
 
-    assert largest_wave(job, job.mesh, lambda count: 10 * count, free) == (prompts, 10 * prompts)
+    assert largest_wave(sampling, None, MeshSpec(fsdp=2), free) == (prompts, 10 * prompts)
 
 
 OFF_POLICY = {

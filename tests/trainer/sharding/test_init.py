@@ -6,6 +6,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from flax.training.train_state import TrainState
+from jax._src import compiler
 
 import meshwright as mw
 from meshwright.sharding.init import ShardedInit
@@ -37,6 +38,20 @@ def equinox_model():
     return model, optax.adam(1e-3).init(eqx.filter(model, eqx.is_array))
 
 
+@pytest.fixture
+def optimized(monkeypatch):
+    """Compiles as a job does. The tests' unoptimized code fuses a product and a sum in only some programs."""
+    usual = compiler.get_compile_options
+
+    def options(*arguments, **keywords):
+        found = usual(*arguments, **keywords)
+        found.env_option_overrides = [*found.env_option_overrides, ("xla_backend_optimization_level", 3)]
+        return found
+
+    monkeypatch.setattr(compiler, "get_compile_options", options)
+
+
+@pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize(
     ("init", "part"), [(nnx_model, (16, 16)), (linen_model, (16, 16)), (equinox_model, (32, 128))]

@@ -1,6 +1,5 @@
 """Group relative policy optimization (Shao et al., 2024), with each token weighed alike, as in DAPO."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -20,6 +19,7 @@ from meshwright.objectives.rollouts import Rollouts
 from meshwright.spec import JobSpec
 from meshwright.spec.objective import GrpoSpec
 from meshwright.task.definition import Loss
+from meshwright.task.traits import Answering
 
 # A token that the reference finds far likelier would otherwise overflow the estimate of the divergence.
 _LARGEST_LOG_RATIO = 20.0
@@ -68,13 +68,15 @@ class Grpo(GrpoSpec, Objective):
     def annotator(self, attempt: Attempt) -> Annotator:
         return Rollouts(attempt, self)
 
-    def sampling_bytes(self, spec: JobSpec) -> Callable[[Decoder, dict[str, int], int], int]:
+    def sampling(self, spec: JobSpec) -> Answering:
         assert spec.data is not None
         sizes = self.group_size, spec.data.sequence_length, self.max_new_tokens
         dtype = jnp.bfloat16 if spec.training.computes_in_bf16 else jnp.float32
-        return lambda model, mesh, prompts: generation_bytes(
-            without_frozen(model), mesh, prompts, *sizes, dtype
-        )
+
+        def bytes_for(model: Decoder, mesh: dict[str, int], prompts: int) -> int:
+            return generation_bytes(without_frozen(model), mesh, prompts, *sizes, dtype)
+
+        return Answering(spec.training.batch_size, self.prompts_at_once, bytes_for)
 
     def plan_notes(self) -> list[str]:
         return ["The step's time is for answers of the greatest length, and leaves out sampling and scoring."]

@@ -80,7 +80,7 @@ def model_task(spec: JobSpec, objective: Objective) -> Task:
             has_uneven_rows=objective.has_uneven_rows,
             annotator=objective.annotator if is_annotated else None,
             measure=functools.partial(objective.measure, branching=branching) if objective.measures else None,
-            sampling_bytes=objective.sampling_bytes(spec),
+            sampling=objective.sampling(spec),
             plan_notes=tuple(objective.plan_notes()),
             row_flops=row_flops,
             kernels=kernels if has_known_kernels else None,

@@ -1,7 +1,6 @@
 """What an objective is: its keys, what a batch holds, and the loss on it."""
 
 import abc
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from meshwright.objectives.forward import Forward
 from meshwright.spec import JobSpec
 from meshwright.spec.objective import ObjectiveKeys
 from meshwright.task.definition import Loss, as_loss
+from meshwright.task.traits import Answering
 
 
 class AnnotatedBatch(NamedTuple):
@@ -61,8 +61,8 @@ class Objective(ObjectiveKeys):
         """An array for each row, which is computed outside the step and has no gradient."""
         raise NotImplementedError
 
-    def sampling_bytes(self, spec: JobSpec) -> Callable[[Decoder, dict[str, int], int], int] | None:
-        """For `Traits.sampling_bytes`."""
+    def sampling(self, spec: JobSpec) -> Answering | None:
+        """For `Traits.sampling`."""
         return None
 
     def plan_notes(self) -> list[str]:

@@ -11,6 +11,17 @@ from meshwright.spec import JobSpec
 from meshwright.storage import Checkpoint
 
 
+@dataclass(frozen=True)
+class Answering:
+    """The prompts that a task answers before each step."""
+
+    prompts: int
+    at_once: int | None
+    """How many a device answers at once, if the job says."""
+    bytes_for: Callable[[Any, dict[str, int], int], int]
+    """From the model, a mesh's sizes and a count of prompts to what a device needs to answer them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """The defaults assume nothing, and every user's task has them. An objective's task declares more."""
@@ -35,8 +46,7 @@ class Traits:
     """From an `Attempt` to the `Annotator` that makes each step's batch from the data's."""
     measure: Callable[[Any, Batch], Any] | None = None
     """From the model and a batch to an array for each row. The annotator calls it between steps."""
-    sampling_bytes: Callable[[Any, dict[str, int], int], int] | None = None
-    """From the model, a mesh's sizes and a count of prompts to what a device needs to answer them."""
+    sampling: Answering | None = None
     plan_notes: tuple[str, ...] = ()
     row_flops: Callable[[Any], Any] | None = None
     """From a batch, or None for one document a row, to a row's mean FLOPs. Default: the planner's count."""

@@ -1,6 +1,5 @@
 """Gives an objective's `Annotator` the job's devices, data and checkpoint."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -63,10 +62,9 @@ def annotator_for(
 
 def wave_of(program: Program) -> Wave | None:
     """It goes by the chip's whole memory, and not by what is free now, so that a restart samples alike."""
-    if (bytes_for := program.task.traits.sampling_bytes) is None:
+    if (sampling := program.task.traits.sampling) is None:
         return None
     spec, state = program.spec, program.states.abstract
     held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state.values())
     limit = limit_of(machine_of(spec)) or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    of_prompts = functools.partial(bytes_for, program.model_in(state), spec.mesh.all_sizes)
-    return largest_wave(spec, spec.mesh, of_prompts, (limit or ASSUMED_BYTES) - held)
+    return largest_wave(sampling, program.model_in(state), spec.mesh, (limit or ASSUMED_BYTES) - held)

@@ -74,7 +74,7 @@ def sum_over_microbatches(loss: LossAndGradients, count: int, state: State, inpu
     layout, states = loss.layout, loss.states
 
     def run(model: State, inputs: Any, *tallies: Any) -> Result:
-        if not states.task.traits.has_uneven_rows or active_planning():  # A plan is for full rows.
+        if not loss.states.task.traits.has_uneven_rows or active_planning():  # A plan is for full rows.
             return run_whole(model, inputs, *tallies)
         return on_short_rows(lambda inputs: run_whole(model, inputs, *tallies), inputs)
 

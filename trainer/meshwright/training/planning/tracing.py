@@ -132,14 +132,11 @@ class TracedJob:
 
     def wave(self, machine: Machine, mesh: MeshSpec, estimate: StepEstimate) -> Wave | None:
         """None for a job that samples no answers."""
-        if (bytes_for := self.traits.sampling_bytes) is None:
+        if (sampling := self.traits.sampling) is None:
             return None
-        program, free = (
-            self._programs(self._first_remat),
-            (limit_of(machine) or math.inf) - state_bytes_in(estimate),
-        )
-        of_prompts = functools.partial(bytes_for, program.model_in(program.states.abstract), mesh.all_sizes)
-        return largest_wave(self._spec, mesh, of_prompts, free)
+        program = self._programs(self._first_remat)
+        free = (limit_of(machine) or math.inf) - state_bytes_in(estimate)
+        return largest_wave(sampling, program.model_in(program.states.abstract), mesh, free)
 
     def _own_tokens(self, mesh: MeshSpec, microbatches: int) -> int:
         """A device's, in one microbatch of a job that has `data`."""
