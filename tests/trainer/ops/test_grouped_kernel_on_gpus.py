@@ -42,7 +42,9 @@ def compiled_text():
         with Target(Layout.of(mesh), "gpu", compute_capability=9.0).active():
             return jax.jit(jax.grad(loss, (0, 1))).trace(*arrays)
 
-    return compile_step(types.SimpleNamespace(spec=spec, mesh=mesh, trace_step=trace_step)).as_text()
+    return compile_step(
+        types.SimpleNamespace(spec=spec, mesh=mesh, trace_step=trace_step, options={})
+    ).as_text()
 
 
 def test_the_product_and_its_gradients_are_mosaic_calls_that_state_their_flops():
